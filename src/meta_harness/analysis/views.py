@@ -19,7 +19,7 @@ _COLUMN = re.compile(
 
 
 @dataclass(frozen=True)
-class View:
+class SqlView:
     """One file of `sql/views`."""
 
     name: str
@@ -45,17 +45,17 @@ def opening_comment(sql: str) -> str:
     return _uncomment(match[0]) if match else ""
 
 
-def load_views() -> list[View]:
+def load_views() -> list[SqlView]:
     """Every view, after those that it reads."""
     texts = {path.stem: path.read_text("utf-8") for path in sorted(resource("sql", "views").glob("*.sql"))}
     reads = {
         name: sorted(set(_SOURCE.findall(re.sub("--.*", "", sql))) & texts.keys())
         for name, sql in texts.items()
     }
-    return [View(name, texts[name], reads[name]) for name in TopologicalSorter(reads).static_order()]
+    return [SqlView(name, texts[name], reads[name]) for name in TopologicalSorter(reads).static_order()]
 
 
-def column_comments(views: list[View]) -> dict[str, Mapping[str, str]]:
+def column_comments(views: list[SqlView]) -> dict[str, Mapping[str, str]]:
     """By view. A column with no comment of its own means what it does in a view read, or in a basic one."""
     own = {view.name: view.column_comments for view in views}
     shared = [own[name] for name in (*_BASIC, *own)]

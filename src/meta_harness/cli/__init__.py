@@ -76,7 +76,7 @@ def main() -> None:
     try:
         cli(prog_name="meta-harness")
     except MetaHarnessError as error:
-        from meta_harness.terminal import say
+        from meta_harness.cli.console import say
 
         say(f"Error: {error}", style="red", stderr=True)
         sys.exit(error.exit_status)

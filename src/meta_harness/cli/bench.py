@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 def _use(root: Path, tool: str, arguments: dict[str, Any], call: Callable[[Run, Workbench], str]) -> None:
     """Prints the tool's answer, and stores the call as part of the next iteration's transcript."""
+    from meta_harness.cli.console import say
     from meta_harness.evaluation.run import Run
     from meta_harness.proposer.iteration import open_workbench
     from meta_harness.records import Step
-    from meta_harness.terminal import say
     from meta_harness.workspace import Workspace
 
     with Run(Workspace(root)) as run:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from meta_harness.analysis.words import SCORE_HEADERS, dollars, score_cells
+from meta_harness.cli.console import invocation, print_table, say
 from meta_harness.evaluation.run import Run
-from meta_harness.terminal import invocation, print_table, say
 
 
 def print_closing(run: Run, root: Path) -> None:

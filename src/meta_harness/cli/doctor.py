@@ -11,8 +11,8 @@ import click
 @click.pass_obj
 def doctor(root: Path, call: bool) -> None:
     """Check the sandbox, settings, data, keys and prices before a search."""
+    from meta_harness.cli.console import say
     from meta_harness.diagnosis import diagnose
-    from meta_harness.terminal import say
 
     healthy = True
     for finding in diagnose(root, call=call):

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from meta_harness.analysis.words import dollars
+from meta_harness.cli.console import print_table, say
 from meta_harness.estimate import estimate
 from meta_harness.evaluation.run import Run
 from meta_harness.search import Plan
-from meta_harness.terminal import print_table, say
 from meta_harness.workspace import Workspace
 
 

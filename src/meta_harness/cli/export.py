@@ -31,7 +31,7 @@ def export() -> None:
 def traces(root: Path, out: Path, format: str, candidate: tuple[str, ...], split: tuple[str, ...]) -> None:
     """Write the trajectories of scored trials to OUT, which must not exist yet."""
     from meta_harness.atif.export import export_traces
-    from meta_harness.terminal import say
+    from meta_harness.cli.console import say
     from meta_harness.workspace import Workspace
 
     count = export_traces(Workspace(root), out, format=format, candidates=candidate, splits=split)
@@ -49,8 +49,8 @@ def harness(root: Path, name: str, out: Path) -> None:
 
     The live candidate is written as it was released, and any other with the present data and model.
     """
+    from meta_harness.cli.console import say
     from meta_harness.release_export import export_harness
-    from meta_harness.terminal import say
     from meta_harness.workspace import Workspace
 
     for note in export_harness(Workspace(root), name, out):

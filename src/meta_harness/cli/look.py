@@ -19,8 +19,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 def status(root: Path, as_json: bool) -> None:
     """Show the leaderboard, what is pending, and the spend."""
     from meta_harness.analysis.words import SCORE_HEADERS, dollars, score_cells
+    from meta_harness.cli.console import print_table, say
     from meta_harness.release import live
-    from meta_harness.terminal import print_table, say
     from meta_harness.workspace import Workspace
 
     workspace = Workspace(root)
@@ -76,7 +76,7 @@ def show(root: Path, name: str, source_only: bool) -> None:
     """Show a candidate: hypothesis, metrics, failure groups and source."""
     from meta_harness.analysis.lookup import find_candidate
     from meta_harness.analysis.words import interval, percent, result_line
-    from meta_harness.terminal import print_source, print_table, printable, say
+    from meta_harness.cli.console import print_source, print_table, printable, say
     from meta_harness.workspace import Workspace
 
     with Workspace(root).analysis() as analysis:
@@ -110,9 +110,9 @@ def show(root: Path, name: str, source_only: bool) -> None:
 def diff(root: Path, name: str, other: str | None) -> None:
     """Compare a candidate's source and behaviour with its parent's, or with OTHER's."""
     from meta_harness.analysis.lookup import find_candidate
+    from meta_harness.cli.console import print_source
     from meta_harness.errors import InputError, RequestError
     from meta_harness.proposer.diff import compare
-    from meta_harness.terminal import print_source
     from meta_harness.workspace import Workspace
 
     with Workspace(root).analysis() as analysis:
@@ -136,7 +136,7 @@ def trace(root: Path, name: str, sample: str | None, repeat: int, as_json: bool)
     SAMPLE is an id, its start, or `learn`. Default: a sample that the candidate failed.
     """
     from meta_harness.analysis.lookup import find_trajectory
-    from meta_harness.terminal import say
+    from meta_harness.cli.console import say
     from meta_harness.workspace import Workspace
 
     with Workspace(root).analysis() as analysis:

@@ -22,8 +22,8 @@ def oracle(root: Path, names: tuple[str, ...], nothing: bool, as_json: bool) -> 
     """
     from dataclasses import asdict
 
+    from meta_harness.cli.console import TerminalObserver, print_table, say
     from meta_harness.domains.terminal.oracle import check_tasks
-    from meta_harness.terminal import TerminalObserver, print_table, say
     from meta_harness.workspace import Workspace
 
     checks = check_tasks(Workspace(root), names, TerminalObserver(), nothing=nothing)

@@ -18,9 +18,9 @@ def brief(context: click.Context) -> None:
     if context.invoked_subcommand:
         return
     from meta_harness import search
+    from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.evaluation.run import Run
     from meta_harness.proposer.iteration import analyze
-    from meta_harness.terminal import TerminalObserver, say
     from meta_harness.workspace import Workspace
 
     with Run(Workspace(context.obj), TerminalObserver()) as run:
@@ -45,9 +45,9 @@ def submit(root: Path, evaluate: bool) -> None:
     One that fails a check is stored as rejected, so run `brief check` first. Exits 1 if any was.
     """
     from meta_harness import search
+    from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.evaluation.run import Run
     from meta_harness.proposer import iteration
-    from meta_harness.terminal import TerminalObserver, say
     from meta_harness.workspace import Workspace
 
     with Run(Workspace(root), TerminalObserver()) as run:

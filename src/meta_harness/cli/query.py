@@ -102,7 +102,7 @@ def _emit(relation: DuckDBPyRelation | None, format: str, output: Path | None) -
         WRITERS[format](relation, sys.stdout.buffer)
         sys.stdout.buffer.flush()
     elif relation is not None:
-        from meta_harness.terminal import print_table, say
+        from meta_harness.cli.console import print_table, say
 
         rows = relation.limit(_TABLE_ROWS + 1).fetchall()
         print_table(relation.columns, rows[:_TABLE_ROWS])

@@ -19,7 +19,7 @@ def promote(root: Path, name: str, force: bool) -> None:
     It needs a full evaluation and, once something is live, a sealed verdict of `better` against that.
     """
     from meta_harness import release
-    from meta_harness.terminal import TerminalObserver, say
+    from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.workspace import Workspace
 
     workspace = Workspace(root)
@@ -35,10 +35,10 @@ def promote(root: Path, name: str, force: bool) -> None:
 @click.pass_obj
 def rollback(root: Path) -> None:
     """Make the release before the live one live again. Repeat it to go further back."""
+    from meta_harness.cli.console import say
     from meta_harness.config import CONFIG_NAME, load_config
     from meta_harness.release_state import step_back
     from meta_harness.store.layout import Layout
-    from meta_harness.terminal import say
 
     # Broken settings must not stand in the way, so they are read only to say that there are none.
     if not (root / CONFIG_NAME).exists():
@@ -51,9 +51,9 @@ def rollback(root: Path) -> None:
 @click.pass_obj
 def check(root: Path, as_json: bool) -> None:
     """Score the live release again with no cached reply. Exit status 1 if it has dropped."""
+    from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.errors import MetaHarnessError
     from meta_harness.release_check import check_release
-    from meta_harness.terminal import TerminalObserver, say
     from meta_harness.workspace import Workspace
 
     found = check_release(Workspace(root), TerminalObserver())

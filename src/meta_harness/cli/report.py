@@ -13,8 +13,8 @@ def report(root: Path, out: Path | None) -> None:
 
     OUT is replaced if it exists. Default: report.html in the workspace.
     """
+    from meta_harness.cli.console import say
     from meta_harness.errors import InputError
-    from meta_harness.terminal import say
     from meta_harness.viewer.report import write_report
 
     out = out or root / "report.html"

@@ -25,11 +25,11 @@ def evaluate_command(root: Path, harness: str, as_json: bool) -> None:
     A file is registered under its stem. Samples that it has been scored on already are not run again.
     """
     from meta_harness.analysis.words import result_line
+    from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.evaluation.evaluate import evaluate
     from meta_harness.evaluation.registry import resolve
     from meta_harness.evaluation.run import Run
     from meta_harness.evaluation.standings import record_standings
-    from meta_harness.terminal import TerminalObserver, say
     from meta_harness.workspace import Workspace
 
     with Run(Workspace(root), TerminalObserver()) as run:
@@ -65,10 +65,10 @@ def search(root: Path, iterations: int | None, more: int | None, dry_run: bool) 
 @click.pass_obj
 def demo(root: Path, folder: Path) -> None:
     """Run a whole search on the bundled task: free, with no key."""
+    from meta_harness.cli.console import say
     from meta_harness.config import CONFIG_NAME, load_config
     from meta_harness.errors import InputError
     from meta_harness.scaffold import create_example
-    from meta_harness.terminal import say
 
     folder = root / folder
     if not (folder / CONFIG_NAME).exists():
@@ -85,9 +85,9 @@ def demo(root: Path, folder: Path) -> None:
 
 def _search(root: Path, iterations: int | None, more: int | None) -> None:
     from meta_harness.cli.closing import print_closing
+    from meta_harness.cli.console import TerminalObserver, invocation
     from meta_harness.evaluation.run import Run
     from meta_harness.search import Plan
-    from meta_harness.terminal import TerminalObserver, invocation
     from meta_harness.workspace import Workspace
 
     with Run(Workspace(root), TerminalObserver()) as run:

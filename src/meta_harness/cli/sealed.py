@@ -25,9 +25,9 @@ def test(root: Path, names: tuple[str, ...], against: str | None, as_json: bool)
     each new look makes later verdicts stricter, so test once, when the search is over.
     """
     from meta_harness.analysis.words import interval, percent
+    from meta_harness.cli.console import TerminalObserver, print_table, say
     from meta_harness.evaluation.run import Run
     from meta_harness.evaluation.sealed import sealed_test
-    from meta_harness.terminal import TerminalObserver, print_table, say
     from meta_harness.workspace import Workspace
 
     with Run(Workspace(root), TerminalObserver()) as run:

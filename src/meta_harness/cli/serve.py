@@ -15,8 +15,8 @@ def serve(root: Path, port: int, host: str) -> None:
     """Serve the viewer, and the live release at POST /predict."""
     import asyncio
 
+    from meta_harness.cli.console import TerminalObserver
     from meta_harness.serving import server
-    from meta_harness.terminal import TerminalObserver
     from meta_harness.workspace import Workspace
 
     asyncio.run(server.serve(Workspace(root), host, port, TerminalObserver()))
@@ -29,8 +29,8 @@ def serve(root: Path, port: int, host: str) -> None:
 @click.pass_obj
 def label(root: Path, labels: tuple[str, ...], text: str | None, request: str | None) -> None:
     """Give the right label of an input. It joins the data when the next search begins."""
+    from meta_harness.cli.console import say
     from meta_harness.serving.labels import Label, add_labels
-    from meta_harness.terminal import say
     from meta_harness.workspace import Workspace
 
     new = add_labels(

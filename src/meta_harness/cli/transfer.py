@@ -21,9 +21,9 @@ def transfer_command(root: Path, names: tuple[str, ...], models: tuple[str, ...]
     Each [transfer.NAME] table names a model. Scores are on the search split, and stay out of the leaderboard.
     """
     from meta_harness.analysis.words import SCORE_HEADERS, dollars, score_cells
+    from meta_harness.cli.console import TerminalObserver, print_table, say
     from meta_harness.evaluation.run import Run
     from meta_harness.evaluation.transfer import transfer
-    from meta_harness.terminal import TerminalObserver, print_table, say
     from meta_harness.workspace import Workspace
 
     with Run(Workspace(root), TerminalObserver()) as run:

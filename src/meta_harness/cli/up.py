@@ -15,10 +15,10 @@ _PORT = click.IntRange(0, 65535)
 def up(root: Path, port: int, prefect_port: int) -> None:
     """Run a Prefect server, the schedules and `serve`, on loopback, until Ctrl-C."""
     from meta_harness.analysis.words import dollars
+    from meta_harness.cli.console import say
     from meta_harness.flows.deployments import deployments
     from meta_harness.flows.service import Service
     from meta_harness.store.login import USER, password_path
-    from meta_harness.terminal import say
     from meta_harness.workspace import Workspace
 
     workspace = Workspace(root)

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from meta_harness.analysis.session import OFFLINE, Parameters, literal, named_query
-from meta_harness.analysis.views import View, load_views
+from meta_harness.analysis.views import SqlView, load_views
 from meta_harness.config.proposer import ProposerConfig
 from meta_harness.evaluation.run import Run
 from meta_harness.proposer.view_files import Seals, make_folder
@@ -172,7 +172,7 @@ class Export:
         return self._analysis.connection.sql(query).to_arrow_table()
 
     @cached_property
-    def _views(self) -> list[View]:
+    def _views(self) -> list[SqlView]:
         return load_views()
 
     def _redacted(self, table: pa.Table) -> pa.Table:
