@@ -18,7 +18,7 @@ from meta_harness.flows.reporter import FlowObserver, Reporter
 from meta_harness.flows.runs import RegressionError, named, open_publisher, open_run, with_named_endings
 from meta_harness.flows.search import iterate
 from meta_harness.flows.turns import SkippedError, holding_lock, take_turn
-from meta_harness.release_check import check_release
+from meta_harness.release.check import check_release
 from meta_harness.search import Plan, new_finalist
 from meta_harness.store.compaction import compact
 

@@ -2,7 +2,7 @@ import pytest
 
 from meta_harness import release
 from meta_harness.errors import MetaHarnessError
-from meta_harness.serving.standby import announced, enlisted
+from meta_harness.release.standby import announced, enlisted
 from meta_harness.workspace import Workspace
 
 

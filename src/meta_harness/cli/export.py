@@ -50,7 +50,7 @@ def harness(root: Path, name: str, out: Path) -> None:
     The live candidate is written as it was released, and any other with the present data and model.
     """
     from meta_harness.cli.console import say
-    from meta_harness.release_export import export_harness
+    from meta_harness.release.export import export_harness
     from meta_harness.workspace import Workspace
 
     for note in export_harness(Workspace(root), name, out):

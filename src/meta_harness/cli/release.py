@@ -37,7 +37,7 @@ def rollback(root: Path) -> None:
     """Make the release before the live one live again. Repeat it to go further back."""
     from meta_harness.cli.console import say
     from meta_harness.config import CONFIG_NAME, load_config
-    from meta_harness.release_state import step_back
+    from meta_harness.release.state import step_back
     from meta_harness.store.layout import Layout
 
     # Broken settings must not stand in the way, so they are read only to say that there are none.
@@ -53,7 +53,7 @@ def check(root: Path, as_json: bool) -> None:
     """Score the live release again with no cached reply. Exit status 1 if it has dropped."""
     from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.errors import MetaHarnessError
-    from meta_harness.release_check import check_release
+    from meta_harness.release.check import check_release
     from meta_harness.workspace import Workspace
 
     found = check_release(Workspace(root), TerminalObserver())

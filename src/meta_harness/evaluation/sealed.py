@@ -11,7 +11,7 @@ from meta_harness.evaluation.registry import as_candidate, registered, resolve, 
 from meta_harness.evaluation.run import Run
 from meta_harness.records import Candidate, digest
 from meta_harness.release import Release, live
-from meta_harness.release_run import served_terms
+from meta_harness.release.run import served_terms
 from meta_harness.statistics.comparison import FALSE_ALARM_RATE, compare, levels
 from meta_harness.statistics.load import load_terms
 from meta_harness.store.tables import microseconds

@@ -12,8 +12,8 @@ from meta_harness.evaluation.attempt import TracedAttempt
 from meta_harness.evaluation.learner import Learner
 from meta_harness.models.ledger import LedgerError
 from meta_harness.records import MAIN_DATASET, Outcome, Sample
-from meta_harness.release_run import ReleaseRun
-from meta_harness.release_state import Release
+from meta_harness.release.run import ReleaseRun
+from meta_harness.release.state import Release
 
 SPLIT = "live"
 """What charges for served requests have as their split."""

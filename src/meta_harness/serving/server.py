@@ -12,14 +12,14 @@ from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.observer import Observer
 from meta_harness.models.ledger import Ledger
 from meta_harness.release import require_servable
-from meta_harness.release_run import open_release
-from meta_harness.release_state import Release
+from meta_harness.release.run import open_release
+from meta_harness.release.standby import enlisted
+from meta_harness.release.state import Release
 from meta_harness.serving.access import Access
 from meta_harness.serving.api import Api
 from meta_harness.serving.predictor import Predictor
 from meta_harness.serving.recorder import Recorder
 from meta_harness.serving.spend import RollingBudget
-from meta_harness.serving.standby import enlisted
 from meta_harness.serving.switchboard import Switchboard
 from meta_harness.store.tables import Store
 from meta_harness.workspace import Workspace

@@ -9,9 +9,9 @@ from pathlib import Path
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.evaluation.observer import Observer
 from meta_harness.release import require_servable
-from meta_harness.release_state import Release, State
+from meta_harness.release.standby import announced, report
+from meta_harness.release.state import LiveState, Release
 from meta_harness.serving.predictor import Predictor
-from meta_harness.serving.standby import announced, report
 from meta_harness.workspace import Workspace
 
 _POLL_S = 0.05
@@ -33,7 +33,7 @@ class Switchboard:
         self._start, self._observer = start, observer
         self._predictors: dict[str, Predictor] = {}
         self._closing: set[asyncio.Task[None]] = set()
-        self._state = State()
+        self._state = LiveState()
         self._stamp: object = None
         self._changed_at = 0.0
         self._heard: str | None = None
@@ -51,7 +51,7 @@ class Switchboard:
             if stamp != self._stamp:
                 # A damaged file stops no traffic: the release that was live stays so.
                 with suppress(*([InputError] if self._state.live else [])):
-                    self._state = State.read(self._layout)
+                    self._state = LiveState.read(self._layout)
                 self._stamp, self._changed_at = stamp, time.monotonic()
         return self._state.live
 

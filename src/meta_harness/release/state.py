@@ -56,7 +56,7 @@ class Release:
 
 
 @dataclass(frozen=True)
-class State:
+class LiveState:
     """The releases that `rollback` goes through, the live one last; and the latest row of `releases`."""
 
     stack: tuple[Release, ...] = ()
@@ -80,7 +80,7 @@ class State:
 def promote_to(layout: Layout, release: Release, replaced: Release | None, **details: Any) -> None:
     """Makes the release live, provided that `replaced` still is."""
     with _switching(layout):
-        state = State.read(layout)
+        state = LiveState.read(layout)
         if state.live != replaced:
             raise MetaHarnessError("The live release changed meanwhile. Look at `status`, and promote again.")
         _switch(layout, state, (*state.stack, release), {"action": "promote", **details})
@@ -88,7 +88,7 @@ def promote_to(layout: Layout, release: Release, replaced: Release | None, **det
 
 def step_back(layout: Layout) -> Release:
     with _switching(layout):
-        state = State.read(layout)
+        state = LiveState.read(layout)
         if state.live is None:
             raise InputError("Nothing is live, so there is nothing to roll back.")
         if len(state.stack) == 1:
@@ -106,7 +106,7 @@ def _switching(layout: Layout) -> FileLock:
     return FileLock(layout.live.with_suffix(".lock"))
 
 
-def _switch(layout: Layout, state: State, stack: tuple[Release, ...], details: dict[str, Any]) -> None:
+def _switch(layout: Layout, state: LiveState, stack: tuple[Release, ...], details: dict[str, Any]) -> None:
     from meta_harness.store.history import commit_files
     from meta_harness.store.tables import Store, microseconds
 

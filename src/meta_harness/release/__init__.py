@@ -1,19 +1,20 @@
 """Puts a candidate live and takes it back. Neither waits for a running search."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from meta_harness.analysis.lookup import find_candidate
-from meta_harness.analysis.session import Analysis, Row
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.evaluation.observer import Observer
-from meta_harness.release_state import Release, State, promote_to, step_back
-from meta_harness.serving.standby import warmed
-from meta_harness.workspace import Workspace
+from meta_harness.release.standby import warmed
+from meta_harness.release.state import LiveState, Release, promote_to, step_back
 
 if TYPE_CHECKING:
     from meta_harness.analysis.scope import Scope
+    from meta_harness.analysis.session import Analysis, Row
+    from meta_harness.workspace import Workspace
 
 __all__ = ["NotBetterError", "Release", "live", "promote", "rollback"]
 
@@ -23,7 +24,7 @@ class NotBetterError(MetaHarnessError):
 
 
 def live(workspace: Workspace) -> Release | None:
-    return State.read(workspace.layout).live
+    return LiveState.read(workspace.layout).live
 
 
 def promote(
@@ -34,7 +35,9 @@ def promote(
     Raises NotBetterError without a sealed verdict of `better`, unless it is the first release or forced.
     Promoting what is live already changes nothing.
     """
-    from meta_harness.release_freeze import freeze
+    # Imported here, so that `rollback` loads no database.
+    from meta_harness.analysis.session import Analysis
+    from meta_harness.release.freeze import freeze
 
     require_servable(workspace)
     layout = workspace.layout
@@ -71,6 +74,8 @@ def require_servable(workspace: Workspace) -> None:
 
 
 def _evaluated(analysis: Analysis, name: str) -> Row:
+    from meta_harness.analysis.lookup import find_candidate
+
     row = find_candidate(analysis, name)
     status = analysis.rows("select status from candidates where candidate = ?", [name])[0]["status"]
     if status == "rejected":
@@ -82,7 +87,7 @@ def _evaluated(analysis: Analysis, name: str) -> Row:
     return row
 
 
-def _verdict(analysis: Analysis, scope: "Scope", name: str, replaced: Release) -> str | None:
+def _verdict(analysis: Analysis, scope: Scope, name: str, replaced: Release) -> str | None:
     served = None if replaced.setups == scope.setups else replaced.served_split
     rows = analysis.named("release_verdict", candidate=name, version=replaced.version, served=served)
     return rows[0]["verdict"] if rows else None

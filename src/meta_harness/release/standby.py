@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.observer import Observer
-from meta_harness.release_state import Release
+from meta_harness.release.state import Release
 from meta_harness.store.files import read_index, write_text, writing
 from meta_harness.store.layout import Layout
 

@@ -15,7 +15,7 @@ from meta_harness.config import CONFIG_NAME
 from meta_harness.corpus.identity import corpus_files
 from meta_harness.errors import MetaHarnessError
 from meta_harness.records import digest
-from meta_harness.release_state import Release
+from meta_harness.release.state import Release
 from meta_harness.statistics.load import load_terms
 from meta_harness.store.files import atomic, writing
 from meta_harness.store.layout import Layout

@@ -22,7 +22,7 @@ from meta_harness.models.budget import Budget
 from meta_harness.models.gateway import Completion, Gateway
 from meta_harness.models.ledger import Ledger
 from meta_harness.records import Candidate, Grade, Sample, Trial
-from meta_harness.release_state import Release
+from meta_harness.release.state import Release
 from meta_harness.statistics.load import load_terms
 from meta_harness.statistics.terms import Terms
 from meta_harness.store.tables import Store
