@@ -15,8 +15,7 @@ from meta_harness.cluster.engine import Engine
 from meta_harness.cluster.pool import Cluster
 from meta_harness.cluster.station import host_sandboxes
 from meta_harness.evaluation.run import Run
-
-_LOOPBACK = ("127.0.0.1", "::1", "localhost")
+from meta_harness.models.endpoint import host_of, is_loopback
 
 
 @task(name="sandboxes", task_run_name="sandboxes on {worker}", cache_policy=NO_CACHE, persist_result=False)
@@ -56,9 +55,9 @@ def can_report(worker: str) -> bool:
     settings = get_current_settings()
     if _holds_secret(settings) or settings.client.custom_headers or not settings.api.url:
         return False
-    server = urlsplit(settings.api.url)
-    return not server.username and (
-        server.hostname not in _LOOPBACK or urlsplit(worker).hostname in _LOOPBACK
+    server = settings.api.url
+    return not urlsplit(server).username and (
+        not is_loopback(host_of(server)) or is_loopback(host_of(worker))
     )
 
 

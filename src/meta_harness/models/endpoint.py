@@ -15,6 +15,14 @@ def host_of(url: str) -> str:
     return urlsplit(url).hostname or ""
 
 
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach the host. Judged by its text, with no look-up."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def is_private(url: str) -> bool:
     """Whether the URL names this machine or a private network. Judged by its text, with no look-up."""
     host = host_of(url)
@@ -28,12 +36,8 @@ def find_proxy(url: str) -> str | None:
     """The environment's proxy for the URL. Loopback has none, since a proxy could not reach it."""
     from urllib.request import getproxies, proxy_bypass
 
-    parts, host = urlsplit(url), host_of(url)
-    try:
-        loopback = ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        loopback = host == "localhost"
-    if loopback or proxy_bypass(parts.netloc):
+    parts = urlsplit(url)
+    if is_loopback(host_of(url)) or proxy_bypass(parts.netloc):
         return None
     proxies = getproxies()
     proxy = proxies.get(parts.scheme) or proxies.get("all")

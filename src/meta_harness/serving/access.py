@@ -11,6 +11,7 @@ from aiohttp import web
 
 from meta_harness.config.serve import ServeConfig
 from meta_harness.errors import InputError
+from meta_harness.models.endpoint import is_loopback
 
 _SHORTEST_TOKEN = 16
 
@@ -20,7 +21,7 @@ class Access:
 
     def __init__(self, config: ServeConfig, host: str) -> None:
         self._token = os.fsencode(os.environ.get(config.token_env, "").strip())
-        self._open = not _is_loopback(host)
+        self._open = not is_loopback(host)
         self._names = {name.lower() for name in (host, *config.hosts)}
         if self._open and len(self._token) < _SHORTEST_TOKEN:
             raise InputError(
@@ -53,13 +54,6 @@ class Access:
         with suppress(ValueError):
             name = urlsplit(f"//{host}").hostname or ""
             return (
-                name in self._names or _is_loopback(name) or (self._open and bool(ipaddress.ip_address(name)))
+                name in self._names or is_loopback(name) or (self._open and bool(ipaddress.ip_address(name)))
             )
         return False
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
