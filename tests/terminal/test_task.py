@@ -83,12 +83,29 @@ def test_a_bad_folder_is_refused(tmp_path, toml, files, message):
         load_task(task_folder(tmp_path, toml, files))
 
 
-@pytest.mark.parametrize("name", ["instruction.md", "tests/data", "solution", "environment"])
+@pytest.mark.parametrize(
+    "name", ["instruction.md", "tests/data", "tests/.DS_Store", "solution", "environment"]
+)
 def test_a_link_cannot_bring_in_a_file_of_the_host(tmp_path, name):
     folder = task_folder(tmp_path / "task", files={"instruction.md": None, "environment/Dockerfile": None})
     (folder / name).symlink_to(tmp_path / "private")
     with pytest.raises(InputError, match="leaves the task's folder"):
         load_task(folder)
+
+
+def test_a_link_of_the_build_context_stays_out_of_the_tests(tmp_path):
+    folder = task_folder(tmp_path / "task")
+    (folder / "environment/data").symlink_to(tmp_path / "private")
+    assert load_task(folder).name == "task"
+    (folder / "tests/context").symlink_to(folder / "environment")
+    with pytest.raises(InputError, match="tests/context/data is a link that leaves"):
+        load_task(folder)
+
+
+def test_a_link_cannot_make_the_tests_endless(tmp_path):
+    (task_folder(tmp_path) / "tests/again").symlink_to(".")
+    with pytest.raises(InputError, match="again is a link to a folder that holds it"):
+        load_task(tmp_path)
 
 
 def test_files_saved_on_windows_load(tmp_path):

@@ -67,6 +67,15 @@ def test_only_the_tests_own_reward_counts(yard):
     }
 
 
+def test_links_among_the_tests_bring_what_they_lead_to(yard):
+    test = "cd /tests; cat near far/data; [ -e gone ] || touch /app/done\n" + CHECK
+    folder = yard.task("linked", "true", files={"tests/test.sh": test, "tests/a": "1", "shared/data": "2"})
+    for name, target in {"near": "a", "far": "../shared", "gone": "absent"}.items():
+        (folder / "tests" / name).symlink_to(target)
+    assert yard.evaluate("obey")["score"] == 1
+    assert yard.phases("linked", "output", "phase = 'verify'") == [("12",)]
+
+
 def test_a_mess_in_the_log_folders_does_not_stop_the_grading(yard):
     odd = r"cd /logs/agent; printf '\xff\0' | tee $'\xff' $'a\nb' 'c\d'; mkfifo pipe; ln -s / root"
     yard.task("odd-names", f"touch done; {odd}; mkdir /logs/verifier/reward.txt")

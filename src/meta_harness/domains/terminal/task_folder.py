@@ -71,12 +71,24 @@ def folder_digest(folder: Path) -> str:
 
 
 def refuse_escaping_links(folder: Path) -> None:
-    """A link could carry a host file into a prompt or a container. Links in a build context stay links."""
-    for path in _entries(folder):
-        if not path.is_symlink() or (folder / "environment" in path.parents and path.name != "Dockerfile"):
-            continue
-        if not Path(os.path.realpath(path)).is_relative_to(folder):
+    """A link could carry a host file into a prompt or a container.
+
+    Links are followed, as copying the tests does. Those in the build context stay links, and need no check.
+    """
+
+    def check(path: Path, above: tuple[Path, ...]) -> None:
+        real = Path(os.path.realpath(path))
+        if not real.is_relative_to(folder):
             raise InputError(f"{path} is a link that leaves the task's folder. Replace it with a copy.")
+        if real in above:
+            raise InputError(f"{path} is a link to a folder that holds it. Remove it.")
+        if path == folder / "environment":
+            check(path / "Dockerfile", above)
+        elif path.is_dir() and path != folder / ".git":
+            for child in path.iterdir():
+                check(child, (*above, real))
+
+    check(folder, ())
 
 
 def _entries(folder: Path) -> Iterator[Path]:

@@ -84,7 +84,7 @@ def _emptied(folder: str) -> str:
 def _stage(tests: Sequence[Path], staged: Path, private: str) -> bool:
     """Copies the tests with `private` for the usual folder. Returns whether they name a reward file in it."""
     for folder in tests:
-        shutil.copytree(folder, staged, dirs_exist_ok=True, ignore_dangling_symlinks=True)
+        shutil.copytree(folder, staged, dirs_exist_ok=True, ignore=_dangling)
         # The originals may be read-only, and the script need not be executable.
         for path in [staged, *staged.rglob("*")]:
             path.chmod(path.stat().st_mode | (0o700 if path.name == "test.sh" else 0o600))
@@ -94,3 +94,8 @@ def _stage(tests: Sequence[Path], staged: Path, private: str) -> bool:
             path.write_bytes(data.replace(USUAL.encode(), private.encode()))
             redirected |= f"{USUAL}/reward.".encode() in data
     return redirected
+
+
+def _dangling(folder: str, names: list[str]) -> list[str]:
+    """`ignore_dangling_symlinks` would look for a relative link's target from the working folder."""
+    return [name for name in names if not Path(folder, name).exists()]
