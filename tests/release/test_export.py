@@ -6,7 +6,7 @@ import pytest
 
 from meta_harness.errors import InputError
 from tests.support.releases import command, promote
-from tests.support.workspaces import rows, write_rows
+from tests.support.workspaces import oracle, rows, write_rows
 
 PROGRAM = """
 import json, sys
@@ -25,6 +25,18 @@ def learn(self, example):
 def solve(self, query):
     shots = [(e.input, e.prediction) for e in random.sample(self.examples, min(2, len(self.examples)))]
     return {"label": self.model(f"{shots} {query}", system="Be brief.", choices=self.labels).upper()}
+"""
+WARY = """
+def solve(self, query):
+    try:
+        self.model("long " * 2000)
+    except RequestError as error:
+        assert error.kind == "context_overflow"
+        asked, tools = {"role": "user", "content": "Look it up."}, [{"name": "look"}]
+        reply = self.model.chat([asked], tools=tools)
+        found = {"role": "tool", "tool_call_id": reply.tool_calls[0]["id"], "content": query}
+        draft = self.model.chat([asked, reply.message, found], tools=tools).text
+        return {"label": self.model(f"{draft}? {query}", choices=self.labels)}
 """
 SEARCHER = """
 def solve(self, query):
@@ -84,6 +96,20 @@ def test_an_export_adapts_to_an_endpoint_that_rejects_the_usual_fields(folder, m
     assert folder.evaluate("ask")["score"] == 1
     command(folder, "export", "harness", "ask", tmp_path / "out")
     assert run(tmp_path / "out", ["my invoice"]) == ["billing"]
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+def test_an_export_calls_tools_and_gets_past_refusals_as_the_tested_harness_did(
+    folder, model, tmp_path, provider
+):
+    url = model.url if provider == "openai" else model.anthropic_url
+    folder.configure(model={"provider": provider, "base_url": url, "price": {"input": 0, "output": 0}})
+    model.context_tokens, model.unsupported = 500, ("response_format", "output_config")
+    model.reply = lambda prompt: oracle(prompt) if "ticket" in prompt else [{"name": "look", "arguments": {}}]
+    assert folder.evaluate("wary", WARY)["score"] == 1
+    texts, predictions = scored(folder, "wary")
+    command(folder, "export", "harness", "wary", tmp_path / "out")
+    assert run(tmp_path / "out", texts) == predictions
 
 
 def test_the_corpus_needs_the_package_or_a_hook_and_says_so(folder, tmp_path):

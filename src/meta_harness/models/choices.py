@@ -1,10 +1,16 @@
 """Asks a chat endpoint for one of a list of texts. Standard library only, since exports carry it."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from meta_harness.models.base import ModelRequest
+
+ABOUT_SCHEMA = re.compile(
+    r"response_format|output_config|output format|schema|structured|grammar", re.IGNORECASE
+)
+"""Found in an endpoint's complaint if it may take the request with the choices not enforced."""
 
 
 def choice_schema(choices: tuple[str, ...]) -> dict[str, Any]:

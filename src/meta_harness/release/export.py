@@ -18,8 +18,8 @@ from meta_harness.store.files import writing
 from meta_harness.workspace import Workspace
 
 _RUNTIME = (
-    *("errors.py", "datasets/labels.py", "models/base.py", "models/choices.py", "models/endpoint.py"),
-    *("harness/*.py", "standalone/*.py"),
+    *("errors.py", "datasets/labels.py", "harness/*.py", "standalone/*.py", "models/dialects/*.py"),
+    *(f"models/{name}.py" for name in ("backoff", "base", "choices", "endpoint", "faults")),
 )
 _INSTALLED = "needs meta-harness installed, or a function of yours"
 _NEEDS = {

@@ -1,86 +1,64 @@
-"""One call to the endpoint that a harness was tested with. No retries, cache or budget."""
+"""Calls the endpoint that a harness was tested with, in the same words. No retries, cache or budget."""
 
 import json
+from types import SimpleNamespace
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from meta_harness.errors import MetaHarnessError
-from meta_harness.models.base import ModelRequest
-from meta_harness.models.choices import choice_schema, system_prompt
-from meta_harness.models.endpoint import ANTHROPIC_HEADERS, DEFAULT_URLS, find_key, find_proxy, host_of
+from meta_harness.models.base import ModelReply, ModelRequest
+from meta_harness.models.choices import ABOUT_SCHEMA
+from meta_harness.models.dialects.chat import ChatDialect
+from meta_harness.models.dialects.messages import MessagesDialect
+from meta_harness.models.endpoint import find_key, find_proxy
+from meta_harness.models.faults import RejectedError, TransientError, classify
+
+_JSON = SimpleNamespace(
+    dumps=lambda value: json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(),
+    loads=json.loads,
+)
 
 
-def ask(model: dict[str, Any], request: ModelRequest) -> tuple[str, str]:
-    """The reply's text and its stop reason."""
-    if model["provider"] not in DEFAULT_URLS:
-        raise MetaHarnessError("The local model is not exported. Pass your own as `load(model=…)`.")
-    key = find_key(model["provider"], model["base_url"], model["api_key_env"])
-    base_url = model["base_url"] or DEFAULT_URLS[model["provider"]]
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    return (_messages if model["provider"] == "anthropic" else _chat)(model, base_url, headers, request)
+class Endpoint:
+    """From the `model` of `task.json`."""
 
+    def __init__(self, model: dict[str, Any]) -> None:
+        if model["provider"] == "local":
+            raise MetaHarnessError("The local model is not exported. Pass your own as `load(model=…)`.")
+        kind = MessagesDialect if model["provider"] == "anthropic" else ChatDialect
+        self._dialect = kind(model["name"], model["base_url"], model["settings"], _JSON)
+        self._key = find_key(model["provider"], model["base_url"], model["api_key_env"])
+        self._timeout_s = model["timeout_s"]
 
-def _chat(
-    model: dict[str, Any], base_url: str, headers: dict[str, str], request: ModelRequest
-) -> tuple[str, str]:
-    system = system_prompt(request)
-    own = host_of(base_url) == host_of(DEFAULT_URLS["openai"])
-    body = {
-        "model": model["name"],
-        "messages": [*([{"role": "system", "content": system}] if system else []), *request.messages],
-        "max_completion_tokens" if own else "max_tokens": request.max_tokens,
-        **model["settings"],
-    }
-    optional: dict[str, Any] = {"temperature": 0, **({"stop": request.stop} if request.stop else {})}
-    if request.choices:
-        schema = {"name": "choice", "strict": True, "schema": choice_schema(request.choices)}
-        optional["response_format"] = {"type": "json_schema", "json_schema": schema}
-    choice = _post(f"{base_url}/chat/completions", headers, body, optional, model["timeout_s"])["choices"][0]
-    text = choice["message"].get("content") or ""
-    return text, "length" if choice.get("finish_reason") == "length" else "end"
+    def ask(self, request: ModelRequest) -> ModelReply:
+        """Raises RequestError for a prompt past the window, and MetaHarnessError for any other failure."""
+        enforce = bool(request.choices)
+        while True:
+            body = self._dialect.encode(request, enforce_choices=enforce)
+            try:
+                return self._dialect.decode(self._post(body, request.max_tokens))
+            except RejectedError as error:
+                if self._dialect.adapt(body, str(error)):
+                    continue
+                if not (enforce and ABOUT_SCHEMA.search(str(error))):
+                    raise MetaHarnessError(f"{self._dialect.url} rejected the request: {error}") from None
+                enforce = False
+            except (TransientError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+                raise MetaHarnessError(f"{self._dialect.url} gave no usable reply: {error}") from None
 
-
-def _messages(
-    model: dict[str, Any], base_url: str, headers: dict[str, str], request: ModelRequest
-) -> tuple[str, str]:
-    body = {"model": model["name"], "max_tokens": request.max_tokens, "messages": request.messages}
-    body |= model["settings"]
-    if system := system_prompt(request):
-        body["system"] = system
-    if stops := [stop for stop in request.stop if stop.strip()]:
-        body["stop_sequences"] = stops
-    if request.choices:
-        schema = {"type": "json_schema", "schema": choice_schema(request.choices)}
-        body["output_config"] = {**body.get("output_config", {}), "format": schema}
-    headers = headers | ANTHROPIC_HEADERS
-    reply = _post(f"{base_url.removesuffix('/v1')}/v1/messages", headers, body, {}, model["timeout_s"])
-    text = "".join(block["text"] for block in reply["content"] if block["type"] == "text")
-    return text, "length" if reply.get("stop_reason") == "max_tokens" else "end"
-
-
-def _post(
-    url: str, headers: dict[str, str], body: dict[str, Any], optional: dict[str, Any], timeout_s: float
-) -> Any:
-    """An `optional` field that the endpoint rejects by name is left out."""
-    request = Request(url, json.dumps(optional | body).encode(), {"Content-Type": "application/json"})
-    for name, value in headers.items():
-        request.add_unredirected_header(name, value)
-    proxy = find_proxy(url)
-    try:
-        with build_opener(ProxyHandler({request.type: proxy} if proxy else {})).open(
-            request, timeout=timeout_s
-        ) as reply:
-            return json.load(reply)
-    except HTTPError as error:
-        with error:
-            complaint = error.read(2000).decode(errors="replace")
-        if error.code == 400 and "max_tokens" in body and "max_completion_tokens" in complaint:
-            renamed = {"max_completion_tokens" if name == "max_tokens" else name: body[name] for name in body}
-            return _post(url, headers, renamed, optional, timeout_s)
-        kept = {name: value for name, value in optional.items() if name not in complaint}
-        if error.code == 400 and kept != optional:
-            return _post(url, headers, body, kept, timeout_s)
-        raise MetaHarnessError(f"{url} answered with status {error.code}.") from None
-    except (OSError, ValueError) as error:
-        raise MetaHarnessError(f"{url} gave no reply: {error}") from None
+    def _post(self, body: dict[str, Any], max_tokens: int) -> Any:
+        headers = {"Content-Type": "application/json", **self._dialect.headers}
+        request = Request(self._dialect.url, _JSON.dumps(body), headers)
+        if self._key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        proxy = find_proxy(self._dialect.url)
+        opener = build_opener(ProxyHandler({request.type: proxy} if proxy else {}))
+        try:
+            with opener.open(request, timeout=self._timeout_s) as reply:
+                return json.load(reply)
+        except HTTPError as error:
+            with error:
+                detail = error.read().decode(errors="replace")
+            detail = detail.replace(self._key, "[hidden]") if self._key else detail
+            raise classify(error.code, detail[:2000], {}, max_tokens) from None

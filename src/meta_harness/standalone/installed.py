@@ -7,8 +7,7 @@ from typing import Any
 from meta_harness.corpus.embedding import Embedder
 from meta_harness.corpus.library import Library
 from meta_harness.corpus.request import Embed, Search, parse
-from meta_harness.errors import MetaHarnessError, RequestError
-from meta_harness.harness import RequestError as HarnessRequestError
+from meta_harness.errors import MetaHarnessError
 
 
 class Installed:
@@ -21,12 +20,9 @@ class Installed:
 
     def answer(self, service: str, arguments: dict[str, Any], shown: int) -> Any:
         """`shown` counts the train rows that the harness has been given."""
-        try:
-            if service == "corpus":
-                return self._library.search(parse(Search, arguments), shown if self._is_train else None)
-            vectors = self._embedder.embed(parse(Embed, arguments).texts)
-        except RequestError as error:
-            raise HarnessRequestError(str(error), error.kind) from None
+        if service == "corpus":
+            return self._library.search(parse(Search, arguments), shown if self._is_train else None)
+        vectors = self._embedder.embed(parse(Embed, arguments).texts)
         return [b64encode(vector.tobytes()).decode() for vector in vectors]
 
 

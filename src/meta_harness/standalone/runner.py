@@ -13,19 +13,23 @@ from types import ModuleType
 from typing import Any
 
 from meta_harness.datasets.labels import clean, normalize
-from meta_harness.errors import MetaHarnessError
+from meta_harness.errors import MetaHarnessError, RequestError
 from meta_harness.harness.base import Example, connect
 from meta_harness.harness.boot import run_source
-from meta_harness.models.base import ModelRequest
+from meta_harness.harness.model import RequestError as HarnessRequestError
+from meta_harness.models.base import ModelReply, ModelRequest
 from meta_harness.models.choices import read_choice
-from meta_harness.standalone.endpoint import ask
+from meta_harness.standalone.endpoint import Endpoint
 
 # A harness finds its task on its base class, and its seed in `random`: both belong to the whole process.
 _TURN = threading.RLock()
 
 
 class Standalone:
-    """Makes one prediction at a time."""
+    """Makes one prediction at a time.
+
+    Where meta-harness is installed, the exports of earlier releases import this class too.
+    """
 
     def __init__(
         self, folder: Path, model: Callable[[str], str] | None, services: Mapping[str, Callable[..., Any]]
@@ -73,6 +77,8 @@ class Standalone:
                 f"This harness needs `{service}`, which is not exported. "
                 f"{other} `load(services={{{service!r}: your_function}})`."
             )
+        except RequestError as error:
+            raise HarnessRequestError(str(error), error.kind) from None
         except MetaHarnessError as error:
             self._missing = error
             raise
@@ -112,28 +118,31 @@ class Standalone:
         )
 
     def _complete(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        if arguments["tools"]:
+        request = _request(arguments, self._task["model"]["max_tokens"])
+        if not self._model:
+            reply = self._endpoint.ask(request)
+        elif request.tools:
             raise MetaHarnessError(
                 "This harness has the model call tools. Pass `load(services={'model': …})`."
             )
-        limit = self._task["model"]["max_tokens"]
-        choices = tuple(dict.fromkeys(arguments["choices"] or ()))
-        messages, system = tuple(arguments["messages"]), arguments["system"]
-        if system is None and messages[0]["role"] == "system":
-            system, messages = messages[0]["content"], messages[1:]
-        # A choice that is cut off is no answer.
-        tokens = max(limit, 1024) if choices else min(arguments["max_tokens"] or limit, limit)
-        stops = () if choices else tuple(arguments["stop"] or ())
-        if self._model:
-            text = self._model("\n\n".join(filter(None, [system, *(each["content"] for each in messages)])))
-            reason = "end"
         else:
-            text, reason = ask(
-                self._task["model"], ModelRequest(messages, tokens, system, (), choices, stops)
-            )
-        for stop in stops:
+            texts = [request.system, *(message["content"] for message in request.messages)]
+            reply = ModelReply(self._model("\n\n".join(filter(None, texts))), 0, 0)
+        text = reply.text
+        for stop in request.stop:
             text = text.partition(stop)[0]
-        return {"text": read_choice(text, choices) if choices else text, "stop_reason": reason}
+        return {
+            "text": read_choice(text, request.choices) if request.choices else text,
+            "stop_reason": "end"
+            if text != reply.text and reply.stop_reason == "length"
+            else reply.stop_reason,
+            "tool_calls": list(reply.tool_calls),
+            "opaque": reply.opaque,
+        }
+
+    @cached_property
+    def _endpoint(self) -> Endpoint:
+        return Endpoint(self._task["model"])
 
     @cached_property
     def _installed(self) -> Any:
@@ -142,3 +151,19 @@ class Standalone:
         except ImportError:
             return None
         return Installed(self._folder, self._task)
+
+
+def _request(arguments: dict[str, Any], limit: int) -> ModelRequest:
+    choices = tuple(dict.fromkeys(arguments["choices"] or ()))
+    messages, system = tuple(arguments["messages"]), arguments["system"]
+    if system is None and messages[0]["role"] == "system":
+        system, messages = messages[0]["content"], messages[1:]
+    tools = tuple(
+        {"description": "", **tool, "parameters": {"type": "object", **tool.get("parameters", {})}}
+        for tool in arguments["tools"] or ()
+    )
+    # A choice that is cut off is no answer.
+    tokens = max(limit, 1024) if choices else min(arguments["max_tokens"] or limit, limit)
+    return ModelRequest(
+        messages, tokens, system, tools, choices, () if choices else tuple(arguments["stop"] or ())
+    )

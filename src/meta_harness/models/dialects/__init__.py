@@ -1,0 +1,1 @@
+"""How requests and replies are written for each API. Standard library only, since exports carry it."""

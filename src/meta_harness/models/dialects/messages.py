@@ -1,0 +1,118 @@
+"""The Messages dialect."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from meta_harness.models.base import ModelReply, ModelRequest
+from meta_harness.models.choices import choice_schema, system_prompt
+from meta_harness.models.dialects.base import Dialect, Json, count
+from meta_harness.models.endpoint import ANTHROPIC_HEADERS, DEFAULT_URLS
+
+_STOP_REASONS = {
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "tool_use": "tool_use",
+    "refusal": "refusal",
+    "schema_enforcement_failed": "refusal",
+}
+_THINKING = ("thinking", "redacted_thinking")
+# A harness can rewrite what it hands back, and other blocks could have the API fetch a URL or bill more.
+_REPLAYED_FIELDS = {
+    "thinking": ("type", "thinking", "signature"),
+    "redacted_thinking": ("type", "data"),
+    "text": ("type", "text"),
+    "tool_use": ("type", "id", "name", "input"),
+}
+
+
+class MessagesDialect(Dialect):
+    headers = ANTHROPIC_HEADERS
+
+    def __init__(self, name: str, base_url: str | None, settings: Mapping[str, Any], json: Json) -> None:
+        base_url = (base_url or DEFAULT_URLS["anthropic"]).removesuffix("/v1")
+        super().__init__(f"{base_url}/v1/messages", name, settings, json)
+
+    def encode(self, request: ModelRequest, *, enforce_choices: bool) -> dict[str, Any]:
+        body = {
+            "model": self._name,
+            "max_tokens": request.max_tokens,
+            "messages": _messages(request.messages, self._json),
+            **self._settings,
+        }
+        if system := system_prompt(request):
+            body["system"] = system
+        # The API rejects a stop sequence of white space alone; those are applied to the reply.
+        if stops := [stop for stop in request.stop if stop.strip()]:
+            body["stop_sequences"] = stops
+        if request.tools:
+            body["tools"] = [
+                {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
+                for tool in request.tools
+            ]
+        # Writing costs extra, which only a conversation that goes on earns back. Turns without tool calls
+        # are as often examples made up for one call.
+        if request.messages[-1]["role"] == "tool" or (request.tools and len(request.messages) > 1):
+            body.setdefault("cache_control", {"type": "ephemeral"})
+        if enforce_choices:
+            output_format = {"type": "json_schema", "schema": choice_schema(request.choices)}
+            body["output_config"] = {**body.get("output_config", {}), "format": output_format}
+        return body
+
+    def decode(self, payload: dict[str, Any]) -> ModelReply:
+        blocks, usage = payload["content"], payload.get("usage")
+        stop_reason = _STOP_REASONS.get(payload.get("stop_reason") or "", "end")
+        read, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
+        thought = stop_reason == "tool_use" and any(block["type"] in _THINKING for block in blocks)
+        return ModelReply(
+            text="".join(block["text"] for block in blocks if block["type"] == "text"),
+            input_tokens=count(usage, "input_tokens") + read + written,
+            output_tokens=count(usage, "output_tokens"),
+            stop_reason=stop_reason,
+            # The calls of a reply that was cut off or refused are incomplete and must not be run.
+            tool_calls=tuple(
+                {"id": block["id"], "name": block["name"], "arguments": dict(block["input"])}
+                for block in blocks
+                if block["type"] == "tool_use" and stop_reason in ("tool_use", "end")
+            ),
+            cache_read_tokens=read,
+            cache_write_tokens=written,
+            opaque=self._json.dumps(blocks).decode() if thought else None,
+        )
+
+
+def _messages(messages: tuple[dict[str, Any], ...], json: Json) -> list[dict[str, Any]]:
+    encoded: list[dict[str, Any]] = []
+    previous_role = None
+    for message in messages:
+        role, text = message["role"], message["content"]
+        if role == "tool":
+            if previous_role != "tool":
+                encoded.append({"role": "user", "content": []})
+            result = {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": text}
+            encoded[-1]["content"].append(result)
+        elif calls := message.get("tool_calls"):
+            said = [{"type": "text", "text": text}] if text.strip() else []
+            uses = [
+                {"type": "tool_use", "id": call["id"], "name": call["name"], "input": call["arguments"]}
+                for call in calls
+            ]
+            encoded.append({"role": role, "content": _replay(message, uses, json) or said + uses})
+        # A model may reply with nothing, but the API does not take an empty turn back.
+        elif role == "user" or text.strip():
+            encoded.append(message)
+        previous_role = role
+    return encoded
+
+
+def _replay(message: dict[str, Any], uses: list[dict[str, Any]], json: Json) -> list[dict[str, Any]] | None:
+    """The turn as the model wrote it, thinking included, unless the harness has since changed it."""
+    with suppress(LookupError, TypeError, ValueError):
+        blocks = [
+            {field: block[field] for field in _REPLAYED_FIELDS[block["type"]]}
+            for block in json.loads(message["opaque"])
+        ]
+        text = "".join(block["text"] for block in blocks if block["type"] == "text")
+        if text == message["content"] and uses == [block for block in blocks if block["type"] == "tool_use"]:
+            return [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+    return None
