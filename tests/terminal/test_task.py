@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from meta_harness.cli import cli
 from meta_harness.config import load_config
-from meta_harness.domains.terminal.task import NetworkPolicy, load_task, resolve_env
+from meta_harness.domains.terminal.task.load import load_task
+from meta_harness.domains.terminal.task.records import NetworkPolicy
+from meta_harness.domains.terminal.task.variables import resolve_env
 from meta_harness.errors import InputError
 from tests.support.task_folders import BUNDLED, task_folder
 

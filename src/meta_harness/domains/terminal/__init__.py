@@ -15,7 +15,7 @@ from meta_harness.domains.terminal.trial import grade
 from meta_harness.records import Grade, Sample
 
 if TYPE_CHECKING:
-    from meta_harness.domains.terminal.task import Task
+    from meta_harness.domains.terminal.task.records import Task
 
 
 class Terminal(Domain):

@@ -5,7 +5,7 @@ from typing import Protocol
 from meta_harness.domains.terminal.box import Box
 from meta_harness.domains.terminal.phases import Phase
 from meta_harness.domains.terminal.site import Site
-from meta_harness.domains.terminal.task import Task, TaskStep
+from meta_harness.domains.terminal.task.records import Task, TaskStep
 from meta_harness.records import Outcome
 
 

@@ -11,7 +11,7 @@ from meta_harness.domains.terminal.phases import CommandError, Phase
 from meta_harness.domains.terminal.scope import Scope
 from meta_harness.domains.terminal.secrets import Redactor
 from meta_harness.domains.terminal.site import enforced
-from meta_harness.domains.terminal.task import EnvironmentSpec, Healthcheck, NetworkPolicy
+from meta_harness.domains.terminal.task.records import EnvironmentSpec, Healthcheck, NetworkPolicy
 
 if TYPE_CHECKING:
     from meta_harness.domains.terminal.environment.environment import Environment

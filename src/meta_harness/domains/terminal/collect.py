@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from meta_harness.domains.terminal.box import Box
 from meta_harness.domains.terminal.environment.base import MissingPathError, TooLargeError
 from meta_harness.domains.terminal.phases import KEPT_CHARS, Journal, Phase
-from meta_harness.domains.terminal.task import Artifact, TaskStep
+from meta_harness.domains.terminal.task.records import Artifact, TaskStep
 from meta_harness.records import Step
 
 _KEPT_FILES = 20

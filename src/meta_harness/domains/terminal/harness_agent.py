@@ -14,7 +14,7 @@ from meta_harness.domains.terminal.box import Box, masked
 from meta_harness.domains.terminal.clock import Clock
 from meta_harness.domains.terminal.phases import Phase
 from meta_harness.domains.terminal.site import Site
-from meta_harness.domains.terminal.task import TaskStep
+from meta_harness.domains.terminal.task.records import TaskStep
 from meta_harness.errors import RequestError
 from meta_harness.records import Outcome, SolveLimits, Step
 

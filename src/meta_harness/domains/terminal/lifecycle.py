@@ -14,7 +14,7 @@ from meta_harness.domains.terminal.environment.base import EngineLostError
 from meta_harness.domains.terminal.phases import FAULTS, CommandError, Journal, Phase, PhaseError
 from meta_harness.domains.terminal.rewards import Rewards, combine, reaches
 from meta_harness.domains.terminal.site import Site, containers
-from meta_harness.domains.terminal.task import EnvironmentSpec, Task, TaskStep
+from meta_harness.domains.terminal.task.records import EnvironmentSpec, Task, TaskStep
 from meta_harness.domains.terminal.verifier import Verifier
 from meta_harness.records import Outcome, Step
 

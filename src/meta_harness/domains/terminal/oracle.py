@@ -8,7 +8,7 @@ from meta_harness.domains.terminal.agents import Nothing, Oracle
 from meta_harness.domains.terminal.lifecycle import Lifecycle
 from meta_harness.domains.terminal.site import Site, open_site
 from meta_harness.domains.terminal.splits import load_splits
-from meta_harness.domains.terminal.task import Task
+from meta_harness.domains.terminal.task.records import Task
 from meta_harness.errors import InputError
 from meta_harness.evaluation.observer import Observer
 from meta_harness.records import Step

@@ -11,7 +11,8 @@ from meta_harness.domains.terminal.environment import base
 from meta_harness.domains.terminal.hooks import Hook, load_hooks
 from meta_harness.domains.terminal.scope import Scope
 from meta_harness.domains.terminal.secrets import Redactor, secret_values
-from meta_harness.domains.terminal.task import EnvironmentSpec, NetworkPolicy, Task, resolve_env
+from meta_harness.domains.terminal.task.records import EnvironmentSpec, NetworkPolicy, Task
+from meta_harness.domains.terminal.task.variables import resolve_env
 from meta_harness.errors import InputError
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ from meta_harness.domains.terminal.agents import Agent, Nothing, Oracle
 from meta_harness.domains.terminal.harness_agent import HarnessAgent, RerunError
 from meta_harness.domains.terminal.lifecycle import Lifecycle, Verdict
 from meta_harness.domains.terminal.site import Site
-from meta_harness.domains.terminal.task import Task, folder_digest
+from meta_harness.domains.terminal.task.folder import folder_digest
+from meta_harness.domains.terminal.task.records import Task
 from meta_harness.errors import InputError, UnscoredError
 from meta_harness.records import Grade, Step
 

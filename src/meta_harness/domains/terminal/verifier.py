@@ -15,7 +15,7 @@ from meta_harness.domains.terminal.box import Box
 from meta_harness.domains.terminal.collect import Collector
 from meta_harness.domains.terminal.phases import Phase
 from meta_harness.domains.terminal.rewards import FILES, Rewards, parse_rewards
-from meta_harness.domains.terminal.task import VerifierSpec
+from meta_harness.domains.terminal.task.records import VerifierSpec
 
 USUAL = "/logs/verifier"
 _WATCH_S = 2.0

@@ -10,7 +10,7 @@ async with engine.environment(Spec(image.id, ...)) as environment:   # or start(
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from meta_harness.domains.terminal.task_records import NetworkPolicy as NetworkPolicy
+from meta_harness.domains.terminal.task.records import NetworkPolicy as NetworkPolicy
 from meta_harness.errors import SandboxError
 
 OutputCallback = Callable[[str, bytes], None]

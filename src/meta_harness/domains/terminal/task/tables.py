@@ -20,7 +20,7 @@ from pydantic import (
     model_validator,
 )
 
-from meta_harness.domains.terminal.task_records import NetworkMode, NetworkPolicy
+from meta_harness.domains.terminal.task.records import NetworkMode, NetworkPolicy
 
 MAIN_SERVICE = "main"
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
@@ -55,7 +55,7 @@ User = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 class Table(BaseModel):
-    """Keeps unknown keys, for `task_keys` to judge."""
+    """Keeps unknown keys, for `keys` to judge."""
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False, defer_build=True)
 

@@ -3,29 +3,25 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from meta_harness.domains.terminal.task_env import host_values, resolve_env
-from meta_harness.domains.terminal.task_folder import (
+from meta_harness.domains.terminal.task.folder import (
     folder_digest,
     read_config,
     read_instruction,
     refuse_escaping_links,
 )
-from meta_harness.domains.terminal.task_keys import ignored_keys
-from meta_harness.domains.terminal.task_records import (
+from meta_harness.domains.terminal.task.keys import ignored_keys
+from meta_harness.domains.terminal.task.records import (
     AgentSpec,
     Artifact,
     CollectCommand,
     EnvironmentSpec,
     Healthcheck,
     Need,
-    NeedKind,
-    NetworkMode,
-    NetworkPolicy,
     Task,
     TaskStep,
     VerifierSpec,
 )
-from meta_harness.domains.terminal.task_toml import (
+from meta_harness.domains.terminal.task.tables import (
     MAIN_SERVICE,
     EnvironmentTable,
     HealthcheckTable,
@@ -33,25 +29,6 @@ from meta_harness.domains.terminal.task_toml import (
     TaskTable,
 )
 from meta_harness.errors import InputError
-
-__all__ = [
-    "AgentSpec",
-    "Artifact",
-    "CollectCommand",
-    "EnvironmentSpec",
-    "Healthcheck",
-    "Need",
-    "NeedKind",
-    "NetworkMode",
-    "NetworkPolicy",
-    "Task",
-    "TaskStep",
-    "VerifierSpec",
-    "folder_digest",
-    "host_values",
-    "load_task",
-    "resolve_env",
-]
 
 _COMPOSE_FILE = "docker-compose.yaml"
 

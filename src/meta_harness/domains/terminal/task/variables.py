@@ -18,12 +18,6 @@ def resolve_env(env: Mapping[str, str], allowed: Collection[str]) -> dict[str, s
     return {key: _resolve(value, allowed) for key, value in env.items()}
 
 
-def host_values(env: Mapping[str, str], allowed: Collection[str]) -> set[str]:
-    """The values that `resolve_env` takes from the host, to keep out of every record."""
-    names = (match[1] for value in env.values() if (match := _TEMPLATE.fullmatch(value)))
-    return {os.environ[name] for name in names if name in allowed and os.environ.get(name)}
-
-
 def _resolve(value: str, allowed: Collection[str]) -> str:
     match = _TEMPLATE.fullmatch(value)
     if not match:

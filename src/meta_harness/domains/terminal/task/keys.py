@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator
 from pathlib import Path
 
-from meta_harness.domains.terminal.task_toml import (
+from meta_harness.domains.terminal.task.tables import (
     AgentTable,
     EnvironmentTable,
     StepTable,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from meta_harness.domains.terminal.task_toml import TaskTable
+from meta_harness.domains.terminal.task.tables import TaskTable
 from meta_harness.errors import InputError
 
 MAX_TEXT_BYTES = 2**20
