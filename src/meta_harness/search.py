@@ -1,5 +1,7 @@
 """The decisions of a search: what to evaluate next, and when to stop. They follow from the store alone."""
 
+from contextlib import nullcontext
+
 from meta_harness.analysis.session import Row
 from meta_harness.analysis.words import result_line
 from meta_harness.errors import IncompleteError, InputError, MetaHarnessError
@@ -10,6 +12,7 @@ from meta_harness.evaluation.run import Run
 from meta_harness.evaluation.standings import record_standings
 from meta_harness.proposer import iteration as proposer
 from meta_harness.release import live
+from meta_harness.serving.callers import proposer_running
 
 _FAILURES_IN_A_ROW = 3
 
@@ -47,8 +50,10 @@ def new_finalist(run: Run) -> str | None:
 
 def propose(run: Run, iteration: int, target: int) -> list[str]:
     """One turn of the proposer. Returns the candidates that passed the checks."""
-    run.observer.note(f"Iteration {iteration}: the `{run.config.proposer.kind}` proposer is working.")
-    result = proposer.propose(run, iteration, target)
+    kind = run.config.proposer.kind
+    run.observer.note(f"Iteration {iteration}: the `{kind}` proposer is working.")
+    with proposer_running(run.workspace.layout) if kind == "command" else nullcontext():
+        result = proposer.propose(run, iteration, target)
     for name in result.rejected:
         run.observer.note(result_line(run.analysis, name))
     if result.error:

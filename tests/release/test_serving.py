@@ -175,7 +175,7 @@ async def test_old_charges_and_those_of_searches_leave_the_cap_free(tmp_path, mo
 async def test_the_token_host_and_origin_are_checked(folder, monkeypatch):
     monkeypatch.delenv("META_HARNESS_TOKEN", raising=False)
     with pytest.raises(InputError, match="META_HARNESS_TOKEN"):
-        Access(ServeConfig(), "server.example")
+        Access(ServeConfig(), "server.example", Workspace(folder.root).layout)
     monkeypatch.setenv("TEST_TOKEN", TOKEN)
     folder.configure(serve={"token_env": "TEST_TOKEN", "hosts": ["mine.example"]})
     bearer = {"Authorization": f"Bearer {TOKEN}"}

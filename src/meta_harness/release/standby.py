@@ -25,7 +25,7 @@ _NOTE_AFTER_S = 2.0
 def warmed(layout: Layout, release: Release, observer: Observer, limit_s: float) -> Iterator[None]:
     """Enters once every server has the release ready. Raises if one cannot run it, or not in `limit_s`."""
     call = secrets.token_hex(8)
-    path = _folder(layout) / "next.json"
+    path = servers_folder(layout) / "next.json"
     with FileLock(path.with_suffix(".held")):
         write_text(path, json.dumps({"call": call, "release": asdict(release)}))
         try:
@@ -49,7 +49,7 @@ def announced(layout: Layout) -> tuple[str, Release] | None:
     """The call of a promotion under way, and its release."""
     path = layout.servers / "next.json"
     fields = read_index(path)
-    if not fields or not _is_held(path.with_suffix(".held")):
+    if not fields or not is_held(path.with_suffix(".held")):
         return None
     return fields["call"], Release(**fields["release"])
 
@@ -57,7 +57,7 @@ def announced(layout: Layout) -> tuple[str, Release] | None:
 @contextmanager
 def enlisted(layout: Layout) -> Iterator[Path]:
     """Makes promotions wait for this process. Yields the file for `report`."""
-    lock = _folder(layout) / f"{os.getpid()}-{secrets.token_hex(4)}.lock"
+    lock = servers_folder(layout) / f"{os.getpid()}-{secrets.token_hex(4)}.lock"
     with FileLock(lock):
         try:
             yield lock.with_suffix(".json")
@@ -70,17 +70,17 @@ def report(path: Path, call: str, problem: str | None) -> None:
     write_text(path, json.dumps({"call": call, "problem": problem}))
 
 
-def _folder(layout: Layout) -> Path:
+def servers_folder(layout: Layout) -> Path:
     with writing(layout.servers):
         layout.servers.mkdir(exist_ok=True)
     return layout.servers
 
 
 def _reports(layout: Layout) -> list[Path]:
-    return [lock.with_suffix(".json") for lock in layout.servers.glob("*.lock") if _is_held(lock)]
+    return [lock.with_suffix(".json") for lock in layout.servers.glob("*.lock") if is_held(lock)]
 
 
-def _is_held(lock: Path) -> bool:
+def is_held(lock: Path) -> bool:
     """The system releases the lock of a process that was killed."""
     try:
         with FileLock(lock, timeout=0):

@@ -12,6 +12,8 @@ from aiohttp import web
 from meta_harness.config.serve import ServeConfig
 from meta_harness.errors import InputError
 from meta_harness.models.endpoint import is_loopback
+from meta_harness.serving.callers import Callers
+from meta_harness.store.layout import Layout
 
 _SHORTEST_TOKEN = 16
 
@@ -19,7 +21,8 @@ _SHORTEST_TOKEN = 16
 class Access:
     """Raises InputError where `host` would be open to others with no token."""
 
-    def __init__(self, config: ServeConfig, host: str) -> None:
+    def __init__(self, config: ServeConfig, host: str, layout: Layout) -> None:
+        self._callers = Callers(layout)
         self._token = os.fsencode(os.environ.get(config.token_env, "").strip())
         self._open = not is_loopback(host)
         self._names = {name.lower() for name in (host, *config.hosts)}
@@ -29,7 +32,7 @@ class Access:
                 f"Set the variable {config.token_env} to {_SHORTEST_TOKEN} or more random characters."
             )
 
-    def refusal(self, request: web.Request) -> tuple[int, str] | None:
+    async def refusal(self, request: web.Request) -> tuple[int, str] | None:
         """A status and its reason."""
         host = request.headers.get("Host", "").lower()
         if not self._is_ours(host):
@@ -37,7 +40,14 @@ class Access:
         origin = request.headers.get("Origin")
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
             return 403, "Requests from the pages of another origin are refused."
-        if request.path != "/healthz" and not self.is_trusted(request):
+        if request.path == "/healthz":
+            return None
+        if not self._token and await self._callers.may_be_proposer(request.transport):
+            return 403, (
+                "A `command` proposer is at work, and this request may be its own. "
+                "To let in proxies and other users meanwhile, start `serve` with a token."
+            )
+        if not self.is_trusted(request):
             return 401, "Send the token as `Authorization: Bearer TOKEN`, or in a browser as the password."
         return None
 

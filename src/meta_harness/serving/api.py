@@ -45,7 +45,7 @@ class Api:
 
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if refusal := self._access.refusal(request):
+        if refusal := await self._access.refusal(request):
             return _failure(*refusal)
         if self._pending >= self._config.max_pending and request.path != "/healthz":
             return _failure(503, f"{self._pending} requests are under way, the most that `[serve]` allows.")

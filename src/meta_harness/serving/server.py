@@ -33,7 +33,7 @@ async def serving(
 ) -> AsyncIterator[str]:
     """Yields the server's URL. On leaving, requests under way may finish, and all are recorded."""
     config, layout, notes = workspace.config.serve, workspace.layout, observer or Observer()
-    access, store = Access(config, host), Store(layout.store)
+    access, store = Access(config, host, layout), Store(layout.store)
     layout.ensure()
     store.create()
     async with AsyncExitStack() as stack:
