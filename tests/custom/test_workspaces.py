@@ -10,7 +10,7 @@ from meta_harness.errors import InputError
 from meta_harness.evaluation.evaluate import evaluate
 from meta_harness.evaluation.registry import resolve
 from meta_harness.evaluation.run import Run
-from meta_harness.scaffold import create_example
+from meta_harness.scaffold.examples import create_example
 from meta_harness.workspace import Workspace
 from tests.support.custom import blocks
 

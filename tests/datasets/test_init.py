@@ -11,13 +11,13 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meta_harness import scaffold
 from meta_harness.cli.init import init
 from meta_harness.config import load_config
 from meta_harness.datasets import examples
 from meta_harness.datasets.load import load_dataset
 from meta_harness.datasets.split import Sizes, carve
 from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.scaffold.examples import create_example
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +100,7 @@ def test_a_key_chooses_claude_but_never_for_the_demo(tmp_path, monkeypatch):
         "claude",
     )
     assert "cost money" in output and "made-up" not in output + (tmp_path / "w/meta-harness.toml").read_text()
-    scaffold.create_example(tmp_path / "demo", "tickets", free=True)
+    create_example(tmp_path / "demo", "tickets", free=True)
     config = load_config(tmp_path / "demo")
     assert (config.model.provider, config.proposer.kind) == ("local", "rules")
 

@@ -68,7 +68,7 @@ def demo(root: Path, folder: Path) -> None:
     from meta_harness.cli.console import say
     from meta_harness.config import CONFIG_NAME, load_config
     from meta_harness.errors import InputError
-    from meta_harness.scaffold import create_example
+    from meta_harness.scaffold.examples import create_example
 
     folder = root / folder
     if not (folder / CONFIG_NAME).exists():

@@ -1,0 +1,1 @@
+"""Makes a workspace: its splits and its `meta-harness.toml`."""

@@ -1,0 +1,141 @@
+"""A workspace from the user's own files."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+
+from meta_harness.config import CONFIG_NAME
+from meta_harness.config.task import ReadingConfig
+from meta_harness.datasets import checks
+from meta_harness.datasets.columns import input_names
+from meta_harness.datasets.labels import normalize
+from meta_harness.datasets.read import Rows, read_rows
+from meta_harness.datasets.split import CAPS, Sizes, carve
+from meta_harness.domains.custom.rows import all_columns, read_whole_rows
+from meta_harness.domains.math import data as math_data
+from meta_harness.errors import InputError
+from meta_harness.scaffold.folder import (
+    SPLITS_FOLDER,
+    Created,
+    is_paid,
+    refuse_overwrite,
+    settings_text,
+    write_workspace,
+)
+
+
+def create_workspace(
+    root: Path,
+    files: dict[str, Path],
+    reading: ReadingConfig,
+    sizes: Sizes,
+    *,
+    description: str = "",
+    free: bool = False,
+    skip_incomplete: bool = False,
+    credit: str = "",
+    domain: str = "classification",
+) -> Created:
+    """Copies `files`, keyed by split, into a new workspace; it is made whole or not at all.
+
+    With no search file, the search split is carved out of train, and so is the test split if it has no file.
+    """
+    refuse_overwrite(root)
+    carved = [] if "search" in files else [name for name in ("search", "test") if name not in files]
+    for name in ("train", "search", "test"):
+        if getattr(sizes, name) is not None and not (carved and name in ("train", *carved)):
+            raise InputError(f"--{name}-size has no use here: only a split carved out of train can be sized.")
+    categorical = domain == "classification"
+    if domain == "math":
+        reading = math_data.with_label(files.get("search") or files["train"], reading)
+    reader = read_whole_rows if domain == "custom" else partial(read_rows, categorical=categorical)
+    read = partial(reader, skip_incomplete=skip_incomplete)
+    splits, sources, notes = _prepare(files, reading, sizes, carved, read, categorical)
+    reading = sources["search"].config
+    train = (
+        {label for cell in splits["train"]["cell"].unique() for label in sources["train"].targets[cell]}
+        if "train" in splits and categorical
+        else set()
+    )
+    notes += checks.joined_labels(train)
+    if categorical and not train:
+        notes.append(f"No train rows give the label set: list it as `labels` under [task] in {CONFIG_NAME}.")
+    paid = is_paid(free)
+    records = {
+        name: all_columns(frame) if domain == "custom" else _records(frame, sources[name])
+        for name, frame in splits.items()
+    }
+    if domain == "math" and "train" in splits:
+        records["train"] = records["train"].hstack(
+            math_data.side_columns(files["train"], reading, splits["train"])
+        )
+    settings = settings_text(_task_table(domain, list(splits), reading), description, paid)
+    write_workspace(root, partial(_write_rows, records, credit), settings)
+    counts = {name: frame.height for name, frame in splits.items()}
+    return Created(root, counts, len(set(map(normalize, train))), paid, tuple(notes))
+
+
+def _prepare(
+    files: dict[str, Path],
+    reading: ReadingConfig,
+    sizes: Sizes,
+    carved: list[str],
+    read: Callable[[Path, ReadingConfig], Rows],
+    categorical: bool,
+) -> tuple[dict[str, pl.DataFrame], dict[str, Rows], list[str]]:
+    """Each split's rows, the file that they are from, and notes."""
+    splits: dict[str, pl.DataFrame] = {}
+    sources: dict[str, Rows] = {}
+    notes: list[str] = []
+    for name in (name for name in ("train", "search", "test") if name in files):
+        rows = read(files[name], reading)
+        reading, frame = rows.config, checks.with_keys(rows, categorical=categorical)
+        seen = [earlier["key"] for earlier in splits.values()]
+        checks.require_rows(
+            files[name], name, rows, frame.filter(~checks.is_seen(seen)) if name == "test" else frame
+        )
+        carving = name == "train" and bool(carved)
+        notes += checks.inspect(
+            files[name].name, name, rows, frame, seen, repeats="left out" if carving else "kept"
+        )
+        if carving and not categorical:
+            # Free-form targets are no strata.
+            frame = frame.filter(~checks.is_repeat()).with_columns(meaning=pl.lit(""))
+        parts: dict[str, pl.DataFrame] = carve(frame, carved, sizes) if carving else {name: frame}
+        splits |= parts
+        sources |= dict.fromkeys(parts, rows)
+    notes += [
+        f"The {name} split is capped at {CAPS[name]:,} inputs to keep runs affordable; see --{name}-size."
+        for name in carved
+        if getattr(sizes, name) is None and splits[name]["key"].n_unique() == CAPS[name]
+    ]
+    return splits, sources, notes
+
+
+def _records(frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
+    """The chosen columns under their own names, with no prefix or separator left to configure."""
+    label = pl.col("cell").replace({cell: labels[0] for cell, labels in rows.targets.items()})
+    if any(len(labels) > 1 for labels in rows.targets.values()):
+        lines = {cell: "\n".join(labels) for cell, labels in rows.targets.items()}
+        label = pl.col("cell").replace(lines).str.split("\n")
+    inputs = [pl.col(f"part{at}").alias(name) for at, name in enumerate(input_names(rows.config))]
+    return frame.select(*inputs, label.alias(rows.config.label or "label"))
+
+
+def _task_table(domain: str, splits: list[str], reading: ReadingConfig) -> dict[str, object]:
+    inputs = input_names(reading)
+    return {
+        "domain": domain,
+        **{name: f"{SPLITS_FOLDER}/{name}.jsonl" for name in splits},
+        "input": inputs[0] if len(inputs) == 1 else inputs,
+        **({"label": reading.label} if reading.label else {}),
+    }
+
+
+def _write_rows(records: dict[str, pl.DataFrame], credit: str, folder: Path) -> None:
+    for name, frame in records.items():
+        frame.write_ndjson(folder / f"{name}.jsonl")
+    if credit:
+        (folder / "README.md").write_text(credit, encoding="utf-8")
