@@ -1,3 +1,4 @@
+import asyncio
 import datetime
 import os
 
@@ -5,8 +6,12 @@ import pytest
 
 from meta_harness.errors import RequestError
 from meta_harness.proposer.tools import sql_worker
-from meta_harness.proposer.tools.sql import MAX_QUERY_CHARS, query_view, run_sql
+from meta_harness.proposer.tools.sql import MAX_QUERY_CHARS, query_view
 from tests.support.small_bench import SEALED, write_table
+
+
+def run_sql(view, query):
+    return asyncio.run(query_view(view, query))
 
 
 @pytest.fixture

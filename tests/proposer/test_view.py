@@ -6,9 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from meta_harness.errors import RequestError
-from meta_harness.proposer import summary, view_files
+from meta_harness.proposer import summary
 from meta_harness.proposer.iteration import analyze, open_workbench
-from meta_harness.proposer.view import View
+from meta_harness.proposer.view import View, seals
 from meta_harness.records import Candidate
 from tests.support.proposals import asking, store_history, write_proposal
 from tests.support.workspaces import Folder, rows, write_rows
@@ -139,7 +139,7 @@ def test_a_nest_deeper_than_any_path_is_removed(tmp_path):
         outer, descriptor = descriptor, os.open("nested", os.O_RDONLY, dir_fd=descriptor)
         os.close(outer)
     os.close(descriptor)
-    view_files.remove(tmp_path / "nested")
+    seals.remove(tmp_path / "nested")
     assert os.listdir(tmp_path) == []
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +20,7 @@ def _use(root: Path, tool: str, arguments: dict[str, Any], call: Callable[[Run, 
     from meta_harness.cli.console import say
     from meta_harness.evaluation.run import Run
     from meta_harness.proposer.iteration import open_workbench
-    from meta_harness.records import Step
+    from meta_harness.proposer.transcript import tool_step
     from meta_harness.workspace import Workspace
 
     with Run(Workspace(root)) as run:
@@ -31,8 +30,7 @@ def _use(root: Path, tool: str, arguments: dict[str, Any], call: Callable[[Run, 
             answer = call(run, bench)
         except RequestError as error:
             raise InputError(str(error)) from None
-        detail = json.dumps({"tool": tool, "paths": [], "is_error": False})
-        bench.record(Step("tool", json.dumps(arguments), answer, detail=detail))
+        bench.record(tool_step(tool, arguments, answer))
         bench.transcript.flush()
         say(answer)
 

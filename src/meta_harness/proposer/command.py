@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from pathlib import Path, PurePosixPath
@@ -13,6 +12,7 @@ from meta_harness.proposer import instructions
 from meta_harness.proposer.feedback import needs_repair, repair_request
 from meta_harness.proposer.tools.capture import capture
 from meta_harness.proposer.tools.files import write_file
+from meta_harness.proposer.transcript import tool_step
 from meta_harness.records import Step
 from meta_harness.sandbox.base import Command
 
@@ -92,28 +92,15 @@ async def _run(bench: Workbench, command: Command, prompt: str, timeout_s: float
     result = await capture(
         bench.host_sandbox, command, prompt, timeout_s=timeout_s, limit=MAX_OUTPUT_BYTES, secrets=secrets
     )
-    detail = {
-        "tool": "command",
-        "paths": [],
-        "is_error": result.exit_status != 0,
-        "exit_status": result.exit_status,
-    }
+    status, took_s = result.exit_status, time.monotonic() - started
     bench.record(
-        Step(
-            "tool",
-            json.dumps(command.argv),
-            result.stdout,
-            time.monotonic() - started,
-            detail=json.dumps(detail),
-        )
+        tool_step("command", command.argv, result.stdout, took_s, is_error=status != 0, exit_status=status)
     )
     if result.stderr:
         bench.record(Step("stderr", output=result.stderr))
-    if result.exit_status:
+    if status:
         last_words = (result.stderr or result.stdout).strip()[-1000:]
-        raise ProposerError(
-            f"The proposer's command ended with status {result.exit_status}. {last_words}".strip()
-        )
-    if result.exit_status is None:
+        raise ProposerError(f"The proposer's command ended with status {status}. {last_words}".strip())
+    if status is None:
         bench.budget.check_time()
         raise ProposerError("The proposer's command was stopped at proposer.timeout_s. Raise that cap.")

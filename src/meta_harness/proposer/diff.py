@@ -4,13 +4,11 @@ import difflib
 from collections.abc import Callable
 from itertools import takewhile, zip_longest
 from operator import eq
-from typing import Any
 
-from meta_harness.analysis.session import Parameters, named_query
+from meta_harness.analysis.session import Parameters, Row, named_query
 from meta_harness.errors import RequestError
 from meta_harness.proposer import syntax
 
-Row = dict[str, Any]
 Rows = Callable[[str, Parameters], list[Row]]
 """Runs a query, such as `Analysis.rows` or `Workbench.sql`."""
 

@@ -15,7 +15,7 @@ from meta_harness.proposer import instructions
 from meta_harness.proposer.checks.drafts import PROPOSALS, Draft, read_drafts, safe_name
 from meta_harness.proposer.journal import Journal
 from meta_harness.proposer.view import View
-from meta_harness.proposer.view_files import make_folder, remove
+from meta_harness.proposer.view.seals import make_folder, remove
 from meta_harness.proposer.workbench import Workbench, checkpoint_path
 from meta_harness.records import Step
 from meta_harness.store.files import writing
@@ -170,13 +170,13 @@ def _run_proposer(run: Run, view: View, bench: Workbench, journal: Journal) -> J
 
 
 def _register(run: Run, bench: Workbench, journal: Journal) -> None:
-    verdicts = run.wait(bench.checker.judge(journal.drafts, interrupted=journal.error is not None))
+    rulings = run.wait(bench.checker.judge(journal.drafts, interrupted=journal.error is not None))
     if bench.checker.overspent and not journal.error:
         journal = replace(journal, error=str(bench.checker.overspent))
     if run.config.proposer.history:
         bench.record(Step("notes", output=journal.notes))
     bench.transcript.flush()
-    run.register([(verdict.candidate, " ".join(verdict.problems) or None) for verdict in verdicts])
+    run.register([(ruling.candidate, " ".join(ruling.problems) or None) for ruling in rulings])
     _close(run, journal)
 
 

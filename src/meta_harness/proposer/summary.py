@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from meta_harness.analysis.session import named_query
+from meta_harness.analysis.session import Row, named_query
 from meta_harness.config import Config
-from meta_harness.proposer.diff import Row, Rows
+from meta_harness.proposer.diff import Rows
 
 MAX_TOKENS = 4_000
 SQL_FIRST_BYTES = 50_000_000
@@ -104,7 +104,7 @@ def _opening(history: list[Row], config: Config, trace_bytes: int) -> Iterator[s
     yield f"The score is {_clip(config.objective.metric, 30)} on the search split, with 95% intervals."
     yield "The search selects on it, so the best scores flatter."
     if config.proposer.sees_summaries:
-        yield "Verdicts are sign tests on paired samples, at 5% each: of many tries, some pass by chance."
+        yield "Verdicts are McNemar's test, at 5% each: of many tries, some pass by chance."
     if trace_bytes > SQL_FIRST_BYTES:
         yield (
             f"\nThe traces fill {trace_bytes / 1e6:,.0f} MB, too much to browse. Start with SQL on `trials` "

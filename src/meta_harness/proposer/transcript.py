@@ -1,7 +1,9 @@
 """Stores what a proposer read, ran and spent, soon after it happens."""
 
 import asyncio
+import json
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +12,21 @@ from meta_harness.records import Step
 from meta_harness.store.tables import microseconds
 
 _FLUSH_AFTER_S = 2.0
+
+
+def tool_step(
+    tool: str,
+    arguments: object,
+    output: str,
+    duration_s: float = 0.0,
+    *,
+    paths: Sequence[str] = (),
+    is_error: bool = False,
+    **more: object,
+) -> Step:
+    """One call by any kind of proposer. `paths` are the view's files that it named."""
+    detail = {"tool": tool, "paths": paths, "is_error": is_error, **more}
+    return Step("tool", json.dumps(arguments), output, duration_s, detail=json.dumps(detail))
 
 
 class Transcript:

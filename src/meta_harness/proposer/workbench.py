@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from meta_harness.analysis.session import Parameters
+from meta_harness.analysis.session import Parameters, Row
 from meta_harness.errors import RequestError
 from meta_harness.evaluation.evaluate import rehearse, samples_of
 from meta_harness.evaluation.run import Run
@@ -53,7 +52,7 @@ class Workbench:
         local = self.config.sandbox.model_copy(update={"kind": "local"})
         return open_sandbox(local, owner=self.root, hidden=self.hidden)
 
-    def sql(self, query: str, parameters: Parameters = None) -> list[dict[str, Any]]:
+    def sql(self, query: str, parameters: Parameters = None) -> list[Row]:
         """A trusted query over the host's own copy of the view's tables. Those withheld have no rows."""
         return self._view.tables.rows(query, parameters)
 
@@ -62,12 +61,10 @@ class Workbench:
 
     async def check(self) -> dict[str, list[str]]:
         """What to repair in each proposal now in the view. An empty list means that it passes."""
-        verdicts = await self.checker.judge(read_drafts(self.view))
+        rulings = await self.checker.judge(read_drafts(self.view))
         # To repair anything a command must be run, and paid for, again: a lapse alone is not worth that.
-        costly = self.checker.origin == "command" and not any(verdict.problems for verdict in verdicts)
-        return {
-            verdict.draft.name: [] if costly else verdict.problems + verdict.lapses for verdict in verdicts
-        }
+        costly = self.checker.origin == "command" and not any(ruling.problems for ruling in rulings)
+        return {ruling.draft.name: [] if costly else ruling.problems + ruling.lapses for ruling in rulings}
 
     def diff(self, candidate: str, other: str | None = None) -> str:
         """A candidate, or a draft in `proposals/`, against `other` or its parent."""

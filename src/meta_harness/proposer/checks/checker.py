@@ -17,7 +17,7 @@ from meta_harness.records import Candidate
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Ruling:
     """A draft as the candidate that it would be stored as."""
 
     draft: Draft
@@ -70,12 +70,12 @@ class Checker:
             name, draft.source, parent, draft.hypothesis, self.origin, self._iteration, draft.predicate
         )
 
-    async def judge(self, drafts: Sequence[Draft], *, interrupted: bool = False) -> list[Verdict]:
+    async def judge(self, drafts: Sequence[Draft], *, interrupted: bool = False) -> list[Ruling]:
         """`interrupted`: the proposer failed, so a draft without proposal.json may be cut short."""
-        verdicts: list[Verdict] = []
+        rulings: list[Ruling] = []
         passed: dict[str, str] = {}
         for draft in drafts:
-            candidate = self.candidate(draft, {verdict.candidate.name.casefold() for verdict in verdicts})
+            candidate = self.candidate(draft, {ruling.candidate.name.casefold() for ruling in rulings})
             if draft.problem:
                 problems = [draft.problem]
             elif interrupted and not draft.described:
@@ -86,8 +86,8 @@ class Checker:
                 problems = self._read(candidate, passed) or await self._try(candidate)
             if not problems:
                 passed[f"proposals/{safe_name(draft.name)}"] = draft.source
-            verdicts.append(Verdict(draft, candidate, problems, [] if draft.problem else self._lapses(draft)))
-        return verdicts
+            rulings.append(Ruling(draft, candidate, problems, [] if draft.problem else self._lapses(draft)))
+        return rulings
 
     def _read(self, candidate: Candidate, siblings: dict[str, str]) -> list[str]:
         return source_problems(

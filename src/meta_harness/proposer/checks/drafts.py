@@ -43,12 +43,6 @@ def safe_name(name: str) -> str:
     return plain.lstrip("_.-").rstrip(".") or "proposal"
 
 
-def read_bytes(view: Path, path: PurePosixPath, limit: int) -> bytes:
-    """The start of a plain file in the view. Raises OSError or RequestError for anything else."""
-    with files.open_file(view, path) as descriptor, open(descriptor, "rb", closefd=False) as file:
-        return file.read(limit)
-
-
 def read_drafts(view: Path) -> list[Draft]:
     """The drafts in order of name. Hidden entries, and loose files other than Python, are not drafts."""
     try:
@@ -82,7 +76,7 @@ def _read_draft(view: Path, name: str) -> Draft:
 
 def _read_text(view: Path, path: PurePosixPath) -> str | None:
     try:
-        data = read_bytes(view, path, MAX_SOURCE_BYTES + 1)
+        data = files.read_file(view, path, MAX_SOURCE_BYTES + 1)
         if len(data) > MAX_SOURCE_BYTES:
             raise RequestError(f"{path.name} is over {MAX_SOURCE_BYTES:,} bytes. Shorten it.")
         return data.decode("utf-8-sig")

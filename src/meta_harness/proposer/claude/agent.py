@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from meta_harness.errors import ProposerError
 from meta_harness.proposer import instructions
 from meta_harness.proposer.checks.drafts import read_drafts
-from meta_harness.proposer.claude.caller import Caller, CapReachedError, ContextFullError, Reply
+from meta_harness.proposer.claude.caller import AgentReply, Caller, CapReachedError, ContextFullError
 from meta_harness.proposer.claude.conversation import Block, Conversation, text_block
 from meta_harness.proposer.claude.progress import Progress
 from meta_harness.proposer.feedback import needs_repair, repair_request
@@ -131,7 +131,7 @@ class Agent:
         self._save()
         return await self._answer(reply)
 
-    async def _answer(self, reply: Reply) -> bool:
+    async def _answer(self, reply: AgentReply) -> bool:
         interruption = INTERRUPTIONS.get(reply.stop_reason)
         if interruption or reply.calls:
             declined = interruption and "the reply was incomplete."

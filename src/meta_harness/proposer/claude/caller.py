@@ -38,7 +38,7 @@ class ContextFullError(Exception):
 
 
 @dataclass(frozen=True)
-class Reply:
+class AgentReply:
     blocks: list[Block]
     stop_reason: str
     total_tokens: int
@@ -111,7 +111,7 @@ class Caller:
         tokens = conversation.most_tokens
         return self._account.pricing.cost_usd(tokens, max_tokens, cache_write_tokens=tokens)
 
-    async def ask(self, conversation: Conversation) -> Reply:
+    async def ask(self, conversation: Conversation) -> AgentReply:
         backoff = Backoff(OUTAGE_S)
         while True:
             try:
@@ -144,7 +144,7 @@ class Caller:
             ) from None
         raise ProposerError(f"{self._settings.model} rejected a request: {said}") from None
 
-    async def _call_within_caps(self, conversation: Conversation) -> Reply:
+    async def _call_within_caps(self, conversation: Conversation) -> AgentReply:
         """Allows a shorter reply where the worst case of a full one does not fit."""
         tokens = self._settings.max_tokens
         while True:
@@ -157,7 +157,7 @@ class Caller:
                     raise
                 tokens = max(tokens // 2, _SHORTEST_USEFUL_REPLY)
 
-    async def _call(self, conversation: Conversation, max_tokens: int) -> Reply:
+    async def _call(self, conversation: Conversation, max_tokens: int) -> AgentReply:
         async with self._bench.budget.reserve(
             usd=self.worst_usd(conversation, max_tokens), tokens=conversation.most_tokens + max_tokens
         ) as hold:
@@ -182,7 +182,7 @@ class Caller:
                 self._record(attempt, usage, cost_usd)
         if attempt.stop_reason is None:
             raise TransientError("the stream ended before the reply did")
-        return Reply(attempt.blocks(), attempt.stop_reason, usage[0] + usage[1])
+        return AgentReply(attempt.blocks(), attempt.stop_reason, usage[0] + usage[1])
 
     async def _stream(self, conversation: Conversation, attempt: _Attempt) -> None:
         async with self._client.messages.stream(

@@ -39,8 +39,7 @@ def edit(view: Path, request: Edit) -> str:
 
 
 def _read(view: Path, path: PurePosixPath) -> str:
-    with files.open_file(view, path) as descriptor, open(descriptor, "rb", closefd=False) as file:
-        data = file.read(MAX_FILE_BYTES + 1)
+    data = files.read_file(view, path, MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise RequestError(f"{path} is over {MAX_FILE_BYTES:,} bytes. Read parts of it with the shell.")
     return data.decode()

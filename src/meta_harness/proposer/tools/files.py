@@ -61,6 +61,12 @@ def open_file(view: Path, path: PurePosixPath) -> Iterator[int]:
         os.close(file)
 
 
+def read_file(view: Path, path: PurePosixPath, limit: int) -> bytes:
+    """The start of a plain file in the view. Raises OSError or RequestError for anything else."""
+    with open_file(view, path) as descriptor, open(descriptor, "rb", closefd=False) as file:
+        return file.read(limit)
+
+
 def list_folder(view: Path, path: PurePosixPath) -> list[str]:
     """The sorted names in a folder; those of folders end in a slash."""
     with open_folder(view, path) as folder, os.scandir(folder) as entries:

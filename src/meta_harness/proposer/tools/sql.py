@@ -34,11 +34,6 @@ def tables_named(view: Path, query: str) -> list[str]:
     return [table for table in tables(view) if table.lower() in words]
 
 
-def run_sql(view: Path, query: str) -> str:
-    """`query_view`, for callers with no event loop."""
-    return asyncio.run(query_view(view, query))
-
-
 async def query_view(view: Path, query: str, timeout_s: float = TIMEOUT_S, memory_mb: int = MEMORY_MB) -> str:
     """The result as text: a JSON array of column names, then one a row.
 

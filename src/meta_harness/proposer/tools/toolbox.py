@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from meta_harness.errors import RequestError
 from meta_harness.proposer.feedback import describe
 from meta_harness.proposer.tools import editor, files, shell, sql
 from meta_harness.proposer.tools.capture import Excerpt
-from meta_harness.records import Step
+from meta_harness.proposer.transcript import tool_step
 
 if TYPE_CHECKING:
     from meta_harness.proposer.workbench import Workbench
@@ -45,7 +44,7 @@ class Check(BaseModel):
     pass
 
 
-class Result(NamedTuple):
+class ToolResult(NamedTuple):
     output: str
     is_error: bool
 
@@ -79,7 +78,7 @@ class Toolbox:
             for name, tool in self._tools.items()
         ]
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> Result:
+    async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         """Runs and records one call. The agent's mistakes come back as results; our own failures raise."""
         started, is_error = time.monotonic(), True
         paths: list[str] = []
@@ -93,21 +92,16 @@ class Toolbox:
             output = str(error)
         excerpt = Excerpt(MAX_RESULT_BYTES, {})
         excerpt.add(output.encode(errors="replace"))
-        result = Result(excerpt.text() if output.strip() else "(no output)", is_error)
-        self._record(name, arguments, result, paths, time.monotonic() - started)
+        result = ToolResult(excerpt.text() if output.strip() else "(no output)", is_error)
+        took_s = time.monotonic() - started
+        self._bench.record(tool_step(name, arguments, result.output, took_s, paths=paths, is_error=is_error))
         return result
 
-    def decline(self, name: str, arguments: dict[str, Any], reason: str) -> Result:
+    def decline(self, name: str, arguments: dict[str, Any], reason: str) -> ToolResult:
         """Records a call that is not run."""
-        result = Result(f"No result: {reason}", is_error=True)
-        self._record(name, arguments, result, [], 0.0)
+        result = ToolResult(f"No result: {reason}", is_error=True)
+        self._bench.record(tool_step(name, arguments, result.output, is_error=True))
         return result
-
-    def _record(
-        self, name: str, arguments: dict[str, Any], result: Result, paths: list[str], took: float
-    ) -> None:
-        detail = json.dumps({"tool": name, "paths": paths, "is_error": result.is_error})
-        self._bench.record(Step("tool", json.dumps(arguments), result.output, took, detail=detail))
 
     def _basic_tools(self) -> dict[str, Tool]:
         bench, view = self._bench, self._bench.view

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from meta_harness.analysis.session import Row
 from meta_harness.evaluation.run import Run
-from meta_harness.proposer.view_files import Seals, remove
+from meta_harness.proposer.view.seals import Seals, remove
 from meta_harness.records import digest
 
 IMPORTED = "imported"

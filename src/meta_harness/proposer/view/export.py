@@ -1,9 +1,5 @@
-"""The history that a proposer may see, as Parquet. The host reads only these files; the view gets copies.
+"""Writes the view's tables from the store: a file for each candidate, and only those that have changed."""
 
-A table that the proposer may not see is here too, with no rows, so that every query binds.
-"""
-
-import glob
 import re
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -11,22 +7,18 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from meta_harness.analysis.session import OFFLINE, Parameters, literal, named_query
+from meta_harness.analysis.session import named_query
 from meta_harness.analysis.views import SqlView, load_views
-from meta_harness.config.proposer import ProposerConfig
 from meta_harness.evaluation.run import Run
-from meta_harness.proposer.view_files import Seals, make_folder
-from meta_harness.records import digest
+from meta_harness.proposer.view.seals import Seals, make_folder
+from meta_harness.proposer.view.tables import FINDINGS, SCORES, TRACES, Tables, tables_shown
+from meta_harness.records import OPEN_SPLITS, digest
 from meta_harness.resources import sql_digest
 
-SCORES = ("candidates", "samples", "metrics", "leaderboard", "frontier")
-FINDINGS = ("failure_groups", "confusions", "flips", "unsolved")
-TRACES = ("trials", "steps")
 _DERIVED = ("candidates", "metrics", "failure_groups", "confusions", "flips")
 # No candidate can have this name. Its file holds those with no trials, and gives an empty table its columns.
 _UNTRIED = "+untried"
@@ -35,42 +27,6 @@ _SEED_ORIGINS = ("seed", "control")
 _REDACTED_CHARS = 12
 # Planning a query costs as much as running it on thousands of trials.
 _BATCH_TRIALS = 5000
-
-
-def tables_shown(config: ProposerConfig) -> tuple[str, ...]:
-    return SCORES + FINDINGS * config.sees_summaries + TRACES * config.sees_traces
-
-
-class Tables:
-    """Queries over the tables."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    @cached_property
-    def connection(self) -> duckdb.DuckDBPyConnection:
-        connection = duckdb.connect(config={**OFFLINE, "temp_directory": ""})
-        connection.execute("set timezone = 'UTC'; set enable_progress_bar = false")
-        for table in SCORES + FINDINGS + TRACES:
-            connection.execute(f"create view {table} as from {self.source(table)}")
-        return connection
-
-    def source(self, table: str) -> str:
-        """The table as a `from` clause names it."""
-        files = literal(f"{glob.escape(str(self.folder))}/{table}/*.parquet")
-        return f"read_parquet({files}, hive_partitioning = false)"
-
-    def rows(self, query: str, parameters: Parameters = None) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = (
-            self.connection.sql(query, params=parameters).to_arrow_table().to_pylist()
-        )
-        return rows
-
-    def files(self, table: str) -> list[Path]:
-        return sorted((self.folder / table).iterdir())
-
-    def file(self, table: str, candidate: str) -> Path:
-        return self.folder / table / f"{candidate}.parquet"
 
 
 class Export:
@@ -118,7 +74,7 @@ class Export:
                 self._file(table, name, key, partial(self._part, table, name))
         self._analysis.connection.execute("drop table if exists temp.family_trials")
         solvers = self.names if "unsolved" in shown else []
-        splits = ["train"] if self._settings.sees == "scores" else ["train", "search"]
+        splits = ["train"] if self._settings.sees == "scores" else list(OPEN_SPLITS)
         self._whole("samples", self.context, partial(self._fetch, "view_samples", splits=splits))
         self._whole("unsolved", self.key, partial(self._fetch, "view_unsolved", candidates=solvers))
         for table, base in (("leaderboard", "metrics"), ("frontier", "leaderboard")):

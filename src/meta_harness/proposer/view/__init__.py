@@ -11,12 +11,12 @@ from meta_harness.analysis.session import Parameters, Row, named_query
 from meta_harness.errors import RequestError
 from meta_harness.evaluation.run import Run
 from meta_harness.proposer import instructions
-from meta_harness.proposer.checks.drafts import read_bytes
 from meta_harness.proposer.summary import summarize
-from meta_harness.proposer.tools.files import write_file
-from meta_harness.proposer.view_files import Seals, make_folder, remove
-from meta_harness.proposer.view_imports import IMPORTED, write_imported
-from meta_harness.proposer.view_tables import Export, Tables, tables_shown
+from meta_harness.proposer.tools.files import read_file, write_file
+from meta_harness.proposer.view.export import Export
+from meta_harness.proposer.view.imported import IMPORTED, write_imported
+from meta_harness.proposer.view.seals import Seals, make_folder, remove
+from meta_harness.proposer.view.tables import Tables, tables_shown
 from meta_harness.store.files import writing
 
 NOTES = PurePosixPath("notes.md")
@@ -69,7 +69,7 @@ class View:
 
     def _read_notes(self) -> str | None:
         try:
-            return read_bytes(self.path, NOTES, MAX_NOTES_BYTES).decode(errors="replace")
+            return read_file(self.path, NOTES, MAX_NOTES_BYTES).decode(errors="replace")
         except (OSError, RequestError):
             return None
 
