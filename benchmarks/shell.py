@@ -1,6 +1,6 @@
 """What a step of the agent's shell costs, beside `docker exec` from the command line.
 
-Usage: python benchmarks/shell.py IMAGE. Fails if a step costs more than a third as much.
+Usage: python -m benchmarks.shell IMAGE. Fails if a step costs more than a third as much.
 """
 
 import asyncio
@@ -10,8 +10,9 @@ import sys
 import time
 from pathlib import Path
 
-from meta_harness.domains.terminal.environment.base import NetworkPolicy, Spec
+from meta_harness.domains.terminal.environment.base import Spec
 from meta_harness.domains.terminal.environment.engine import open_engine
+from meta_harness.domains.terminal.task.records import NetworkPolicy
 
 ROUNDS = 30
 COMMAND = "ls /"

@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
-from meta_harness.domains.terminal.environment.base import NetworkPolicy, Spec
+from meta_harness.domains.terminal.environment.base import Spec
 from meta_harness.domains.terminal.environment.engine import open_engine
+from meta_harness.domains.terminal.task.records import NetworkPolicy
 from meta_harness.sandbox.engine import OWNER
 
 OFFLINE = NetworkPolicy("no-network")
@@ -26,6 +27,17 @@ async def eventually(condition):
     async with asyncio.timeout(60):
         while not condition():
             await asyncio.sleep(0.1)
+
+
+async def exists(environment, path):
+    """Returns once the container has the file."""
+    assert not (await environment.exec(f"until [ -e {path} ]; do sleep .02; done", timeout_s=30)).timed_out
+
+
+async def programs(environment):
+    """The names of the container's live processes."""
+    lines = (await environment.exec("ps -eo s=,comm=")).stdout.splitlines()
+    return {line[2:] for line in lines if line[0] != "Z"}
 
 
 @pytest.fixture

@@ -5,8 +5,13 @@ import subprocess
 
 import pytest
 
-from meta_harness.errors import InputError
+from meta_harness import Workspace
+from meta_harness.domains.terminal.environment.base import EngineLostError
+from meta_harness.domains.terminal.environment.environment import Environment
+from meta_harness.domains.terminal.oracle import check_tasks
+from meta_harness.errors import InputError, SandboxError
 from meta_harness.evaluation.evaluate import samples_of
+from meta_harness.evaluation.observer import Observer
 from meta_harness.proposer.iteration import analyze, open_workbench
 from meta_harness.resources import resource
 from meta_harness.search import Plan
@@ -30,6 +35,16 @@ def test_the_oracle_names_unsound_tasks(yard):
     done = yard.cli("oracle", status=1)
     assert "2 of 3 tasks are unsound: bad, free" in done.stderr and "oh no" in done.stderr
     assert "does nothing passes" in yard.cli("oracle", "free", "--nothing", status=1).stdout
+
+
+def test_the_oracle_blames_no_task_for_a_lost_engine(yard, monkeypatch):
+    async def lost(self):
+        raise EngineLostError("The Docker engine stopped answering")
+
+    monkeypatch.setattr(Environment, "start", lost)
+    yard.task("good", files={"solution/solve.sh": "touch done"})
+    with pytest.raises(SandboxError, match=r"good could not be checked.*stopped answering"):
+        check_tasks(Workspace(yard.root), (), Observer(), nothing=False)
 
 
 def test_a_search_completes_and_the_bootstrap_shows_the_true_machine(yard, model, prefect_env):

@@ -9,13 +9,14 @@ from contextlib import suppress
 import pytest
 
 from meta_harness.domains.terminal.environment import base
-from meta_harness.domains.terminal.environment.base import Capabilities, Download, Needs, Result, Spec
+from meta_harness.domains.terminal.environment.base import Capabilities, Download, Result, Spec
 from meta_harness.domains.terminal.environment.engine import open_engine
 from meta_harness.domains.terminal.environment.files import extract
 from meta_harness.domains.terminal.environment.images import content_key
+from meta_harness.domains.terminal.task.records import NetworkPolicy
 from meta_harness.errors import InputError
 from meta_harness.sandbox.endpoint import engine_socket
-from tests.support.environments import OFFLINE, containers_of, docker, eventually
+from tests.support.environments import OFFLINE, containers_of, docker, eventually, exists, programs
 from tests.support.sandboxes import IMAGE
 
 
@@ -27,29 +28,25 @@ def context(folder, lines):
 
 def test_each_unmet_need_is_named():
     capabilities = Capabilities(cpus=2, memory_mb=100, route=False)
-    assert not capabilities.unmet(Needs(2, 100, networks=(base.NetworkPolicy(),)))
-    assert set(capabilities.unmet(Needs(3, 101, 1, 1, True))) == {
-        "cpus",
-        "memory",
-        "storage",
-        "gpus",
-        "compose",
-    }
+    assert not capabilities.unmet(2, 100, [NetworkPolicy()])
+    crowded = NetworkPolicy("allowlist", ("a.test",) * (base.MAX_ALLOWED_HOSTS + 1))
+    assert set(capabilities.unmet(3, 101, [crowded])) == {"cpus", "memory", "network"}
 
 
 async def test_an_image_is_built_once_and_its_entrypoint_survives(task_engine, tmp_path):
     folder = context(
         tmp_path / "context",
-        'ENTRYPOINT ["sh", "-c", "touch /entered; exec \\"$@\\"", "sh"]\nARG TOKEN\nRUN echo "built $TOKEN"',
+        'ENTRYPOINT ["sh", "-c", "touch /entered; exec \\"$@\\"", "sh"]\nARG TOKEN\n'
+        'ARG N\nRUN echo "built $TOKEN $N"',
     )
     engines = [task_engine, task_engine, await open_engine(tmp_path, IMAGE)]
     images = await asyncio.gather(
-        *(e.build(folder, timeout_s=120, args={"TOKEN": "s3cret"}) for e in engines)
+        *(e.build(folder, timeout_s=120, args={"TOKEN": "s3cret", "N": "1"}) for e in engines)
     )
     try:
         (built,) = (image for image in images if not image.reused)
         assert {image.id for image in images} == {built.id}
-        assert "built [hidden]" in built.output and "s3cret" not in built.output
+        assert "built [redacted] 1" in built.output and "s3cret" not in built.output
         spec = Spec(built.id, cpus=0.5, memory_mb=64, workdir="/made", env={"A": "s3cret"}, network=OFFLINE)
         async with task_engine.environment(spec) as environment:
             result = await environment.exec(
@@ -104,17 +101,14 @@ async def test_exec_is_scoped_and_its_services_keep_their_output(environment):
     assert (await environment.exec("until [ -e /done ]; do sleep .1; done", timeout_s=30)).exit_code == 0
 
 
-async def test_what_the_agent_left_is_listed_and_killed(environment):
-    await environment.exec("cp /bin/sleep /own; cp /bin/sleep '/a) b'; /own 999 >/dev/null 2>&1 &")
-    await environment.keep_processes()
-    await environment.exec("pkill -x sleep; setsid '/a) b' 999 >/dev/null 2>&1 &")
+async def test_what_the_agent_left_is_killed(environment):
+    await environment.exec("cp /bin/sleep '/a) b'; pkill -x sleep; setsid '/a) b' 999 >/dev/null 2>&1 &")
     hopper = "import os, time\nwhile not os.fork(): os.setsid(); open('/tmp/reward', 'w'); time.sleep(.002)"
     await environment.exec(f'python3 -c "{hopper}" >/dev/null 2>&1', user="nobody")
-    assert "a) b" in {found.name for found in await environment.processes()}
-    assert {"a) b", "python3"} <= {found.name for found in await environment.stop_processes()}
-    assert await environment.processes() == []
-    after = await environment.exec("rm /tmp/reward; sleep .2; ls /tmp; ps -o s= -C own")
-    assert after.stdout == "S\n"
+    assert "a) b" in await programs(environment)
+    await environment.stop_processes()
+    assert not {"a) b", "python3"} & await programs(environment)
+    assert (await environment.exec("rm -f /tmp/reward; sleep .2; ls /tmp")).stdout == ""
 
 
 async def test_files_travel_both_ways_and_links_stay_behind(environment, tmp_path):
@@ -157,9 +151,8 @@ def test_a_hostile_archive_writes_nothing_outside(tmp_path):
 async def test_a_lost_container_is_told_from_a_failed_start(task_engine, environment, tmp_path):
     with pytest.raises(base.StartError):
         await task_engine.environment(Spec(IMAGE, workdir="/etc/passwd", network=OFFLINE)).start()
-    begun = asyncio.Event()
-    running = asyncio.create_task(environment.exec("echo; sleep 99", on_output=lambda *_: begun.set()))
-    await begun.wait()
+    running = asyncio.create_task(environment.exec("touch /begun; sleep 99"))
+    await exists(environment, "/begun")
     docker("kill", environment.name)
     with pytest.raises(base.ContainerLostError):
         await running
@@ -167,7 +160,7 @@ async def test_a_lost_container_is_told_from_a_failed_start(task_engine, environ
     for attempt in (
         environment.exec("true"),
         environment.download("/etc", tmp_path),
-        environment.processes(),
+        environment.stop_processes(),
     ):
         with pytest.raises(base.ContainerLostError):
             await attempt
@@ -206,7 +199,8 @@ async def test_repeated_cancellation_leaves_no_container(task_engine, tmp_path):
 async def test_a_killed_host_leaves_no_container(docker_image, tmp_path):
     program = f"""
 import asyncio, os, pathlib
-from meta_harness.domains.terminal.environment.base import NetworkPolicy, Spec
+from meta_harness.domains.terminal.environment.base import Spec
+from meta_harness.domains.terminal.task.records import NetworkPolicy
 from meta_harness.domains.terminal.environment.engine import open_engine
 async def main():
     engine = await open_engine(pathlib.Path({str(tmp_path)!r}), {IMAGE!r})

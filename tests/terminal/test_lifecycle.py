@@ -56,6 +56,13 @@ def test_each_phase_is_recorded_and_fires_its_hooks(yard):
     assert lines == [f"{kind} {phase}" for phase in PHASES for kind in ("start", "end")]
 
 
+def test_a_phase_says_how_much_of_all_its_output_was_left_out(yard):
+    yard.task("loud", "printf %050000d 0\n" * 3)
+    yard.evaluate("obey")
+    [(output,)] = yard.phases("loud", "output", "phase = 'agent_run'")
+    assert "[... 86000 bytes omitted ...]" in output
+
+
 def test_a_fault_that_is_not_the_agents_leaves_evidence_and_no_score(yard):
     yard.hook(REMOVER)
     yard.task("bad-build", dockerfile="RUN echo no such library; exit 7")

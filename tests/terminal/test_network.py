@@ -8,9 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from meta_harness.domains.terminal.environment.base import Needs, NetworkPolicy, OperationError, Spec
+from meta_harness.domains.terminal.environment.base import OperationError, Spec
 from meta_harness.domains.terminal.environment.engine import open_engine
 from meta_harness.domains.terminal.environment.gate.resolver import matches
+from meta_harness.domains.terminal.task.records import NetworkPolicy
 from meta_harness.errors import InputError
 from meta_harness.sandbox.engine import labels
 from tests.support.environments import OFFLINE, containers_of, docker
@@ -234,8 +235,8 @@ async def test_what_cannot_be_enforced_is_refused(world, tmp_path):
         engine = await open_engine(tmp_path, broken.id, world.network)
     finally:
         docker("rmi", broken.id)
-    assert "network" in engine.capabilities.unmet(Needs(networks=(allow("good.test"),)))
-    assert not engine.capabilities.unmet(Needs(networks=(OFFLINE,)))
+    assert "network" in engine.capabilities.unmet(networks=[allow("good.test")])
+    assert not engine.capabilities.unmet(networks=[OFFLINE])
     with pytest.raises(InputError, match="cannot be filtered"):
         engine.environment(Spec(IMAGE))
     with pytest.raises(InputError, match="not a bridge network"):

@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meta_harness.domains.terminal.environment.base import Result
+from meta_harness.domains.terminal.environment.base import MAX_OUTPUT_BYTES, Result
 from meta_harness.domains.terminal.environment.capture import Capture
 from meta_harness.domains.terminal.environment.channel import Splitter
 from meta_harness.errors import RequestError
+from tests.support.environments import exists, programs
 
 
 @pytest.fixture(params=["bash", "sh"])
@@ -21,10 +22,6 @@ async def out(shell, command):
     result = await shell.run(command, timeout_s=30)
     assert result.exit_code == 0, result
     return result.stdout
-
-
-async def names(environment):
-    return {process.name for process in await environment.processes()}
 
 
 async def until(program, text):
@@ -66,41 +63,37 @@ async def test_a_timeout_kills_its_command_and_spares_services(shell, environmen
     assert (await shell.run("while :; do :; done", timeout_s=0.1)).timed_out
     assert "1 /tmp\n" in await out(shell, "test ! -e after && echo $A $PWD")
     await out(shell, "rm beats; until [ -e beats ]; do sleep 0.02; done")
-    assert await names(environment) & {"service", "doomed"} == {"service"}
+    assert await programs(environment) & {"service", "doomed"} == {"service"}
 
 
 async def test_output_is_bounded_and_may_be_binary(environment):
     shell = environment.shell()
-    pieces = []
-    result = await shell.run("seq 200000", max_output_bytes=20, on_output=lambda _, data: pieces.append(data))
-    whole = "".join(f"{n}\n" for n in range(1, 200001))
-    assert b"".join(pieces) == whole.encode()
-    assert result.stdout == f"{whole[:10]}\n[... {len(whole) - 20} bytes omitted ...]\n{whole[-10:]}"
+    result = await shell.run("seq 200000")
+    whole, half = "".join(f"{n}\n" for n in range(1, 200001)), MAX_OUTPUT_BYTES // 2
+    omitted = len(whole) - MAX_OUTPUT_BYTES
+    assert result.stdout == f"{whole[:half]}\n[... {omitted} bytes omitted ...]\n{whole[-half:]}"
     assert result.truncated
     assert await out(shell, r"printf 'a\0\377\036'") == "a\0\ufffd\x1e"
-    flood = await shell.run("yes", timeout_s=0.3, max_output_bytes=100)
-    assert flood.timed_out and len(flood.stdout) < 200
-    with pytest.raises(ZeroDivisionError):
-        await shell.run("echo x", on_output=lambda *_: 1 / 0)
+    flood = await shell.run("yes", timeout_s=0.3)
+    assert flood.timed_out and len(flood.stdout) < MAX_OUTPUT_BYTES + 100
     assert await out(shell, f"echo {'x' * 200_000} | wc -c") == "200001\n"
 
 
 async def test_cancelling_kills_the_command_and_concurrent_commands_take_turns(environment):
     shell = environment.shell()
-    begun = asyncio.Event()
-    running = asyncio.create_task(shell.run("echo; tail -f /dev/null", on_output=lambda *_: begun.set()))
-    await begun.wait()
+    running = asyncio.create_task(shell.run("touch /begun; tail -f /dev/null"))
+    await exists(environment, "/begun")
     running.cancel()
     with pytest.raises(asyncio.CancelledError):
         await running
-    assert "tail" not in await names(environment)
+    assert "tail" not in await programs(environment)
     assert await asyncio.gather(*(out(shell, f"printf {n}") for n in range(9))) == list("012345678")
 
 
 async def test_an_interactive_program_gets_a_terminal_and_the_shells_state(shell, environment):
     await out(shell, "cd /etc; export A=1")
-    program = await shell.open('stty size; printf "name? "; read n; echo "$n:$A:$PWD"; cat', columns=100)
-    assert "24 100" in await until(program, "name? ")
+    program = await shell.open('stty size; printf "name? "; read n; echo "$n:$A:$PWD"; cat')
+    assert "24 80" in await until(program, "name? ")
     program.send("ada\n")
     await until(program, "ada:1:/etc")
     program.send("\x04")
@@ -110,7 +103,7 @@ async def test_an_interactive_program_gets_a_terminal_and_the_shells_state(shell
     stubborn = await shell.open("trap '' HUP; echo up; tail -f /dev/null")
     await until(stubborn, "up")
     await stubborn.close()
-    assert "tail" not in await names(environment)
+    assert "tail" not in await programs(environment)
 
 
 @settings(derandomize=True, deadline=None)

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING
 
 from meta_harness.domains.terminal.environment.base import Result
 from meta_harness.domains.terminal.phases import CommandError, Phase
-from meta_harness.domains.terminal.scope import Scope
 from meta_harness.domains.terminal.secrets import Redactor
-from meta_harness.domains.terminal.site import enforced
 from meta_harness.domains.terminal.task.records import EnvironmentSpec, Healthcheck, NetworkPolicy
 
 if TYPE_CHECKING:
@@ -23,11 +21,11 @@ _LOG_FOLDERS = "/logs/agent /logs/verifier /logs/artifacts"
 
 class Box:
     def __init__(
-        self, environment: "Environment", spec: EnvironmentSpec, scope: Scope, redact: Redactor
+        self, environment: "Environment", spec: EnvironmentSpec, env: Mapping[str, str], redact: Redactor
     ) -> None:
         self.environment = environment
         self.spec = spec
-        self.scope = scope
+        self.env = env
         self.has_tests = False
         """Whether the image came with a /tests folder."""
         self.redact = redact
@@ -47,8 +45,8 @@ class Box:
     ) -> None:
         """Puts the phase's network in force, and notes where and as whom the phase runs."""
         phase.identity, phase.user = self.environment.name, user
-        if network and enforced(network) != self.environment.network:
-            await self.environment.set_network(enforced(network))
+        if network and network != self.environment.network:
+            await self.environment.set_network(network)
         phase.network = self.environment.network.mode
 
     async def run(
@@ -59,15 +57,15 @@ class Box:
         user: str | None = None,
         env: Mapping[str, str] | None = None,
     ) -> Result:
-        scope = phase.scope.nested(env)
-        result = await self.environment.exec(command, user=user, env=scope.env, timeout_s=timeout_s)
+        env = {**self.env, **(env or {})}
+        result = await self.environment.exec(command, user=user, env=env, timeout_s=timeout_s)
         self.report(phase, result)
         return result
 
     def report(self, phase: Phase, result: Result) -> None:
         shown = masked(result, self.redact)
-        phase.scope.emit("stdout", shown.stdout)
-        phase.scope.emit("stderr", shown.stderr)
+        phase.write(shown.stdout)
+        phase.write(shown.stderr)
 
     async def chore(self, command: str) -> str:
         """Runs one of our own commands, as root. Raises CommandError unless it succeeds."""

@@ -68,7 +68,7 @@ class HarnessAgent:
 
     async def work(self, box: Box, step: TaskStep, phase: Phase, timeout_s: float) -> Outcome:
         self._box, self._phase, self._clock = box, phase, Clock()
-        self._shell = box.environment.shell(user=step.agent.user, env=phase.scope.env)
+        self._shell = box.environment.shell(user=step.agent.user, env=box.env)
         self._programs: dict[int, Interactive] = {}
         self._opened = 0
         services = self._attempt.services
@@ -127,7 +127,7 @@ class HarnessAgent:
         with self._traced("keys", request.keys) as detail:
             program.send(request.keys)
             screen = await program.read(timeout_s=request.wait_s)
-            self._phase.scope.emit("stdout", self._box.redact.pieces(screen.output))
+            self._phase.write(self._box.redact.pieces(screen.output))
             reply = {**asdict(screen), "output": self._site.redact.pieces(screen.output)}
             detail |= {"program": request.program, **reply}
         return reply

@@ -13,7 +13,7 @@ from meta_harness.domains.terminal.collect import Collector, Handover
 from meta_harness.domains.terminal.environment.base import EngineLostError
 from meta_harness.domains.terminal.phases import FAULTS, CommandError, Journal, Phase, PhaseError
 from meta_harness.domains.terminal.rewards import Rewards, combine, reaches
-from meta_harness.domains.terminal.site import Site, containers
+from meta_harness.domains.terminal.site import Site
 from meta_harness.domains.terminal.task.records import EnvironmentSpec, Task, TaskStep
 from meta_harness.domains.terminal.verifier import Verifier
 from meta_harness.records import Outcome, Step
@@ -48,7 +48,6 @@ class Lifecycle:
         self._journal = Journal(
             task.name, agent.name, site.waived(task), site.redactor(task), site.hooks, keep
         )
-        self._scope = site.scope.nested(site.resolve(task.environment.env))
         self._images: dict[tuple[Path, str | None], str] = {}
         self._boxes: list[Box] = []
         self._uncollected: Box | None = None
@@ -73,13 +72,13 @@ class Lifecycle:
         return self._verdict
 
     async def _prepare(self) -> Box:
-        async with self._journal.phase("build", self._scope) as phase:
-            for spec in containers(self._task):
+        async with self._journal.phase("build") as phase:
+            for spec in self._task.containers:
                 image = await self._site.image(spec)
                 self._images[spec.context, spec.image] = image.id
                 phase.identity = phase.identity or image.id
-                phase.scope.emit("stdout", self._journal.redact(image.output))
-        async with self._journal.phase("start", self._scope, _TRANSFER_S) as phase:
+                phase.write(self._journal.redact(image.output))
+        async with self._journal.phase("start", _TRANSFER_S) as phase:
             box = await self._start(self._task.environment, phase)
             self._uncollected = box
             if box.has_tests:
@@ -87,16 +86,16 @@ class Lifecycle:
                 self._shipped_tests = (self._scratch / "shipped",)
                 self._shipped_tests[0].mkdir()
                 await box.environment.download("/tests", self._shipped_tests[0])
-        async with self._journal.phase("health_check", self._scope) as phase:
+        async with self._journal.phase("health_check") as phase:
             await box.enter(phase)
             await box.wait_until_healthy(phase, box.spec.healthcheck)
         return box
 
     async def _start(self, spec: EnvironmentSpec, phase: Phase) -> Box:
-        scope = self._site.scope.nested(self._site.resolve(spec.env))
+        env = self._site.variables(spec)
         image = self._images[spec.context, spec.image]
-        environment = self._site.environment(spec, image, scope, self._task.network_policies)
-        self._boxes.append(box := Box(environment, spec, scope, self._journal.redact))
+        environment = self._site.environment(spec, image, env, self._task.network_policies)
+        self._boxes.append(box := Box(environment, spec, env, self._journal.redact))
         await box.start(phase)
         return box
 
@@ -113,7 +112,7 @@ class Lifecycle:
         self._verdict.rewards = combine(earned, self._task.reward_strategy)
 
     async def _set_up(self, box: Box, step: TaskStep) -> None:
-        async with self._journal.phase("agent_setup", self._scope) as phase:
+        async with self._journal.phase("agent_setup") as phase:
             await box.enter(phase, box.spec.network, step.agent.user)
             if step.files:
                 await box.environment.upload(step.files, box.environment.workdir)
@@ -128,7 +127,7 @@ class Lifecycle:
             await box.wait_until_healthy(phase, step.healthcheck)
 
     async def _work(self, box: Box, step: TaskStep) -> None:
-        async with self._journal.phase("agent_run", self._scope) as phase:
+        async with self._journal.phase("agent_run") as phase:
             await box.enter(phase, step.agent.network, step.agent.user)
             timeout_s = step.agent.timeout_s or self._site.settings.agent_timeout_s
             outcome = await self._agent.work(box, step, phase, timeout_s)
@@ -143,15 +142,13 @@ class Lifecycle:
     async def _collect(self, box: Box, step: TaskStep | None) -> Handover:
         self._uncollected = None
         limit_s = _TRANSFER_S + sum(c.timeout_s for c in step.verifier.collect) if step else _LAST_LOGS_S
-        async with self._journal.phase("collect_logs", self._scope, limit_s) as phase:
+        async with self._journal.phase("collect_logs", limit_s) as phase:
             await box.enter(phase)
             return await Collector(box, phase, self._journal, self._scratch).collect(step)
 
     async def _verify(self, box: Box, step: TaskStep, handover: Handover) -> Rewards:
         spec, last = step.verifier, step is self._task.steps[-1]
-        # The agent's variables have no place in a container of the verifier's own.
-        scope = self._site.scope.nested(self._site.resolve((spec.environment or box.spec).env))
-        async with self._journal.phase("verify", scope, 2 * spec.timeout_s + _TRANSFER_S) as phase:
+        async with self._journal.phase("verify", 2 * spec.timeout_s + _TRANSFER_S) as phase:
             if spec.environment:
                 if last:
                     await self._remove(box, phase)
@@ -165,14 +162,14 @@ class Lifecycle:
             verifier = Verifier(box, spec, phase, collector, self._site.resolve(spec.env))
             tests = spec.tests if spec.environment else self._shipped_tests + spec.tests
             rewards = await verifier.verify(tests, self._scratch)
-            self._verdict.verifier_output = phase.output
+            self._verdict.verifier_output = phase.output.text()
             if not last:
                 await (self._remove(box, phase) if spec.environment else verifier.hide())
             return rewards
 
     async def _clean_up(self) -> None:
         self._journal.task_step = None
-        async with self._journal.phase("clean_up", self._scope) as phase:
+        async with self._journal.phase("clean_up") as phase:
             phase.identity = self._boxes[0].environment.name if self._boxes else None
             await asyncio.gather(*(self._remove(box, phase) for box in list(self._boxes)))
 

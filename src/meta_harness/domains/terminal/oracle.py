@@ -9,7 +9,7 @@ from meta_harness.domains.terminal.lifecycle import Lifecycle
 from meta_harness.domains.terminal.site import Site, open_site
 from meta_harness.domains.terminal.splits import load_splits
 from meta_harness.domains.terminal.task.records import Task
-from meta_harness.errors import InputError
+from meta_harness.errors import InputError, SandboxError
 from meta_harness.evaluation.observer import Observer
 from meta_harness.records import Step
 from meta_harness.workspace import Workspace
@@ -67,6 +67,8 @@ async def _check(site: Site, task: Task, nothing: bool) -> Check:
         return Check(task.name, None, "it has no solution/solve.sh", "")
     steps: list[Step] = []
     verdict = await Lifecycle(site, task, Nothing() if nothing else Oracle(site, task), steps.append).run()
+    if verdict.engine_lost:
+        raise SandboxError(f"{task.name} could not be checked; {verdict.fault}.")
     reward, problem = verdict.rewards.get("reward"), verdict.fault
     if not problem and nothing and reward == 1:
         problem = "an agent that does nothing passes it"

@@ -11,12 +11,11 @@ from typing import Any
 import orjson
 
 from meta_harness.domains.terminal.environment import base
+from meta_harness.domains.terminal.environment.capture import Capture
 from meta_harness.domains.terminal.hooks import Event, Hook
 from meta_harness.domains.terminal.rewards import RewardError
-from meta_harness.domains.terminal.scope import Scope
 from meta_harness.domains.terminal.secrets import Redactor
 from meta_harness.errors import SandboxError
-from meta_harness.harness.shell_agent import ends
 from meta_harness.records import Step
 
 KEPT_CHARS = 64_000
@@ -48,7 +47,7 @@ class Phase:
     """A phase under way. Its body fills in what it learns."""
 
     name: str
-    scope: Scope
+    on_output: Callable[[str], None]
     identity: str | None = None
     user: str | None = None
     network: str | None = None
@@ -56,7 +55,7 @@ class Phase:
     exception_type: str | None = None
     errors: list[str] = field(default_factory=list)
     artifacts: dict[str, str] = field(default_factory=dict)
-    output: str = ""
+    output: Capture = field(default_factory=lambda: Capture(KEPT_CHARS))
 
     def fail(self, status: str, exception_type: str, message: str) -> None:
         """The first failure decides the status. Later ones are appended."""
@@ -64,8 +63,11 @@ class Phase:
             self.status, self.exception_type = status, exception_type
         self.errors.append(message)
 
-    def write(self, _stream: str, text: str) -> None:
-        self.output = ends(self.output + text, KEPT_CHARS)
+    def write(self, text: str) -> None:
+        """Keeps what a command printed, and tells the hooks. Secrets must be masked already."""
+        if text:
+            self.output.add(text.encode(errors="replace"))
+            self.on_output(text)
 
 
 @dataclass
@@ -85,11 +87,9 @@ class Journal:
         self.keep(self.redact.step(step))
 
     @asynccontextmanager
-    async def phase(self, name: str, scope: Scope, limit_s: float | None = None) -> AsyncIterator[Phase]:
+    async def phase(self, name: str, limit_s: float | None = None) -> AsyncIterator[Phase]:
         """Turns one of `FAULTS` into PhaseError. Anything else is recorded too, and passes through."""
-        phase = Phase(name, scope)
-        phase.scope = scope.nested(callback=lambda _, text: self._fire(phase, "output", text=text))
-        phase.scope = phase.scope.nested(callback=phase.write)
+        phase: Phase = Phase(name, lambda text: self._fire(phase, "output", text=text))
         started_at, started = time.time(), time.monotonic()
         self._fire(phase, "start")
         try:
@@ -100,7 +100,7 @@ class Journal:
             message = self.redact(
                 ". ".join([str(error) or "It took too long", *getattr(error, "__notes__", ())])
             )
-            phase.scope.emit("stderr", self.redact(getattr(error, "output", "")))
+            phase.write(self.redact(getattr(error, "output", "")))
             phase.fail("timeout" if late else "error", type(error).__name__, message)
             raise PhaseError(f"{name}: {message}") from error
         except BaseException as error:
@@ -110,7 +110,7 @@ class Journal:
         finally:
             self._fire(phase, "end", record=self._describe(phase, started_at))
             detail = orjson.dumps(self._describe(phase, started_at)).decode()
-            self.record(Step("phase", name, phase.output, time.monotonic() - started, detail=detail))
+            self.record(Step("phase", name, phase.output.text(), time.monotonic() - started, detail=detail))
 
     def _describe(self, phase: Phase, started_at: float) -> dict[str, Any]:
         return {

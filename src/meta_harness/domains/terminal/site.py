@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from meta_harness.config import Config
 from meta_harness.domains.terminal.environment import base
 from meta_harness.domains.terminal.hooks import Hook, load_hooks
-from meta_harness.domains.terminal.scope import Scope
 from meta_harness.domains.terminal.secrets import Redactor, secret_values
 from meta_harness.domains.terminal.task.records import EnvironmentSpec, NetworkPolicy, Task
 from meta_harness.domains.terminal.task.variables import resolve_env
@@ -39,7 +38,7 @@ class Site:
         self.config = config
         self.settings = config.terminal
         self.hooks = hooks
-        self.scope = Scope(self.resolve(self.settings.env))
+        self._env = self.resolve(self.settings.env)
         allowed = {name: os.environ[name] for name in self.settings.host_variables if name in os.environ}
         self._secrets = secret_values(allowed)
         self.redact = Redactor(self._secrets)
@@ -75,6 +74,10 @@ class Site:
     def resolve(self, env: Mapping[str, str]) -> dict[str, str]:
         return resolve_env(env, self.settings.host_variables)
 
+    def variables(self, spec: EnvironmentSpec) -> dict[str, str]:
+        """Those of one container: the workspace's, and over them its own."""
+        return self._env | self.resolve(spec.env)
+
     def redactor(self, task: Task) -> Redactor:
         """For what is stored. A secret that the task itself spells out may be one that the agent needs."""
         tables = [self.settings.env, *_variables(task)]
@@ -89,18 +92,18 @@ class Site:
         )
 
     def environment(
-        self, spec: EnvironmentSpec, image: str, scope: Scope, later: Iterable[NetworkPolicy]
+        self, spec: EnvironmentSpec, image: str, env: Mapping[str, str], later: Iterable[NetworkPolicy]
     ) -> "Environment":
-        unmet = self.engine.capabilities.unmet(base.Needs(spec.cpus, spec.memory_mb))
+        unmet = self.engine.capabilities.unmet(spec.cpus, spec.memory_mb)
         return self.engine.environment(
             base.Spec(
                 image,
                 cpus=None if "cpus" in unmet else spec.cpus,
                 memory_mb=None if "memory" in unmet else spec.memory_mb,
                 workdir=spec.workdir,
-                env=scope.env,
-                network=enforced(spec.network),
-                later_networks=tuple(map(enforced, later)),
+                env=env,
+                network=spec.network,
+                later_networks=tuple(later),
             )
         )
 
@@ -116,22 +119,11 @@ class Site:
 
     def _unmet(self, task: Task) -> dict[str, str]:
         unmet: dict[str, str] = {need.kind: f"it needs {need.detail}" for need in task.needs}
-        networks = tuple(map(enforced, task.network_policies))
-        for spec in containers(task):
-            unmet |= self.engine.capabilities.unmet(base.Needs(spec.cpus, spec.memory_mb, networks=networks))
+        for spec in task.containers:
+            unmet |= self.engine.capabilities.unmet(spec.cpus, spec.memory_mb, task.network_policies)
         return unmet
-
-
-def enforced(policy: NetworkPolicy) -> base.NetworkPolicy:
-    return base.NetworkPolicy(policy.mode, policy.allowed_hosts)
-
-
-def containers(task: Task) -> list[EnvironmentSpec]:
-    """The agent's, then each separate verifier's."""
-    separate = (step.verifier.environment for step in task.steps)
-    return [task.environment, *(spec for spec in separate if spec)]
 
 
 def _variables(task: Task) -> list[Mapping[str, str]]:
     verifiers = (step.verifier.env for step in task.steps)
-    return [*(spec.env for spec in containers(task)), *verifiers, task.solution_env]
+    return [*(spec.env for spec in task.containers), *verifiers, task.solution_env]

@@ -1,20 +1,10 @@
-"""What a trial may ask of the place where its task runs. Importing this loads no Docker client.
+"""What a trial asks of the place where its task runs, and gets back. Importing it loads no Docker client."""
 
-engine = await open_engine(owner, helper_image)
-engine.capabilities.unmet(Needs(...))                      # empty, or what cannot be enforced
-image = await engine.build(folder, timeout_s=600)          # or engine.fetch(name, timeout_s=600)
-async with engine.environment(Spec(image.id, ...)) as environment:   # or start() and stop()
-    await environment.exec("make")
-"""
-
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from meta_harness.domains.terminal.task.records import NetworkPolicy as NetworkPolicy
+from meta_harness.domains.terminal.task.records import NetworkPolicy
 from meta_harness.errors import SandboxError
-
-OutputCallback = Callable[[str, bytes], None]
-"""Gets "stdout" or "stderr" and each piece as it arrives, before any cut. What it raises is raised again."""
 
 MAX_OUTPUT_BYTES = 2**16
 MAX_DOWNLOAD_BYTES = 2**28
@@ -56,20 +46,8 @@ class TooLargeError(OperationError):
 
 
 @dataclass(frozen=True)
-class Needs:
-    """What a task asks for, over all its phases."""
-
-    cpus: float | None = None
-    memory_mb: int | None = None
-    storage_mb: int | None = None
-    gpus: int = 0
-    compose: bool = False
-    networks: tuple[NetworkPolicy, ...] = ()
-
-
-@dataclass(frozen=True)
 class Capabilities:
-    """What an engine can enforce. Storage limits, GPUs and Compose are never among it."""
+    """What an engine can enforce."""
 
     cpus: int
     """The largest CPU limit; 0 if the engine cannot limit CPU time."""
@@ -79,23 +57,20 @@ class Capabilities:
     firewall_problem: str | None = None
     """Why traffic to the outside cannot be filtered, which leaves only `no-network`."""
 
-    def unmet(self, needs: Needs) -> dict[str, str]:
-        """A sentence for each need that cannot be enforced: cpus, memory, storage, gpus, compose, network."""
+    def unmet(
+        self, cpus: float | None = None, memory_mb: int | None = None, networks: Iterable[NetworkPolicy] = ()
+    ) -> dict[str, str]:
+        """A sentence for each of `cpus`, `memory` and `network` that cannot be enforced."""
         problems = {}
-        if (needs.cpus or 0) > self.cpus:
-            problems["cpus"] = f"it needs a limit of {needs.cpus:g} CPUs, and the engine offers {self.cpus}"
-        if (needs.memory_mb or 0) > self.memory_mb:
-            problems["memory"] = f"it needs {needs.memory_mb} MB of memory, and there are {self.memory_mb}"
-        if needs.storage_mb:
-            problems["storage"] = f"its storage limit of {needs.storage_mb} MB cannot be enforced"
-        if needs.gpus:
-            problems["gpus"] = "it needs a GPU, and containers are given none"
-        if needs.compose:
-            problems["compose"] = "it needs Docker Compose, and only single containers are run"
-        if self.firewall_problem and any(policy.mode != "no-network" for policy in needs.networks):
-            problems["network"] = f"its network cannot be filtered: {self.firewall_problem}"
-        if any(len(policy.allowed_hosts) > MAX_ALLOWED_HOSTS for policy in needs.networks):
-            problems["network"] = f"it allows more than {MAX_ALLOWED_HOSTS} hosts"
+        if (cpus or 0) > self.cpus:
+            problems["cpus"] = f"it needs a limit of {cpus:g} CPUs, and the engine offers {self.cpus}"
+        if (memory_mb or 0) > self.memory_mb:
+            problems["memory"] = f"it needs {memory_mb} MB of memory, and there are {self.memory_mb}"
+        for policy in networks:
+            if self.firewall_problem and policy.mode != "no-network":
+                problems["network"] = f"its network cannot be filtered: {self.firewall_problem}"
+            elif len(policy.allowed_hosts) > MAX_ALLOWED_HOSTS:
+                problems["network"] = f"it allows more than {MAX_ALLOWED_HOSTS} hosts"
         return problems
 
 
@@ -150,13 +125,3 @@ class Download:
     """What was written, as sorted paths below the target folder."""
     skipped: tuple[str, ...]
     """Links, devices and the like, which are never written."""
-
-
-@dataclass(frozen=True)
-class Process:
-    pid: int
-    name: str
-    parent: int
-    session: int
-    started: int
-    """Clock ticks since boot, which tell it from another process that had its number."""

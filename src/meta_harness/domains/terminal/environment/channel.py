@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from meta_harness.domains.terminal.environment.base import MAX_OUTPUT_BYTES, OutputCallback, Result
+from meta_harness.domains.terminal.environment.base import MAX_OUTPUT_BYTES, Result
 from meta_harness.domains.terminal.environment.capture import Capture
 from meta_harness.domains.terminal.environment.container import ANSWER_TIMEOUT_S, Container
 from meta_harness.sandbox.attach import Attachment
@@ -97,8 +97,6 @@ class Channel:
         self._changed = asyncio.Event()
         self._letters: dict[str, bytes] = {}
         self._report = b""
-        self._failure: Exception | None = None
-        self._on_output: OutputCallback | None = None
         self._output = {name: Capture(MAX_OUTPUT_BYTES) for name in ("stdout", "stderr")}
         container.keep(asyncio.create_task(self._pump("stdout", process.stdout)))
         container.keep(asyncio.create_task(self._pump("stderr", process.stderr)))
@@ -123,10 +121,9 @@ class Channel:
         result = self.result(0)
         raise ShellStartError(result.stdout + result.stderr or "No shell could be started")
 
-    def listen(self, limit: int, on_output: OutputCallback | None) -> None:
+    def listen(self, limit: int = MAX_OUTPUT_BYTES) -> None:
         """Sets up the next command's output. What services wrote since the last one is dropped."""
         self._output = {name: Capture(limit) for name in self._output}
-        self._on_output = on_output
 
     async def run(self, command: str) -> int:
         self._letters.clear()
@@ -156,15 +153,11 @@ class Channel:
             await self._change()
 
     def result(self, exit_code: int, timed_out: bool = False) -> Result:
-        failure, self._failure, self._on_output = self._failure, None, None
-        if failure:
-            raise failure
         stdout, stderr = self._output.values()
         return Result(stdout.text(), stderr.text(), exit_code, timed_out, stdout.omitted + stderr.omitted > 0)
 
     def close(self) -> None:
         self.closed = True
-        self._on_output = None
         with suppress(OSError):
             self._process.close_stdin()
 
@@ -179,8 +172,8 @@ class Channel:
             for data, letter in splitter.feed(chunk):
                 if report is not None:
                     report += data[: _MAX_REPORT_BYTES - len(report)]
-                elif data:
-                    self._emit(name, data)
+                else:
+                    self._output[name].add(data)
                 if letter == b"S":
                     report = bytearray()
                 elif letter:
@@ -191,11 +184,3 @@ class Channel:
                     self._changed.set()
         self.closed = True
         self._changed.set()
-
-    def _emit(self, name: str, data: bytes) -> None:
-        self._output[name].add(data)
-        if self._on_output:
-            try:
-                self._on_output(name, data)
-            except Exception as error:
-                self._failure, self._on_output = error, None

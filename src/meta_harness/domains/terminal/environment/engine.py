@@ -11,8 +11,6 @@ from meta_harness.domains.terminal.environment.base import (
     BuildError,
     Capabilities,
     Image,
-    Needs,
-    NetworkPolicy,
     OperationError,
     Spec,
     StartError,
@@ -21,7 +19,8 @@ from meta_harness.domains.terminal.environment.container import Container, engin
 from meta_harness.domains.terminal.environment.environment import Environment
 from meta_harness.domains.terminal.environment.images import Images
 from meta_harness.domains.terminal.environment.network import Gate
-from meta_harness.errors import InputError
+from meta_harness.domains.terminal.task.records import NetworkPolicy
+from meta_harness.errors import InputError, SandboxError
 from meta_harness.sandbox.endpoint import engine_socket
 from meta_harness.sandbox.engine import Engine
 
@@ -36,9 +35,11 @@ async def open_engine(owner: Path, helper_image: str, outside: str | None = None
     stands for the world (by default the engine's bridge, if it has one). Raises SandboxError without an
     engine, and InputError for an unusable `outside`.
     """
-    engine = await asyncio.to_thread(
-        lambda: TaskEngine(Engine(engine_socket()), owner, helper_image, outside)
-    )
+    try:
+        docker = await asyncio.to_thread(lambda: Engine(engine_socket()))
+    except SandboxError as error:
+        raise SandboxError(f"Terminal tasks run in Docker, but {error}. Check `docker info`.") from error
+    engine = await asyncio.to_thread(TaskEngine, docker, owner, helper_image, outside)
     await engine.probe()
     return engine
 
@@ -83,14 +84,14 @@ class TaskEngine:
     async def build(self, folder: Path, *, timeout_s: float, args: Mapping[str, str] | None = None) -> Image:
         """Builds `folder/Dockerfile` unless this content was built with these arguments, in any run.
 
-        Raises BuildError or EngineLostError. The arguments' values are blanked in the output.
+        Raises BuildError or EngineLostError. Arguments that may be secrets are masked in the output.
         """
         return await self._images.build(folder, args or {}, timeout_s)
 
     def environment(self, spec: Spec) -> Environment:
         """Not yet started. Raises InputError for a spec that cannot be enforced."""
         policies = (spec.network, *spec.later_networks)
-        if unmet := self.capabilities.unmet(Needs(spec.cpus, spec.memory_mb, networks=policies)):
+        if unmet := self.capabilities.unmet(spec.cpus, spec.memory_mb, policies):
             raise InputError(f"The task cannot run on this engine: {'; '.join(unmet.values())}")
         gate = self._gate() if any(policy.mode != "no-network" for policy in policies) else None
         return Environment(spec, Container(self._engine, self._owner, "task"), gate, self.capabilities.route)

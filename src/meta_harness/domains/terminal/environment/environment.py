@@ -9,13 +9,9 @@ from typing import Self
 from meta_harness.domains.terminal.environment import files, processes
 from meta_harness.domains.terminal.environment.base import (
     MAX_DOWNLOAD_BYTES,
-    MAX_OUTPUT_BYTES,
     ContainerLostError,
     Download,
-    NetworkPolicy,
     OperationError,
-    OutputCallback,
-    Process,
     Result,
     Spec,
     StartError,
@@ -23,6 +19,7 @@ from meta_harness.domains.terminal.environment.base import (
 from meta_harness.domains.terminal.environment.container import Container, checked, to_completion
 from meta_harness.domains.terminal.environment.network import Gate
 from meta_harness.domains.terminal.environment.shell import Shell
+from meta_harness.domains.terminal.task.records import NetworkPolicy
 from meta_harness.errors import SandboxError
 
 MAX_PROCESSES = 4096
@@ -43,7 +40,6 @@ class Environment:
         self._spec = spec
         self._container = container
         self._gate = gate
-        self._kept: set[tuple[int, int]] = set()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -125,15 +121,11 @@ class Environment:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         timeout_s: float | None = None,
-        max_output_bytes: int = MAX_OUTPUT_BYTES,
-        on_output: OutputCallback | None = None,
     ) -> Result:
         """`Shell.run` in a shell of its own. What the command leaves in the background keeps running."""
         shell = self.shell(user=user, cwd=cwd, env=env)
         try:
-            return await shell.run(
-                command, timeout_s=timeout_s, max_output_bytes=max_output_bytes, on_output=on_output
-            )
+            return await shell.run(command, timeout_s=timeout_s)
         finally:
             shell.close()
 
@@ -154,18 +146,8 @@ class Environment:
         """Copies a file, or a folder's content, into `folder`. Raises MissingPathError or TooLargeError."""
         return await files.download(self._container, source, folder, max_bytes)
 
-    async def keep_processes(self) -> None:
-        """Marks all that runs now as the task's own. Call it just before the agent starts."""
-        self._kept = {(found.pid, found.started) for found in await processes.running(self._container)}
-
-    async def processes(self) -> list[Process]:
-        """What has started since `keep_processes` and still runs, open shells included."""
-        return [found for found in await processes.running(self._container) if self._is_new(found)]
-
-    async def stop_processes(self) -> list[Process]:
-        """Kills and returns what `processes` lists. All is paused meanwhile, so forking is no escape."""
-        return await processes.kill_paused(self._container, self._is_new)
-
-    def _is_new(self, found: Process) -> bool:
-        idle = found.pid == 1 or (found.name, found.session) == ("sleep", 1)
-        return not idle and (found.pid, found.started) not in self._kept
+    async def stop_processes(self) -> None:
+        """Kills everything but the idle command, open shells included."""
+        await processes.kill_all(
+            self._container, but=lambda found: found.pid == 1 or (found.name, found.session) == ("sleep", 1)
+        )

@@ -21,6 +21,7 @@ from filelock import FileLock, Timeout
 from meta_harness.domains.terminal.environment.base import MAX_OUTPUT_BYTES, BuildError, Image
 from meta_harness.domains.terminal.environment.capture import Capture
 from meta_harness.domains.terminal.environment.container import engine_lost, explain
+from meta_harness.domains.terminal.secrets import Redactor, secret_values
 from meta_harness.sandbox.engine import Engine
 
 REPOSITORY = "meta-harness-task"
@@ -52,7 +53,7 @@ class Images:
 
     async def fetch(self, name: str, timeout_s: float) -> Image:
         return await self._once(
-            name, f"The image {name}", lambda api: api.pull(name, stream=True, decode=True), timeout_s, ()
+            name, f"The image {name}", lambda api: api.pull(name, stream=True, decode=True), timeout_s, {}
         )
 
     async def build(self, folder: Path, args: Mapping[str, str], timeout_s: float) -> Image:
@@ -65,17 +66,17 @@ class Images:
             options = {"buildargs": dict(args), "network_mode": self._network, "rm": True, "forcerm": True}
             return api.build(str(folder), tag, decode=True, **options)  # type: ignore[arg-type]
 
-        return await self._once(tag, f"The image of {folder}", request, timeout_s, args.values())
+        return await self._once(tag, f"The image of {folder}", request, timeout_s, args)
 
     async def _once(
-        self, name: str, subject: str, request: Request, timeout_s: float, secrets: Iterable[str]
+        self, name: str, subject: str, request: Request, timeout_s: float, args: Mapping[str, str]
     ) -> Image:
         if found := await self._find(name):
             return Image(found, reused=True)
         async with self._turns[name], _exclusive(f"{self._engine.socket} {name}"):
             if found := await self._find(name):
                 return Image(found, reused=True)
-            job = _Job(self._engine, secrets)
+            job = _Job(self._engine, Redactor(secret_values(args)))
             try:
                 problem = await asyncio.wait_for(job.run(request), timeout_s)
             except TimeoutError:
@@ -114,10 +115,10 @@ async def _exclusive(key: str) -> AsyncIterator[None]:
 class _Job:
     """A build or pull on a connection of its own, since hanging up is the only way to cancel one."""
 
-    def __init__(self, engine: Engine, secrets: Iterable[str]) -> None:
+    def __init__(self, engine: Engine, redact: Redactor) -> None:
         self.output = Capture(MAX_OUTPUT_BYTES)
         self._engine = engine
-        self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
+        self._redact = redact
         self._connection: socket.socket | None = None
         self._abandoned = False
 
@@ -132,7 +133,7 @@ class _Job:
             except Exception as error:
                 problem = explain(error)
             with suppress(RuntimeError):
-                loop.call_soon_threadsafe(ended.put_nowait, self._blank(problem))
+                loop.call_soon_threadsafe(ended.put_nowait, self._redact(problem))
 
         # Long builds must not use up the threads that every other request shares.
         threading.Thread(target=work, daemon=True).start()
@@ -150,7 +151,7 @@ class _Job:
                     return str(event["error"])
                 if not event.get("progressDetail"):
                     text = event.get("stream") or (f"{event['status']}\n" if "status" in event else "")
-                    self.output.add(self._blank(text).encode(errors="replace"))
+                    self.output.add(self._redact(text).encode(errors="replace"))
         return ""
 
     def _connected(self, response: Any, **_: object) -> None:
@@ -162,8 +163,3 @@ class _Job:
         if connection := self._connection:
             with suppress(OSError), connection:
                 connection.shutdown(socket.SHUT_RDWR)
-
-    def _blank(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[hidden]")
-        return text

@@ -15,7 +15,7 @@ MAX_SCRIPT_BYTES = 100_000
 MAX_PENDING_KEY_BYTES = 2**20
 # The script holds exported values, and the engine logs a command's arguments but not its variables.
 _START = """
-stty rows "$1" cols "$2" 2>/dev/null
+stty rows 24 cols 80 2>/dev/null
 echo "$$"
 exec "$(command -v bash || command -v sh)" -c 'eval "unset _MH_SCRIPT; $_MH_SCRIPT"'
 """
@@ -36,18 +36,10 @@ class Interactive(asyncio.Protocol):
         self._running = True
 
     @classmethod
-    async def start(
-        cls,
-        container: Container,
-        script: str,
-        user: str | None,
-        env: Mapping[str, str],
-        rows: int,
-        columns: int,
-    ) -> Self:
+    async def start(cls, container: Container, script: str, user: str | None, env: Mapping[str, str]) -> Self:
         if len(script.encode(errors="replace")) > MAX_SCRIPT_BYTES:
             raise RequestError(f"The command and the exported variables pass {MAX_SCRIPT_BYTES} bytes")
-        argv = ["sh", "-c", _START, "sh", str(rows), str(columns)]
+        argv = ["sh", "-c", _START]
         variables = {"TERM": "xterm", **env, "_MH_SCRIPT": script}
         program = await container.spawn_with(lambda: cls(container), argv, user, variables, tty=True)
         with suppress(TimeoutError):

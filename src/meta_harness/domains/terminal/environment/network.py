@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from meta_harness.domains.terminal.environment import files
-from meta_harness.domains.terminal.environment.base import MAX_ALLOWED_HOSTS, NetworkPolicy, OperationError
+from meta_harness.domains.terminal.environment.base import OperationError
 from meta_harness.domains.terminal.environment.container import ANSWER_TIMEOUT_S, Container
-from meta_harness.errors import InputError
+from meta_harness.domains.terminal.task.records import NetworkPolicy
 from meta_harness.sandbox.attach import Attachment
 
 _HOST = {
@@ -48,8 +48,6 @@ class Gate:
         await self.apply(policy)
 
     async def apply(self, policy: NetworkPolicy) -> None:
-        if len(policy.allowed_hosts) > MAX_ALLOWED_HOSTS:
-            raise InputError(f"An allowlist may hold at most {MAX_ALLOWED_HOSTS} hosts")
         async with self._turn:
             # The number tells this answer from one that a cancelled call left unread.
             self._serial += 1

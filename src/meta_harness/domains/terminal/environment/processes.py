@@ -4,8 +4,9 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
 
-from meta_harness.domains.terminal.environment.base import OperationError, Process
+from meta_harness.domains.terminal.environment.base import OperationError
 from meta_harness.domains.terminal.environment.channel import Channel, ShellStartError
 from meta_harness.domains.terminal.environment.container import Container
 
@@ -14,6 +15,15 @@ _MAX_LISTING_BYTES = 2**23
 _MAX_ROUNDS = 50
 # A process may put a line break in its name.
 _LIST = """for f in /proc/[0-9]*/stat; do while read -r l; do printf '%s ' "$l"; done <"$f"; echo; done"""
+
+
+class ProcessStat(NamedTuple):
+    pid: int
+    name: str
+    parent: int
+    session: int
+    started: int
+    """Clock ticks since boot."""
 
 
 @asynccontextmanager
@@ -30,8 +40,8 @@ async def _root_shell(container: Container) -> AsyncIterator[Channel]:
         channel.close()
 
 
-async def _list(channel: Channel) -> list[Process]:
-    channel.listen(_MAX_LISTING_BYTES, None)
+async def _list(channel: Channel) -> list[ProcessStat]:
+    channel.listen(_MAX_LISTING_BYTES)
     if await channel.run(_LIST):
         raise ShellStartError("the shell that listed them was killed")
     assert channel.state
@@ -39,7 +49,7 @@ async def _list(channel: Channel) -> list[Process]:
     return [process for process in found if process and process.session != channel.state.session]
 
 
-def _parse(line: str) -> Process | None:
+def _parse(line: str) -> ProcessStat | None:
     """One line of /proc/PID/stat, laid out as proc(5) says. None for what has ended."""
     head, _, rest = line.rpartition(")")
     pid, _, name = head.partition(" (")
@@ -47,7 +57,7 @@ def _parse(line: str) -> Process | None:
     with suppress(ValueError, IndexError):
         # A process whose first thread has ended looks dead while its other threads run.
         if fields[0] not in "ZX" or int(fields[17]) > 1:
-            return Process(int(pid), name, int(fields[1]), int(fields[3]), int(fields[19]))
+            return ProcessStat(int(pid), name, int(fields[1]), int(fields[3]), int(fields[19]))
     return None
 
 
@@ -55,27 +65,20 @@ async def _signal(channel: Channel, name: str, pids: Iterable[int]) -> None:
     await channel.run(f"kill -{name} {' '.join(map(str, pids))}")
 
 
-async def running(container: Container) -> list[Process]:
-    async with _root_shell(container) as channel:
-        return await _list(channel)
-
-
-async def kill_paused(container: Container, chosen: Callable[[Process], bool]) -> list[Process]:
-    """The kernel delivers a signal to -1 in one step, which no fork can slip past."""
+async def kill_all(container: Container, but: Callable[[ProcessStat], bool]) -> None:
+    """All are paused first: the kernel delivers a signal to -1 in one step, which no fork can slip past."""
     async with _root_shell(container) as channel:
         try:
             await _signal(channel, "STOP", [-1])
-            victims = list(filter(chosen, await _list(channel)))
-            await _signal(channel, "KILL", (victim.pid for victim in victims))
-            while any(map(chosen, await _list(channel))):
+            while victims := [found.pid for found in await _list(channel) if not but(found)]:
+                await _signal(channel, "KILL", victims)
                 await asyncio.sleep(0.01)
         finally:
             async with asyncio.timeout(_TIMEOUT_S):
                 await _signal(channel, "CONT", [-1])
-    return victims
 
 
-async def kill_trees(container: Container, is_root: Callable[[Process], bool], also: int) -> None:
+async def kill_trees(container: Container, is_root: Callable[[ProcessStat], bool], also: int) -> None:
     """Kills the roots, all below them, and `also`. They are paused first, so that none orphans a child."""
     async with _root_shell(container) as channel:
         paused: set[int] = set()
@@ -88,7 +91,7 @@ async def kill_trees(container: Container, is_root: Callable[[Process], bool], a
         await _signal(channel, "KILL", paused | fresh)
 
 
-def _trees(processes: list[Process], is_root: Callable[[Process], bool]) -> set[int]:
+def _trees(processes: list[ProcessStat], is_root: Callable[[ProcessStat], bool]) -> set[int]:
     children = defaultdict(list)
     for process in processes:
         children[process.parent].append(process.pid)

@@ -6,13 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from meta_harness.domains.terminal.environment import processes
-from meta_harness.domains.terminal.environment.base import (
-    MAX_OUTPUT_BYTES,
-    OperationError,
-    OutputCallback,
-    Process,
-    Result,
-)
+from meta_harness.domains.terminal.environment.base import OperationError, Result
 from meta_harness.domains.terminal.environment.channel import Channel, ShellStartError, State
 from meta_harness.domains.terminal.environment.container import Container, to_completion
 from meta_harness.domains.terminal.environment.interactive import Interactive
@@ -40,14 +34,7 @@ class Shell:
         self._state: State | None = None
         self._turn = asyncio.Lock()
 
-    async def run(
-        self,
-        command: str,
-        *,
-        timeout_s: float | None = None,
-        max_output_bytes: int = MAX_OUTPUT_BYTES,
-        on_output: OutputCallback | None = None,
-    ) -> Result:
+    async def run(self, command: str, *, timeout_s: float | None = None) -> Result:
         """A timeout or a cancellation kills what this command started, and spares earlier services.
 
         Raises RequestError for a command with a NUL byte or over MAX_COMMAND_BYTES.
@@ -58,7 +45,7 @@ class Shell:
                 channel = await self._ready()
             except ShellStartError as error:
                 return Result("", str(error), _NOT_STARTED)
-            channel.listen(max_output_bytes, on_output)
+            channel.listen()
             try:
                 async with asyncio.timeout(timeout_s):
                     exit_code = await channel.run(command)
@@ -71,11 +58,11 @@ class Shell:
             self._state = channel.state
             return channel.result(exit_code)
 
-    async def open(self, command: str, *, rows: int = 24, columns: int = 80) -> Interactive:
+    async def open(self, command: str) -> Interactive:
         """Starts a program on a terminal of its own, with this shell's user, folder and exports."""
         _check(command)
         script = f"{self._restore()}\n{command}"
-        return await Interactive.start(self._container, script, self._user, self._env, rows, columns)
+        return await Interactive.start(self._container, script, self._user, self._env)
 
     def close(self) -> None:
         """Ends the shell. Its background services keep running, and their output is dropped."""
@@ -109,7 +96,7 @@ class Shell:
         state = channel.state
         assert state
 
-        def is_root(found: Process) -> bool:
+        def is_root(found: processes.ProcessStat) -> bool:
             orphan = found.parent == 1 and found.session == state.session
             return (found.started, found.pid) > state.moment and (found.parent == state.pid or orphan)
 

@@ -83,10 +83,7 @@ def _step(config: TaskTable, step: StepTable, folder: Path, home: Path) -> TaskS
         min_reward={"reward": step.min_reward}
         if isinstance(step.min_reward, float)
         else step.min_reward or {},
-        artifacts=tuple(
-            Artifact(entry.source, entry.destination or None, entry.exclude)
-            for entry in config.artifacts + step.artifacts
-        ),
+        artifacts=tuple(Artifact(entry.source, entry.exclude) for entry in config.artifacts + step.artifacts),
     )
 
 

@@ -69,7 +69,6 @@ class Artifact:
     """A file or folder of the container that is kept, and handed to a separate verifier."""
 
     source: str
-    destination: str | None = None
     exclude: tuple[str, ...] = ()
     """Patterns as for `tar --exclude`."""
 
@@ -154,11 +153,12 @@ class Task:
         return "\n\n".join(step.instruction for step in self.steps)
 
     @property
+    def containers(self) -> list[EnvironmentSpec]:
+        """The agent's, then each separate verifier's."""
+        return [self.environment, *filter(None, (step.verifier.environment for step in self.steps))]
+
+    @property
     def network_policies(self) -> frozenset[NetworkPolicy]:
         """Every policy that some phase asks for."""
-        policies = {self.environment.network}
-        for step in self.steps:
-            policies |= {step.agent.network, step.verifier.network}
-            if step.verifier.environment:
-                policies.add(step.verifier.environment.network)
-        return frozenset(policies)
+        phases = (phase for step in self.steps for phase in (step.agent, step.verifier))
+        return frozenset([*(spec.network for spec in self.containers), *(phase.network for phase in phases)])
