@@ -5,6 +5,8 @@ import pytest
 from meta_harness.errors import InputError
 from meta_harness.proposer.view import View
 from meta_harness.serving.labels import Label, add_labels
+from meta_harness.store.compaction import compact_tables
+from meta_harness.store.tables import Store
 from meta_harness.workspace import Workspace
 from tests.support.releases import RECALL, command, promote, served
 from tests.support.workspaces import ASK, rows, write_rows
@@ -86,6 +88,28 @@ async def test_a_served_input_that_lands_in_test_is_kept_from_the_proposer(folde
     by_split = {(places[text][0], text in view) for text, _ in rows("served", 20)}
     assert by_split == {("train", True), ("search", True), ("test", False)}
     assert "never labelled" not in view
+
+
+async def test_a_server_finds_requests_and_labels_wherever_they_are_stored(folder):
+    await to_thread(folder.evaluate, "recall", RECALL)
+    await to_thread(promote, folder, "recall")
+    store = Store(Workspace(folder.root).layout.store)
+    store.append("requests", [{"request_id": "f" * 24, "input": "from an earlier release"}])
+
+    async def new(**label):
+        return (await client.label(**label))[1]["new"]
+
+    async with served(folder) as client:
+        served_id = (await client.predict("my parcel"))[1]["request_id"]
+        assert await new(request_id="f" * 24, label="login") == 1
+        assert [await new(request_id=served_id, label=each) for each in ("login", "login")] == [1, 0]
+        assert await to_thread(add, folder, Label("billing", "my parcel")) == 1
+        await to_thread(compact_tables, store.generations)
+        assert [await new(request_id=served_id, label=each) for each in ("billing", "login")] == [0, 1]
+    assert folder.sql("select input, targets from labels where is_current order by input") == [
+        ("from an earlier release", ["login"]),
+        ("my parcel", ["login"]),
+    ]
 
 
 @pytest.mark.parametrize("domain", ["custom", "math"])

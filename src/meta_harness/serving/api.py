@@ -1,7 +1,6 @@
 """`/predict`, `/labels` and `/healthz`."""
 
 import asyncio
-import secrets
 import time
 from typing import Any
 
@@ -13,8 +12,8 @@ from meta_harness.datasets.labels import clean
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
 from meta_harness.records import Outcome
 from meta_harness.serving.access import Access
-from meta_harness.serving.labels import Label, add_labels
-from meta_harness.serving.recorder import Recorder
+from meta_harness.serving.labels import Label, LabelBook
+from meta_harness.serving.request_log import RequestLog, new_request_id
 from meta_harness.serving.switchboard import Switchboard
 from meta_harness.store.tables import microseconds
 from meta_harness.workspace import Workspace
@@ -30,11 +29,11 @@ _LABEL_KEYS = {"label", "input", "request_id"}
 class Api:
     """Every failure is JSON with the key `error`."""
 
-    def __init__(self, workspace: Workspace, access: Access, board: Switchboard, recorder: Recorder) -> None:
+    def __init__(self, workspace: Workspace, access: Access, board: Switchboard, log: RequestLog) -> None:
         self._root, self._config = workspace.root, workspace.config.serve
-        self._access, self._board, self._recorder = access, board, recorder
+        self._access, self._board, self._log = access, board, log
         self._pending = 0
-        self._labelling = asyncio.Lock()
+        self._book, self._labelling = LabelBook(), asyncio.Lock()
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -64,7 +63,7 @@ class Api:
     async def _health(self, request: web.Request) -> web.Response:
         board = self._board
         live, answering = board.live, board.answering
-        problem = board.problem or self._recorder.problem
+        problem = board.problem or self._log.problem
         learning = live and not (answering and answering.release == live)
         body: dict[str, Any] = {"status": "degraded" if problem else "learning" if learning else "ok"}
         if self._access.is_trusted(request):
@@ -81,7 +80,7 @@ class Api:
                 raise InputError('Send JSON such as {"input": "the text"}.')
             predictor = await self._board.choose()
         text, release = _text(body["input"], predictor.columns), predictor.release
-        names = {"request_id": secrets.token_hex(12), "candidate": release.candidate}
+        names = {"request_id": new_request_id(at), "candidate": release.candidate}
         row = {**names, "release_id": release.release_id, "at": microseconds(at), "input": text}
         attempt = predictor.attempt(names["request_id"], text)
         ending: dict[str, Any] = {"status": "unanswered", "error": "The request was given up."}
@@ -96,7 +95,7 @@ class Api:
             )
             return _failure(status, ending["error"], **names)
         finally:
-            self._recorder.add({**row, **ending, "duration_s": time.monotonic() - started}, attempt.steps)
+            self._log.add({**row, **ending, "duration_s": time.monotonic() - started}, attempt.steps)
         if outcome.status != "ok":
             reason = f"The harness failed: {outcome.error}"
             return _failure(
@@ -109,19 +108,19 @@ class Api:
             body = await _body(request)
         labels = [_label(each) for each in (body if isinstance(body, list) else [body])]
         async with self._labelling:
-            await self._recorder.flush()
+            await self._log.flush()
             added = await asyncio.to_thread(self._add, labels)
         return _json(200, {"received": len(labels), "new": added})
 
     def _add(self, labels: list[Label]) -> int:
         try:
             workspace = Workspace(self._root)
-            with workspace.analysis(register_edits=False):
-                pass
+            analysis = workspace.analysis(register_edits=False)
         except InputError:
             # A complaint about a data file may quote a sealed row.
             raise MetaHarnessError("The workspace cannot be read. `meta-harness status` says why.") from None
-        return add_labels(workspace, labels, "http")
+        with analysis:
+            return self._book.add(workspace, analysis, labels, "http")
 
     def _explain(self, error: Exception) -> tuple[int, str]:
         if isinstance(error, TimeoutError):

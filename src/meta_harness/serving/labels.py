@@ -1,6 +1,7 @@
 """Takes labels in at any time, and has them join the data when a search begins."""
 
 import json
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from meta_harness.datasets.table import MAX_CELL_CHARS
 from meta_harness.errors import InputError
 from meta_harness.records import MAIN_DATASET, OPEN_SPLITS, Sample
 from meta_harness.release import require_servable
+from meta_harness.serving.request_log import rows_in, served_inputs
 from meta_harness.store.files import write_text
 from meta_harness.store.tables import Store, microseconds
 from meta_harness.workspace import Workspace
@@ -38,25 +40,53 @@ def add_labels(workspace: Workspace, labels: Sequence[Label], source: str = "pyt
     """
     require_servable(workspace)
     with workspace.analysis(register_edits=False) as analysis:
-        inputs = _served_inputs(analysis, [each.request_id for each in labels if each.request_id])
+        return LabelBook().add(workspace, analysis, labels, source)
+
+
+class LabelBook:
+    """Remembers the stored labels, so that a server reads each of their many small files once."""
+
+    def __init__(self) -> None:
+        self._read: set[str] = set()
+        self._current: dict[str, Row] = {}
+        self._placed: set[str] = set()
+        """The inputs for which a split was asked."""
+
+    def add(self, workspace: Workspace, analysis: Analysis, labels: Sequence[Label], source: str) -> int:
+        """As `add_labels`. One caller at a time."""
+        require_servable(workspace)
+        store, at = Store(workspace.layout.store), microseconds(time.time())
+        inputs = served_inputs(store, analysis, [each.request_id for each in labels if each.request_id])
         vocabulary = _Vocabulary(workspace, analysis)
-        rows: list[Row] = []
+        latest: dict[str, Row] = {}
         for each in labels:
             text, targets = _input(each, inputs), vocabulary.targets(each.label)
             workspace.domain.labelled(Sample("", MAIN_DATASET, "search", text, "; ".join(targets), targets))
-            row = {"input_key": input_key(text), "input": text, "targets": list(targets)}
-            rows.append({**row, "request_id": each.request_id, "wanted_split": each.split, "source": source})
-        query = "from labels where is_current and input_key in (select unnest(?))"
-        before = {row["input_key"]: row for row in analysis.rows(query, [[row["input_key"] for row in rows]])}
-    at = microseconds(time.time())
-    wanted = {row["input_key"]: row["wanted_split"] for row in rows if row["wanted_split"]}
-    latest = {
-        row["input_key"]: row | {"at": at, "wanted_split": wanted.get(row["input_key"])} for row in rows
-    }
-    new = [row for key, row in latest.items() if key not in before or _differs(row, before[key])]
-    if new:
-        Store(workspace.layout.store).append("labels", new)
-    return len(new)
+            key = input_key(text)
+            row = latest.setdefault(key, {"at": at, "input_key": key, "source": source, "wanted_split": None})
+            row.update(input=text, targets=list(targets), request_id=each.request_id)
+            row["wanted_split"] = each.split or row["wanted_split"]
+        self._catch_up(store, analysis)
+        if new := list(filter(self._is_new, latest.values())):
+            store.append("labels", new)
+        return len(new)
+
+    def _catch_up(self, store: Store, analysis: Analysis) -> None:
+        folder = store.generations.current / "labels"
+        names = set(os.listdir(folder))
+        query = 'select input_key, epoch_us("at") as "at", targets, wanted_split from {}'
+        for row in rows_in(analysis, folder, list(names - self._read), query):
+            # Compaction brings old rows again, in a new file.
+            if row["at"] >= self._current.get(row["input_key"], row)["at"]:
+                self._current[row["input_key"]] = row
+            if row["wanted_split"]:
+                self._placed.add(row["input_key"])
+        self._read = names
+
+    def _is_new(self, row: Row) -> bool:
+        key = row["input_key"]
+        changed = key not in self._current or row["targets"] != self._current[key]["targets"]
+        return changed or bool(row["wanted_split"] and key not in self._placed)
 
 
 def waiting_labels(workspace: Workspace, analysis: Analysis) -> list[Row]:
@@ -80,15 +110,6 @@ def join_labels(workspace: Workspace, analysis: Analysis) -> int:
         joined.setdefault(key, {"input": row["input"], "split": split})["targets"] = row["targets"]
     write_text(workspace.layout.joined, json.dumps(joined))
     return len(new)
-
-
-def _differs(row: Row, old: Row) -> bool:
-    return bool(row["targets"] != old["targets"] or (row["wanted_split"] and not old["wanted_split"]))
-
-
-def _served_inputs(analysis: Analysis, ids: list[str]) -> dict[str, str]:
-    query = "select request_id, input from requests where request_id in (select unnest(?))"
-    return dict(analysis.connection.execute(query, [ids]).fetchall()) if ids else {}
 
 
 def _input(label: Label, served: dict[str, str]) -> str:

@@ -18,7 +18,7 @@ from meta_harness.release.state import Release
 from meta_harness.serving.access import Access
 from meta_harness.serving.api import Api
 from meta_harness.serving.predictor import Predictor
-from meta_harness.serving.recorder import Recorder
+from meta_harness.serving.request_log import RequestLog
 from meta_harness.serving.spend import RollingBudget
 from meta_harness.serving.switchboard import Switchboard
 from meta_harness.store.tables import Store
@@ -38,17 +38,17 @@ async def serving(
     store.create()
     async with AsyncExitStack() as stack:
         ledger = stack.enter_context(Ledger(layout.ledger))
-        budget, recorder = RollingBudget(config, ledger), Recorder(store, ledger, notes)
-        stack.push_async_callback(recorder.flush)
+        budget, log = RollingBudget(config, ledger), RequestLog(store, ledger, notes)
+        stack.push_async_callback(log.flush)
 
         def start(release: Release) -> Predictor:
             return Predictor(release, open_release(workspace, release, ledger, budget, Observer()))
 
         board = Switchboard(workspace, start, notes)
         stack.push_async_callback(board.close)
-        for chore in (board.follow(stack.enter_context(enlisted(layout))), recorder.keep_writing()):
+        for chore in (board.follow(stack.enter_context(enlisted(layout))), log.keep_writing()):
             stack.callback(asyncio.create_task(chore).cancel)
-        api = Api(workspace, access, board, recorder)
+        api = Api(workspace, access, board, log)
         app = web.Application(middlewares=[api.guard], client_max_size=config.max_body_bytes)
         app.add_routes([*api.routes(), *viewer.routes(workspace.root)])
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=_FINISH_S)

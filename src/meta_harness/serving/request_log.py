@@ -1,0 +1,100 @@
+"""Writes served requests, their steps and their charges to the store, and finds their inputs again."""
+
+import asyncio
+import glob
+import os
+import secrets
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from meta_harness.analysis.session import Analysis, Row
+from meta_harness.errors import MetaHarnessError
+from meta_harness.evaluation.observer import Observer
+from meta_harness.models.ledger import Ledger
+from meta_harness.records import Step
+from meta_harness.store.charges import store_charges
+from meta_harness.store.schema import SCHEMAS
+from meta_harness.store.tables import Store
+
+_FLUSH_AFTER_S = 1.0
+# Traffic leaves a file a second until it is compacted. A file's name begins as the ids in it do, which is the
+# same for 16 seconds, so that finding a request does not open them all.
+_SHARED_DIGITS = 7
+_MERGED = "+"
+
+
+def new_request_id(at: float) -> str:
+    return f"{int(at):08x}{secrets.token_hex(8)}"
+
+
+def served_inputs(store: Store, analysis: Analysis, ids: list[str]) -> dict[str, str]:
+    """The input of each id that is stored."""
+    if not ids:
+        return {}
+    folder, beginnings = store.generations.current / "requests", {each[:_SHARED_DIGITS] for each in ids}
+    names = [n for n in os.listdir(folder) if n[:_SHARED_DIGITS] in beginnings or n.startswith(_MERGED)]
+    query = "select request_id, input from {} where request_id in (select unnest($ids))"
+    rows = rows_in(analysis, folder, names, query, ids=ids)
+    if len(rows) < len(set(ids)):
+        # The ids of release 0.1 say nothing of their files.
+        rows = analysis.rows(query.format("requests"), {"ids": ids})
+    return {row["request_id"]: row["input"] for row in rows}
+
+
+def rows_in(analysis: Analysis, folder: Path, names: list[str], query: str, **values: Any) -> list[Row]:
+    """Runs the query with these files of a table in the place of its `{}`."""
+    files = [glob.escape(str(folder / name)) for name in names if name.endswith(".parquet")]
+    source = "read_parquet($files, hive_partitioning = false)"
+    return analysis.rows(query.format(source), {"files": files, **values}) if files else []
+
+
+class RequestLog:
+    """Writes off the event loop. A kill loses about the last second of trajectories, and never a charge."""
+
+    def __init__(self, store: Store, ledger: Ledger, observer: Observer) -> None:
+        self._store, self._ledger, self._observer = store, ledger, observer
+        self._requests: list[dict[str, Any]] = []
+        self._steps: list[tuple[Any, ...]] = []
+        self._writing = asyncio.Lock()
+        self.problem: str | None = None
+        """Why the last write failed."""
+
+    def add(self, request: dict[str, Any], steps: Sequence[Step]) -> None:
+        calls = [step for step in steps if step.kind == "model"]
+        usage = {
+            key: sum(getattr(s, key) for s in calls) for key in ("input_tokens", "output_tokens", "cost_usd")
+        }
+        self._requests.append({**request, **usage, "calls": len(calls)})
+        self._steps += [
+            (request["request_id"], request["candidate"], n, *step) for n, step in enumerate(steps)
+        ]
+
+    async def keep_writing(self) -> None:
+        while True:
+            await asyncio.sleep(_FLUSH_AFTER_S)
+            await asyncio.shield(self.flush())
+
+    async def flush(self) -> None:
+        """A full disk loses trajectories, and says so, but stops no prediction."""
+        async with self._writing:
+            requests, steps, self._requests, self._steps = self._requests, self._steps, [], []
+            try:
+                await asyncio.to_thread(self._write, requests, steps)
+            except MetaHarnessError as error:
+                if self.problem is None:
+                    self._observer.note(f"Served requests are not being recorded: {error}")
+                self.problem = str(error)
+            else:
+                self.problem = None if requests else self.problem
+
+    def _write(self, requests: list[dict[str, Any]], steps: list[tuple[Any, ...]]) -> None:
+        store_charges(self._ledger, self._store)
+        if steps:
+            self._store.append_tuples("request_steps", steps)
+        requests.sort(key=lambda request: request["request_id"])
+        columns = SCHEMAS["requests"].names
+        for beginning, group in groupby(requests, lambda request: request["request_id"][:_SHARED_DIGITS]):
+            rows = [tuple(map(request.get, columns)) for request in group]
+            self._store.append_tuples("requests", rows, prefix=f"{beginning}-")
