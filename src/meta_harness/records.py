@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import orjson
@@ -18,16 +18,40 @@ def digest(*parts: Any, length: int = 16) -> str:
     return hashlib.sha256(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS)).hexdigest()[:length]
 
 
-@dataclass(frozen=True, slots=True)
+LazyText = str | Callable[[], str]
+"""A text, or a function that fetches it."""
+
+
+class _Input:
+    """A field that is given a `LazyText`, and reads as a text."""
+
+    def __get__(self, sample: "Sample", _: type | None = None) -> str:
+        # On the class this raises AttributeError, which tells `dataclass` that there is no default.
+        text: LazyText = sample._input  # type: ignore[attr-defined]
+        return text if isinstance(text, str) else text()
+
+    def __set__(self, sample: "Sample", text: LazyText) -> None:
+        object.__setattr__(sample, "_input", text)
+
+
+@dataclass(frozen=True)
 class Sample:
-    """One row of a dataset. `targets` holds each right label; `target` is the same as one text."""
+    """One row of a dataset. `targets` holds each right label; `target` is the same as one text.
+
+    The `input` of a large file's row is on disk, and is read at each use.
+    """
+
+    __slots__ = ("_input", "dataset", "sample_id", "split", "target", "targets")
 
     sample_id: str
     dataset: str
     split: str
-    input: str
-    target: str
-    targets: tuple[str, ...]
+    input: _Input = _Input()
+    target: str  # type: ignore[misc]
+    targets: tuple[str, ...]  # type: ignore[misc]
+
+    def __reduce__(self) -> tuple[type["Sample"], tuple[Any, ...]]:
+        return Sample, astuple(self)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -134,18 +135,13 @@ class Workspace:
 
     def _build(self, catalog: Path, scope: Scope, datasets: dict[str, Dataset]) -> None:
         from meta_harness.analysis.catalog import build_catalog
+        from meta_harness.store.samples import store_samples
         from meta_harness.store.tables import Store
 
         store = Store(self.layout.store)
         store.create()
-        if not store.path("samples", scope.samples).exists():
-            rows = [
-                (sample.dataset, sample.split, sample.sample_id, sample.input, sample.target, sample.targets)
-                for dataset in datasets.values()
-                for samples in dataset.splits.values()
-                for sample in samples
-            ]
-            store.append_tuples("samples", rows, name=scope.samples)
+        splits = (split for dataset in datasets.values() for split in dataset.splits.values())
+        store_samples(store, scope.samples, chain.from_iterable(splits))
         if not (catalog.exists() and _for_clients(catalog).exists()):
             with writing(catalog):
                 catalog.parent.mkdir(exist_ok=True)

@@ -1,8 +1,17 @@
+import pickle
 import re
+import tempfile
+import tracemalloc
+from dataclasses import replace
+from pathlib import Path
 
+import polars as pl
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from meta_harness.config.task import DatasetConfig
+from meta_harness.datasets import spool, table
 from meta_harness.datasets.load import load_dataset
 from meta_harness.errors import InputError
 
@@ -89,3 +98,36 @@ def test_a_scored_split_needs_rows(load, files, message):
 def test_plain_and_unusual_inputs_are_compared_alike(load):
     data = load(search="Strasse 1,x/CAFÉ,x", test="Straße\t1,x/cafe\u0301,x/ｓtrasse 1,x/strasse 2,x")
     assert [sample.input for sample in data.splits["test"]] == ["strasse 2"]
+
+
+@given(st.lists(st.text("aé語 ", min_size=1, max_size=300).map("x{}x".format), min_size=1, max_size=12))
+def test_inputs_on_disk_are_the_inputs_in_memory(texts):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        Path(folder, "a.csv").write_text("text,label\n" + "".join(f"{text},y\n" for text in texts), "utf-8")
+        held = load_dataset(Path(folder), "main", DatasetConfig(search="a.csv"))
+        patch.setattr(spool, "HELD_CHARS", 200)
+        patch.setattr(table, "FIRST_PART_ROWS", 2)
+        spooled = load_dataset(Path(folder), "main", DatasetConfig(search="a.csv"))
+    samples = spooled.splits["search"]
+    assert [sample.input for sample in samples] == texts
+    assert spooled == held
+    assert pickle.loads(pickle.dumps(samples)) == samples
+    assert replace(samples[-1], target="z").input == texts[-1]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_a_large_file_is_never_in_memory_whole(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(spool, "HELD_CHARS", 100_000)
+    monkeypatch.setattr(table, "_PART_BYTES", 100_000)
+    monkeypatch.setattr(table, "FIRST_PART_ROWS", 10)
+    frame = pl.DataFrame({"text": [f"{n} {'word ' * 1000}." for n in range(4000)], "label": "y"})
+    path = tmp_path / f"a.{suffix}"
+    (frame.write_csv if suffix == "csv" else frame.write_ndjson)(path)
+    tracemalloc.start()
+    try:
+        data = load_dataset(tmp_path, "main", DatasetConfig(search=path.name))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 3
+    assert [sample.input for sample in data.splits["search"]] == frame["text"].to_list()

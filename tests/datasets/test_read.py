@@ -220,8 +220,16 @@ def test_any_text_survives_any_separator(pairs, texts, separator):
 
 
 def test_rows_stay_aligned_over_batches(pairs):
-    rows = [(f"row {n}", str(n % 7)) for n in range(table.BATCH + 5)]
+    rows = [(f"row {n}", str(n % 7)) for n in range(20_005)]
     records = [dict(zip(HEADER, row, strict=True)) for row in rows]
     records[-1]["late"] = 1
     assert pairs("a.csv", delimited([HEADER, *rows])) == rows
     assert pairs("a.jsonl", "\n".join(map(json.dumps, records))) == rows
+    assert pairs("a.parquet", parquet(pl.DataFrame(rows, HEADER, orient="row"))) == rows
+
+
+def test_a_column_that_appears_late_is_empty_before(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text('{"text": "a"}\n' * 2000 + '{"text": "b", "late": 1}')
+    text, late = read.read_table(path, ReadingConfig()).columns
+    assert (text[-2:].to_list(), late.to_list()) == (["a", "b"], [""] * 2000 + ["1"])

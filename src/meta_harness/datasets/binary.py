@@ -3,6 +3,7 @@
 import re
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import fastexcel
@@ -13,20 +14,29 @@ from meta_harness.datasets.columns import HEADER_ROWS, find_header, has_columns
 from meta_harness.datasets.table import MAX_CELLS, MAX_FILE_BYTES, Table, as_text, check_size
 from meta_harness.errors import InputError
 
+_PARQUET_ROWS = 4000
 _EXTENT = re.compile(rb'<(?:\w+:)?dimension ref="[A-Z]+\d+:([A-Z]{1,3})(\d{1,9})"')
 # zipfile raises RuntimeError for a password or an unknown compression.
 _DAMAGED = (fastexcel.FastExcelError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)
 
 
-def read_parquet(path: Path, config: ReadingConfig) -> Table:
+def read_parquet(path: Path, config: ReadingConfig) -> Iterator[Table]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     try:
-        scan = pl.scan_parquet(path, glob=False)
-        check_size(path, rows=scan.select(pl.len()).collect().item(), columns=len(scan.collect_schema()))
-        frame = scan.collect()
-        columns = [_text_column(column) for column in frame]
-    except pl.exceptions.PolarsError as error:
-        raise InputError(f"{path} cannot be read as Parquet ({error}). Export it again.") from None
-    return Table(columns, range(1, frame.height + 1))
+        # Polars would unpack a whole row group, which is often the whole file.
+        with path.open("rb") as binary, pq.ParquetFile(binary, buffer_size=2**20, pre_buffer=False) as file:
+            schema = file.schema_arrow
+            check_size(path, rows=file.metadata.num_rows, columns=len(schema))
+            batches = file.iter_batches(_PARQUET_ROWS) if file.metadata.num_rows else [schema.empty_table()]
+            first = 1
+            for batch in batches:
+                yield Table(list(map(_text_column, pl.DataFrame(batch))), range(first, first + len(batch)))
+                first += len(batch)
+    except (pl.exceptions.PolarsError, pa.ArrowException, OSError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{path} cannot be read as Parquet ({cause}). Export it again.") from None
 
 
 def _text_column(column: pl.Series) -> pl.Series:
@@ -39,7 +49,7 @@ def _text_column(column: pl.Series) -> pl.Series:
         return pl.Series(column.name, [""] * len(column), pl.String)
 
 
-def read_workbook(path: Path, config: ReadingConfig) -> Table:
+def read_workbook(path: Path, config: ReadingConfig) -> Iterator[Table]:
     try:
         _check_unpacked_size(path)
         book = fastexcel.read_excel(path)
@@ -55,7 +65,7 @@ def read_workbook(path: Path, config: ReadingConfig) -> Table:
     choices = fitting or filled or names[:1]
     if len(choices) != 1:
         raise InputError(f"{path} has the sheets {choices}. Choose one with `sheet` (--sheet).")
-    return sheets[choices[0]]
+    yield sheets[choices[0]]
 
 
 def _check_unpacked_size(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Duplicates, conflicting labels and overlap between splits."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
@@ -12,19 +13,24 @@ from meta_harness.records import OPEN_SPLITS
 
 def with_keys(rows: Rows, *, categorical: bool = True) -> pl.DataFrame:
     """The rows with the forms under which inputs (`key`) and label cells (`meaning`) are compared."""
+    return with_meanings(replace(rows, frame=keyed(rows.frame)), categorical=categorical)
+
+
+def with_meanings(rows: Rows, *, categorical: bool) -> pl.DataFrame:
     meanings = {
         cell: "\n".join(sorted(set(map(normalize, labels)) if categorical else labels))
         for cell, labels in rows.targets.items()
     }
-    return rows.frame.with_columns(key=_keys(rows.frame["input"]), meaning=pl.col("cell").replace(meanings))
+    return rows.frame.with_columns(meaning=pl.col("cell").replace(meanings))
 
 
-def _keys(inputs: pl.Series) -> pl.Series:
-    """A 64-bit hash of each folded input, good within this process only."""
+def keyed(frame: pl.DataFrame) -> pl.DataFrame:
+    """With `key`, a 64-bit hash of the folded input, good within this process only."""
+    inputs = frame["input"]
     # Folding only lowers the case of ASCII words with single spaces, which spares most rows a Python call.
     unusual = inputs.str.contains("[^ -~]|  ").arg_true()
     folded = pl.Series([fold(text) for text in inputs.gather(unusual).to_list()], dtype=pl.String)
-    return inputs.str.to_lowercase().scatter(unusual, folded).hash()
+    return frame.with_columns(key=inputs.str.to_lowercase().scatter(unusual, folded).hash())
 
 
 def is_repeat() -> pl.Expr:

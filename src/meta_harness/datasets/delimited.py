@@ -5,8 +5,9 @@ quoted one, and cannot say in which row a file is broken.
 """
 
 import csv
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -14,36 +15,34 @@ import polars as pl
 
 from meta_harness.config.task import ReadingConfig
 from meta_harness.datasets.columns import HEADER_ROWS, find_header, has_columns, width
-from meta_harness.datasets.table import BATCH, MAX_CELL_CHARS, Table, check_size
-from meta_harness.datasets.text import lines, read_text
+from meta_harness.datasets.table import MAX_CELL_CHARS, Table, check_size, in_parts
+from meta_harness.datasets.text import read_lines
 from meta_harness.errors import InputError
 
 _SEPARATORS = "\t,;|"
+_Lines = Callable[[], Iterator[str]]
+"""Reads the file from its start."""
 
 
-def read_delimited(path: Path, config: ReadingConfig) -> Table:
-    text = read_text(path, config.encoding)
+def read_delimited(path: Path, config: ReadingConfig) -> Iterator[Table]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARS))
-    start = text[: 2 * MAX_CELL_CHARS]
-    separator = max(_SEPARATORS, key=lambda separator: _fit(start, separator, config))
-    try:
-        return _table(path, _rows(text, separator), config)
-    except _QuoteError as error:
-        # Many programs write tab-separated text with no quoting at all.
-        if separator == "\t" and len({line.count("\t") for line in lines(text) if line.strip()}) == 1:
-            return _table(path, _rows(text, separator, quoted=False), config)
-        raise InputError(
-            f"{path}, {error} Close the quote, and write each quote inside a quoted cell twice."
-        ) from None
+    lines = partial(read_lines, path, config.encoding)
+    separator = max(_SEPARATORS, key=lambda separator: _fit(lines, separator, config))
+    quoted = separator != "\t" or not _is_bare(lines)
+    rows = _numbered(path, _rows(lines(), separator, quoted=quoted))
+    head = list(islice(rows, HEADER_ROWS))
+    top = find_header([row for _, row in head], config)
+    header = head[top][1] if head else []
+    names = header[: width(header)]
+    check_size(path, columns=len(names))
+    return in_parts(path, chain(head[top + 1 :], rows), partial(_table, path, names))
 
 
-class _QuoteError(InputError):
-    pass
-
-
-def _rows(text: str, separator: str, *, quoted: bool = True, strict: bool = True) -> Iterator[list[str]]:
+def _rows(
+    lines: Iterable[str], separator: str, *, quoted: bool = True, strict: bool = True
+) -> Iterator[list[str]]:
     return csv.reader(
-        lines(text),
+        lines,
         delimiter=separator,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=True,
@@ -51,50 +50,53 @@ def _rows(text: str, separator: str, *, quoted: bool = True, strict: bool = True
     )
 
 
-def _fit(text: str, separator: str, config: ReadingConfig) -> tuple[bool, bool, int]:
+def _fit(lines: _Lines, separator: str, config: ReadingConfig) -> tuple[bool, bool, int]:
     """How well a separator explains the start of the file; greater is better."""
     try:
-        rows = list(islice(_rows(text, separator, strict=False), HEADER_ROWS))
+        rows = list(islice(_rows(lines(), separator, strict=False), HEADER_ROWS))
     except csv.Error:
-        rows = list(islice(_rows(text[:MAX_CELL_CHARS], separator, quoted=False), HEADER_ROWS))
+        short = (line[:MAX_CELL_CHARS] for line in lines())
+        rows = list(islice(_rows(short, separator, quoted=False), HEADER_ROWS))
     header = rows[find_header(rows, config)] if rows else []
     return has_columns(header, config), width(header) > 1, Counter(map(len, rows))[len(header)]
 
 
-def _table(path: Path, rows: Iterator[list[str]], config: ReadingConfig) -> Table:
-    head: list[list[str]] = []
-    cells: list[str] = []
-    done = pl.Series(dtype=pl.String)
-    numbers: list[int] = []
+def _is_bare(lines: _Lines) -> bool:
+    """Many programs write tab-separated text with no quoting at all."""
+    try:
+        deque(_rows(lines(), "\t"), maxlen=0)
+    except csv.Error:
+        return len({line.count("\t") for line in lines() if line.strip()}) == 1
+    return False
+
+
+def _numbered(path: Path, rows: Iterator[list[str]]) -> Iterator[tuple[int, list[str]]]:
     number = 0
     try:
-        for row in islice(rows, HEADER_ROWS):
-            head.append(row)
-            number += 1
-        top = find_header(head, config)
-        names = head[top][: width(head[top])] if head else []
-        size = len(names)
-        check_size(path, columns=size)
-        for number, row in enumerate(chain(head[top + 1 :], rows), top + 2):
-            if len(row) != size:
-                if not any(row):
-                    continue
-                if width(row) > size:
-                    raise InputError(
-                        f"{path}, row {number}: {width(row)} cells under a header of {size}. "
-                        "Put quotes around a cell that holds the separator, or name the further column."
-                    )
-                row = (row + [""] * size)[:size]
-            cells += row
-            numbers.append(number)
-            if len(cells) >= BATCH:
-                check_size(path, rows=len(numbers), columns=size)
-                done.append(pl.Series(cells, dtype=pl.String))
-                cells.clear()
+        for number, row in enumerate(rows, 1):
+            yield number, row
     except csv.Error as error:
-        if "field limit" in str(error):
-            error = csv.Error(f"a cell has over {MAX_CELL_CHARS:,} characters")
-        raise _QuoteError(f"row {number + 1}: a cell cannot be read ({error}).") from None
-    done.append(pl.Series(cells, dtype=pl.String))
-    columns = [done.gather_every(size, at).alias(name) for at, name in enumerate(names)]
-    return Table(columns, numbers)
+        cause = f"a cell has over {MAX_CELL_CHARS:,} characters" if "field limit" in str(error) else error
+        raise InputError(
+            f"{path}, row {number + 1}: a cell cannot be read ({cause}). "
+            "Close the quote, and write each quote inside a quoted cell twice."
+        ) from None
+
+
+def _table(path: Path, names: list[str], rows: list[tuple[int, list[str]]]) -> Table:
+    size = len(names)
+    cells: list[str] = []
+    numbers: list[int] = []
+    for number, row in rows:
+        if len(row) != size:
+            if not any(row):
+                continue
+            if width(row) > size:
+                raise InputError(
+                    f"{path}, row {number}: {width(row)} cells under a header of {size}. "
+                    "Put quotes around a cell that holds the separator, or name the further column."
+                )
+            row = (row + [""] * size)[:size]
+        cells += row
+        numbers.append(number)
+    return Table([pl.Series(name, cells[at::size], pl.String) for at, name in enumerate(names)], numbers)

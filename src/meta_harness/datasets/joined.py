@@ -46,9 +46,6 @@ def with_joined(domain: "Domain", datasets: dict[str, Dataset], joined: Joined) 
     if not joined:
         return datasets
     main = datasets[MAIN_DATASET]
-    keys = {
-        s.input: input_key(s.input) for d in datasets.values() for rows in d.splits.values() for s in rows
-    }
     spellings = {normalize(label): label for label in main.labels}
 
     def labelled(split: str, text: str, given: list[str], old: Sample | None) -> Sample:
@@ -59,14 +56,18 @@ def with_joined(domain: "Domain", datasets: dict[str, Dataset], joined: Joined) 
         return domain.labelled(Sample(identity, MAIN_DATASET, split, text, "; ".join(targets), targets), old)
 
     splits: dict[str, list[Sample]] = {split: [] for split in main.splits}
-    placed = {keys[s.input] for d in datasets.values() if d is not main for r in d.splits.values() for s in r}
+    others = (
+        rows for dataset in datasets.values() if dataset is not main for rows in dataset.splits.values()
+    )
+    placed = {input_key(sample.input) for rows in others for sample in rows}
     for split, samples in main.splits.items():
         for sample in samples:
-            row = joined.get(keys[sample.input])
+            key = input_key(sample.input)
+            row = joined.get(key)
             # What a search has seen stays where it is, even if a sealed file has it now.
             if row and row["split"] in OPEN_SPLITS and split not in OPEN_SPLITS:
                 continue
-            placed.add(keys[sample.input])
+            placed.add(key)
             splits[split].append(labelled(split, sample.input, row["targets"], sample) if row else sample)
     for key, row in joined.items():
         if key not in placed and row["split"] in splits:

@@ -1,6 +1,7 @@
 """JSON and JSON Lines. Values are typed one by one, since Polars would coerce a column of mixed types."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -10,44 +11,48 @@ import polars as pl
 
 from meta_harness.config.task import ReadingConfig
 from meta_harness.datasets.columns import has_columns
-from meta_harness.datasets.table import BATCH, MAX_CELL_CHARS, Table, as_text, check_size
-from meta_harness.datasets.text import lines, read_text
+from meta_harness.datasets.table import Table, as_text, check_size, in_parts
+from meta_harness.datasets.text import read_lines, read_text
 from meta_harness.errors import InputError
 
 
-def read_json(path: Path, config: ReadingConfig) -> Table:
-    """Reads either form under either suffix, as exports mix them up."""
-    text = read_text(path, config.encoding)
+def read_json(path: Path, config: ReadingConfig) -> Iterator[Table]:
+    """Reads either form under either suffix, as exports mix them up. A single document is read whole."""
+    is_json = path.suffix.lower() == ".json"
+    numbered = enumerate(read_lines(path, config.encoding), 1)
+    lines = ((number, line) for number, line in numbered if line and not line.isspace())
+    head = list(islice(lines, 2))
+    first = head[0][1].strip() if head else "{}"
+    if len(head) == 1 or first[0] + first[-1] != "{}" or not _is_valid(first):
+        try:
+            document = orjson.loads(read_text(path, config.encoding))
+        except orjson.JSONDecodeError as error:
+            if is_json and first[0] + first[-1] != "{}":
+                raise _invalid(path, error.lineno, error) from None
+        else:
+            records = _records(document, config) if is_json or isinstance(document, list) else [document]
+            return in_parts(path, enumerate(records, 1), partial(_table, path, {}, "record"))
+    return in_parts(path, _parsed(path, chain(head, lines)), partial(_table, path, {}, "line"))
+
+
+def _is_valid(text: str) -> bool:
     try:
-        document = orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        if not _is_lines(text, path):
-            raise _invalid(path, error.lineno, error) from None
-        return _table(path, _lines(path, text), "line")
-    records = (
-        _records(document, config)
-        if path.suffix.lower() == ".json" or isinstance(document, list)
-        else [document]
-    )
-    return _table(path, enumerate(records, 1), "record")
-
-
-def _is_lines(text: str, path: Path) -> bool:
-    first = text[:MAX_CELL_CHARS].lstrip().partition("\n")[0].strip()
-    return path.suffix.lower() != ".json" or not first or (first[0], first[-1]) == ("{", "}")
+        orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return False
+    return True
 
 
 def _invalid(path: Path, line: int, error: orjson.JSONDecodeError) -> InputError:
     return InputError(f"{path}, line {line}, column {error.colno}: not valid JSON ({error.msg}). Mend it.")
 
 
-def _lines(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(lines(text), 1):
-        if not line.isspace():
-            try:
-                yield number, orjson.loads(line.rstrip())
-            except orjson.JSONDecodeError as error:
-                raise _invalid(path, number, error) from None
+def _parsed(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, Any]]:
+    for number, line in lines:
+        try:
+            yield number, orjson.loads(line.rstrip())
+        except orjson.JSONDecodeError as error:
+            raise _invalid(path, number, error) from None
 
 
 def _records(document: Any, config: ReadingConfig) -> list[Any]:
@@ -69,23 +74,19 @@ def _records(document: Any, config: ReadingConfig) -> list[Any]:
     return [document]
 
 
-def _table(path: Path, records: Iterator[tuple[int, Any]], unit: str) -> Table:
-    columns: dict[str, pl.Series] = {}
-    numbers: list[int] = []
-    while batch := dict(islice(records, BATCH)):
-        for number, record in batch.items():
-            if not isinstance(record, dict):
-                raise InputError(
-                    f'{path}, {unit} {number}: not an object. Write each row as {{"text": …, "label": …}}.'
-                )
-        names = dict.fromkeys(chain(columns, *batch.values()))
-        check_size(path, rows=len(numbers) + len(batch), columns=len(names))
-        for name in names:
-            if name not in columns:
-                columns[name] = pl.Series(name, [""] * len(numbers), pl.String)
-            try:
-                columns[name].append(pl.Series([as_text(row.get(name)) for row in batch.values()]))
-            except orjson.JSONEncodeError:
-                raise InputError(f"{path}: a value of {name!r} is nested too deep. Flatten it.") from None
-        numbers += batch
-    return Table(list(columns.values()), numbers, unit)
+def _table(path: Path, names: dict[str, None], unit: str, records: list[tuple[int, Any]]) -> Table:
+    """`names` gathers the columns of the file so far."""
+    for number, record in records:
+        if not isinstance(record, dict):
+            raise InputError(
+                f'{path}, {unit} {number}: not an object. Write each row as {{"text": …, "label": …}}.'
+            )
+    names |= dict.fromkeys(chain.from_iterable(record for _, record in records))
+    check_size(path, rows=len(records), columns=len(names))
+    columns = []
+    for name in names:
+        try:
+            columns.append(pl.Series(name, [as_text(record.get(name)) for _, record in records], pl.String))
+        except orjson.JSONEncodeError:
+            raise InputError(f"{path}: a value of {name!r} is nested too deep. Flatten it.") from None
+    return Table(columns, [number for number, _ in records], unit)

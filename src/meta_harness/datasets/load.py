@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from meta_harness.config.task import DatasetConfig, ReadingConfig
 from meta_harness.datasets.labels import normalize
+from meta_harness.datasets.spool import Spool
 from meta_harness.errors import InputError
-from meta_harness.records import OPEN_SPLITS, Sample, digest
+from meta_harness.records import OPEN_SPLITS, LazyText, Sample, digest
 
 if TYPE_CHECKING:
     import polars as pl
@@ -50,12 +51,15 @@ def load_dataset(
     labels = set(spellings.values())
     seen: list[pl.Series] = []
     for split, file in split_files(config).items():
-        rows = (
-            read(root / file, reading) if read else read_rows(root / file, reading, categorical=categorical)
-        )
+        inputs = _Inputs()
+        if read:
+            rows = read(root / file, reading)
+            rows = replace(rows, frame=inputs.take(rows.frame))
+        else:
+            rows = read_rows(root / file, reading, categorical=categorical, shrink=inputs.take)
         reading = rows.config
         known, targets = _unify(rows, spellings) if categorical else ({}, rows.targets)
-        frame = checks.with_keys(rows, categorical=categorical)
+        frame = checks.with_meanings(rows, categorical=categorical)
         notes += checks.inspect(file, split, rows, frame, seen)
         if split in OPEN_SPLITS:
             spellings = known
@@ -67,10 +71,26 @@ def load_dataset(
         else:
             checks.require_rows(root / file, split, rows, frame)
             notes += checks.unknown_labels(file, rows.unit, frame, targets, labels)
-        splits[split] = _samples(name, split, frame, targets)
+        splits[split] = _samples(name, split, frame, inputs.texts, targets)
     several = any(len(sample.targets) > 1 for split in OPEN_SPLITS for sample in splits[split])
     multi_label = categorical and (several or config.label_separator is not None)
     return Dataset(name, splits, tuple(sorted(labels)), multi_label, (*notes, *checks.joined_labels(labels)))
+
+
+class _Inputs:
+    """One file's inputs, taken out of its frame."""
+
+    def __init__(self) -> None:
+        self.texts: list[LazyText] = []
+        self._spool = Spool()
+
+    def take(self, frame: "pl.DataFrame") -> "pl.DataFrame":
+        """The frame with `key` and `at`, a place in `texts`, for its inputs."""
+        from meta_harness.datasets.checks import keyed
+
+        small = keyed(frame).drop("input", "^part.*$").with_row_index("at", len(self.texts))
+        self.texts += self._spool.keep(frame["input"].to_list())
+        return small
 
 
 def _spell(counts: Iterable[tuple[str, int]]) -> dict[str, str]:
@@ -102,14 +122,15 @@ def split_files(config: DatasetConfig) -> dict[str, str]:
 
 
 def _samples(
-    name: str, split: str, frame: "pl.DataFrame", targets: dict[str, tuple[str, ...]]
+    name: str, split: str, frame: "pl.DataFrame", texts: list[LazyText], targets: dict[str, tuple[str, ...]]
 ) -> list[Sample]:
     cells = {cell: ("; ".join(labels), labels, sorted(labels)) for cell, labels in targets.items()}
     occurrences: dict[str, int] = {}
     samples = []
-    for text, cell in zip(frame["input"].to_list(), frame["cell"].to_list(), strict=True):
+    for at, cell in zip(frame["at"].to_list(), frame["cell"].to_list(), strict=True):
         target, labels, ordered = cells[cell]
-        identity = digest(name, split, text, ordered, length=12)
+        text = texts[at]
+        identity = digest(name, split, text if isinstance(text, str) else text(), ordered, length=12)
         count = occurrences[identity] = occurrences.get(identity, 0) + 1
         samples.append(
             Sample(f"{identity}-{count}" if count > 1 else identity, name, split, text, target, labels)

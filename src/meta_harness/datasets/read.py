@@ -3,8 +3,9 @@
 import ast
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import orjson
@@ -12,14 +13,14 @@ import polars as pl
 
 from meta_harness.config.task import ReadingConfig
 from meta_harness.datasets.binary import read_parquet, read_workbook
-from meta_harness.datasets.columns import choose_columns, input_names
+from meta_harness.datasets.columns import choose_columns, has_columns, input_names
 from meta_harness.datasets.delimited import read_delimited
 from meta_harness.datasets.json_records import read_json
 from meta_harness.datasets.labels import normalize
-from meta_harness.datasets.table import MAX_CELL_CHARS, MAX_FILE_BYTES, Table, as_text
+from meta_harness.datasets.table import MAX_CELL_CHARS, MAX_FILE_BYTES, Table, as_text, whole
 from meta_harness.errors import InputError
 
-_READERS: dict[str, Callable[[Path, ReadingConfig], Table]] = {
+_READERS: dict[str, Callable[[Path, ReadingConfig], Iterator[Table]]] = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), read_delimited),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_json),
     **dict.fromkeys((".parquet", ".pq"), read_parquet),
@@ -32,7 +33,7 @@ class Rows:
     """The rows of one file, in its order."""
 
     frame: pl.DataFrame
-    """`number`, `input`, `cell` (the label cell), and each input column as `part0`, `part1`…"""
+    """`number`, `input`, `blank` (it is empty), `cell` (the label cell), and the input columns `part0`…"""
     targets: dict[str, tuple[str, ...]]
     """The labels in each distinct label cell."""
     config: ReadingConfig
@@ -42,22 +43,43 @@ class Rows:
 
 
 def read_rows(
-    path: Path, config: ReadingConfig, *, categorical: bool = True, skip_incomplete: bool = False
+    path: Path,
+    config: ReadingConfig,
+    *,
+    categorical: bool = True,
+    skip_incomplete: bool = False,
+    shrink: Callable[[pl.DataFrame], pl.DataFrame] = lambda frame: frame,
 ) -> Rows:
-    """Raises InputError naming the file, the row and the cause. A file with no rows is no error."""
-    table = read_table(path, config)
+    """Raises InputError naming the file, the row and the cause. A file with no rows is no error.
+
+    `shrink` gets each part of the frame as it is read, and may take the inputs out of it.
+    """
+    parts = _read_parts(path, config)
+    table = next(parts)
+    if not has_columns([column.name for column in table.columns], config):
+        # A guess at the columns needs all their values.
+        table = whole([table, *parts])
     if not table.columns:
-        return Rows(pl.DataFrame(schema={"number": int, "input": str, "cell": str}), {}, config, "row", ())
+        return Rows(
+            shrink(pl.DataFrame(schema={"number": int, "input": str, "cell": str})), {}, config, "row", ()
+        )
     inputs, label = choose_columns(path, table.columns, config)
     names = tuple(column.name.strip() for column in inputs)
-    config = config.model_copy(
-        update={"input": config.input or names, "label": config.label or label.name.strip()}
+    given, config = (
+        config,
+        config.model_copy(
+            update={"input": config.input or names, "label": config.label or label.name.strip()}
+        ),
     )
-    frame = input_frame(table, inputs, label, input_names(config))
     where = f"{path}, {table.unit}"
-    too_long = frame.filter(pl.any_horizontal(pl.col("input", "cell").str.len_chars() > MAX_CELL_CHARS))
-    if too_long.height:
-        raise InputError(f"{where} {too_long['number'][0]}: over {MAX_CELL_CHARS:,} characters. Shorten it.")
+    frames = []
+    for part in chain([table], parts):
+        frame = input_frame(part, *choose_columns(path, part.columns, given), input_names(config))
+        long = frame.filter(pl.any_horizontal(pl.col("input", "cell").str.len_chars() > MAX_CELL_CHARS))
+        if long.height:
+            raise InputError(f"{where} {long['number'][0]}: over {MAX_CELL_CHARS:,} characters. Shorten it.")
+        frames.append(shrink(frame))
+    frame = pl.concat(frames)
     targets = {}
     for number, cell in (
         frame.select("number", "cell").unique("cell", keep="first", maintain_order=True).rows()
@@ -68,7 +90,7 @@ def read_rows(
             raise InputError(f"{where} {number}: {error}") from None
     notes = []
     unlabelled = [cell for cell, found in targets.items() if not found]
-    for name, empty in (("input", pl.col("input") == ""), ("label", pl.col("cell").is_in(unlabelled))):
+    for name, empty in (("input", pl.col("blank")), ("label", pl.col("cell").is_in(unlabelled))):
         if (numbers := frame.filter(empty)["number"]).is_empty():
             continue
         problem = f"{where} {numbers[0]}: the {name} is empty"
@@ -83,6 +105,10 @@ def read_rows(
 
 
 def read_table(path: Path, config: ReadingConfig) -> Table:
+    return whole(_read_parts(path, config))
+
+
+def _read_parts(path: Path, config: ReadingConfig) -> Iterator[Table]:
     try:
         if not path.is_file():
             raise InputError(f"{path} is not a file. Check the path.")
@@ -90,7 +116,7 @@ def read_table(path: Path, config: ReadingConfig) -> Table:
             raise InputError(f"{path}: unknown format. Save it as one of {', '.join(_READERS)}.")
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB. Export only what the task needs.")
-        return _READERS[path.suffix.lower()](path, config)
+        yield from _READERS[path.suffix.lower()](path, config)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
 
@@ -112,7 +138,8 @@ def input_frame(
         pl.DataFrame(chosen)
         .select(pl.all().str.replace_all("\r\n?", "\n").str.replace_all("\xa0", " ").str.strip_chars())
         .with_columns(number=pl.Series(table.numbers, dtype=pl.Int64), input=text)
-        .filter((pl.col("input") != "") | (pl.col("cell") != ""), ~is_header)
+        .with_columns(blank=pl.col("input") == "")
+        .filter(~pl.col("blank") | (pl.col("cell") != ""), ~is_header)
     )
 
 

@@ -1,9 +1,10 @@
 """What every format is read into."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 import polars as pl
@@ -15,8 +16,11 @@ MAX_ROWS = 5_000_000
 MAX_COLUMNS = 1_000
 MAX_CELLS = 50_000_000
 MAX_CELL_CHARS = 1_000_000
-BATCH = 20_000
-"""Values held as Python objects at a time, which take several times the memory of a column."""
+FIRST_PART_ROWS = 500
+_PART_BYTES = 4_000_000
+_PART_CELLS = 100_000
+
+Row = TypeVar("Row")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,37 @@ class Table:
     numbers: Sequence[int]
     """Where each row is in the file, counted as the user's editor does."""
     unit: str = "row"
+
+
+def in_parts(path: Path, rows: Iterator[Row], build: Callable[[list[Row]], Table]) -> Iterator[Table]:
+    """At least one table, each of a few megabytes. Raises InputError once they are past a limit."""
+    count, total = FIRST_PART_ROWS, 0
+    while True:
+        batch = list(islice(rows, count))
+        part = build(batch)
+        total += len(part.numbers)
+        check_size(path, rows=total, columns=len(part.columns))
+        yield part
+        if len(batch) < count:
+            return
+        size = sum(column.estimated_size() for column in part.columns)
+        count = 1 + int(min(count * _PART_BYTES / (size or 1), _PART_CELLS / (len(part.columns) or 1)))
+
+
+def whole(parts: Iterable[Table]) -> Table:
+    """A file's parts as one table. A later part may have further columns."""
+    *earlier, last = tables = list(parts)
+    if not earlier:
+        return last
+
+    def cells(part: Table, at: int) -> pl.Series:
+        return part.columns[at] if at < len(part.columns) else pl.Series([""] * len(part.numbers), dtype=str)
+
+    columns = [
+        pl.concat([cells(part, at) for part in tables]).alias(column.name)
+        for at, column in enumerate(last.columns)
+    ]
+    return Table(columns, list(chain.from_iterable(part.numbers for part in tables)), last.unit)
 
 
 def as_text(value: Any) -> str:

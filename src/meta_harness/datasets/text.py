@@ -1,6 +1,5 @@
-"""Bytes to text."""
+"""Bytes to text. A code page is never guessed: its bytes are valid in others too."""
 
-import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +8,8 @@ from meta_harness.errors import InputError
 
 
 def read_text(path: Path, encoding: str | None) -> str:
-    """Unicode unless told otherwise. A code page is never guessed: its bytes are valid in others too."""
-    data = path.read_bytes()
-    name = encoding or json.detect_encoding(data)
+    """Unicode unless told otherwise."""
+    data, name = path.read_bytes(), _codec(path, encoding)
     try:
         return data.decode(name).lstrip("\ufeff")
     except UnicodeDecodeError as error:
@@ -27,6 +25,20 @@ def read_text(path: Path, encoding: str | None) -> str:
         ) from None
 
 
-def lines(text: str) -> Iterator[str]:
-    """Lines with their own endings. `StringIO` would copy the text at four bytes a character."""
-    return io.TextIOWrapper(io.BytesIO(text.encode(errors="replace")), "utf-8", newline="")
+def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """The same text a line at a time, each with its own ending."""
+    try:
+        with path.open(encoding=_codec(path, encoding), newline="") as file:
+            yield file.readline().lstrip("\ufeff")
+            yield from file
+    except (LookupError, UnicodeError) as error:
+        read_text(path, encoding)  # Meets the same error, and can tell its line.
+        raise InputError(f"{path} cannot be read as text: {error}.") from None
+
+
+def _codec(path: Path, encoding: str | None) -> str:
+    # "utf-16" leaves the byte order open.
+    if encoding and encoding.lower() not in ("utf-16", "utf16"):
+        return encoding
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4))

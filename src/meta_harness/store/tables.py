@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -49,7 +49,7 @@ class Store:
 
     def append(self, table: str, rows: Sequence[Mapping[str, Any]], *, name: str | None = None) -> None:
         """Writes rows as one file. Absent columns are null; times are datetimes or `microseconds`."""
-        self._write(table, pa.Table.from_pylist(list(rows), SCHEMAS[table]), name)
+        self._write(table, [pa.Table.from_pylist(list(rows), SCHEMAS[table])], name)
 
     def append_tuples(
         self, table: str, rows: Sequence[tuple[Any, ...]], *, name: str | None = None, prefix: str = ""
@@ -58,10 +58,11 @@ class Store:
 
         Compaction puts files without a `name` together by their `prefix`.
         """
-        schema = SCHEMAS[table]
-        columns = list(zip(*rows, strict=True)) or [()] * len(schema)
-        arrays = [pa.array(column, field.type) for column, field in zip(columns, schema, strict=True)]
-        self._write(table, pa.Table.from_arrays(arrays, schema=schema), name, prefix)
+        self._write(table, [_from_tuples(table, rows)], name, prefix)
+
+    def append_groups(self, table: str, groups: Iterable[Sequence[tuple[Any, ...]]], *, name: str) -> None:
+        """One file of such rows, with only one group of them in memory at a time."""
+        self._write(table, (_from_tuples(table, rows) for rows in groups), name)
 
     def sweep(self) -> None:
         """Finishes or removes what a killed process left half-written."""
@@ -73,10 +74,18 @@ class Store:
                 if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S:
                     path.unlink()
 
-    def _write(self, table: str, rows: pa.Table, name: str | None, prefix: str = "") -> None:
+    def _write(self, table: str, groups: Iterable[pa.Table], name: str | None, prefix: str = "") -> None:
         stem = name or f"{prefix}{time.time_ns():x}-{secrets.token_hex(4)}"
         with staging(self.generations.folder) as temporary, writing(self.path(table, stem)):
-            with temporary.open("wb") as file:
-                pq.write_table(rows, file, **PARQUET)
+            with temporary.open("wb") as file, pq.ParquetWriter(file, SCHEMAS[table], **PARQUET) as writer:
+                for group in groups:
+                    writer.write_table(group)
             sync(temporary)
             self.generations.add(temporary, table, f"{stem}.parquet", unique=not name)
+
+
+def _from_tuples(table: str, rows: Sequence[tuple[Any, ...]]) -> pa.Table:
+    schema = SCHEMAS[table]
+    columns = list(zip(*rows, strict=True)) or [()] * len(schema)
+    arrays = [pa.array(column, field.type) for column, field in zip(columns, schema, strict=True)]
+    return pa.Table.from_arrays(arrays, schema=schema)
