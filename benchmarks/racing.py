@@ -1,6 +1,6 @@
 """What racing saves and loses, in simulated searches. No model is involved.
 
-Usage: python benchmarks/racing.py [SEARCHES]
+Usage: python -m benchmarks.racing [SEARCHES]
 
 A search has 500 samples and 40 candidates of equal cost, each its parent's accuracy plus N(-4, 5) points,
 from a seed of 50%. The loss is the true accuracy of full evaluation's winner less that of racing's.
@@ -12,8 +12,9 @@ from statistics import NormalDist
 
 import numpy as np
 
+from benchmarks.sealed import mean_of
 from meta_harness.statistics.forecast import balanced_order, forecast, stage_ends
-from meta_harness.statistics.terms import Array, Terms
+from meta_harness.statistics.terms import Array
 
 SAMPLES, CANDIDATES = 500, 40
 STAGES = stage_ends(SAMPLES)[:-1]
@@ -29,7 +30,7 @@ def full(own: Array, best: Array, history: list[Array]) -> int:
 def ours(own: Array, best: Array, history: list[Array]) -> int:
     ease = np.mean([best, *(scores for scores in history[-10:] if scores is not best)], 0)
     order = balanced_order(best, ease)
-    candidate, rival, ease = Terms.of_scores(own[order]), Terms.of_scores(best[order]), ease[order]
+    candidate, rival, ease = mean_of(own[order]), mean_of(best[order]), ease[order]
     return next((n for n in STAGES if forecast(candidate.first(n), rival, ease).hopeless), SAMPLES)
 
 

@@ -1,6 +1,6 @@
 """How often the sealed test says `better`, in simulated searches. No model is involved.
 
-Usage: python benchmarks/sealed.py [SEARCHES]
+Usage: python -m benchmarks.sealed [SEARCHES]
 """
 
 import sys
@@ -18,8 +18,13 @@ Metric = Callable[[Array, Array], Terms]
 """Terms from the right and the predicted labels, each a row a sample and a column a label."""
 
 
+def mean_of(scores: Array) -> Terms:
+    """The terms of a metric that is the mean of one number a sample."""
+    return Terms(scores[:, None], np.ones((len(scores), 1)), np.ones(1))
+
+
 def accuracy(right: Array, predicted: Array) -> Terms:
-    return Terms.of_scores((right * predicted).sum(1))
+    return mean_of((right * predicted).sum(1))
 
 
 def macro_f1(right: Array, predicted: Array) -> Terms:

@@ -15,7 +15,7 @@ from meta_harness.statistics.terms import Terms
 
 def paired(fixed, broke, same):
     columns = ([1] * fixed + [0] * broke + [1] * same, [0] * fixed + [1] * broke + [1] * same)
-    return [Terms.of_scores(np.array(column, float)) for column in columns]
+    return [sealed.mean_of(np.array(column, float)) for column in columns]
 
 
 @given(st.lists(st.integers(0, 9), max_size=50))

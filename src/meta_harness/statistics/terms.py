@@ -1,7 +1,6 @@
 """A metric taken apart by sample, so that it can be computed on any subset or exchange of samples."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +18,6 @@ class Terms:
     denominators: Array
     weights: Array
 
-    @classmethod
-    def of_scores(cls, scores: Array) -> Self:
-        """The mean of one number a sample."""
-        return cls(scores[:, None], np.ones((len(scores), 1)), np.ones(1))
-
     def __len__(self) -> int:
         return len(self.numerators)
 
@@ -37,11 +31,8 @@ class Terms:
     @property
     def scores(self) -> Array | None:
         """The numbers that the metric is the plain mean of, if it is one."""
-        if (
-            len(self.weights) == 1
-            and (self.denominators == self.denominators[0]).all()
-            and self.denominators[0]
-        ):
+        first = self.denominators[0]
+        if len(self.weights) == 1 and first and (self.denominators == first).all():
             return self.numerators[:, 0] / self.denominators[:, 0]
         return None
 
