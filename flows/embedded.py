@@ -30,21 +30,30 @@ _START_TIMEOUT_S = 300
 
 
 @contextmanager
-def prefect_server(layout: Layout) -> Iterator[Future[None]]:
-    """Yields at once. The future is done when flows can run, or holds the reason why they cannot."""
-    ready: Future[None] = Future()
+def existing_server(layout: Layout) -> Iterator[str | None]:
+    """Points Prefect at the configured server, or else at the workspace's `up`. Yields its URL, if any."""
     configured = get_current_settings().api.url
     if not configured:
         bypass_proxies()
     own = running_api(layout)
-    if existing := configured or own:
-        password = read_password(layout) if existing == own else ""
-        login: dict[Any, str] = {PREFECT_API_AUTH_STRING: f"{USER}:{password}"} if password else {}
-        with temporary_settings({PREFECT_API_URL: existing, **login}):
+    url = configured or own
+    settings: dict[Any, str] = {PREFECT_API_URL: url} if url else {}
+    if own and url == own and (password := read_password(layout)):
+        settings[PREFECT_API_AUTH_STRING] = f"{USER}:{password}"
+    with temporary_settings(settings):
+        yield url
+
+
+@contextmanager
+def prefect_server(layout: Layout) -> Iterator[Future[None]]:
+    """Yields at once. The future is done when flows can run, or holds the reason why they cannot."""
+    ready: Future[None] = Future()
+    with existing_server(layout) as existing:
+        if existing:
             _check(existing)
             ready.set_result(None)
             yield ready
-        return
+            return
     with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryFile() as log:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         descriptor = listener.fileno()

@@ -22,13 +22,17 @@ def slug(workspace: Path) -> str:
     return "-".join(re.findall("[a-z0-9]+", workspace.name.lower())) or "workspace"
 
 
-def announce(event: str, workspace: Path, **payload: Any) -> None:
-    """Emits `meta-harness.EVENT`. Prefect queues it, and logs a failure to send it."""
+def event_fields(event: str, workspace: Path, payload: dict[str, Any]) -> dict[str, Any]:
     resource = {
         "prefect.resource.id": f"meta-harness.workspace.{slug(workspace)}",
         "prefect.resource.name": workspace.name,
     }
-    emit_event(f"meta-harness.{event}", resource, payload=payload)
+    return {"event": f"meta-harness.{event}", "resource": resource, "payload": payload}
+
+
+def announce(event: str, workspace: Path, **payload: Any) -> None:
+    """Emits `meta-harness.EVENT`. Prefect queues it, and logs a failure to send it."""
+    emit_event(**event_fields(event, workspace, payload))
 
 
 class Publisher:

@@ -31,7 +31,7 @@ def running_api(layout: Layout) -> str | None:
     return api.read_text() if api.exists() and is_up(layout) else None
 
 
-class Service:
+class UpProcesses:
     """Starts everything on loopback when entered, and stops it when left. Port 0 is any free one.
 
     With `token_env`, both servers need a password; `serve` keeps a token that this variable holds already.

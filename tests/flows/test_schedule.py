@@ -15,7 +15,7 @@ from meta_harness.errors import InputError
 from meta_harness.evaluation.sealed import sealed_test
 from meta_harness.flows.deployments import deployments, prefect_yaml
 from meta_harness.flows.markdown import fenced, table, text
-from meta_harness.flows.service import Service, running_api
+from meta_harness.flows.service import UpProcesses, running_api
 from meta_harness.search import evaluate_candidate, new_finalist, pending
 from meta_harness.store.layout import Layout
 from tests.support.workspaces import oracle
@@ -50,7 +50,7 @@ def test_a_wrong_schedule_is_refused(folder, settings, advice):
 def test_a_busy_port_is_named(tmp_path, option):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        service = Service(Layout(tmp_path), *((port, 0) if option == "--port" else (0, port)))
+        service = UpProcesses(Layout(tmp_path), *((port, 0) if option == "--port" else (0, port)))
         with pytest.raises(InputError, match=f"Port {port} .* with {option}"), service:
             pass
     assert running_api(Layout(tmp_path)) is None

@@ -3,10 +3,15 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from meta_harness.cli.look import json_option
+
+if TYPE_CHECKING:
+    from meta_harness.release.state import Release
+    from meta_harness.store.layout import Layout
 
 
 @click.command()
@@ -29,6 +34,7 @@ def promote(root: Path, name: str, force: bool) -> None:
         say(f"{name} is live already.")
     else:
         say(f"{name} is live" + (f"; `rollback` goes back to {before.candidate}." if before else "."))
+        _announce("promotion", workspace.layout, name, before)
 
 
 @click.command()
@@ -37,13 +43,24 @@ def rollback(root: Path) -> None:
     """Make the release before the live one live again. Repeat it to go further back."""
     from meta_harness.cli.console import say
     from meta_harness.config import CONFIG_NAME, load_config
-    from meta_harness.release.state import step_back
+    from meta_harness.release.state import LiveState, step_back
     from meta_harness.store.layout import Layout
 
     # Broken settings must not stand in the way, so they are read only to say that there are none.
     if not (root / CONFIG_NAME).exists():
         load_config(root)
-    say(f"{step_back(Layout(root.resolve())).candidate} is live again.")
+    layout = Layout(root.resolve())
+    before, now = LiveState.read(layout).live, step_back(layout)
+    say(f"{now.candidate} is live again.")
+    _announce("rollback", layout, now.candidate, before)
+
+
+def _announce(event: str, layout: "Layout", candidate: str, before: "Release | None") -> None:
+    from meta_harness.cli.console import say
+    from meta_harness.flows.by_hand import announce_by_hand
+
+    if warning := announce_by_hand(event, layout, candidate=candidate, previous=before and before.candidate):
+        say(warning, stderr=True)
 
 
 @click.command()

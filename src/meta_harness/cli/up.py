@@ -17,7 +17,7 @@ def up(root: Path, port: int, prefect_port: int) -> None:
     from meta_harness.analysis.words import dollars
     from meta_harness.cli.console import say
     from meta_harness.flows.deployments import deployments
-    from meta_harness.flows.service import Service
+    from meta_harness.flows.service import UpProcesses
     from meta_harness.store.login import USER, password_path
     from meta_harness.workspace import Workspace
 
@@ -25,7 +25,7 @@ def up(root: Path, port: int, prefect_port: int) -> None:
     schedule = workspace.config.schedule
     token_env = workspace.config.serve.token_env if workspace.config.proposer.kind == "command" else None
     say("Starting the Prefect server, the schedules and `serve`.", stderr=True)
-    with suppress(KeyboardInterrupt), Service(workspace.layout, port, prefect_port, token_env) as service:
+    with suppress(KeyboardInterrupt), UpProcesses(workspace.layout, port, prefect_port, token_env) as service:
         say(f"Prefect UI:          {service.prefect_url}")
         say(f"Viewer and /predict: {service.serve_url}")
         if token_env:
