@@ -1,11 +1,14 @@
+from meta_harness.proposer.rules.findings import Findings
 from meta_harness.proposer.rules.math import RULES, proposals
-from meta_harness.proposer.rules.plan import Findings
 from meta_harness.resources import resource
 from tests.support.workspaces import harness
 
 
 def findings(sources, failures):
-    rows = [{"candidate": name, "parent": None, "source": source} for name, source in sources.items()]
+    rows = [
+        {"candidate": name, "parent": None, "source": source, "status": "evaluated"}
+        for name, source in sources.items()
+    ]
     return Findings(rows, rows, failures)
 
 

@@ -7,10 +7,10 @@ import pytest
 
 from meta_harness.config import Config
 from meta_harness.errors import InputError
-from meta_harness.proposer.rules import propose
-from meta_harness.proposer.rules.plan import Findings, Planner
+from meta_harness.proposer.rules import classification, propose
+from meta_harness.proposer.rules.findings import Findings, Traits
 from meta_harness.proposer.rules.source import Source
-from meta_harness.proposer.rules.table import BRIDGES, RULES, Task
+from meta_harness.proposer.rules.table import BRIDGES, RULES
 from tests.support.classifiers import ROWS, SEEDS
 
 OWN = """#!/usr/bin/env python
@@ -32,19 +32,19 @@ ONE_LINE = "from meta_harness.harness.classifier import Classifier\nclass Harnes
 
 
 def candidate(name, source=None, parent=None):
-    return {"candidate": name, "parent": parent, "source": source or SEEDS[name]}
+    return {"candidate": name, "parent": parent, "source": source or SEEDS[name], "status": "evaluated"}
 
 
 def ideas(candidates, calls, failures=None, **task):
     """`calls` maps the candidates on the leaderboard, best first, to their calls a sample."""
     leaderboard = [{"candidate": name, "calls": count} for name, count in calls.items()]
-    return list(Planner(Findings(candidates, leaderboard, failures, Task(**task)), 1).proposals())
+    return list(classification.proposals(Findings(candidates, leaderboard, failures, Traits(**task)), 1))
 
 
 def make_bench(view, *, sees="both", domain="classification", **tables):
     db = duckdb.connect()
-    db.execute("create table candidates(candidate text, parent text, source text, serial int)")
-    db.executemany("insert into candidates values (?, null, ?, 0)", list(SEEDS.items()))
+    db.execute("create table candidates(candidate text, parent text, source text, status text, serial int)")
+    db.executemany("insert into candidates values (?, null, ?, 'evaluated', 0)", list(SEEDS.items()))
     db.execute(
         "create table leaderboard as from (values ('few_shot', 0.8, 1, 9, true, 1), "
         "('nearest_neighbour', 0.7, 0, 0, true, 2)) t(candidate, score, calls, tokens, feasible, serial)"
@@ -159,9 +159,14 @@ def test_a_users_seed_is_kept_and_its_crashes_are_caught(build_classifier):
     assert harness.solve("boom, stolen card") == {"label": "lost"}
 
 
-@pytest.mark.parametrize("source", ["class Harness(", "Harness = object", "\0"])
-def test_a_source_that_cannot_be_edited_is_passed_over(source):
-    proposals = ideas([candidate("odd", source), candidate("few_shot")], {"odd": 1, "few_shot": 1})
+DEEP = ["class Harness:\n    x = " + "1 + " * 900 + "1", "class Harness:\n    x = " + "-" * 9000 + "1"]
+
+
+@pytest.mark.parametrize("source", ["class Harness(", "Harness = object", "\0", *DEEP], ids=len)
+@pytest.mark.parametrize("status", ["evaluated", "rejected"])
+def test_a_source_that_cannot_be_edited_is_passed_over(source, status):
+    odd = candidate("odd", source) | {"status": status}
+    proposals = ideas([odd, candidate("few_shot")], {"odd": 1, "few_shot": 1})
     assert {proposal.parent for proposal in proposals} == {"few_shot"}
 
 

@@ -3,30 +3,25 @@
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
 
 from meta_harness.config import Config
 from meta_harness.errors import InputError, MetaHarnessError
-from meta_harness.proposer.rules import custom, math
-from meta_harness.proposer.rules.plan import Findings, Planner, Proposal
-from meta_harness.proposer.rules.table import Task
+from meta_harness.proposer.rules import classification, custom, math
+from meta_harness.proposer.rules.findings import Findings, Traits
 from meta_harness.records import Step
 
 if TYPE_CHECKING:
     from meta_harness.proposer.workbench import Workbench
 
-_PLANS: dict[str, Callable[[Findings, int], Iterator[Proposal]]] = {
-    "classification": lambda findings, iteration: Planner(findings, iteration).proposals(),
-    "math": math.proposals,
-}
+_PLANS = {"classification": classification.proposals, "math": math.proposals, "custom": custom.proposals}
 """Each domain's ideas, from the findings and the number of the iteration."""
 
 
 def prepare(config: Config) -> None:
     """Refuses a domain without rules, before its seeds are paid for."""
-    if config.task.domain not in (*_PLANS, "custom"):
+    if config.task.domain not in _PLANS:
         raise InputError(
             f"The rules proposer has no rules for the {config.task.domain} domain. "
             'Set [proposer] kind to "claude" or "command".'
@@ -36,14 +31,7 @@ def prepare(config: Config) -> None:
 async def propose(bench: "Workbench") -> None:
     """Writes up to `search.candidates` proposals, and none when no rule is left to try."""
     prepare(bench.config)
-    domain = bench.config.task.domain
-    task = await _task(bench) if domain == "classification" else Task()
-    # Which of the custom domain's rules apply depends on the settings too.
-    proposals = (
-        custom.proposals(bench)
-        if domain == "custom"
-        else _PLANS[domain](_findings(bench, task), bench.iteration)
-    )
+    proposals = _PLANS[bench.config.task.domain](_findings(bench, await _traits(bench)), bench.iteration)
     for proposal in islice(proposals, bench.config.search.candidates):
         folder = bench.view / "proposals" / proposal.name
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,21 +41,31 @@ async def propose(bench: "Workbench") -> None:
         bench.record(Step("rule", proposal.name, proposal.hypothesis))
 
 
-async def _task(bench: "Workbench") -> Task:
+async def _traits(bench: "Workbench") -> Traits:
+    if bench.config.task.domain == "classification":
+        return Traits(bench.multi_label, await _can_embed(bench), not bench.config.corpus.files)
+    present = {
+        "tools": bench.config.custom.tools,
+        "hosted": bench.config.model.provider != "local",
+        "train": bench.sql("select 1 from samples where split = 'train' and target <> '' limit 1"),
+    }
+    return Traits(offers=frozenset(name for name, found in present.items() if found))
+
+
+async def _can_embed(bench: "Workbench") -> bool:
     from meta_harness.corpus.embedding import Embedder
 
-    corpus = bench.config.corpus
     try:
-        await asyncio.to_thread(Embedder(bench.root, corpus.embedding_model).embed, [""])
+        await asyncio.to_thread(Embedder(bench.root, bench.config.corpus.embedding_model).embed, [""])
     except MetaHarnessError as error:
         # A candidate that needs the model could never be scored, and would stop every later search.
         bench.record(Step("rule", "left out the rules that use embeddings", str(error)))
-        return Task(bench.multi_label, embeddings=False)
-    return Task(bench.multi_label, corpus_is_train=not corpus.files)
+        return False
+    return True
 
 
-def _findings(bench: "Workbench", task: Task) -> Findings:
-    candidates = bench.sql("select candidate, parent, source from candidates order by serial")
+def _findings(bench: "Workbench", task: Traits) -> Findings:
+    candidates = bench.sql("select candidate, parent, source, status from candidates order by serial")
     leaderboard = bench.sql(
         "select candidate, calls from leaderboard order by feasible desc, score desc, tokens, serial"
     )

@@ -9,6 +9,8 @@ from functools import cache
 from meta_harness.resources import resource
 
 Members = dict[str, ast.stmt]
+UNEDITABLE = (SyntaxError, ValueError, RecursionError)
+"""Raised by a file that cannot be parsed, or whose layout defeats an edit."""
 _LINE_LENGTH = 110
 
 

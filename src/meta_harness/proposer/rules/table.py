@@ -1,19 +1,10 @@
-"""The rules: which mechanism answers which cause of failure, and which parents it suits."""
+"""The rules for classification: the mechanism for each cause of failure, and the parents that it suits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from meta_harness.proposer.rules.findings import Traits
 from meta_harness.proposer.rules.source import Source
-
-
-@dataclass(frozen=True)
-class Task:
-    """All that a rule may know of the task."""
-
-    multi_label: bool = False
-    embeddings: bool = True
-    """Whether the embedding model can be had."""
-    corpus_is_train: bool = True
 
 
 @dataclass(frozen=True)
@@ -23,7 +14,7 @@ class Parent:
     name: str
     source: Source
     calls_model: bool
-    task: Task
+    task: Traits
 
     @property
     def adapted(self) -> bool:

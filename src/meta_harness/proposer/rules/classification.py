@@ -1,49 +1,22 @@
-"""Chooses which rules to apply to which parents. The same findings always give the same proposals."""
+"""Chooses which of the rules for classification to apply to which parents."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import reduce
 from itertools import chain, zip_longest
-from typing import Any
 
-from meta_harness.proposer.rules.source import Source
-from meta_harness.proposer.rules.table import BRIDGES, RULES, Parent, Rule, Task
+from meta_harness.proposer.rules.findings import Findings, Proposal, take_name
+from meta_harness.proposer.rules.source import UNEDITABLE, Source
+from meta_harness.proposer.rules.table import BRIDGES, RULES, Parent, Rule
 
-Row = dict[str, Any]
 Agenda = list[tuple[Parent, Sequence[Rule]]]
-# A file that cannot be parsed, or whose layout defeats an edit, is no parent.
-UNEDITABLE = (SyntaxError, ValueError, RecursionError)
 _PARENTS_OF_A_KIND = 2
 
 
-@dataclass(frozen=True)
-class Findings:
-    """`leaderboard` is best first. `failures` counts trials by candidate and cause; None if hidden."""
-
-    candidates: list[Row]
-    leaderboard: list[Row]
-    failures: dict[str, dict[str, int]] | None
-    task: Task = field(default_factory=Task)
-
-    def claims(self, name: str) -> Iterator[tuple[str | None, str]]:
-        """A candidate's causes of failure, largest first, and what a rule for each claims. None is any."""
-        if self.failures is None:
-            yield None, f"raise the score of {name}"
-            return
-        groups = self.failures.get(name, {})
-        for cause, size in sorted(groups.items(), key=lambda group: (-group[1], group[0])):
-            claim = f"shrink the {cause} group of {name} ({size} of {sum(groups.values())} failures)"
-            yield cause, f"{claim} and raise its score"
-
-
-@dataclass(frozen=True)
-class Proposal:
-    name: str
-    parent: str
-    hypothesis: str
-    source: str
+def proposals(findings: Findings, iteration: int) -> Iterator[Proposal]:
+    """Every idea that is left, the most promising first. The same findings always give the same ones."""
+    return Planner(findings, iteration).proposals()
 
 
 class Planner:
@@ -52,16 +25,12 @@ class Planner:
     def __init__(self, findings: Findings, iteration: int) -> None:
         self._findings, self._iteration = findings, iteration
         self._rows = {row["candidate"]: row for row in findings.candidates}
-        self._sources: dict[str, Source] = {}
-        for name, row in self._rows.items():
-            with suppress(*UNEDITABLE):
-                self._sources[name] = Source(row["source"] or "")
+        self._sources = findings.sources
         self._parents = list(self._editable())
 
     def proposals(self) -> Iterator[Proposal]:
-        """Every idea that is left, the most promising first."""
         seen = {source.fingerprint() for source in self._sources.values()}
-        names = set(self._rows)
+        names = self._findings.names()
         lines = [self._line(work, seen, names) for work in self._agendas()]
         return filter(None, chain.from_iterable(zip_longest(*lines)))
 
@@ -119,10 +88,4 @@ class Planner:
         while (older := self._rows[lineage[-1]]["parent"]) in self._rows and older not in lineage:
             lineage.append(older)
         seed = re.sub("[^a-z0-9]+", "_", lineage[-1].lower())[:30].strip("_") or "seed"
-        name = stem = f"{'hybrid' if parent.gated else seed}_{rule.name}_{self._iteration}"
-        copy = 1
-        while name in names:
-            copy += 1
-            name = f"{stem}_{copy}"
-        names.add(name)
-        return name
+        return take_name(f"{'hybrid' if parent.gated else seed}_{rule.name}_{self._iteration}", names)
