@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meta_harness.config.limits import LimitsConfig
+from meta_harness.errors import MetaHarnessError, RequestError
 from meta_harness.proposer import syntax
 from meta_harness.proposer.checks.drafts import read_drafts, safe_name
 from meta_harness.proposer.checks.leakage import Leakage
@@ -223,3 +224,10 @@ def test_drafts_are_read_through_no_link_or_pipe(tmp_path):
     drafts = read_drafts(view)
     assert len(drafts) == 9
     assert all(draft.problem and "secret" not in draft.source for draft in drafts)
+
+
+def test_a_parser_that_cannot_start_rejects_no_proposal(monkeypatch):
+    monkeypatch.setattr("sys.executable", "false")
+    with pytest.raises(MetaHarnessError, match="could not be checked") as raised:
+        syntax.parse("never_parsed_before = 1")
+    assert not isinstance(raised.value, RequestError)

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator
 from importlib import resources
 
-from meta_harness.errors import RequestError
+from meta_harness.errors import MetaHarnessError, RequestError
 
 MAX_SOURCE_BYTES = 100_000
 MAX_DEPTH = 120
@@ -24,7 +24,7 @@ resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_CPU, ({_PARSE_CPU_S}, {_PARSE_CPU_S}))
 try:
     compile(sys.stdin.buffer.read().decode(), "harness.py", "exec", {ast.PyCF_ONLY_AST})
-except (SyntaxError, ValueError):
+except (SyntaxError, ValueError, RecursionError, MemoryError):
     pass
 """
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -36,7 +36,14 @@ _TOO_COMPLEX = "It is nested too deeply to check. Split long expressions and `el
 def _parser_survives(source: str) -> bool:
     """CPython's parser can overflow its stack or take exponential time, so a child process goes first."""
     command = [sys.executable, "-I", "-S", "-c", _PROBE]
-    return subprocess.run(command, input=source.encode(), capture_output=True, env={}).returncode == 0
+    probe = subprocess.run(command, input=source.encode(), capture_output=True)
+    # A source can end it only by a signal. Any other failure is this machine's.
+    if probe.returncode > 0:
+        raise MetaHarnessError(
+            f"A harness could not be checked: {sys.executable} ended with status {probe.returncode}. "
+            f"Mend that and run again. {probe.stderr.decode(errors='replace')[-300:]}"
+        )
+    return probe.returncode == 0
 
 
 def parse(source: str, *, screened: bool = False, python: str | None = None) -> ast.Module:
