@@ -153,6 +153,13 @@ def test_a_tools_own_failure_is_never_the_candidates(desk, how, error, message):
     assert folder.sql("from trials") == []
 
 
+def test_a_tools_missing_number_arrives_as_null(desk):
+    code = "def row():\n    return {'price': float('nan'), 'range': [0, float('inf')]}\n"
+    folder = desk(code, [{"q": "one", "label": "x"}], scorer="exact", tools=["own.py:row"])
+    folder.evaluate("caller", "def solve(self, query):\n    return self.tools.call('row')")
+    assert folder.sql("select prediction from trials") == [('{"price":null,"range":[0,null]}',)]
+
+
 def test_a_harness_cannot_read_its_scorer(desk):
     folder = desk(TOOLS, ROWS[:1])
     folder.evaluate(

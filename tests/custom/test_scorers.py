@@ -10,7 +10,7 @@ from meta_harness.config.custom import CustomConfig
 from meta_harness.domains.custom import Case
 from meta_harness.domains.custom.api import text_of
 from meta_harness.domains.custom.scorers import SCORERS, label_problem
-from meta_harness.domains.custom.verdict import Verdict, read_verdict
+from meta_harness.domains.custom.verdict import ScorerVerdict, read_verdict
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.floats(allow_nan=False) | st.text(),
@@ -90,7 +90,7 @@ def test_what_it_may():
 
 
 def test_like_feedback_has_one_signature():
-    assert Verdict(0, 'got "a", 3 off\n\nit\'s late').signatures() == ["got …, … off", "it's late"]
+    assert ScorerVerdict(0, 'got "a", 3 off\n\nit\'s late').signatures() == ["got …, … off", "it's late"]
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,10 @@ from meta_harness.datasets.load import Dataset, load_dataset, split_files
 from meta_harness.domains.base import Attempt, Domain, Service, failed
 from meta_harness.domains.custom.api import Case, answer_of, text_of
 from meta_harness.domains.custom.judge import MAX_ANSWER_CHARS, judge
-from meta_harness.domains.custom.pool import Pool
+from meta_harness.domains.custom.pool import FunctionPool
 from meta_harness.domains.custom.scorers import SCORERS, label_problem
 from meta_harness.domains.custom.sources import Sources
-from meta_harness.domains.custom.verdict import OWN_METRICS, Verdict
+from meta_harness.domains.custom.verdict import OWN_METRICS, ScorerVerdict
 from meta_harness.errors import InputError, RequestError
 from meta_harness.records import MAIN_DATASET, Grade, Sample, Step
 
@@ -36,7 +36,7 @@ class Custom(Domain):
         self._columns: dict[str, dict[str, str]] = {}
         self._blank_row: dict[str, str] = {}
         self._sources = Sources(root, self.settings)
-        self._pool = Pool(root, self.settings, self._sources)
+        self._pool = FunctionPool(root, self.settings, self._sources)
         # A dry run's empty replies must reach no judge, which costs money, and none of the workspace's code.
         self.open_ended = bool(self.settings.tools) or self.settings.scorer not in SCORERS
         objective = config.objective
@@ -135,14 +135,14 @@ class Custom(Domain):
             attempt.record(Step("symptom", "feedback", signature))
         return Grade("ok", verdict.score, prediction, feedback=feedback, metrics=verdict.metrics)
 
-    async def _score(self, case: Case, output: Any, attempt: Attempt) -> Verdict:
+    async def _score(self, case: Case, output: Any, attempt: Attempt) -> ScorerVerdict:
         scorer = self.settings.scorer
         if scorer in SCORERS:
             return SCORERS[scorer](case, output, self.settings)
         if self.judges:
             return await judge(case, output, self.settings.rubric, self.judges[0], attempt)
         try:
-            verdict = Verdict(
+            verdict = ScorerVerdict(
                 **await self._pool.call("score", f"The scorer {scorer}", case=case, output=output)
             )
         except InputError as error:
@@ -183,7 +183,7 @@ class Custom(Domain):
         return result
 
     async def _describe_tools(self) -> list[dict[str, Any]]:
-        pool = Pool(self.root, self.settings, self._sources)
+        pool = FunctionPool(self.root, self.settings, self._sources)
         await pool.start()
         await pool.close()
         return pool.schemas

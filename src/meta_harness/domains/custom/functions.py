@@ -22,7 +22,7 @@ from meta_harness.domains.custom.verdict import read_verdict
 MAX_RESULT_BYTES = 1_000_000
 _MESSAGE_CHARS = 1000
 
-Reply = dict[str, Any]
+Response = dict[str, Any]
 """One of `result`; `refused`, with its `kind`; `passing`; or `fault`, which is the workspace's."""
 
 
@@ -34,7 +34,7 @@ class Functions:
         # One loop for all calls, since a client made in one is bound to it.
         self._loop = asyncio.new_event_loop()
 
-    def load(self, scorer: str | None, tools: list[str]) -> Reply:
+    def load(self, scorer: str | None, tools: list[str]) -> Response:
         """Its result is the tools' schemas."""
         self._folders = [Path(each.rpartition(":")[0]).resolve().parent for each in (scorer, *tools) if each]
         sys.path[:0] = map(str, self._folders)
@@ -52,7 +52,7 @@ class Functions:
             return {"fault": f"Cannot load {reference}: {self._explain(error)}"}
         return {"result": schemas}
 
-    def score(self, case: dict[str, Any], output: Any) -> Reply:
+    def score(self, case: dict[str, Any], output: Any) -> Response:
         try:
             returned = self._finish(self._scorer(Case(**case), output))
         except BaseException as error:
@@ -62,7 +62,7 @@ class Functions:
         except ValueError as error:
             return {"fault": f"The scorer{_home(self._scorer)} returned {error}"}
 
-    def tool(self, name: str, arguments: dict[str, Any]) -> Reply:
+    def tool(self, name: str, arguments: dict[str, Any]) -> Response:
         function, model = self._tools[name]
         try:
             try:

@@ -6,7 +6,7 @@ from typing import Any
 from meta_harness.config.model import ModelConfig
 from meta_harness.domains.base import Attempt
 from meta_harness.domains.custom.api import Case, answer_of, text_of
-from meta_harness.domains.custom.verdict import MAX_FEEDBACK_CHARS, Verdict
+from meta_harness.domains.custom.verdict import MAX_FEEDBACK_CHARS, ScorerVerdict
 from meta_harness.errors import RequestError, UnscoredError
 from meta_harness.records import digest
 
@@ -24,7 +24,7 @@ Grades run from 0 (fails the rubric) through 2 (half meets it) to 4 (fully meets
 """
 
 
-async def judge(case: Case, output: Any, rubric: str, model: ModelConfig, attempt: Attempt) -> Verdict:
+async def judge(case: Case, output: Any, rubric: str, model: ModelConfig, attempt: Attempt) -> ScorerVerdict:
     """Raises UnscoredError where no verdict can be read, so that the sample stays pending."""
     reference = {} if case.label is None else {"reference": case.label}
     material = text_of({"task": case.input, **reference, "answer": answer_of(output)})
@@ -51,6 +51,6 @@ async def judge(case: Case, output: Any, rubric: str, model: ModelConfig, attemp
     )
 
 
-def _verdict(grade: str, reasons: str) -> Verdict:
+def _verdict(grade: str, reasons: str) -> ScorerVerdict:
     group = f"the answer {_WORDS[int(grade)]} the rubric"
-    return Verdict(int(grade) / 4, reasons.strip()[:MAX_FEEDBACK_CHARS] or group, group=group)
+    return ScorerVerdict(int(grade) / 4, reasons.strip()[:MAX_FEEDBACK_CHARS] or group, group=group)

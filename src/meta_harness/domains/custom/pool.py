@@ -1,6 +1,7 @@
 """The processes that run a workspace's functions. Unlike a thread, one that overruns can be ended."""
 
 import asyncio
+import json
 import os
 import signal
 import sys
@@ -20,7 +21,7 @@ _LINE_BYTES = 16 * 2**20
 _EXIT_S = 1.0
 
 
-class Pool:
+class FunctionPool:
     """Starts workers as calls need them, for as long as `sources` stay as they were."""
 
     def __init__(self, root: Path, config: CustomConfig, sources: Sources) -> None:
@@ -89,7 +90,8 @@ async def _exchange(worker: Process, method: str, title: str, timeout_s: float, 
             await _end(worker)
     if not line:
         raise InputError(f"{title} ended its process. Mend it; the sample was not scored.")
-    return orjson.loads(line)
+    # JSON has no NaN or infinity, which a tool's result or a default in its schema may hold.
+    return json.loads(line, parse_constant=lambda _: None)
 
 
 async def _end(worker: Process) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from meta_harness.config.custom import CustomConfig
 from meta_harness.datasets.labels import fold
 from meta_harness.domains.custom.api import Case, answer_of, parsed, text_of
-from meta_harness.domains.custom.verdict import Verdict
+from meta_harness.domains.custom.verdict import ScorerVerdict
 
 _NUMBER = re.compile(
     r"(?<![\w.])[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
@@ -15,32 +15,40 @@ _NUMBER = re.compile(
 _SHOWN_CHARS = 200
 
 
-def exact(case: Case, output: Any, config: CustomConfig) -> Verdict:
+def exact(case: Case, output: Any, config: CustomConfig) -> ScorerVerdict:
     given = answer_of(output)
     if isinstance(given, str) and not isinstance(case.expected, dict | list):
         right = _same(given, case.label)
     else:
         right = _same(parsed(given), case.expected) or _same(text_of(given), case.label)
-    return Verdict(1.0) if right else Verdict(0.0, f"expected {_shown(case.label)}, got {_shown(given)}")
+    return (
+        ScorerVerdict(1.0)
+        if right
+        else ScorerVerdict(0.0, f"expected {_shown(case.label)}, got {_shown(given)}")
+    )
 
 
-def numeric(case: Case, output: Any, config: CustomConfig) -> Verdict:
+def numeric(case: Case, output: Any, config: CustomConfig) -> ScorerVerdict:
     (wanted,), found = _numbers(case.label or ""), _numbers(text_of(answer_of(output)))
     if len(found) != 1:
-        return Verdict(0.0, "the answer holds " + ("several numbers; give one" if found else "no number"))
+        return ScorerVerdict(
+            0.0, "the answer holds " + ("several numbers; give one" if found else "no number")
+        )
     (given,) = found
     if abs(given - wanted) <= max(Decimal(str(config.abs_tol)), Decimal(str(config.rel_tol)) * abs(wanted)):
-        return Verdict(1.0)
-    return Verdict(0.0, f"too {'high' if given > wanted else 'low'}: expected {wanted}, got {given:.15g}")
+        return ScorerVerdict(1.0)
+    return ScorerVerdict(
+        0.0, f"too {'high' if given > wanted else 'low'}: expected {wanted}, got {given:.15g}"
+    )
 
 
-def json_fields(case: Case, output: Any, config: CustomConfig) -> Verdict:
+def json_fields(case: Case, output: Any, config: CustomConfig) -> ScorerVerdict:
     expected = case.expected
     given = parsed(answer_of(output))
     if not isinstance(given, dict) and "answer" in expected:
         given = output
     if not isinstance(given, dict):
-        return Verdict(0.0, "the answer is not a JSON object", {"all_fields": 0.0})
+        return ScorerVerdict(0.0, "the answer is not a JSON object", {"all_fields": 0.0})
     keys = config.fields or tuple(expected)
     complaints = [
         f"field {key}: expected {_shown(expected[key])}, got {_shown(given[key])}"
@@ -49,7 +57,7 @@ def json_fields(case: Case, output: Any, config: CustomConfig) -> Verdict:
         for key in keys
         if key not in given or not _same(given[key], expected[key])
     ]
-    return Verdict(
+    return ScorerVerdict(
         1 - len(complaints) / len(keys), "\n".join(complaints), {"all_fields": float(not complaints)}
     )
 

@@ -15,7 +15,7 @@ _VALUES = re.compile(r"""\B'.*?'\B|".*?"|(?:\B-)?\b\d(?:[\w.,]*\w)?""")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ScorerVerdict:
     score: float
     feedback: str = ""
     metrics: dict[str, float] = field(default_factory=dict)
@@ -28,7 +28,7 @@ class Verdict:
         return [_VALUES.sub("…", line[:1000])[:_SIGNATURE_CHARS] for line in lines[:_COMPLAINTS]]
 
 
-def read_verdict(returned: Any) -> Verdict:
+def read_verdict(returned: Any) -> ScorerVerdict:
     """Takes a number, or a dict of `score`, `metrics` and `feedback`. Raises ValueError otherwise."""
     parts = returned if isinstance(returned, Mapping) else {"score": returned}
     if "score" not in parts or not parts.keys() <= {"score", "metrics", "feedback"}:
@@ -45,7 +45,7 @@ def read_verdict(returned: Any) -> Verdict:
             raise ValueError(
                 f"a metric named {name!r}; give a text other than {', '.join(sorted(OWN_METRICS))}"
             )
-    return Verdict(
+    return ScorerVerdict(
         _fraction(parts["score"], "the score"),
         feedback[:MAX_FEEDBACK_CHARS].encode(errors="replace").decode(),
         {_stored_name(name): _fraction(value, f"the metric `{name}`") for name, value in metrics.items()},
