@@ -223,6 +223,7 @@ def test_our_export_comes_back_and_the_proposer_sees_only_what_is_open(folder, t
         ({"task": "suite/Fix.Git"}, {}, True),
         ({"error": "KeyError: 'my cardé is   lost 𝒜'"}, {}, True),
         ({}, {"observation": json.dumps(json.dumps("my cardé\nis lost 𝒜"))}, True),
+        ({}, {"observation": json.dumps("my cardé\fis lost 𝒜")}, True),
     ],
 )
 def test_what_counts_as_touching_a_sealed_split(row, step, touched):

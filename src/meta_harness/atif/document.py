@@ -56,7 +56,7 @@ class FinalMetrics(Open):
     total_cost_usd: Amount | None = None
 
 
-class Step(Open):
+class AtifStep(Open):
     step_id: int
     source: Literal["system", "user", "agent"]
     message: str | list[Part]
@@ -75,14 +75,14 @@ class Step(Open):
         )
 
 
-class Document(Open):
+class AtifDocument(Open):
     schema_version: str = "ATIF-v1.8"
     trajectory_id: str | None = None
     agent: Agent
-    steps: Annotated[list[Step], Field(min_length=1, fail_fast=True)]
+    steps: Annotated[list[AtifStep], Field(min_length=1, fail_fast=True)]
     final_metrics: FinalMetrics | None = None
     extra: dict[str, Any] | None = None
-    subagent_trajectories: list["Document"] | None = None
+    subagent_trajectories: list["AtifDocument"] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -129,5 +129,5 @@ def read_json(path: Path, model: type[M], what: str) -> tuple[M, bytes]:
         raise InputError(f"{path} is not one JSON document: {error}.") from None
 
 
-def read_document(path: Path) -> tuple[Document, bytes]:
-    return read_json(path, Document, "an ATIF 1.x trajectory")
+def read_document(path: Path) -> tuple[AtifDocument, bytes]:
+    return read_json(path, AtifDocument, "an ATIF 1.x trajectory")

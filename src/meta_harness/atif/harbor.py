@@ -24,7 +24,7 @@ class _Usage(Open):
     cost_usd: Amount | None = None
 
 
-class _Verdict(Open):
+class _VerifierResult(Open):
     rewards: dict[str, Amount] | None = None
 
 
@@ -42,7 +42,7 @@ class _Result(Open):
     task_name: str
     agent_info: _Agent
     agent_result: _Usage | None = None
-    verifier_result: _Verdict | None = None
+    verifier_result: _VerifierResult | None = None
     exception_info: _Exception | None = None
     step_results: list[_StepResult] | None = None
     reward_valid: bool = True

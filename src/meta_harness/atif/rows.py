@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import to_json
 
-from meta_harness.atif.document import Amount, Document, Metrics, Open, Step, read_document
+from meta_harness.atif.document import Amount, AtifDocument, AtifStep, Metrics, Open, read_document
 
 Row = dict[str, Any]
 _STEP_COLUMNS = {"source", "reasoning_content", "tool_calls", "observation"}
@@ -55,7 +55,9 @@ def outcome_of(score: float) -> str:
     return "passed" if score >= 1 else "failed"
 
 
-def to_rows(path: Path, documents: Mapping[str, Document], contents: list[bytes], stated: Row) -> Imported:
+def to_rows(
+    path: Path, documents: Mapping[str, AtifDocument], contents: list[bytes], stated: Row
+) -> Imported:
     """`documents` are the parts of one trajectory, by name. What is `stated` overrules what they say."""
     parts = [part for name, document in documents.items() for part in _parts(name, document)]
     steps = [{"part": name, **_step(step)} for name, document in parts for step in document.steps]
@@ -82,13 +84,13 @@ def to_rows(path: Path, documents: Mapping[str, Document], contents: list[bytes]
     return Imported(row, numbered, sum(map(len, contents)))
 
 
-def _parts(name: str, document: Document) -> Iterator[tuple[str, Document]]:
+def _parts(name: str, document: AtifDocument) -> Iterator[tuple[str, AtifDocument]]:
     yield name, document
     for number, inner in enumerate(document.subagent_trajectories or (), 1):
         yield from _parts(f"{name}#{inner.trajectory_id or number}", inner)
 
 
-def _step(step: Step) -> Row:
+def _step(step: AtifStep) -> Row:
     metrics = step.metrics or Metrics()
     return {
         "source": step.source,

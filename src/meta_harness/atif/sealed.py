@@ -11,7 +11,7 @@ from meta_harness.records import OPEN_SPLITS, Sample
 
 # Shorter texts occur by chance.
 _QUOTED_FROM = 12
-_ESCAPE = re.compile(r"\\+(?:(u[0-9a-fA-F]{4})|[nrt])?")
+_ESCAPE = re.compile(r"\\+(?:(u[0-9a-fA-F]{4})|[bfnrt])?")
 _SIGNS = re.compile(r"[\W_]+")
 _ID_DIGEST = re.compile(r"-[0-9a-f]{12}$")
 
