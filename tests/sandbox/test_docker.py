@@ -10,7 +10,7 @@ from meta_harness.errors import SandboxError
 from meta_harness.sandbox.base import Command
 from meta_harness.sandbox.choose import open_sandbox
 from meta_harness.sandbox.endpoint import engine_socket
-from meta_harness.sandbox.engine import MACHINE, OWNER, PID, STARTED, Engine, labels
+from meta_harness.sandbox.engine import MACHINE, OWNER, PID, STARTED, DockerEngine, labels
 from meta_harness.sandbox.session import HarnessSession
 
 
@@ -21,7 +21,7 @@ def config(docker_image):
 
 @pytest.fixture
 def api(docker_image):
-    with Engine(engine_socket()).api as api:
+    with DockerEngine(engine_socket()).api as api:
         yield api
 
 

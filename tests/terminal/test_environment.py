@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from meta_harness.domains.terminal.environment import base
-from meta_harness.domains.terminal.environment.base import Capabilities, Download, Result, Spec
+from meta_harness.domains.terminal.environment.base import Capabilities, CommandResult, Download, Spec
 from meta_harness.domains.terminal.environment.engine import open_engine
 from meta_harness.domains.terminal.environment.files import extract
 from meta_harness.domains.terminal.environment.images import content_key
@@ -89,7 +89,7 @@ async def test_exec_is_scoped_and_its_services_keep_their_output(environment):
     result = await environment.exec(
         "whoami; pwd; echo $B >&2; exit 4", user="nobody", cwd="/etc", env={"B": "b"}
     )
-    assert result == Result("nobody\n/etc\n", "b\n", 4)
+    assert result == CommandResult("nobody\n/etc\n", "b\n", 4)
     assert (await environment.exec("echo ${B-none}")).stdout == "none\n"
     for options in ({"user": "absent"}, {"cwd": "/absent"}):
         result = await environment.exec("echo ran", **options)

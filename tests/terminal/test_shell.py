@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meta_harness.domains.terminal.environment.base import MAX_OUTPUT_BYTES, Result
+from meta_harness.domains.terminal.environment.base import MAX_OUTPUT_BYTES, CommandResult
 from meta_harness.domains.terminal.environment.capture import Capture
 from meta_harness.domains.terminal.environment.channel import Splitter
 from meta_harness.errors import RequestError
@@ -33,7 +33,7 @@ async def until(program, text):
 
 
 async def test_state_lasts_and_no_command_wedges_the_shell(shell):
-    assert await shell.run("pwd; printf oops >&2; (exit 3)") == Result("/app\n", "oops", 3)
+    assert await shell.run("pwd; printf oops >&2; (exit 3)") == CommandResult("/app\n", "oops", 3)
     await out(shell, "cd /etc; export A='x \"y\"\nz'; unset HOME; f() { echo called; }")
     assert await out(shell, "f") == "called\n"
     for command, exit_code in [

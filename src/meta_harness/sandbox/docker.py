@@ -11,14 +11,15 @@ from contextlib import asynccontextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from docker.types import HostConfig, LogConfig, Mount, Ulimit
+from docker.types import Mount, Ulimit
 
 from meta_harness.config.sandbox import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.sandbox.attach import Attachment
 from meta_harness.sandbox.base import MAX_TASKS, Command, Process
-from meta_harness.sandbox.engine import Engine, failing_as, labels
+from meta_harness.sandbox.engine import DockerEngine, failing_as
 from meta_harness.sandbox.grants import check_grants, hidden_below
 
 _TEMPORARY = "/scratch"
@@ -39,7 +40,7 @@ class DockerSandbox:
         self._config = config
         self._owner = owner.resolve()
         self._hidden = [path.resolve() for path in (*hidden, socket)]
-        self._engine = Engine(socket)
+        self._engine = DockerEngine(socket)
         self._engine.sweep()
         self._engine.require_image(config.image)
 
@@ -73,49 +74,41 @@ class DockerSandbox:
                 await asyncio.to_thread(self._remove, name, reaper)
 
     def _start(self, name: str, command: Command) -> socket.socket:
-        api = self._engine.api
         user, group = self._user(command)
         with failing_as("Docker could not start the sandbox. Check the engine with `docker info`"):
-            api.create_container(
+            self._engine.create(
                 self._config.image,
-                name=name,
+                name,
+                self._owner,
+                self._host_config(command, user),
                 entrypoint=list(command.argv),
                 working_dir=str(command.cwd.absolute()) if command.cwd else _TEMPORARY,
                 environment=command.environment(_TEMPORARY),
-                use_config_proxy=False,
                 user=f"{user}:{group}",
                 hostname="sandbox",
                 stdin_open=True,
-                healthcheck={"test": ["NONE"]},
-                labels=labels(self._owner),
-                host_config=self._host_config(command, user),
             )
-            streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-            with api.attach_socket(name, params=streams) as attached:
-                api.start(name)
-                connection = socket.socket(fileno=os.dup(attached.fileno()))
-                # The client keeps its response alive on the socket, in a cycle that holds a descriptor.
-                attached._response.close()
-                return connection
+            with self._engine.attach(name) as attached:
+                self._engine.api.start(name)
+                return attached.dup()
 
-    def _host_config(self, command: Command, user: int) -> HostConfig:
+    def _host_config(self, command: Command, user: int) -> dict[str, Any]:
         memory_bytes = self._config.memory_mb * 2**20
         mounts, masks = self._mounts(command)
-        return self._engine.api.create_host_config(
-            network_mode="bridge" if command.network else "none",
-            read_only=True,
-            mounts=mounts,
-            tmpfs={_TEMPORARY: f"exec,uid={user},size={memory_bytes}", **dict.fromkeys(masks, "ro")},
-            mem_limit=memory_bytes,
-            memswap_limit=memory_bytes,
-            pids_limit=MAX_TASKS,
-            ulimits=[Ulimit(name="core", soft=0, hard=0)],
-            cap_drop=["ALL"],
-            security_opt=["no-new-privileges"],
-            ipc_mode="private",
-            init=True,
-            log_config=LogConfig(type="none"),
-        )
+        return {
+            "network_mode": "bridge" if command.network else "none",
+            "read_only": True,
+            "mounts": mounts,
+            "tmpfs": {_TEMPORARY: f"exec,uid={user},size={memory_bytes}", **dict.fromkeys(masks, "ro")},
+            "mem_limit": memory_bytes,
+            "memswap_limit": memory_bytes,
+            "pids_limit": MAX_TASKS,
+            "ulimits": [Ulimit(name="core", soft=0, hard=0)],
+            "cap_drop": ["ALL"],
+            "security_opt": ["no-new-privileges"],
+            "ipc_mode": "private",
+            "init": True,
+        }
 
     def _mounts(self, command: Command) -> tuple[list[Mount], list[str]]:
         """The bind mounts, and the hidden folders inside them to cover with empty ones."""
@@ -148,9 +141,7 @@ class DockerSandbox:
 
     def _remove(self, name: str, reaper: subprocess.Popen[bytes]) -> None:
         with failing_as("Docker could not remove the sandbox. Check the engine with `docker info`"):
-            self._engine.remove(name)
-        reaper.kill()
-        reaper.wait()
+            self._engine.remove(name, reaper)
 
 
 def _is_public(root: Path) -> bool:

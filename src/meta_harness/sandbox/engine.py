@@ -1,8 +1,10 @@
-"""A checked connection to a Docker engine, its images, and the containers that dead hosts left in it."""
+"""A checked connection to a Docker engine, and what sandboxes and terminal tasks both ask of it."""
 
+import json
 import os
 import platform
 import queue
+import socket
 import subprocess
 import sys
 import threading
@@ -10,11 +12,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import docker
 import psutil
 from docker.errors import APIError, DockerException, ImageNotFound
+from docker.types import LogConfig
 
 from meta_harness.errors import SandboxError
 from meta_harness.sandbox.jail.tree import Member
@@ -25,22 +28,27 @@ _REQUEST_TIMEOUT_S = 120
 OWNER, MACHINE, PID, STARTED = (f"meta-harness.{name}" for name in ("owner", "machine", "pid", "started"))
 
 
+def explain(error: BaseException) -> str:
+    """The engine's own words, where a failure of the client holds them."""
+    return str(getattr(error, "explanation", None) or error)
+
+
 @contextmanager
 def failing_as(problem: str) -> Iterator[None]:
     """Turns the client's failures, which include `requests`' OSErrors, into SandboxError."""
     try:
         yield
     except (DockerException, OSError) as error:
-        raise SandboxError(f"{problem} ({getattr(error, 'explanation', None) or error})") from error
+        raise SandboxError(f"{problem} ({explain(error)})") from error
 
 
-class Engine:
+class DockerEngine:
     """Raises SandboxError unless the engine answers promptly and can enforce the limits."""
 
-    def __init__(self, socket: Path) -> None:
-        self.socket = socket
-        with failing_as(f"no Docker engine answers at {socket}"):
-            self.api = docker.APIClient(f"unix://{socket}", version="auto", timeout=ANSWER_TIMEOUT_S)
+    def __init__(self, address: Path) -> None:
+        self.address = address
+        with failing_as(f"no Docker engine answers at {address}"):
+            self.api = docker.APIClient(f"unix://{address}", version="auto", timeout=ANSWER_TIMEOUT_S)
             self.api.timeout = 3 * ANSWER_TIMEOUT_S
             info = self.api.info()
         self.api.timeout = _REQUEST_TIMEOUT_S
@@ -66,7 +74,7 @@ class Engine:
                 for event in self.api.pull(image, stream=True, decode=True):
                     events.put(event)
             except Exception as error:
-                events.put({"error": getattr(error, "explanation", None) or str(error)})
+                events.put({"error": explain(error)})
             events.put(None)
 
         threading.Thread(target=relay, daemon=True).start()
@@ -77,13 +85,54 @@ class Engine:
         except queue.Empty:
             raise DockerException(f"the pull made no progress for {PULL_STALL_S:g} s") from None
 
-    def remove(self, container: str) -> None:
-        """Kills and removes a container. One that is gone, or already going, is no error."""
+    def create(self, image: str, name: str, owner: Path, host: dict[str, Any], **settings: Any) -> None:
+        """A container that `sweep` can judge, with no log, health check or proxy from the user's settings."""
+        self.api.create_container(
+            image,
+            name=name,
+            labels=labels(owner),
+            use_config_proxy=False,
+            healthcheck={"test": ["NONE"]},
+            host_config=self.api.create_host_config(log_config=LogConfig(type="none"), **host),
+            **settings,
+        )
+
+    def attach(self, container: str) -> socket.socket:
+        """The standard streams of a container, which need not have started."""
+        return self._upgrade(f"containers/{container}/attach?stream=1&stdin=1&stdout=1&stderr=1", {})
+
+    def start_exec(self, exec_id: str, tty: bool) -> socket.socket:
+        """The standard streams of a further program in a container."""
+        return self._upgrade(f"exec/{exec_id}/start", {"Tty": tty})
+
+    def _upgrade(self, path: str, body: object) -> socket.socket:
+        """The client reads ahead when it takes over a socket, which loses a quick program's first output."""
+        content = json.dumps(body)
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(_REQUEST_TIMEOUT_S)
+            connection.connect(str(self.address))
+            connection.sendall(
+                f"POST /v{self.api.api_version}/{path} HTTP/1.1\r\nHost: docker\r\nConnection: Upgrade\r\n"
+                f"Upgrade: tcp\r\nContent-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
+                f"{content}".encode()
+            )
+            head = b""
+            while not head.endswith(b"\r\n\r\n") and (byte := connection.recv(1)):
+                head += byte
+            if not head.startswith(b"HTTP/1.1 101"):
+                raise DockerException(head.partition(b"\r\n")[0].decode() or "the engine hung up")
+            return connection.dup()
+
+    def remove(self, container: str, reaper: subprocess.Popen[bytes] | None = None) -> None:
+        """Kills and removes a container, then its reaper. One that is gone, or already going, is no error."""
         try:
             self.api.remove_container(container, force=True, v=True)
         except APIError as error:
             if error.status_code not in (404, 409):
                 raise
+        if reaper:
+            reaper.kill()
+            reaper.wait()
 
     def was_signalled(self, container: str) -> bool:
         """Whether a client or the engine's shutdown has just stopped, killed or removed the container."""
@@ -101,7 +150,7 @@ class Engine:
         script = Path(__file__).with_name("reaper.py")
         with failing_as("The Docker sandbox could not start"):
             reaper = subprocess.Popen(
-                [sys.executable, "-I", "-S", script, self.socket, name],
+                [sys.executable, "-I", "-S", script, self.address, name],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

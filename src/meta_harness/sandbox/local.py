@@ -109,7 +109,7 @@ class LocalSandbox:
                 await process.end()
 
     def _plan(self, command: Command) -> bytes:
-        """The supervisor's `Plan`, which makes it the owner of a new temporary folder."""
+        """The supervisor's `Confinement`, which makes it the owner of a new temporary folder."""
         readable = [*command.readable, *(_NETWORK.split() if command.network else ())]
         temporary = os.path.realpath(tempfile.mkdtemp(prefix="meta-harness-"))
         plan = {

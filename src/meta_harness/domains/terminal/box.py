@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from meta_harness.domains.terminal.environment.base import Result
+from meta_harness.domains.terminal.environment.base import CommandResult
 from meta_harness.domains.terminal.phases import CommandError, Phase
 from meta_harness.domains.terminal.secrets import Redactor
 from meta_harness.domains.terminal.task.records import EnvironmentSpec, Healthcheck, NetworkPolicy
@@ -56,13 +56,13 @@ class Box:
         timeout_s: float,
         user: str | None = None,
         env: Mapping[str, str] | None = None,
-    ) -> Result:
+    ) -> CommandResult:
         env = {**self.env, **(env or {})}
         result = await self.environment.exec(command, user=user, env=env, timeout_s=timeout_s)
         self.report(phase, result)
         return result
 
-    def report(self, phase: Phase, result: Result) -> None:
+    def report(self, phase: Phase, result: CommandResult) -> None:
         shown = masked(result, self.redact)
         phase.write(shown.stdout)
         phase.write(shown.stderr)
@@ -91,6 +91,6 @@ class Box:
             await asyncio.sleep(check.start_interval_s if starting else check.interval_s)
 
 
-def masked(result: Result, redact: Redactor) -> Result:
+def masked(result: CommandResult, redact: Redactor) -> CommandResult:
     mask = redact.pieces if result.truncated or result.timed_out else redact
     return replace(result, stdout=mask(result.stdout), stderr=mask(result.stderr))

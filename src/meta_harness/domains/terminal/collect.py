@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from meta_harness.domains.terminal.box import Box
 from meta_harness.domains.terminal.environment.base import MissingPathError, TooLargeError
-from meta_harness.domains.terminal.phases import KEPT_CHARS, Journal, Phase
+from meta_harness.domains.terminal.phases import KEPT_CHARS, Phase, PhaseLog
 from meta_harness.domains.terminal.task.records import Artifact, TaskStep
 from meta_harness.records import Step
 
@@ -24,10 +24,10 @@ Handover = list[tuple[Path, str]]
 class Collector:
     """Notes each file's digest on the phase, and keeps the text of the first few as `log` steps."""
 
-    def __init__(self, box: Box, phase: Phase, journal: Journal, scratch: Path) -> None:
+    def __init__(self, box: Box, phase: Phase, log: PhaseLog, scratch: Path) -> None:
         self._box = box
         self._phase = phase
-        self._journal = journal
+        self._log = log
         self._scratch = scratch
 
     async def collect(self, step: TaskStep | None) -> Handover:
@@ -67,10 +67,8 @@ class Collector:
         path = path.encode(errors="replace").decode()
         self._phase.artifacts[path], start = await asyncio.to_thread(_read, file)
         if len(self._phase.artifacts) <= _KEPT_FILES and "\0" not in start:
-            redact = self._journal.redact
-            self._journal.record(
-                Step("log", path, redact.pieces(start) if len(start) == KEPT_CHARS else start)
-            )
+            redact = self._log.redact
+            self._log.record(Step("log", path, redact.pieces(start) if len(start) == KEPT_CHARS else start))
 
 
 def _read(file: Path) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from meta_harness.domains.terminal.agents import Agent
 from meta_harness.domains.terminal.box import Box
 from meta_harness.domains.terminal.collect import Collector, Handover
 from meta_harness.domains.terminal.environment.base import EngineLostError
-from meta_harness.domains.terminal.phases import FAULTS, CommandError, Journal, Phase, PhaseError
+from meta_harness.domains.terminal.phases import FAULTS, CommandError, Phase, PhaseError, PhaseLog
 from meta_harness.domains.terminal.rewards import Rewards, combine, reaches
 from meta_harness.domains.terminal.site import Site
 from meta_harness.domains.terminal.task.records import EnvironmentSpec, Task, TaskStep
@@ -24,7 +24,7 @@ _LAST_LOGS_S = 20.0
 
 
 @dataclass
-class Verdict:
+class PassResult:
     """How a pass ended. It has rewards unless it has a fault."""
 
     rewards: Rewards = field(default_factory=dict)
@@ -45,23 +45,21 @@ class Lifecycle:
         self._site = site
         self._task = task
         self._agent = agent
-        self._journal = Journal(
-            task.name, agent.name, site.waived(task), site.redactor(task), site.hooks, keep
-        )
+        self._log = PhaseLog(task.name, agent.name, site.waived(task), site.redactor(task), site.hooks, keep)
         self._images: dict[tuple[Path, str | None], str] = {}
         self._boxes: list[Box] = []
         self._uncollected: Box | None = None
         self._shipped_tests: tuple[Path, ...] = ()
-        self._verdict = Verdict()
+        self._result = PassResult()
 
-    async def run(self) -> Verdict:
+    async def run(self) -> PassResult:
         with tempfile.TemporaryDirectory(prefix="meta-harness-", ignore_cleanup_errors=True) as scratch:
             self._scratch = Path(scratch)
             try:
                 await self._steps(await self._prepare())
             except PhaseError as error:
-                self._verdict.fault = str(error)
-                self._verdict.engine_lost = isinstance(error.__cause__, EngineLostError)
+                self._result.fault = str(error)
+                self._result.engine_lost = isinstance(error.__cause__, EngineLostError)
             finally:
                 try:
                     if self._uncollected:
@@ -69,16 +67,16 @@ class Lifecycle:
                             await self._collect(self._uncollected, None)
                 finally:
                     await self._clean_up()
-        return self._verdict
+        return self._result
 
     async def _prepare(self) -> Box:
-        async with self._journal.phase("build") as phase:
+        async with self._log.phase("build") as phase:
             for spec in self._task.containers:
                 image = await self._site.image(spec)
                 self._images[spec.context, spec.image] = image.id
                 phase.identity = phase.identity or image.id
-                phase.write(self._journal.redact(image.output))
-        async with self._journal.phase("start", _TRANSFER_S) as phase:
+                phase.write(self._log.redact(image.output))
+        async with self._log.phase("start", _TRANSFER_S) as phase:
             box = await self._start(self._task.environment, phase)
             self._uncollected = box
             if box.has_tests:
@@ -86,7 +84,7 @@ class Lifecycle:
                 self._shipped_tests = (self._scratch / "shipped",)
                 self._shipped_tests[0].mkdir()
                 await box.environment.download("/tests", self._shipped_tests[0])
-        async with self._journal.phase("health_check") as phase:
+        async with self._log.phase("health_check") as phase:
             await box.enter(phase)
             await box.wait_until_healthy(phase, box.spec.healthcheck)
         return box
@@ -95,24 +93,24 @@ class Lifecycle:
         env = self._site.variables(spec)
         image = self._images[spec.context, spec.image]
         environment = self._site.environment(spec, image, env, self._task.network_policies)
-        self._boxes.append(box := Box(environment, spec, env, self._journal.redact))
+        self._boxes.append(box := Box(environment, spec, env, self._log.redact))
         await box.start(phase)
         return box
 
     async def _steps(self, box: Box) -> None:
         earned: list[Rewards] = []
         for step in self._task.steps:
-            self._journal.task_step, self._uncollected = step.name, box
+            self._log.task_step, self._uncollected = step.name, box
             await self._set_up(box, step)
             await self._work(box, step)
             earned.append(await self._verify(box, step, await self._collect(box, step)))
             if not reaches(earned[-1], step.min_reward):
                 break
-        self._verdict.steps = len(earned)
-        self._verdict.rewards = combine(earned, self._task.reward_strategy)
+        self._result.steps = len(earned)
+        self._result.rewards = combine(earned, self._task.reward_strategy)
 
     async def _set_up(self, box: Box, step: TaskStep) -> None:
-        async with self._journal.phase("agent_setup") as phase:
+        async with self._log.phase("agent_setup") as phase:
             await box.enter(phase, box.spec.network, step.agent.user)
             if step.files:
                 await box.environment.upload(step.files, box.environment.workdir)
@@ -127,7 +125,7 @@ class Lifecycle:
             await box.wait_until_healthy(phase, step.healthcheck)
 
     async def _work(self, box: Box, step: TaskStep) -> None:
-        async with self._journal.phase("agent_run") as phase:
+        async with self._log.phase("agent_run") as phase:
             await box.enter(phase, step.agent.network, step.agent.user)
             timeout_s = step.agent.timeout_s or self._site.settings.agent_timeout_s
             outcome = await self._agent.work(box, step, phase, timeout_s)
@@ -135,20 +133,20 @@ class Lifecycle:
                 late = outcome.status == "timeout"
                 kind = "AgentTimeout" if late else "AgentError"
                 phase.fail("timeout" if late else "error", kind, outcome.error or outcome.status)
-                if self._verdict.outcome.status == "ok":
-                    self._verdict.outcome = outcome
+                if self._result.outcome.status == "ok":
+                    self._result.outcome = outcome
             await box.environment.check()
 
     async def _collect(self, box: Box, step: TaskStep | None) -> Handover:
         self._uncollected = None
         limit_s = _TRANSFER_S + sum(c.timeout_s for c in step.verifier.collect) if step else _LAST_LOGS_S
-        async with self._journal.phase("collect_logs", limit_s) as phase:
+        async with self._log.phase("collect_logs", limit_s) as phase:
             await box.enter(phase)
-            return await Collector(box, phase, self._journal, self._scratch).collect(step)
+            return await Collector(box, phase, self._log, self._scratch).collect(step)
 
     async def _verify(self, box: Box, step: TaskStep, handover: Handover) -> Rewards:
         spec, last = step.verifier, step is self._task.steps[-1]
-        async with self._journal.phase("verify", 2 * spec.timeout_s + _TRANSFER_S) as phase:
+        async with self._log.phase("verify", 2 * spec.timeout_s + _TRANSFER_S) as phase:
             if spec.environment:
                 if last:
                     await self._remove(box, phase)
@@ -158,18 +156,18 @@ class Lifecycle:
                     if any(folder.iterdir()):
                         await box.environment.upload(folder, home)
             await box.enter(phase, spec.network, spec.user)
-            collector = Collector(box, phase, self._journal, self._scratch)
+            collector = Collector(box, phase, self._log, self._scratch)
             verifier = Verifier(box, spec, phase, collector, self._site.resolve(spec.env))
             tests = spec.tests if spec.environment else self._shipped_tests + spec.tests
             rewards = await verifier.verify(tests, self._scratch)
-            self._verdict.verifier_output = phase.output.text()
+            self._result.verifier_output = phase.output.text()
             if not last:
                 await (self._remove(box, phase) if spec.environment else verifier.hide())
             return rewards
 
     async def _clean_up(self) -> None:
-        self._journal.task_step = None
-        async with self._journal.phase("clean_up") as phase:
+        self._log.task_step = None
+        async with self._log.phase("clean_up") as phase:
             phase.identity = self._boxes[0].environment.name if self._boxes else None
             await asyncio.gather(*(self._remove(box, phase) for box in list(self._boxes)))
 

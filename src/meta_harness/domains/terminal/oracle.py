@@ -16,7 +16,7 @@ from meta_harness.workspace import Workspace
 
 
 @dataclass(frozen=True)
-class Check:
+class TaskCheck:
     """What became of one task. It is sound if there is no problem."""
 
     task: str
@@ -27,7 +27,7 @@ class Check:
 
 def check_tasks(
     workspace: Workspace, names: Sequence[str], observer: Observer, *, nothing: bool
-) -> list[Check]:
+) -> list[TaskCheck]:
     if workspace.config.task.domain != "terminal":
         raise InputError('`oracle` checks terminal tasks, and [task] domain is not "terminal".')
     tasks = {
@@ -43,13 +43,13 @@ def check_tasks(
 
 async def _check_all(
     workspace: Workspace, tasks: list[Task], observer: Observer, nothing: bool
-) -> list[Check]:
+) -> list[TaskCheck]:
     site = await open_site(workspace.root, workspace.config)
     for note in site.admit(tasks):
         observer.note(note)
     room = asyncio.Semaphore(site.settings.concurrency)
 
-    async def in_turn(task: Task) -> Check:
+    async def in_turn(task: Task) -> TaskCheck:
         async with room:
             check = await _check(site, task, nothing)
         observer.advance()
@@ -62,17 +62,17 @@ async def _check_all(
         observer.end()
 
 
-async def _check(site: Site, task: Task, nothing: bool) -> Check:
+async def _check(site: Site, task: Task, nothing: bool) -> TaskCheck:
     if not nothing and not all(step.solution for step in task.steps):
-        return Check(task.name, None, "it has no solution/solve.sh", "")
+        return TaskCheck(task.name, None, "it has no solution/solve.sh", "")
     steps: list[Step] = []
-    verdict = await Lifecycle(site, task, Nothing() if nothing else Oracle(site, task), steps.append).run()
-    if verdict.engine_lost:
-        raise SandboxError(f"{task.name} could not be checked; {verdict.fault}.")
-    reward, problem = verdict.rewards.get("reward"), verdict.fault
+    result = await Lifecycle(site, task, Nothing() if nothing else Oracle(site, task), steps.append).run()
+    if result.engine_lost:
+        raise SandboxError(f"{task.name} could not be checked; {result.fault}.")
+    reward, problem = result.rewards.get("reward"), result.fault
     if not problem and nothing and reward == 1:
         problem = "an agent that does nothing passes it"
     elif not problem and not nothing and reward != 1:
-        problem = ". ".join(filter(None, ["its solution does not pass", verdict.outcome.error]))
+        problem = ". ".join(filter(None, ["its solution does not pass", result.outcome.error]))
     output = "".join(step.output or "" for step in steps if step.kind == "phase")
-    return Check(task.name, reward, problem, output)
+    return TaskCheck(task.name, reward, problem, output)

@@ -71,7 +71,7 @@ class Phase:
 
 
 @dataclass
-class Journal:
+class PhaseLog:
     """The record of one pass."""
 
     task: str

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from meta_harness.domains.base import Attempt
 from meta_harness.domains.terminal.agents import Agent, Nothing, Oracle
 from meta_harness.domains.terminal.harness_agent import HarnessAgent, RerunError
-from meta_harness.domains.terminal.lifecycle import Lifecycle, Verdict
+from meta_harness.domains.terminal.lifecycle import Lifecycle, PassResult
 from meta_harness.domains.terminal.site import Site
 from meta_harness.domains.terminal.task.folder import folder_digest
 from meta_harness.domains.terminal.task.records import Task
@@ -29,14 +29,14 @@ async def grade(site: Site, task: Task, attempt: Attempt) -> Grade:
         )
     redact = site.redactor(task)
     try:
-        verdict = await _judge(site, task, attempt)
+        result = await _judge(site, task, attempt)
     finally:
         # The harness's own steps too: it may print what it was shown.
         attempt.steps[:] = map(redact.step, attempt.steps)
-    if verdict.fault:
-        error = f"After the agent's commands, and only then, the task broke twice; {verdict.fault}"
+    if result.fault:
+        error = f"After the agent's commands, and only then, the task broke twice; {result.fault}"
         return Grade("error", prediction=reward_text(0), error=error)
-    outcome, reward = verdict.outcome, verdict.rewards["reward"]
+    outcome, reward = result.outcome, result.rewards["reward"]
     shown = site.settings.verifier_feedback
     return Grade(
         outcome.status,
@@ -44,27 +44,27 @@ async def grade(site: Site, task: Task, attempt: Attempt) -> Grade:
         reward_text(reward),
         error=outcome.error and redact(outcome.error),
         error_site=outcome.error_site and redact(outcome.error_site),
-        feedback=verdict.verifier_output[-_FEEDBACK_CHARS:] if shown else None,
-        metrics={f"reward:{redact(key)}": value for key, value in verdict.rewards.items() if key != "reward"},
+        feedback=result.verifier_output[-_FEEDBACK_CHARS:] if shown else None,
+        metrics={f"reward:{redact(key)}": value for key, value in result.rewards.items() if key != "reward"},
     )
 
 
-async def _judge(site: Site, task: Task, attempt: Attempt) -> Verdict:
+async def _judge(site: Site, task: Task, attempt: Attempt) -> PassResult:
     """A fault is the agent's if it follows its commands in two fresh containers, and a control has none."""
     alone = suspected = False
     while True:
         agent = HarnessAgent(site, attempt, alone=alone)
         try:
-            verdict = await Lifecycle(site, task, agent, attempt.record).run()
+            result = await Lifecycle(site, task, agent, attempt.record).run()
         except RerunError:
             alone = True
         else:
-            suspect = agent.acted and not verdict.engine_lost
-            if not verdict.fault or (suspected and suspect):
-                return verdict
+            suspect = agent.acted and not result.engine_lost
+            if not result.fault or (suspected and suspect):
+                return result
             if not suspect or not await _is_sound(site, task, attempt.record):
                 raise UnscoredError(
-                    f"the task {task.name} broke in {verdict.fault.rstrip('.')}. "
+                    f"the task {task.name} broke in {result.fault.rstrip('.')}. "
                     "The view `phases` has its output."
                 )
             suspected = True
@@ -79,8 +79,8 @@ async def _is_sound(site: Site, task: Task, keep: Callable[[Step], None]) -> boo
     if all(step.solution for step in task.steps):
         controls.append(Oracle(site, task))
     for agent in controls:
-        verdict = await Lifecycle(site, task, agent, keep).run()
+        result = await Lifecycle(site, task, agent, keep).run()
         # A control that stopped early says nothing of the later steps, unless no better one exists.
-        if not verdict.fault and (verdict.steps == len(task.steps) or agent is controls[-1]):
+        if not result.fault and (result.steps == len(task.steps) or agent is controls[-1]):
             return True
     return False

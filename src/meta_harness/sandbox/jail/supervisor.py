@@ -1,7 +1,7 @@
 """Starts one confined program, watches it, and leaves nothing of it behind.
 
-The host sends a `Plan` as one line of JSON on the control socket and gets one line back: empty, or why the
-program cannot be confined. When the host's end closes, for whatever reason, everything is ended.
+The host sends a `Confinement` as one line of JSON on the control socket and gets one line back: empty, or
+why the program cannot be confined. When the host's end closes, for whatever reason, everything is ended.
 """
 
 import json
@@ -22,7 +22,7 @@ from .watchdog import Watchdog
 _CHECK_EVERY_S = 0.1
 
 
-class Plan(SimpleNamespace):
+class Confinement(SimpleNamespace):
     """What to run and how. Paths are resolved."""
 
     argv: list[str]
@@ -51,7 +51,7 @@ def main(control_descriptor: int) -> None:
 
 def _supervise(control: socket.socket) -> int:
     control.set_inheritable(False)
-    plan = Plan(**json.loads(control.makefile("rb").readline()))
+    plan = Confinement(**json.loads(control.makefile("rb").readline()))
     kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
     ours, theirs = socket.socketpair()
     program = os.fork()
@@ -77,7 +77,7 @@ def _supervise(control: socket.socket) -> int:
     return tree.status or 0
 
 
-def _become_program(plan: Plan, supervisor: socket.socket) -> None:
+def _become_program(plan: Confinement, supervisor: socket.socket) -> None:
     try:
         _confine(plan, supervisor)
     except BaseException as error:
@@ -91,7 +91,7 @@ def _become_program(plan: Plan, supervisor: socket.socket) -> None:
         os._exit(127)
 
 
-def _confine(plan: Plan, supervisor: socket.socket) -> None:
+def _confine(plan: Confinement, supervisor: socket.socket) -> None:
     os.setsid()
     os.chdir(plan.cwd)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -110,7 +110,7 @@ def _confine(plan: Plan, supervisor: socket.socket) -> None:
     os.close(listener)
 
 
-def _watch(plan: Plan, tree: Tree, control: int, listener: int, program: int) -> None:
+def _watch(plan: Confinement, tree: Tree, control: int, listener: int, program: int) -> None:
     broker = Broker(listener, tree, plan.writable)
     watchdog = Watchdog(tree, plan.memory_bytes, plan.max_tasks)
     events = select.poll()

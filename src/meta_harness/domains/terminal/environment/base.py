@@ -99,7 +99,7 @@ class Spec:
 
 
 @dataclass(frozen=True)
-class Result:
+class CommandResult:
     """Output is UTF-8 with bad bytes replaced. Past its limit, each stream keeps its head and its tail."""
 
     stdout: str

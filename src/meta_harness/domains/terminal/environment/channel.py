@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from meta_harness.domains.terminal.environment.base import MAX_OUTPUT_BYTES, Result
+from meta_harness.domains.terminal.environment.base import MAX_OUTPUT_BYTES, CommandResult
 from meta_harness.domains.terminal.environment.capture import Capture
 from meta_harness.domains.terminal.environment.container import ANSWER_TIMEOUT_S, Container
 from meta_harness.sandbox.attach import Attachment
@@ -54,7 +54,7 @@ class ShellStartError(Exception):
     """The container runs, but a shell does not. The message is what the attempt printed."""
 
 
-class State(NamedTuple):
+class ShellState(NamedTuple):
     """The inner shell, as its last finished command left it."""
 
     pid: int
@@ -86,9 +86,9 @@ class Splitter:
         yield data[start:cut], b""
 
 
-class Channel:
+class ShellChannel:
     def __init__(self, container: Container, process: Attachment, token: str) -> None:
-        self.state: State | None = None
+        self.state: ShellState | None = None
         self.closed = False
         self._container = container
         self._process = process
@@ -143,7 +143,7 @@ class Channel:
             pids, cwd, moment, exports = fields
             pid, session = map(int, pids.split())
             ticks, last_pid = map(int, moment.replace(".", "").split())
-            self.state = State(pid, session, cwd, (ticks, last_pid), exports)
+            self.state = ShellState(pid, session, cwd, (ticks, last_pid), exports)
         with suppress(ValueError):
             return int(status) % 256
         return _KILLED
@@ -152,9 +152,11 @@ class Channel:
         while list(self._letters.values()) != [b"X", b"X"] and not self.closed:
             await self._change()
 
-    def result(self, exit_code: int, timed_out: bool = False) -> Result:
+    def result(self, exit_code: int, timed_out: bool = False) -> CommandResult:
         stdout, stderr = self._output.values()
-        return Result(stdout.text(), stderr.text(), exit_code, timed_out, stdout.omitted + stderr.omitted > 0)
+        return CommandResult(
+            stdout.text(), stderr.text(), exit_code, timed_out, stdout.omitted + stderr.omitted > 0
+        )
 
     def close(self) -> None:
         self.closed = True

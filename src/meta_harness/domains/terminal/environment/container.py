@@ -1,7 +1,6 @@
 """One container: its life, the programs started in it, and what a failure of the engine's client means."""
 
 import asyncio
-import json
 import socket
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from docker.errors import DockerException, NotFound
-from docker.types import LogConfig
 
 from meta_harness.domains.terminal.environment.base import (
     ContainerLostError,
@@ -20,7 +18,7 @@ from meta_harness.domains.terminal.environment.base import (
 )
 from meta_harness.errors import InputError
 from meta_harness.sandbox.attach import Attachment
-from meta_harness.sandbox.engine import Engine, labels
+from meta_harness.sandbox.engine import DockerEngine, explain
 
 T = TypeVar("T")
 P = TypeVar("P", bound=asyncio.Protocol)
@@ -29,10 +27,6 @@ ANSWER_TIMEOUT_S = 120.0
 
 def engine_lost(error: BaseException) -> EngineLostError:
     return EngineLostError(f"The Docker engine stopped answering ({error}). Check it with `docker info`")
-
-
-def explain(error: BaseException) -> str:
-    return str(getattr(error, "explanation", None) or error)
 
 
 def checked(env: Mapping[str, str]) -> dict[str, str]:
@@ -57,7 +51,7 @@ async def to_completion(work: "asyncio.Future[T]") -> T:
 
 
 class Container:
-    def __init__(self, engine: Engine, owner: Path, role: str) -> None:
+    def __init__(self, engine: DockerEngine, owner: Path, role: str) -> None:
         self.name = f"meta-harness-{role}-{uuid.uuid4().hex}"
         self.api = engine.api
         self._engine = engine
@@ -71,17 +65,7 @@ class Container:
         """From here on the container goes when this process does, whether or not `remove` is reached."""
         self._reaper = self._reaping.enter_context(self._engine.reaper(self.name))
         self._created = True
-        await self._starting(
-            lambda: self.api.create_container(
-                image,
-                name=self.name,
-                labels=labels(self._owner),
-                use_config_proxy=False,
-                healthcheck={"test": ["NONE"]},
-                host_config=self.api.create_host_config(log_config=LogConfig(type="none"), **host),
-                **settings,
-            )
-        )
+        await self._starting(lambda: self._engine.create(image, self.name, self._owner, host, **settings))
 
     async def start(self) -> None:
         await self._starting(lambda: self.api.start(self.name))
@@ -105,13 +89,11 @@ class Container:
         # After a failure the reaper is let go, and tries again.
         with self._reaping:
             try:
-                await asyncio.to_thread(self._engine.remove, self.name)
+                await asyncio.to_thread(self._engine.remove, self.name, self._reaper)
             except DockerException as error:
                 raise OperationError(f"{self.name} could not be removed: {explain(error)}") from error
             except OSError as error:
                 raise engine_lost(error) from error
-            self._reaper.kill()
-            self._reaper.wait()
 
     async def inspect(self) -> dict[str, Any]:
         """Raises ContainerLostError or EngineLostError unless the container is running."""
@@ -145,8 +127,7 @@ class Container:
             raise OperationError(f"{problem}: {explain(error)}") from error
 
     async def attach(self) -> Attachment:
-        path = f"containers/{self.name}/attach?stream=1&stdin=1&stdout=1&stderr=1"
-        return await self._connect(path, {}, lambda: Attachment(_no_status))
+        return await self._connect(lambda: self._engine.attach(self.name), lambda: Attachment(_no_status))
 
     async def spawn(self, argv: Sequence[str], user: str | None, env: Mapping[str, str]) -> Attachment:
         """Starts a program as the leader of a new session."""
@@ -173,31 +154,13 @@ class Container:
                 workdir="/",
             ),
         )
-        return await self._connect(f"exec/{created['Id']}/start", {"Tty": tty}, protocol)
+        return await self._connect(lambda: self._engine.start_exec(created["Id"], tty), protocol)
 
-    async def _connect(self, path: str, body: object, protocol: Callable[[], P]) -> P:
-        connection = await self.call("A stream could not be opened", lambda: self._upgrade(path, body))
+    async def _connect(self, request: Callable[[], socket.socket], protocol: Callable[[], P]) -> P:
+        connection = await self.call("A stream could not be opened", request)
         transport, reader = await asyncio.get_running_loop().create_unix_connection(protocol, sock=connection)
         self._streams = {transport, *(stream for stream in self._streams if not stream.is_closing())}
         return reader
-
-    def _upgrade(self, path: str, body: object) -> socket.socket:
-        """The client reads ahead when it takes over a socket, which loses a quick program's first output."""
-        content = json.dumps(body)
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(ANSWER_TIMEOUT_S)
-            connection.connect(str(self._engine.socket))
-            connection.sendall(
-                f"POST /v{self.api.api_version}/{path} HTTP/1.1\r\nHost: docker\r\nConnection: Upgrade\r\n"
-                f"Upgrade: tcp\r\nContent-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
-                f"{content}".encode()
-            )
-            head = b""
-            while not head.endswith(b"\r\n\r\n") and (byte := connection.recv(1)):
-                head += byte
-            if not head.startswith(b"HTTP/1.1 101"):
-                raise DockerException(head.partition(b"\r\n")[0].decode() or "the engine hung up")
-            return connection.dup()
 
 
 async def _no_status() -> int:

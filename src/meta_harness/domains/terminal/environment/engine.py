@@ -22,7 +22,7 @@ from meta_harness.domains.terminal.environment.network import Gate
 from meta_harness.domains.terminal.task.records import NetworkPolicy
 from meta_harness.errors import InputError, SandboxError
 from meta_harness.sandbox.endpoint import engine_socket
-from meta_harness.sandbox.engine import Engine
+from meta_harness.sandbox.engine import DockerEngine
 
 _DEFAULT_OUTSIDE = "bridge"
 _HELPER_FETCH_TIMEOUT_S = 600
@@ -36,7 +36,7 @@ async def open_engine(owner: Path, helper_image: str, outside: str | None = None
     engine, and InputError for an unusable `outside`.
     """
     try:
-        docker = await asyncio.to_thread(lambda: Engine(engine_socket()))
+        docker = await asyncio.to_thread(lambda: DockerEngine(engine_socket()))
     except SandboxError as error:
         raise SandboxError(f"Terminal tasks run in Docker, but {error}. Check `docker info`.") from error
     engine = await asyncio.to_thread(TaskEngine, docker, owner, helper_image, outside)
@@ -45,7 +45,7 @@ async def open_engine(owner: Path, helper_image: str, outside: str | None = None
 
 
 class TaskEngine:
-    def __init__(self, engine: Engine, owner: Path, helper_image: str, outside: str | None) -> None:
+    def __init__(self, engine: DockerEngine, owner: Path, helper_image: str, outside: str | None) -> None:
         self._engine = engine
         self._owner = owner.resolve()
         self._helper_image = helper_image

@@ -9,10 +9,10 @@ from typing import Self
 from meta_harness.domains.terminal.environment import files, processes
 from meta_harness.domains.terminal.environment.base import (
     MAX_DOWNLOAD_BYTES,
+    CommandResult,
     ContainerLostError,
     Download,
     OperationError,
-    Result,
     Spec,
     StartError,
 )
@@ -121,7 +121,7 @@ class Environment:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         timeout_s: float | None = None,
-    ) -> Result:
+    ) -> CommandResult:
         """`Shell.run` in a shell of its own. What the command leaves in the background keeps running."""
         shell = self.shell(user=user, cwd=cwd, env=env)
         try:

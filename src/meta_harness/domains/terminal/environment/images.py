@@ -20,9 +20,9 @@ from filelock import FileLock, Timeout
 
 from meta_harness.domains.terminal.environment.base import MAX_OUTPUT_BYTES, BuildError, Image
 from meta_harness.domains.terminal.environment.capture import Capture
-from meta_harness.domains.terminal.environment.container import engine_lost, explain
+from meta_harness.domains.terminal.environment.container import engine_lost
 from meta_harness.domains.terminal.secrets import Redactor, secret_values
-from meta_harness.sandbox.engine import Engine
+from meta_harness.sandbox.engine import DockerEngine, explain
 
 REPOSITORY = "meta-harness-task"
 Request = Callable[[docker.APIClient], Iterable[dict[str, Any]]]
@@ -46,7 +46,7 @@ def content_key(folder: Path, args: Mapping[str, str]) -> str:
 
 
 class Images:
-    def __init__(self, engine: Engine, network: str) -> None:
+    def __init__(self, engine: DockerEngine, network: str) -> None:
         self._engine = engine
         self._network = network
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -73,7 +73,7 @@ class Images:
     ) -> Image:
         if found := await self._find(name):
             return Image(found, reused=True)
-        async with self._turns[name], _exclusive(f"{self._engine.socket} {name}"):
+        async with self._turns[name], _exclusive(f"{self._engine.address} {name}"):
             if found := await self._find(name):
                 return Image(found, reused=True)
             job = _Job(self._engine, Redactor(secret_values(args)))
@@ -115,7 +115,7 @@ async def _exclusive(key: str) -> AsyncIterator[None]:
 class _Job:
     """A build or pull on a connection of its own, since hanging up is the only way to cancel one."""
 
-    def __init__(self, engine: Engine, redact: Redactor) -> None:
+    def __init__(self, engine: DockerEngine, redact: Redactor) -> None:
         self.output = Capture(MAX_OUTPUT_BYTES)
         self._engine = engine
         self._redact = redact
@@ -144,7 +144,7 @@ class _Job:
             self._hang_up()
 
     def _follow(self, request: Request) -> str:
-        with docker.APIClient(f"unix://{self._engine.socket}", self._engine.api.api_version) as api:
+        with docker.APIClient(f"unix://{self._engine.address}", self._engine.api.api_version) as api:
             api.hooks["response"].append(self._connected)
             for event in request(api):
                 if "error" in event:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 from meta_harness.domains.terminal.environment.base import OperationError
-from meta_harness.domains.terminal.environment.channel import Channel, ShellStartError
+from meta_harness.domains.terminal.environment.channel import ShellChannel, ShellStartError
 from meta_harness.domains.terminal.environment.container import Container
 
 _TIMEOUT_S = 60
@@ -27,8 +27,8 @@ class ProcessStat(NamedTuple):
 
 
 @asynccontextmanager
-async def _root_shell(container: Container) -> AsyncIterator[Channel]:
-    channel = await Channel.open(container, "0", {})
+async def _root_shell(container: Container) -> AsyncIterator[ShellChannel]:
+    channel = await ShellChannel.open(container, "0", {})
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             await channel.start_shell(":")
@@ -40,7 +40,7 @@ async def _root_shell(container: Container) -> AsyncIterator[Channel]:
         channel.close()
 
 
-async def _list(channel: Channel) -> list[ProcessStat]:
+async def _list(channel: ShellChannel) -> list[ProcessStat]:
     channel.listen(_MAX_LISTING_BYTES)
     if await channel.run(_LIST):
         raise ShellStartError("the shell that listed them was killed")
@@ -61,7 +61,7 @@ def _parse(line: str) -> ProcessStat | None:
     return None
 
 
-async def _signal(channel: Channel, name: str, pids: Iterable[int]) -> None:
+async def _signal(channel: ShellChannel, name: str, pids: Iterable[int]) -> None:
     await channel.run(f"kill -{name} {' '.join(map(str, pids))}")
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from meta_harness.domains.terminal.environment import processes
-from meta_harness.domains.terminal.environment.base import OperationError, Result
-from meta_harness.domains.terminal.environment.channel import Channel, ShellStartError, State
+from meta_harness.domains.terminal.environment.base import CommandResult, OperationError
+from meta_harness.domains.terminal.environment.channel import ShellChannel, ShellStartError, ShellState
 from meta_harness.domains.terminal.environment.container import Container, to_completion
 from meta_harness.domains.terminal.environment.interactive import Interactive
 from meta_harness.errors import RequestError
@@ -30,11 +30,11 @@ class Shell:
         self._user = user
         self._first_cwd = cwd
         self._env = env
-        self._channel: Channel | None = None
-        self._state: State | None = None
+        self._channel: ShellChannel | None = None
+        self._state: ShellState | None = None
         self._turn = asyncio.Lock()
 
-    async def run(self, command: str, *, timeout_s: float | None = None) -> Result:
+    async def run(self, command: str, *, timeout_s: float | None = None) -> CommandResult:
         """A timeout or a cancellation kills what this command started, and spares earlier services.
 
         Raises RequestError for a command with a NUL byte or over MAX_COMMAND_BYTES.
@@ -44,7 +44,7 @@ class Shell:
             try:
                 channel = await self._ready()
             except ShellStartError as error:
-                return Result("", str(error), _NOT_STARTED)
+                return CommandResult("", str(error), _NOT_STARTED)
             channel.listen()
             try:
                 async with asyncio.timeout(timeout_s):
@@ -70,9 +70,9 @@ class Shell:
             self._channel.close()
         self._channel = None
 
-    async def _ready(self) -> Channel:
+    async def _ready(self) -> ShellChannel:
         if self._channel is None or self._channel.closed:
-            self._channel = await Channel.open(self._container, self._user, self._env)
+            self._channel = await ShellChannel.open(self._container, self._user, self._env)
         try:
             await self._channel.start_shell(self._restore())
         except BaseException:
@@ -89,10 +89,10 @@ class Shell:
             f"command eval {shlex.quote(self._state.exports)}; export PWD=$(pwd); }} 2>/dev/null"
         )
 
-    async def _interrupt(self, channel: Channel) -> None:
+    async def _interrupt(self, channel: ShellChannel) -> None:
         await to_completion(asyncio.ensure_future(self._kill(channel)))
 
-    async def _kill(self, channel: Channel) -> None:
+    async def _kill(self, channel: ShellChannel) -> None:
         state = channel.state
         assert state
 

@@ -8,14 +8,14 @@ from meta_harness.domains.terminal.task.tables import (
     AgentTable,
     EnvironmentTable,
     StepTable,
-    Table,
     TaskTable,
+    TomlTable,
     VerifierTable,
 )
 from meta_harness.errors import InputError
 
 _SIMILARITY = 0.75
-_HOMES: dict[str, type[Table]] = {
+_HOMES: dict[str, type[TomlTable]] = {
     "in [environment]": EnvironmentTable,
     "in [agent]": AgentTable,
     "in [verifier]": VerifierTable,
@@ -37,8 +37,8 @@ def ignored_keys(config: TaskTable, file: Path) -> tuple[str, ...]:
     return tuple(ignored)
 
 
-def _tables(value: object, prefix: str) -> Iterator[tuple[str, Table]]:
-    if isinstance(value, Table):
+def _tables(value: object, prefix: str) -> Iterator[tuple[str, TomlTable]]:
+    if isinstance(value, TomlTable):
         yield prefix, value
         for name in type(value).model_fields:
             yield from _tables(getattr(value, name), f"{prefix}{name}.")
@@ -47,7 +47,7 @@ def _tables(value: object, prefix: str) -> Iterator[tuple[str, Table]]:
             yield from _tables(item, f"{prefix}{index}.")
 
 
-def _likely_meaning(key: str, table: type[Table]) -> str | None:
+def _likely_meaning(key: str, table: type[TomlTable]) -> str | None:
     word = key[:100].lower().replace("-", "_")
     word = _SYNONYMS.get(word, word)
     known = list(table.model_fields)

@@ -54,13 +54,13 @@ Size = Annotated[PositiveInt, BeforeValidator(_megabytes)]
 User = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
-class Table(BaseModel):
+class TomlTable(BaseModel):
     """Keeps unknown keys, for `keys` to judge."""
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False, defer_build=True)
 
 
-class NetworkTable(Table):
+class NetworkTable(TomlTable):
     """The keys that `[environment]`, `[agent]` and `[verifier]` share."""
 
     network_mode: NetworkMode | None = None
@@ -78,7 +78,7 @@ class NetworkTable(Table):
         return NetworkPolicy(self.network_mode, self.allowed_hosts or ()) if self.network_mode else None
 
 
-class HealthcheckTable(Table):
+class HealthcheckTable(TomlTable):
     """`[environment.healthcheck]` or `[steps.healthcheck]`."""
 
     command: str
@@ -133,7 +133,7 @@ class AgentTable(NetworkTable):
     user: User | None = None
 
 
-class CollectTable(Table):
+class CollectTable(TomlTable):
     """`[[verifier.collect]]`."""
 
     command: str
@@ -164,7 +164,7 @@ class VerifierTable(NetworkTable):
         return "separate" if self.environment else self.environment_mode
 
 
-class ArtifactTable(Table):
+class ArtifactTable(TomlTable):
     """An entry of `artifacts`, which may also be a bare path."""
 
     source: str = Field(min_length=1)
@@ -193,7 +193,7 @@ class ArtifactTable(Table):
         return self
 
 
-class StepTable(Table):
+class StepTable(TomlTable):
     """`[[steps]]`."""
 
     name: str
@@ -211,13 +211,13 @@ class StepTable(Table):
         return name
 
 
-class SolutionTable(Table):
+class SolutionTable(TomlTable):
     """`[solution]`."""
 
     env: dict[str, str] = Field(default_factory=dict)
 
 
-class TaskTable(Table):
+class TaskTable(TomlTable):
     """The whole file. `task`, `metadata` and `source` only describe the task."""
 
     schema_version: str | None = None
