@@ -1,6 +1,7 @@
 import json
 import re
 
+import psutil
 import pytest
 
 from meta_harness.config.task import ReadingConfig
@@ -132,6 +133,15 @@ def test_only_an_answer_is_valid_and_repeats_are_averaged(problems, model):
     assert problems.sql("select cause, sum(n) from failure_groups group by 1 order by 1") == [
         ("invalid_output", 6),
         ("wrong_answer", 1),
+    ]
+
+
+def test_a_small_number_is_graded_by_its_value_and_the_grader_ends_with_the_run(problems):
+    write(problems.root / "search.jsonl", [worked("How small?", "10^{-7}")])
+    before = set(psutil.Process().children())
+    assert problems.evaluate("tiny", "def solve(self, query):\n    return {'answer': 1e-7}")["score"] == 1
+    assert not [
+        each for each in set(psutil.Process().children()) - before if "math.worker" in str(each.cmdline())
     ]
 
 

@@ -1,9 +1,11 @@
 """The `math` domain."""
 
+import asyncio
 import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from decimal import Decimal
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -82,14 +84,16 @@ class Math(Domain):
         fields["solution"] = first_solution(fields.get("solution", "")) or solution
         return entry._replace(label=answer or None, metadata=fields)
 
+    async def close(self) -> None:
+        await asyncio.to_thread(self._grader.close)
+
     async def run_trial(self, sample: Sample, dataset: Dataset, attempt: Attempt) -> Grade:
         outcome = await attempt.solve(sample.input)
         if outcome.status != "ok":
             return failed(outcome)
         if problem := _problem(outcome.output):
             return Grade("invalid_output", error=problem)
-        given = outcome.output["answer"]
-        text = "" if given is None else str(given).strip()
+        text = _written(outcome.output["answer"])
         answer = stated(text) or text
         reference = sample.targets[0]
         verdict = await self._grader.compare(reference, answer) if answer and reference else "no"
@@ -132,6 +136,13 @@ def _problem(output: Any) -> str | None:
     if isinstance(output["answer"], bool | list | dict):
         return f"`answer` must be a string, a number or None, not {type(output['answer']).__name__}"
     return None
+
+
+def _written(answer: str | float | None) -> str:
+    # In LaTeX the `e` of `1e-07` is Euler's number.
+    if isinstance(answer, float):
+        return f"{Decimal(repr(answer)):f}"
+    return "" if answer is None else str(answer).strip()
 
 
 def _verdict_step(steps: list[Step], answer: str, right: bool) -> Step:

@@ -18,7 +18,7 @@ from typing import IO, Literal, cast
 from meta_harness.domains.math import notation
 from meta_harness.errors import UnscoredError
 
-Verdict = Literal["yes", "no", "too_costly"]
+Comparison = Literal["yes", "no", "too_costly"]
 MAX_ANSWER_CHARS = 1000
 CPU_S = 5.0
 _PATIENCE_S = 600.0
@@ -47,7 +47,7 @@ class Grader:
         numbers = [notation.rational(value) for value in notation.values(reference)]
         return self._ask(reference, None) == "yes" if None in numbers else bool(numbers)
 
-    async def compare(self, reference: str, answer: str) -> Verdict:
+    async def compare(self, reference: str, answer: str) -> Comparison:
         if len(answer) > MAX_ANSWER_CHARS:
             return "too_costly"
         reference, answer = notation.tidy(reference), notation.tidy(answer)
@@ -55,15 +55,23 @@ class Grader:
             return "yes" if notation.equivalent(reference, answer, _not_plain) else "no"
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._ask, reference, answer)
 
-    def _ask_worker(self, reference: str, answer: str | None) -> Verdict:
+    def close(self) -> None:
+        """Ends the worker. The next question that needs one starts another."""
+        with self._lock:
+            self._end_worker()
+
+    def _end_worker(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = None
+
+    def _ask_worker(self, reference: str, answer: str | None) -> Comparison:
         with self._lock:
             try:
                 self._worker = self._worker or _Worker(self._cpu_s)
                 return self._worker.ask(reference, answer)
             except BaseException as error:
-                if self._worker:
-                    self._worker.close()
-                self._worker = None
+                self._end_worker()
                 if isinstance(error, OSError):
                     raise UnscoredError(f"The math grader failed: {error}") from error
                 raise
@@ -93,7 +101,7 @@ class _Worker:
             stack.callback(_kill, self._process.pid)
             self.close = weakref.finalize(self, stack.pop_all().close)
 
-    def ask(self, reference: str, answer: str | None) -> Verdict:
+    def ask(self, reference: str, answer: str | None) -> Comparison:
         requests, replies = cast(IO[bytes], self._process.stdin), cast(IO[bytes], self._process.stdout)
         requests.write(json.dumps([reference, answer]).encode() + b"\n")
         waiting = select.poll()
@@ -106,7 +114,7 @@ class _Worker:
             raise ChildProcessError(
                 f"its process ended. {self._errors.read()[-300:].decode(errors='replace')}"
             )
-        return cast(Verdict, verdict)
+        return cast(Comparison, verdict)
 
 
 def _kill(group: int) -> None:

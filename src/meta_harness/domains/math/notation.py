@@ -8,6 +8,7 @@ Same = Callable[[str, str], bool]
 """Whether an answer's value, the second, equals a reference's."""
 
 _THOUSANDS = r"(?<![\d.])[1-9]\d{0,2}(?:,\d{3})+(?!\d)"
+_PAIR = r"[(\[]-?\d{1,3}(?:,[1-9]\d\d)+[)\]]"
 _REWRITES = (
     (r"(?<=\d)(?:\{,\}|,\\!\s*|\\,)(?=\d{3}(?!\d))", ""),
     (r"(?<!\\)\\[()\[\]]|\\?\$|[€£¥]|\\(?:left|right|[bB]igg?[lr]?|displaystyle)(?![a-zA-Z])", ""),
@@ -79,8 +80,8 @@ def values(reference: str) -> Iterator[str]:
 
 
 def readings(text: str) -> list[list[str]]:
-    """The items of a list. `12,345` is one number or two, so it has two readings."""
-    joined = re.sub(_THOUSANDS, lambda match: match[0].replace(",", ""), text)
+    """The items of a list. `12,345` is one number or two, so it has two readings. `(12,345)` is two."""
+    joined = re.sub(f"({_PAIR})|{_THOUSANDS}", lambda match: match[1] or match[0].replace(",", ""), text)
     texts = [joined] if re.search(r",0\d", text) else dict.fromkeys([joined, text])
     return [[signed for item in _items(each) for signed in _both_signs(item)] for each in texts]
 
