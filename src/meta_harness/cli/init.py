@@ -80,6 +80,7 @@ def init(directory: Path, example: str | None, description: str, **options: Any)
 
 def _report(created: "Created") -> None:
     from meta_harness.config import CONFIG_NAME, load_config
+    from meta_harness.datasets.columns import input_names
 
     config = load_config(created.root)
     rows = ", ".join(f"{count:,} {name}" for name, count in created.rows.items())
@@ -88,7 +89,8 @@ def _report(created: "Created") -> None:
     else:
         labels = f"; {created.labels:,} labels" if config.task.domain == "classification" else ""
         click.echo(f"Made {created.root}: {rows} rows{labels}.")
-        click.echo(f"Input: {config.task.input!r}. Label: {config.task.label!r}.")
+        inputs = ", ".join(map(repr, input_names(config.task)))
+        click.echo(f"Input: {inputs}. Label: {repr(config.task.label) if config.task.label else 'none'}.")
     for note in created.notes:
         click.echo(f"Note: {note}")
     if created.paid:
