@@ -216,6 +216,15 @@ def test_an_interrupted_trial_keeps_its_logs_and_leaves_nothing(yard):
     assert yard.trials() == {}
 
 
+def test_a_password_that_is_a_plain_word_leaves_the_records_own_words_alone(yard):
+    toml = 'env = { PASSWORD = "agent", API_KEY = "code", GIT_AUTHOR_NAME = "Tester" }\n'
+    yard.task("agent-db", "echo $PASSWORD $GIT_AUTHOR_NAME; exit 3", toml)
+    yard.evaluate("obey")
+    assert yard.phases("agent-db", "phase, agent") == [(phase, "harness") for phase in PHASES]
+    assert yard.phases("agent-db", "output", "output <> ''") == [("[redacted] Tester\n",)]
+    assert yard.sql("select exit_code from shell_commands") == [(3,)]
+
+
 def test_eight_trials_at_once_share_nothing_and_store_no_secret(yard, model, monkeypatch):
     secret = 'sk-9f"x7\\q-very-secret'
     monkeypatch.setenv("TASK_KEY", secret)

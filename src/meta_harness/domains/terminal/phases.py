@@ -110,7 +110,9 @@ class PhaseLog:
         finally:
             self._fire(phase, "end", record=self._describe(phase, started_at))
             detail = orjson.dumps(self._describe(phase, started_at)).decode()
-            self.record(Step("phase", name, phase.output.text(), time.monotonic() - started, detail=detail))
+            # Not masked as a whole: a password may be a word such as "agent", or the task's name.
+            output = self.redact(phase.output.text())
+            self.keep(Step("phase", name, output, time.monotonic() - started, detail=detail))
 
     def _describe(self, phase: Phase, started_at: float) -> dict[str, Any]:
         return {

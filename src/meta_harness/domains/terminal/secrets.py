@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from meta_harness.records import Step
 
 MASK = "[redacted]"
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
+# AUTHORIZATION names a secret, and GIT_AUTHOR_NAME does not.
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH(?!OR(?!I[SZ]))", re.IGNORECASE)
 # Masking a value such as `1` or `true` would ruin every output, and hide nothing.
 _SHORTEST = 8
 _SHORTEST_IF_NAMED = 4
@@ -58,8 +59,13 @@ class Redactor:
         return step._replace(
             input=step.input and self(step.input),
             output=step.output and self(step.output),
-            detail=step.detail and json.dumps(self._within(json.loads(step.detail)), ensure_ascii=False),
+            detail=step.detail and self._detail(step.detail),
         )
+
+    def _detail(self, detail: str) -> str:
+        """Its outer keys are our own words, which the views look up."""
+        masked = {key: self._within(value) for key, value in json.loads(detail).items()}
+        return json.dumps(masked, ensure_ascii=False)
 
     def _within(self, value: object) -> object:
         """Masks only texts, since a secret of digits may also occur in a number."""

@@ -32,7 +32,7 @@ async def grade(site: Site, task: Task, attempt: Attempt) -> Grade:
         result = await _judge(site, task, attempt)
     finally:
         # The harness's own steps too: it may print what it was shown.
-        attempt.steps[:] = map(redact.step, attempt.steps)
+        attempt.steps[:] = [step if step.kind == "phase" else redact.step(step) for step in attempt.steps]
     if result.fault:
         error = f"After the agent's commands, and only then, the task broke twice; {result.fault}"
         return Grade("error", prediction=reward_text(0), error=error)
