@@ -113,6 +113,21 @@ async def test_a_release_keeps_its_files_wherever_they_lay(folder, tmp_path):
     assert reply["labels"] == ["billing", "login", "shipping"]
 
 
+async def test_a_release_outlives_the_file_of_its_tools(folder):
+    (folder.root / "own.py").write_text(
+        'def team(word: str) -> str:\n    """A team."""\n    return "login"\n'
+    )
+    folder.configure(task={"domain": "custom"}, custom={"tools": ["own.py:team"]})
+    await to_thread(
+        folder.evaluate, "user", 'def solve(self, query):\n    return self.tools.call("team", word=query)'
+    )
+    await to_thread(promote, folder, "user")
+    (folder.root / "own.py").unlink()
+    async with served(folder) as client:
+        status, reply = await client.predict("my password")
+    assert (status, reply.get("answer")) == (200, "login"), reply
+
+
 async def test_each_fault_has_its_status_and_spend_is_capped_over_restarts(folder, model):
     body = """
     def solve(self, query):

@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from meta_harness.analysis.scope import Scope, scope_of
 from meta_harness.analysis.session import Analysis
 from meta_harness.datasets.load import Dataset
 from meta_harness.domains.base import Attempt
+from meta_harness.errors import InputError
 from meta_harness.evaluation.evaluate import samples_of
 from meta_harness.evaluation.observer import Observer
 from meta_harness.evaluation.run import Run
@@ -57,7 +58,10 @@ class ReleaseRun(Run):
         self.setups, self._corpus_id = self.frozen_scope.setups, self.frozen_scope.corpus
         # The sandbox and the indexes are those of the real workspace.
         self.workspace, self.store = workspace, Store(workspace.layout.store)
-        self.hidden = Run(workspace).hidden
+        self.hidden = (workspace.root,)
+        # A scorer or a tool that today's settings name may be gone, and the release has its own.
+        with suppress(InputError):
+            self.hidden = Run(workspace).hidden
         self.ledger, self.budget = ledger, budget
         self.gateway = _Gateway(self.config.model, ledger, budget)
         self._gateways = {}

@@ -11,7 +11,7 @@ from meta_harness import viewer
 from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.observer import Observer
 from meta_harness.models.ledger import Ledger
-from meta_harness.release import require_servable
+from meta_harness.release import live, require_servable
 from meta_harness.release.run import open_release
 from meta_harness.release.standby import enlisted
 from meta_harness.release.state import Release
@@ -72,7 +72,8 @@ async def serve(workspace: Workspace, host: str, port: int, observer: Observer) 
     async with serving(workspace, host, port, observer) as url:
         observer.note(f"Serving {workspace.root.name} at {url}")
         try:
-            require_servable(workspace)
+            if not live(workspace):
+                require_servable(workspace)
         except MetaHarnessError as error:
             observer.note(f"Only the viewer works here. {error}")
         await stop.wait()
