@@ -5,12 +5,11 @@ from itertools import pairwise
 
 import duckdb
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from meta_harness.records import Candidate
 from meta_harness.statistics.forecast import stage_ends
 from meta_harness.store.schema import SCHEMAS
-from meta_harness.store.tables import PARQUET, microseconds
+from meta_harness.store.tables import microseconds, parquet_writer
 
 STEPS = 10
 TRIALS_A_FILE = 5000
@@ -109,4 +108,5 @@ def _write(store, table, name, rows):
         else pa.nulls(len(rows), field.type)
         for field in schema
     ]
-    pq.write_table(pa.Table.from_arrays(columns, schema=schema), store.path(table, name), **PARQUET)
+    with store.path(table, name).open("wb") as file, parquet_writer(file, schema) as writer:
+        writer.write_table(pa.Table.from_arrays(columns, schema=schema))

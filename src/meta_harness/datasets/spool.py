@@ -3,9 +3,9 @@
 import os
 import tempfile
 import weakref
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from meta_harness.records import LazyText
 from meta_harness.store.files import writing
@@ -48,7 +48,8 @@ class Spool:
         return descriptor
 
 
-class _Spooled(NamedTuple):
+@dataclass(slots=True)
+class _Spooled:
     spool: Spool
     start: int
     size: int

@@ -55,7 +55,11 @@ def whole(parts: Iterable[Table]) -> Table:
         return last
 
     def cells(part: Table, at: int) -> pl.Series:
-        return part.columns[at] if at < len(part.columns) else pl.Series([""] * len(part.numbers), dtype=str)
+        return (
+            part.columns[at]
+            if at < len(part.columns)
+            else pl.Series([""] * len(part.numbers), dtype=pl.String)
+        )
 
     columns = [
         pl.concat([cells(part, at) for part in tables]).alias(column.name)

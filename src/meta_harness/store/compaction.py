@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING
 
 import duckdb
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from meta_harness.analysis.session import OFFLINE
 from meta_harness.errors import MetaHarnessError
 from meta_harness.store.files import atomic, writing
 from meta_harness.store.generations import MERGED, Generations, link
 from meta_harness.store.schema import SCHEMAS
-from meta_harness.store.tables import EMPTY, PARQUET
+from meta_harness.store.tables import EMPTY, parquet_writer
 
 if TYPE_CHECKING:
     from meta_harness.evaluation.run import Run
@@ -127,7 +126,7 @@ def _merge(files: list[Path], target: Path) -> None:
             duckdb.connect(config={**OFFLINE, "temp_directory": spill, "memory_limit": "1GB"}) as connection,
             atomic(target) as temporary,
             temporary.open("wb") as file,
-            pq.ParquetWriter(file, schema, **PARQUET) as writer,
+            parquet_writer(file, schema) as writer,
         ):
             connection.execute("set enable_progress_bar = false")
             rows = connection.sql(query, params=[[glob.escape(str(path)) for path in files]])

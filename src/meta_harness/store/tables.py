@@ -4,8 +4,9 @@ import secrets
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,13 +17,39 @@ from meta_harness.store.schema import SCHEMAS
 
 EMPTY = "0"
 """The name of each table's file with no rows."""
-PARQUET: dict[str, Any] = {"compression": "zstd", "store_schema": False}
 _ABANDONED_AFTER_S = 3600
+_SMALL_ROWS = 2000
+_SMALL_BYTES = 4_000_000
+# No query skips a file by the least and greatest of these, which would be stored whole, several times.
+_FREE_TEXT = {
+    "input",
+    "output",
+    "detail",
+    "error",
+    "feedback",
+    "source",
+    "message",
+    "reasoning",
+    "observation",
+}
 
 
 def microseconds(epoch_s: float) -> int:
     """A time as timestamp columns take it."""
     return int(epoch_s * 1e6)
+
+
+def parquet_writer(file: BinaryIO, schema: pa.Schema, *, small: bool = False) -> pq.ParquetWriter:
+    """A `small` file takes milliseconds at a high level of compression, and gains nothing by dictionaries."""
+    return pq.ParquetWriter(
+        file,
+        schema,
+        compression="zstd",
+        compression_level=9 if small else 1,
+        use_dictionary=not small,
+        write_statistics=[name for name in schema.names if name not in _FREE_TEXT],
+        store_schema=False,
+    )
 
 
 class Store:
@@ -49,7 +76,7 @@ class Store:
 
     def append(self, table: str, rows: Sequence[Mapping[str, Any]], *, name: str | None = None) -> None:
         """Writes rows as one file. Absent columns are null; times are datetimes or `microseconds`."""
-        self._write(table, [pa.Table.from_pylist(list(rows), SCHEMAS[table])], name)
+        self._write(table, pa.Table.from_pylist(list(rows), SCHEMAS[table]), name)
 
     def append_tuples(
         self, table: str, rows: Sequence[tuple[Any, ...]], *, name: str | None = None, prefix: str = ""
@@ -58,11 +85,12 @@ class Store:
 
         Compaction puts files without a `name` together by their `prefix`.
         """
-        self._write(table, [_from_tuples(table, rows)], name, prefix)
+        self._write(table, _from_tuples(table, rows), name, prefix)
 
     def append_groups(self, table: str, groups: Iterable[Sequence[tuple[Any, ...]]], *, name: str) -> None:
         """One file of such rows, with only one group of them in memory at a time."""
-        self._write(table, (_from_tuples(table, rows) for rows in groups), name)
+        tables = (_from_tuples(table, rows) for rows in groups)
+        self._write(table, next(tables), name, more=tables)
 
     def sweep(self) -> None:
         """Finishes or removes what a killed process left half-written."""
@@ -74,11 +102,14 @@ class Store:
                 if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S:
                     path.unlink()
 
-    def _write(self, table: str, groups: Iterable[pa.Table], name: str | None, prefix: str = "") -> None:
+    def _write(
+        self, table: str, rows: pa.Table, name: str | None, prefix: str = "", more: Iterable[pa.Table] = ()
+    ) -> None:
+        small = rows.num_rows < _SMALL_ROWS and rows.nbytes < _SMALL_BYTES
         stem = name or f"{prefix}{time.time_ns():x}-{secrets.token_hex(4)}"
         with staging(self.generations.folder) as temporary, writing(self.path(table, stem)):
-            with temporary.open("wb") as file, pq.ParquetWriter(file, SCHEMAS[table], **PARQUET) as writer:
-                for group in groups:
+            with temporary.open("wb") as file, parquet_writer(file, rows.schema, small=small) as writer:
+                for group in chain([rows], more):
                     writer.write_table(group)
             sync(temporary)
             self.generations.add(temporary, table, f"{stem}.parquet", unique=not name)
