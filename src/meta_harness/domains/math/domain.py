@@ -24,7 +24,7 @@ from meta_harness.records import Grade, Sample, Step, digest
 from meta_harness.store.files import read_index, write_text, writing
 from meta_harness.store.layout import Layout
 
-_GRADING = 1
+_GRADING = 2
 """Raised whenever an answer would be graded differently, or a document shaped differently."""
 _SEEDS = ("no_retrieval", "bm25", "router")
 
