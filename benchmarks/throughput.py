@@ -98,7 +98,6 @@ def report(what, samples, timing, remark=""):
 
 
 def against_peers(scratch, options):
-    """Also the failure groups of twice as many trials, since Inspect's log is then at hand."""
     with instant_model() as (server, url):
         root, peers = make_workspace(scratch, url, options.samples), {}
         for peer in ("dspy", "inspect"):
@@ -107,17 +106,18 @@ def against_peers(scratch, options):
             assert abs(float(peers[peer].output.split()[-1]) - 0.25) < 0.02, peers[peer].output
             report(peer, options.samples, peers[peer])
         last = variants(scratch, options, server, url, peers)
-        (log,) = (root / "inspect-logs").glob("*.eval")
-        read, theirs_s = timed(
-            [*peer_command("inspect", "group_inspect.py"), log], root, server
-        ).output.split()
+        # Ours has now evaluated twice, so Inspect does too.
+        timed(command, root, server)
+        grouping = timed([*peer_command("inspect", "group_inspect.py"), "inspect-logs"], root, server)
+    read, theirs_s = map(float, grouping.output.split())
+    assert read == 2 * options.samples, read
     with Workspace(last).analysis() as analysis:
         started = time.perf_counter()
         analysis.rows("from failure_groups")
         ours_s = time.perf_counter() - started
     print(
-        f"failure groups of {2 * options.samples:,} trials: {ours_s:.3f} s; samples_df on {int(read):,}: "
-        f"{float(theirs_s):.2f} s, {float(theirs_s) / ours_s:.0f} times as long"
+        f"failure groups of {read:,.0f} trials: {ours_s:.3f} s; samples_df {theirs_s:.2f} s, "
+        f"{theirs_s / ours_s:.0f} times as long"
     )
 
 

@@ -1,4 +1,4 @@
-"""Groups the failures in an Inspect log: group_inspect.py LOG. Prints the trials read and the seconds."""
+"""Groups the failures in Inspect's logs: group_inspect.py FOLDER. Prints the trials read and the seconds."""
 
 import sys
 import time
