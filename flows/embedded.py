@@ -1,13 +1,14 @@
 """A Prefect server for one command, where none is configured. It starts while the command works."""
 
 import os
+import secrets
 import socket
 import tempfile
 import threading
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from prefect.client.orchestration import get_client
@@ -20,7 +21,8 @@ from prefect.settings import (
     temporary_settings,
 )
 
-from meta_harness.errors import MetaHarnessError
+from meta_harness.config import load_config
+from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.flows import lifeline
 from meta_harness.flows.service import bypass_proxies, running_api
 from meta_harness.store.layout import Layout
@@ -57,17 +59,32 @@ def prefect_server(layout: Layout) -> Iterator[Future[None]]:
     with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryFile() as log:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         descriptor = listener.fileno()
+        env = dict(os.environ)
+        settings: dict[Any, str] = {PREFECT_API_URL: url}
+        if _needs_login(layout):
+            login = f"{USER}:{secrets.token_hex(24)}"
+            env["PREFECT_SERVER_API_AUTH_STRING"] = settings[PREFECT_API_AUTH_STRING] = login
         process = lifeline.start(
-            "meta_harness.flows.server", descriptor, pass_fds=[descriptor], stdout=log, stderr=log
+            "meta_harness.flows.server", descriptor, pass_fds=[descriptor], stdout=log, stderr=log, env=env
         )
         listener.close()
         threading.Thread(target=_await_health, args=(url, log, ready), daemon=True).start()
-        with process, temporary_settings({PREFECT_API_URL: url}):
+        with process, temporary_settings(settings):
             try:
                 yield ready
             finally:
                 EventsWorker.drain_all(timeout=10)
                 APILogWorker.drain_all(timeout=10)
+
+
+def _needs_login(layout: Layout) -> bool:
+    """A `command` proposer can reach the server, whose database holds past runs and outlives this one.
+
+    With any other there is none, since a login would keep a cluster's workers from reporting.
+    """
+    with suppress(InputError):
+        return load_config(layout.root).proposer.kind == "command"
+    return False
 
 
 def _await_health(url: str, log: IO[bytes], ready: Future[None]) -> None:

@@ -38,6 +38,7 @@ def start(folder, home):
 
 
 def test_seeds_are_scored_while_it_starts_and_it_ends_with_the_search(folder, model, home):
+    folder.configure(proposer={"kind": "command", "command": ["true"]})
     with FileLock(home / "meta-harness-migration.lock"):
         process, server = start(folder, home)
         settings = server.environ()
@@ -45,6 +46,7 @@ def test_seeds_are_scored_while_it_starts_and_it_ends_with_the_search(folder, mo
     errors = process.communicate()[1]
     assert process.returncode == 0, errors
     assert (settings["DO_NOT_TRACK"], settings["PREFECT_SERVER_ANALYTICS_ENABLED"]) == ("1", "false")
+    assert len(settings["PREFECT_SERVER_API_AUTH_STRING"]) > 40
     assert (home / "prefect.db").exists()
     assert gone(server)
 
