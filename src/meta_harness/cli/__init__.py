@@ -1,5 +1,6 @@
 """The `meta-harness` command. Each command imports what it needs when it runs, so that it starts quickly."""
 
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -25,6 +26,8 @@ from meta_harness.cli import (
 )
 from meta_harness.cli.importing import import_
 from meta_harness.errors import MetaHarnessError
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class _Commands(click.Group):
@@ -69,6 +72,8 @@ cli.add_command(import_)
 
 
 def main() -> None:
+    # At the default of 700, collecting takes a tenth of an evaluation's time and of the imports'.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # Ending by an exception lets each sandbox close and each buffer be written.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
@@ -80,3 +85,5 @@ def main() -> None:
 
         say(f"Error: {error}", style="red", stderr=True)
         sys.exit(error.exit_status)
+    finally:
+        gc.freeze()  # Spares the interpreter a last pass over every object.

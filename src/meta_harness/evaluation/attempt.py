@@ -2,7 +2,6 @@
 
 import time
 import zlib
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -42,7 +41,7 @@ class TracedAttempt:
         self._started = time.monotonic()
         self.steps: list[Step] = []
         self._kept = 0
-        self._draws: Counter[tuple[str, str]] = Counter()
+        self._draws: dict[tuple[str, str], int] = {}
         self.services |= run.domain.services(self)
 
     async def solve(self, query: str, terms: SolveLimits | None = None) -> Outcome:
@@ -95,8 +94,7 @@ class TracedAttempt:
         prompt, options = _describe(request)
         # Asking the same again within a trial is a new draw, as voting needs.
         key = (prompt, repr(options))
-        draw = self._draws[key]
-        self._draws[key] += 1
+        draw = self._draws[key] = self._draws.get(key, -1) + 1
         self._run.calls_in_flight += 1
         try:
             completion = await self._run.gateway.complete(

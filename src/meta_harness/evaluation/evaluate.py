@@ -51,7 +51,8 @@ async def evaluate(run: Run, candidate: Candidate, split: str = "search", race: 
         if trial.sample.split == split:
             run.observer.advance()
         if writer.due:
-            flush()
+            writer.begin_flush()
+            run.store_charges()
 
     total = sum(map(len, stages)) * len(repeats)
     title = candidate.name if split == "search" else f"{candidate.name} on {split}"

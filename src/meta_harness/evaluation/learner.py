@@ -97,6 +97,9 @@ class Learner:
                 setup = self._run.setups[sample.dataset]
                 store_unscored(self._run.store, self._candidate, setup, sample, repeat, attempt.steps)
             raise
+        finally:
+            # They refer to the attempt, whose trace would stay in memory until the next collection.
+            attempt.services.clear()
         return attempt.finish(grade, self._labels)
 
     def attempt(self, sample: Sample, repeat: int) -> TracedAttempt:

@@ -18,12 +18,13 @@ class Trace:
     """The steps that the host has not been sent yet."""
 
     def __init__(self) -> None:
-        self.steps: list[tuple[str, str | None, Any, float]] = []
+        self.steps: list[tuple[str, str | bool | None, Any, float]] = []
         self.retrieving = 0
         """Calls of `retrieve` under way."""
         self.begin()
 
-    def begin(self) -> None:
+    def begin(self, query: Any = None) -> None:
+        self._query = query
         # The host enforces the limits. One step past them lets it see that it must say so.
         self.room = wire.MAX_STEPS + 1
         self._chars = 0
@@ -31,7 +32,8 @@ class Trace:
     def add(self, kind: str, given: str | None, made: Any, duration_s: float = 0.0) -> None:
         if self.room > 0:
             self.room -= 1
-            self.steps.append((kind, given, made, round(duration_s, 6)))
+            sent = wire.QUERY if given and given is self._query else given
+            self.steps.append((kind, sent, made, round(duration_s, 6)))
             size = sum(len(row[0]) for row in made) if type(made) is list else len(made or "")
             self._chars += size + len(given or "")
             if self._chars > wire.MAX_TRACE_CHARS:

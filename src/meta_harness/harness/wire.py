@@ -17,6 +17,8 @@ ENDING = struct.Struct(">id")
 DATA, STDOUT, STDERR, STARTED, EXIT, INTERRUPT, KILL = range(7)
 LEARNER = 0
 JOB = 0
+QUERY = True
+"""Stands for a step's input where that is the text being solved, which the host has."""
 
 CHUNK_BYTES = 1 << 18
 MAX_MESSAGE_BYTES = 32 << 20

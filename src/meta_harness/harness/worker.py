@@ -83,7 +83,7 @@ class Worker:
         self._link.send("state", name, tracing.state_change(before, tracing.attributes(self._harness)))
 
     def _run(self, job: str, arguments: list[Any]) -> None:
-        self._link.trace.begin()
+        self._link.trace.begin(arguments[0] if job == "solve" else None)
         self._link.row = 0
         if job != "solve":
             self._fingerprint = None

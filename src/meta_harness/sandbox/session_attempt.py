@@ -14,7 +14,7 @@ from meta_harness.errors import RequestError
 from meta_harness.harness import wire
 from meta_harness.records import Outcome, SolveLimits, Step
 from meta_harness.sandbox.session_pipe import Channel
-from meta_harness.sandbox.session_trace import Recorder, line, too_deep
+from meta_harness.sandbox.session_trace import Recorder, RecordingError, line, too_deep
 
 _LAST_WORDS_S = 0.25
 _UNRESPONSIVE_S = 5.0
@@ -32,10 +32,6 @@ class Host(Protocol):
 
     def restart(self) -> None:
         """The work is about to run again from its start: forget the steps so far."""
-
-
-class _HostError(Exception):
-    """Keeps a failure of `Host.record` from passing for a malformed message."""
 
 
 class Attempt:
@@ -59,7 +55,7 @@ class Attempt:
         self._terms = terms
         self._config = _under(terms, config) if terms else config
         self._on_wait = on_wait
-        self._recorder = Recorder(self._record)
+        self._recorder = Recorder(host.record)
         self._done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self._calls: set[asyncio.Task[None]] = set()
         self._pending = 0
@@ -76,6 +72,8 @@ class Attempt:
         channel = self._channel
         if job[0] == "learn":
             self._rows = len(job[1])
+        elif job[0] == "solve":
+            self._recorder.query = job[1]
         channel.listener = self
         if not channel.pipe.alive:
             self.lost(None)
@@ -124,7 +122,7 @@ class Attempt:
                         self._channel.kill()
                     else:
                         self._handle(*orjson.loads(message))
-        except _HostError as error:
+        except RecordingError as error:
             self._fail(error.__cause__ or error)
         except (ValueError, TypeError, LookupError):
             self._partial.clear()
@@ -221,18 +219,12 @@ class Attempt:
         name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
         return Outcome("error", error=f"The process was ended by {name}")
 
-    def _record(self, step: Step) -> None:
-        try:
-            self._host.record(step)
-        except Exception as error:
-            raise _HostError from error
-
     def _end(self, outcome: Outcome) -> None:
         if self._done.done():
             return
         try:
             self._recorder.flush()
-        except _HostError as error:
+        except RecordingError as error:
             self._fail(error.__cause__ or error)
         else:
             self._done.set_result(outcome)

@@ -12,11 +12,17 @@ _KINDS = ("retrieve", "build_context", "parse_output", "state")
 _STREAMS = {wire.STDOUT: "stdout", wire.STDERR: "stderr"}
 
 
+class RecordingError(Exception):
+    """Keeps a failure of the host's own from passing for a malformed message."""
+
+
 class Recorder:
     """The steps of one attempt. Raises ValueError or TypeError at a malformed one."""
 
     def __init__(self, record: Callable[[Step], None]) -> None:
-        self._record = record
+        self.query: Any = None
+        """What a step means by `wire.QUERY`."""
+        self._keep = record
         self._steps = 0
         self._chars = 0
         self._full = False
@@ -31,7 +37,7 @@ class Recorder:
             if kind not in _KINDS or not 0 <= duration_s < 1e9:
                 raise ValueError("not a step")
             output = _documents(made) if kind == "retrieve" else text(made)
-            given = text(given)
+            given = text(self.query if given is wire.QUERY else given)
             self._steps += 1
             self._chars += len(given or "") + len(output or "")
             if self._steps > wire.MAX_STEPS or self._chars > wire.MAX_TRACE_CHARS:
@@ -47,6 +53,12 @@ class Recorder:
     def traceback(self, stack: Any) -> None:
         if stack is not None:
             self._record_once(Step("traceback", None, text(stack)))
+
+    def _record(self, step: Step) -> None:
+        try:
+            self._keep(step)
+        except Exception as error:
+            raise RecordingError from error
 
     def _record_once(self, step: Step) -> None:
         """For the closing steps, which even a full trace has room for."""

@@ -3,6 +3,7 @@
 import hashlib
 import random
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from meta_harness.records import Candidate, Trial
@@ -22,6 +23,8 @@ class TrialWriter:
         self._version = candidate.version
         self._setups = setups
         self._ids = random.Random()
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
         self._reset()
 
     def add(self, trial: Trial) -> None:
@@ -83,14 +86,28 @@ class TrialWriter:
         )
 
     def flush(self) -> None:
-        """Writes steps before trials: views show no step without its trial, so the pair is atomic."""
-        trials, steps = self._trials, self._steps
+        """Returns once every trial so far is stored."""
+        self.begin_flush()
+        self._wait()
+
+    def begin_flush(self) -> None:
+        """Hands the buffer to a thread, so that trials go on meanwhile. A later call raises its failure."""
+        self._wait()
+        if self._trials:
+            self._writing = self._thread.submit(self._write, self._trials, self._steps)
         self._reset()
-        if trials:
-            # A file's name has 255 bytes at most, and a letter up to four.
-            prefix = f"{self._name[:50]}-"
-            self._store.append_tuples("steps", steps, prefix=prefix)
-            self._store.append_tuples("trials", trials, prefix=prefix)
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, trials: list[tuple[Any, ...]], steps: list[tuple[Any, ...]]) -> None:
+        """Steps go first: views show no step without its trial, so the pair is atomic."""
+        # A file's name has 255 bytes at most, and a letter up to four.
+        prefix = f"{self._name[:50]}-"
+        self._store.append_tuples("steps", steps, prefix=prefix)
+        self._store.append_tuples("trials", trials, prefix=prefix)
 
     def _reset(self) -> None:
         self._trials: list[tuple[Any, ...]] = []
