@@ -17,7 +17,7 @@ class RecordingError(Exception):
 
 
 class Recorder:
-    """The steps of one attempt. Raises ValueError or TypeError at a malformed one."""
+    """The steps of one execution. Raises ValueError or TypeError at a malformed one."""
 
     def __init__(self, record: Callable[[Step], None]) -> None:
         self.query: Any = None

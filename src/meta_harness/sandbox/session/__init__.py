@@ -9,9 +9,9 @@ from meta_harness.config.sandbox import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.records import Outcome, SolveLimits
 from meta_harness.sandbox.base import Sandbox
-from meta_harness.sandbox.session_admission import Admission, Mode, Ticket
-from meta_harness.sandbox.session_attempt import Attempt, Host
-from meta_harness.sandbox.session_pipe import Channel, Pipe
+from meta_harness.sandbox.session.admission import Admission, Mode, Ticket
+from meta_harness.sandbox.session.execution import Execution, Host
+from meta_harness.sandbox.session.pipe import Channel, Pipe
 
 __all__ = ["HarnessSession", "Host"]
 
@@ -40,7 +40,7 @@ class HarnessSession:
         self._load: Job = ("load", source.removeprefix("\ufeff"), dict(task))
         self._admission = Admission(concurrency)
         self._idle: list[Channel] = []
-        self._attempts: set[Attempt] = set()
+        self._executions: set[Execution] = set()
         self._history: list[tuple[Job, Host, Outcome]] = []
         self._restarting = asyncio.Lock()
         self._unrepeatable: Outcome | None = None
@@ -83,17 +83,17 @@ class HarnessSession:
             try:
                 if failure := await self._restore():
                     return failure
-                attempt, outcome = await self._solve(job, host, ticket, terms)
+                execution, outcome = await self._solve(job, host, ticket, terms)
             finally:
                 self._admission.leave(ticket)
             if outcome.status == "ok":
                 if mode == "alone":
                     self._admission.overfilled(company)
                 return outcome
-            deaths += attempt.was_lost
-            if attempt.was_lost and (deaths == 1 or mode != "alone"):
+            deaths += execution.was_lost
+            if execution.was_lost and (deaths == 1 or mode != "alone"):
                 mode = "alone"
-            elif needed := self._room_needed(attempt, outcome, ticket):
+            elif needed := self._room_needed(execution, outcome, ticket):
                 mode = needed
                 company = ticket.company
             else:
@@ -104,30 +104,30 @@ class HarnessSession:
 
     async def _solve(
         self, job: Job, host: Host, ticket: Ticket, terms: SolveLimits | None
-    ) -> tuple[Attempt, Outcome]:
+    ) -> tuple[Execution, Outcome]:
         if ticket.mode == "alone":
             self._retire_workers()
         channel = self._worker()
-        attempt, outcome = await self._run(channel, job, host, ticket, terms)
-        if attempt.was_lost:
+        execution, outcome = await self._run(channel, job, host, ticket, terms)
+        if execution.was_lost:
             await channel.pipe.close()
-            return attempt, outcome
-        self._admission.observe(attempt.cpu_s)
+            return execution, outcome
+        self._admission.observe(execution.cpu_s)
         if channel.usable and len(self._idle) < self._admission.spare:
             self._idle.append(channel)
         elif channel.usable:
             channel.kill()
-        return attempt, outcome
+        return execution, outcome
 
-    def _room_needed(self, attempt: Attempt, outcome: Outcome, ticket: Ticket) -> Mode | None:
+    def _room_needed(self, execution: Execution, outcome: Outcome, ticket: Ticket) -> Mode | None:
         """How to run a failed sample again, if other samples may have been the cause."""
         if ticket.mode == "alone":
             return None
         if outcome.status == "oom" or (outcome.error or "").startswith(_OUT_OF_PROCESSES):
-            return "alone" if self._pipe.forks > 1 or attempt.was_reused else None
-        if attempt.out_of_time and ticket.mode == "shared" and ticket.crowd > self._admission.cores:
+            return "alone" if self._pipe.forks > 1 or execution.was_reused else None
+        if execution.out_of_time and ticket.mode == "shared" and ticket.crowd > self._admission.cores:
             # Near the whole limit it looped, and far under its share of the cores it slept.
-            used = attempt.cpu_s / self._config.timeout_s
+            used = execution.cpu_s / self._config.timeout_s
             if self._admission.cores / ticket.crowd / 10 < used < 0.9:
                 return "core"
         return None
@@ -144,17 +144,17 @@ class HarnessSession:
 
     async def _run(
         self, channel: Channel, job: Job, host: Host, ticket: Ticket | None, terms: SolveLimits | None = None
-    ) -> tuple[Attempt, Outcome]:
+    ) -> tuple[Execution, Outcome]:
         def on_wait(waiting: bool) -> None:
             if ticket:
                 (self._admission.pause if waiting else self._admission.resume)(ticket)
 
-        attempt = Attempt(channel, host, self._config, on_wait, terms)
-        self._attempts.add(attempt)
+        execution = Execution(channel, host, self._config, on_wait, terms)
+        self._executions.add(execution)
         try:
-            return attempt, await attempt.run(job)
+            return execution, await execution.run(job)
         finally:
-            self._attempts.discard(attempt)
+            self._executions.discard(execution)
 
     async def _teach(self, job: Job, host: Host) -> Outcome:
         ticket = await self._admission.enter("alone")
@@ -165,8 +165,8 @@ class HarnessSession:
                     return failure
                 if again:
                     host.restart()
-                attempt, outcome = await self._run(self._pipe.learner, job, host, None)
-                if not attempt.was_lost:
+                execution, outcome = await self._run(self._pipe.learner, job, host, None)
+                if not execution.was_lost:
                     break
                 await self._pipe.close()
             if self._pipe.alive:
@@ -196,8 +196,8 @@ class HarnessSession:
         for host in {id(host): host for _, host, _ in self._history}.values():
             host.restart()
         for job, host, first in self._history:
-            attempt, outcome = await self._run(self._pipe.learner, job, host, None)
-            if attempt.was_lost:
+            execution, outcome = await self._run(self._pipe.learner, job, host, None)
+            if execution.was_lost:
                 raise SandboxError(
                     "The sandbox died again while it was restarting. Run `meta-harness doctor`."
                 )
@@ -214,6 +214,6 @@ class HarnessSession:
             now = time.monotonic()
             # A late tick means that the host was busy or suspended, which is not the candidate's time.
             elapsed_s, last = min(now - last, 2 * _TICK_S), now
-            for attempt in list(self._attempts):
-                attempt.tick(elapsed_s)
+            for execution in list(self._executions):
+                execution.tick(elapsed_s)
             self._admission.tick(elapsed_s)

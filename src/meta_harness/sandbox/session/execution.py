@@ -13,8 +13,8 @@ from meta_harness.config.sandbox import SandboxConfig
 from meta_harness.errors import RequestError
 from meta_harness.harness import wire
 from meta_harness.records import Outcome, SolveLimits, Step
-from meta_harness.sandbox.session_pipe import Channel
-from meta_harness.sandbox.session_trace import Recorder, RecordingError, line, too_deep
+from meta_harness.sandbox.session.pipe import Channel
+from meta_harness.sandbox.session.trace import Recorder, RecordingError, line, too_deep
 
 _LAST_WORDS_S = 0.25
 _UNRESPONSIVE_S = 5.0
@@ -28,13 +28,13 @@ class Host(Protocol):
         """Takes a retrieve, build_context, parse_output, state, stdout, stderr or traceback step."""
 
     async def call(self, service: str, arguments: dict[str, Any]) -> Any:
-        """Serves a request. RequestError is raised again in the harness; any other ends the attempt."""
+        """Serves a request. RequestError is raised again in the harness; any other ends the execution."""
 
     def restart(self) -> None:
         """The work is about to run again from its start: forget the steps so far."""
 
 
-class Attempt:
+class Execution:
     """Everything that it hears is untrusted."""
 
     def __init__(
