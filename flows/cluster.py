@@ -11,7 +11,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.settings import get_current_settings
 from pydantic import BaseModel, SecretStr
 
-from meta_harness.cluster.engine import Engine
+from meta_harness.cluster.connector import Connector
 from meta_harness.cluster.pool import Cluster
 from meta_harness.cluster.station import host_sandboxes
 from meta_harness.evaluation.run import Run
@@ -26,15 +26,15 @@ def sandboxes(worker: str, ticket: str) -> None:
 @contextmanager
 def spread(run: Run, cluster: Cluster) -> Iterator[None]:
     """The workers' tasks belong to the current flow run, and end before it does."""
-    earlier, cluster.engine = cluster.engine, _PrefectEngine()
+    earlier, cluster.connector = cluster.connector, _PrefectConnector()
     try:
         yield
     finally:
-        cluster.engine = earlier
+        cluster.connector = earlier
         run.wait(cluster.close())
 
 
-class _PrefectEngine(Engine):
+class _PrefectConnector(Connector):
     def __init__(self) -> None:
         # Prefect sends a worker the parameters of the calling task, which hold the run and all its labels.
         self._flow_context = copy_context()

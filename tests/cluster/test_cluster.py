@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from meta_harness.cluster import engine, station
+from meta_harness.cluster import connector, station
 from meta_harness.errors import (
     BudgetExhaustedError,
     IncompleteError,
@@ -246,6 +246,6 @@ def test_bad_settings_get_clear_errors(folder, monkeypatch):
         folder.configure(cluster={"scheduler": f"tls://127.0.0.1:{deaf.getsockname()[1]}"})
         with pytest.raises(InputError, match="needs a certificate"):
             folder.evaluate("ask")
-    monkeypatch.setattr(engine, "find_spec", lambda _: None)
+    monkeypatch.setattr(connector, "find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"meta-harness-flows\[dask\]"):
         folder.evaluate("ask")

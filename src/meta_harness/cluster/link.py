@@ -15,7 +15,7 @@ class LostError(Exception):
     """The other end died, fell silent or broke. It says nothing about the candidate."""
 
 
-class Link:
+class ClusterLink:
     """The other end names a method of `handlers`. If one raises, the link ends and both ends know why."""
 
     def __init__(self, comm: Any, handlers: object) -> None:

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from meta_harness.cluster import station
-from meta_harness.cluster.engine import Engine, unreachable
+from meta_harness.cluster.connector import Connector, unreachable
 from meta_harness.cluster.link import LostError
-from meta_harness.cluster.worker import Worker
+from meta_harness.cluster.worker import RemoteWorker
 from meta_harness.errors import MetaHarnessError, SandboxError
 
 if TYPE_CHECKING:
@@ -23,8 +23,8 @@ class Cluster:
     """Connects when it is first asked for workers, and again if it is asked after `close`."""
 
     def __init__(self, run: "Run") -> None:
-        self.engine = Engine()
-        self.workers: dict[str, Worker] = {}
+        self.connector = Connector()
+        self.workers: dict[str, RemoteWorker] = {}
         """By address."""
         self.trials = run.config.cluster.trials or run.domain.concurrency
         """How many run at once, over all workers."""
@@ -34,11 +34,11 @@ class Cluster:
         self._client: Any = None
         self._tasks: dict[str, Any] = {}
 
-    async def muster(self) -> list[Worker]:
+    async def muster(self) -> list[RemoteWorker]:
         """All that answer now, those that have joined or come back included. Raises if one is unfit."""
         kind = self._run.sandbox.name
         if self._client is None:
-            self._client = self._stack.enter_context(self.engine.connect(self._config))
+            self._client = self._stack.enter_context(self.connector.connect(self._config))
         await asyncio.gather(*(w.link.ask("ping") for w in self.workers.values()), return_exceptions=True)
         known = {address for address, worker in self.workers.items() if worker.alive}
         new = sorted(await self._addresses() - known)
@@ -85,8 +85,8 @@ class Cluster:
         await self._check_version(address)
         ticket = f"meta-harness-{secrets.token_hex(16)}"
         await self._call(address, station.expect, ticket)
-        task = self._tasks[address] = self.engine.submit(self._client, address, ticket)
-        worker = Worker(address, await self._connect(address, ticket, task))
+        task = self._tasks[address] = self.connector.submit(self._client, address, ticket)
+        worker = RemoteWorker(address, await self._connect(address, ticket, task))
         worker.link.watch(self._config.timeout_s)
         # With `auto`, workers could choose differently, and a score would depend on where it was made.
         settings = self._run.config.sandbox.model_dump() | {"kind": kind}
@@ -140,7 +140,7 @@ class Cluster:
             raise
         return comm
 
-    def _report_loss(self, worker: Worker, reason: str) -> None:
+    def _report_loss(self, worker: RemoteWorker, reason: str) -> None:
         if self.workers.get(worker.address) is worker:
             self._run.observer.note(
                 f"Worker {worker.address} is lost after {worker.trials:,} trials: {reason.rstrip('.')}. "

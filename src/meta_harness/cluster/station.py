@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from meta_harness.cluster.link import Link
+from meta_harness.cluster.link import ClusterLink
 from meta_harness.config.sandbox import SandboxConfig
 from meta_harness.errors import RequestError, SandboxError
 from meta_harness.records import Step, digest
@@ -82,7 +82,7 @@ class _CoordinatorError(Exception):
 
 
 class _Host:
-    def __init__(self, link: Link, session: int, number: int) -> None:
+    def __init__(self, link: ClusterLink, session: int, number: int) -> None:
         self._link, self._address = link, (session, number)
 
     def record(self, step: Step) -> None:
@@ -108,7 +108,7 @@ class _Station:
 
     async def serve(self, comm: Any) -> None:
         await comm.write("ready")
-        self._link = Link(comm, self)
+        self._link = ClusterLink(comm, self)
         try:
             await asyncio.shield(self._link.ended)
         finally:

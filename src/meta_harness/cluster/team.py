@@ -7,7 +7,7 @@ from typing import Self
 
 from meta_harness.cluster.link import LostError
 from meta_harness.cluster.pool import Cluster
-from meta_harness.cluster.worker import Worker
+from meta_harness.cluster.worker import RemoteWorker
 from meta_harness.datasets.load import Dataset
 from meta_harness.errors import IncompleteError, MetaHarnessError, UnscoredError
 from meta_harness.evaluation.learner import Learner
@@ -24,8 +24,8 @@ class Team:
     def __init__(self, run: Run, cluster: Cluster, candidate: Candidate, dataset: Dataset) -> None:
         self._run, self._cluster, self._candidate, self._dataset = run, cluster, candidate, dataset
         self._opened: list[Learner] = []
-        self._learners: dict[Worker, Learner] = {}
-        self._loads: dict[Worker, int] = {}
+        self._learners: dict[RemoteWorker, Learner] = {}
+        self._loads: dict[RemoteWorker, int] = {}
         self._joining: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
         self._wanted = 0
@@ -68,7 +68,7 @@ class Team:
             self._wanted -= 1
         raise UnscoredError(f"{_LOSSES_A_SAMPLE} workers were lost under one sample; {self._last_fault}")
 
-    async def _trial_on(self, worker: Worker, sample: Sample, repeat: int) -> Trial:
+    async def _trial_on(self, worker: RemoteWorker, sample: Sample, repeat: int) -> Trial:
         self._loads[worker] += 1
         try:
             trial = await self._learners[worker].trial(sample, repeat)
@@ -81,7 +81,7 @@ class Team:
         worker.trials += 1
         return trial
 
-    async def _least_busy(self) -> Worker:
+    async def _least_busy(self) -> RemoteWorker:
         while True:
             ready = [worker for worker in self._loads if worker.alive]
             while self._unused and len(ready) + len(self._joining) < self._wanted:
@@ -96,7 +96,7 @@ class Team:
             self._changed.clear()
             await self._changed.wait()
 
-    async def _join(self, worker: Worker) -> None:
+    async def _join(self, worker: RemoteWorker) -> None:
         """The candidate has learned once, so a failure to do so again is not held against it."""
         try:
             learner = await self._open(worker)
@@ -112,7 +112,7 @@ class Team:
             self._joining.discard(asyncio.current_task())
             self._changed.set()
 
-    async def _open(self, worker: Worker) -> Learner:
+    async def _open(self, worker: RemoteWorker) -> Learner:
         learner = Learner(self._run, self._candidate, self._dataset, worker)
         await learner.session.__aenter__()
         self._opened.append(learner)

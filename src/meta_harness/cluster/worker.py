@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from meta_harness.cluster.link import Link, LostError
+from meta_harness.cluster.link import ClusterLink, LostError
 from meta_harness.errors import InputError, RequestError
 from meta_harness.records import Outcome, SolveLimits, Step
 from meta_harness.sandbox.session import Host
@@ -13,12 +13,12 @@ from meta_harness.sandbox.session import Host
 _numbers = itertools.count()
 
 
-class Worker:
+class RemoteWorker:
     """Answers what its sessions ask, for as long as their trials last."""
 
     def __init__(self, address: str, comm: Any) -> None:
         self.address = address
-        self.link = Link(comm, self)
+        self.link = ClusterLink(comm, self)
         self.sessions: dict[int, RemoteSession] = {}
         self.trials = 0
         """How many it has finished."""
@@ -59,7 +59,7 @@ class Worker:
 class RemoteSession:
     """As HarnessSession, but a fault of the worker or of its sandbox raises LostError."""
 
-    def __init__(self, worker: Worker, source: str, task: Mapping[str, Any], concurrency: int) -> None:
+    def __init__(self, worker: RemoteWorker, source: str, task: Mapping[str, Any], concurrency: int) -> None:
         self.hosts: dict[int, Host] = {}
         self.errors: dict[int, Exception] = {}
         self._worker = worker

@@ -13,14 +13,14 @@ from meta_harness.sandbox.session import HarnessSession
 from meta_harness.store.unscored import store_unscored
 
 if TYPE_CHECKING:
-    from meta_harness.cluster.worker import Worker
+    from meta_harness.cluster.worker import RemoteWorker
 
 
 class Learner:
     """One sandbox session. A candidate that fails to load or learn fails each sample with that error."""
 
     def __init__(
-        self, run: Run, candidate: Candidate, dataset: Dataset, worker: "Worker | None" = None
+        self, run: Run, candidate: Candidate, dataset: Dataset, worker: "RemoteWorker | None" = None
     ) -> None:
         self._run = run
         self._candidate = candidate

@@ -19,7 +19,7 @@ _LOCAL_SETTINGS: dict[str, Any] = {
 }
 
 
-class Engine:
+class Connector:
     """Connects, and starts a worker's task."""
 
     @contextmanager
