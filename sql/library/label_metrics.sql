@@ -4,7 +4,7 @@
 with measured as (
     select dataset, metric[instr(metric, ':') + 1:] as label, split_part(metric, ':', 1) as measure, value
     from dataset_metrics
-    where candidate = $candidate and split = $split and regexp_matches(metric, '^(precision|recall|f1):')
+    where candidate = $candidate and split = $split and family = 'label' and contains(metric, ':')
 ),
 support as (
     select dataset, label, count(*) as n

@@ -1,4 +1,5 @@
 -- The first two trials of $candidate whose sample id starts with $sample; without one, its worst on search.
+-- Unless $sealed, only a search trial can match, or the learning if it is named in full.
 select
     trial_id, candidate, dataset, split, sample_id, repeat, input, target, prediction, score, status, error,
     feedback, calls, input_tokens, output_tokens, cost_usd, duration_s
@@ -6,6 +7,7 @@ from stored_trials
 where is_current
     and candidate = $candidate
     and repeat = $repeat
+    and ($sealed or split = 'search' or (is_learning and $sample = 'learn'))
     and coalesce(starts_with(sample_id, $sample), split = 'search')
-order by sample_id = $sample desc, score, sample_id
+order by sample_id = $sample desc, score, sample_id, dataset
 limit 2

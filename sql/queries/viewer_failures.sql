@@ -1,14 +1,6 @@
 -- One of the 20 largest failure groups of $candidate, with its first $shown samples.
 with failed as (
-    select
-        sample_id,
-        arg_min(
-            {
-                'sample_id': sample_id, 'repeat': repeat, 'input': left(input, 300), 'target': left(target, 300),
-                'prediction': left(prediction, 300), 'status': status
-            },
-            repeat
-        ) as example
+    select sample_id, arg_min({'repeat': repeat, 'prediction': left(prediction, 300), 'status': status}, repeat) as trial
     from trials
     where candidate = $candidate and split = 'search' and score < 1
     group by sample_id
@@ -18,9 +10,15 @@ listed as (
     from failure_groups
     where candidate = $candidate
 )
-select cause, signature, n, share, samples, list(example order by sample_id) as examples
+select
+    cause, signature, n, share, samples,
+    list(
+        struct_insert(trial, sample_id := sample_id, input := left(input, 300), target := left(target, 300))
+        order by sample_id
+    ) as examples
 from listed
 join failed using (sample_id)
+join (select sample_id, input, target from samples) using (sample_id)
 group by cause, signature, n, share, samples
 order by n desc, cause, signature
 limit 20

@@ -3,6 +3,7 @@ select
     change,
     count(*) over (partition by change) as n,
     sample_id,
+    repeat,
     left(input, 300) as input,
     left(target, 300) as target,
     left(parent_prediction, 300) as parent_prediction,

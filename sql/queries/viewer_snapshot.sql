@@ -1,7 +1,6 @@
--- A search trial of $candidate or of $parent, or of any if $candidate is null, with its long texts cut.
+-- A search trial without its long texts. `samples` has its input and target.
 select * replace (
-    left(input, 300) as input, left(target, 300) as target, left(prediction, 300) as prediction,
-    left(feedback, 300) as feedback
+    null::varchar as input, null::varchar as target, null::varchar as feedback, left(prediction, 300) as prediction
 )
 from catalog.trials
-where split = 'search' and ($candidate is null or candidate in ($candidate, $parent))
+where split = 'search'

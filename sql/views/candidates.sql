@@ -8,7 +8,8 @@ select
     case
         when status = 'rejected' then rejection
         when status = 'eliminated' then elimination
-        when status = 'evaluated' and no_effect then 'no effect: its requests and outputs match its parent''s'
+        when status = 'evaluated' and behavior = parent_behavior then
+            'no effect: its requests and outputs match its parent''s'
         when status = 'pending' and not is_kept then
             'it was not among the leaders when the data, model or objective changed, so no search scores it again; '
             || '`eval ' || versions.candidate || '` does'
@@ -23,6 +24,6 @@ select
     source
 from versions
 join statuses using (candidate, serial)
-left join effects on effects.candidate = versions.candidate
+left join (select candidate as earlier, behavior as parent_behavior from statuses) on earlier = versions.parent
 left join (select candidate as judged, is_kept from carryover) on judged = versions.candidate
 order by serial

@@ -1,19 +1,16 @@
 -- A constraint of the objective, as bounds. `max_drop` is measured from the seed with the best score.
-with baseline as (
-    select candidate
+with seeds as (
+    select serial, map(list(metric), list(value)) as measured
     from metrics
     join versions using (candidate)
     where is_current and origin = 'seed' and split = 'search'
-    group by candidate, serial
-    order by any_value(value) filter (metric = objective_metric()) desc, any_value(value) filter (metric = 'tokens'), serial
-    limit 1
+    group by serial
 ),
-baseline_metrics as (
-    select metric, value from metrics semi join baseline using (candidate) where split = 'search'
+baseline as (
+    select measured from seeds order by measured[objective_metric()] desc, measured['tokens'], serial limit 1
 )
 select
     metric,
-    greatest(stated.min, value - max_drop) as at_least,  -- the lowest value allowed
+    greatest(stated.min, (from baseline)[metric] - max_drop) as at_least,  -- the lowest value allowed
     stated.max as at_most  -- the highest value allowed
 from (select unnest(objective_constraints(), recursive := true)) as stated
-left join baseline_metrics using (metric)

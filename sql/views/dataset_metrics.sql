@@ -2,9 +2,9 @@
 with trial_totals as (
     select
         candidate, dataset, split,
-        trial_terms(count(*), fsum(score), sum(input_tokens + output_tokens), fsum(cost_usd), sum(calls)) as terms
-    from trials
-    group by candidate, dataset, split
+        trial_terms(trials, total_score, total_tokens, total_cost_usd, total_calls) as terms
+    from tallies
+    where is_complete
 ),
 scorer_totals as (
     select candidate, dataset, split, [term(metric, '', fsum(value), count(*))] as terms
@@ -25,9 +25,8 @@ parts as (
         from (
             select *, 'trial' as family from trial_totals
             union all
-            select *, 'scorer' from scorer_totals
-            union all
-            select *, 'label' from label_totals
+            from (select *, 'scorer' as family from scorer_totals union all select *, 'label' from label_totals)
+            join (select candidate, dataset, split from tallies where is_complete) using (candidate, dataset, split)
         )
     )
     group by candidate, dataset, split, family, metric, part
@@ -43,5 +42,4 @@ select
     count(*) ** 2 / sum(1 / greatest(denominator / repeats(), 1)) as effective_n,
     family  -- what it is computed from: `trial`, `scorer` or `label`. A filter on it skips the others' work
 from parts
-semi join (select candidate, split from coverage where is_complete) using (candidate, split)
 group by candidate, dataset, split, family, metric

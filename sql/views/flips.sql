@@ -1,14 +1,26 @@
 -- A search sample on which a candidate scores differently from its parent.
+with changed as (
+    select
+        candidate, parent, sample_id,
+        sum(score - parent_score) as gain,
+        arg_min_null(parent_prediction, repeat) as parent_prediction,
+        arg_min_null(prediction, repeat) as prediction,
+        min(repeat) as repeat
+    from pairs
+    where score <> parent_score
+    group by candidate, parent, sample_id
+)
 select
     candidate,
     parent,
     sample_id,
-    case when avg(score) > avg(parent_score) then 'fixed' else 'broke' end as change,  -- `fixed` or `broke`
-    any_value(input) as input,
-    any_value(target) as target,
-    arg_min_null(parent_prediction, repeat) as parent_prediction,
-    arg_min_null(prediction, repeat) as prediction
-from pairs
-group by candidate, parent, sample_id
-having abs(sum(score - parent_score)) > 1e-9
+    case when gain > 0 then 'fixed' else 'broke' end as change,  -- `fixed` or `broke`
+    input,
+    target,
+    parent_prediction,
+    prediction,
+    repeat  -- the first attempt that they score differently, which gave both answers
+from changed
+join samples using (sample_id)
+where abs(gain) > 1e-9
 order by candidate, change, sample_id

@@ -6,7 +6,7 @@ with children as (
 )
 select
     child.candidate,
-    child.parent,
+    earlier.candidate as parent,
     child.sample_id,
     child.repeat,
     child.input,

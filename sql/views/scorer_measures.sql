@@ -1,6 +1,6 @@
 -- A further measure by the scorer, for one trial. A trial without it counts as 0, so that crashing never pays.
 with measures as (
-    select distinct dataset, split, unnest(map_keys(metrics)) as metric from trials
+    select distinct dataset, split, unnest(map_keys(metrics)) as metric from trials where cardinality(metrics) > 0
 )
 select
     candidate,

@@ -1,4 +1,4 @@
--- How far a candidate has got. Quicker than `candidates`, which also compares it with its parent.
+-- How far a candidate has got. Quicker than `candidates`, which also gives each reason.
 select
     versions.candidate,
     serial,
@@ -9,7 +9,8 @@ select
         when eliminations.reason is not null then 'eliminated'
         else 'pending'
     end as status,
-    eliminations.reason as elimination  -- why racing dropped it
+    eliminations.reason as elimination,  -- why racing dropped it
+    case when coverage.is_complete then behavior end as behavior  -- digest of its requests and answers, once evaluated
 from versions
 left join coverage on coverage.candidate = versions.candidate and coverage.split = 'search'
 left join eliminations on eliminations.candidate = versions.candidate

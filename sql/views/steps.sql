@@ -16,6 +16,6 @@ select
     cost_usd,
     cached,  -- whether the call cache answered
     trial_id
-from stored('steps')
+from stored_steps
 -- With the candidate in the join, a filter on it also spares reading the others' trials.
 semi join (select candidate, trial_id from stored_trials where is_current) using (candidate, trial_id)

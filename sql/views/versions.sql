@@ -3,7 +3,8 @@ select
     serial,  -- order of registration
     candidate,  -- the candidate's name
     version,  -- digest of the source
-    serial = max(serial) over (partition by candidate) as is_current,  -- whether the name means this source now
+    -- whether the name means this source now
+    rank() over (partition by candidate order by serial desc) = 1 as is_current,
     parent,  -- the candidate that it changes
     hypothesis,  -- what the change should achieve
     origin,  -- `seed`, `user`, or the kind of proposer

@@ -39,6 +39,10 @@ def test_an_empty_store_gives_no_rows(tmp_path):
     assert stored.named("totals", "n iterations spent_usd spent_tokens") == [(0, 0, 0, 0)]
 
 
+def test_views_avoid_the_function_that_duckdb_1_cannot_read_from_the_catalog():
+    assert [view.name for view in load_views() if re.search(r"\bif\(", view.sql)] == []
+
+
 def test_every_query_says_what_a_row_is():
     assert all(path.read_text().startswith("-- ") for path in resource("sql", "queries").glob("*.sql"))
 
@@ -86,6 +90,24 @@ def test_changes_against_the_parent(search):
     assert result_line(search.analysis, "dropped") == "dropped: eliminated: it trailed"
 
 
+def test_no_effect_is_not_claimed_from_a_part_of_the_samples(tmp_path):
+    stored = Stored(tmp_path, search=list("aab"))
+    stored.add("dropped", "a")
+    stored.add("child", "abb", parent="dropped")
+    stored.add("swapped", "bab", parent="child")
+    assert stored.sql("select reason from candidates") == [(None,)] * 3
+
+
+def test_a_flip_shows_the_repeat_that_differs(tmp_path):
+    stored = Stored(tmp_path, search=list("aa"), repeats=2)
+    stored.add("seed", "ba")
+    stored.answer("seed", "cb", repeat=1)
+    stored.add("child", "bb", parent="seed")
+    stored.answer("child", "aa", repeat=1)
+    flips = stored.sql("select sample_id, change, parent_prediction, prediction, repeat from flips")
+    assert flips == [("search0", "fixed", "c", "a", 1)]
+
+
 def test_confusions_ease_and_the_worst_trial(search):
     confusions = search.sql(
         "select target, prediction, n, sample_ids from confusions where candidate = 'seed'"
@@ -93,7 +115,9 @@ def test_confusions_ease_and_the_worst_trial(search):
     assert confusions == [("a", "b", 2, ["search0", "search1"])]
     ease = search.named("ease", "ease best_score", candidates=["seed", "child"], best="child")
     assert ease == [(0.5, 1), (0.5, 1), (1, 1), (0.5, 0)]
-    assert search.named("trial", "sample_id", candidate="child", sample=None, repeat=0)[0] == ("search3",)
+    assert search.named("trial", "sample_id", candidate="child", sample=None, repeat=0, sealed=True)[0] == (
+        "search3",
+    )
 
 
 def test_progress_and_spend(search):

@@ -1,13 +1,18 @@
 """Finds one candidate or one trajectory by what a user typed."""
 
+from collections.abc import Iterable
 from difflib import get_close_matches
 
 from meta_harness.analysis.session import Analysis, Row
 from meta_harness.errors import InputError
 
 
+class NotFoundError(InputError):
+    """What was asked for is well formed, but names nothing that may be shown."""
+
+
 def find_candidate(analysis: Analysis, name: str) -> Row:
-    """Its current version. Raises InputError with the nearest names."""
+    """Its current version. Raises NotFoundError with the nearest names."""
     rows = analysis.rows("from versions where is_current and candidate = ?", [name])
     if not rows:
         names = [
@@ -15,22 +20,34 @@ def find_candidate(analysis: Analysis, name: str) -> Row:
         ]
         likely = get_close_matches(name, names) or names[:10]
         hint = f"Try {', '.join(likely)}." if likely else "Run `search` or `eval` first."
-        raise InputError(f"There is no candidate `{name}`. {hint}")
+        raise NotFoundError(f"There is no candidate `{name}`. {hint}")
     return rows[0]
 
 
-def find_trajectory(analysis: Analysis, candidate: str, sample: str | None, repeat: int = 0) -> Row:
-    """A trial with its `steps`. `sample` may be the start of an id; None takes the worst search trial."""
-    trials = analysis.named("trial", candidate=candidate, sample=sample, repeat=repeat)
+def family(candidates: Iterable[Row]) -> list[str]:
+    """Their names and their parents'."""
+    return [name for row in candidates for name in (row["candidate"], row["parent"]) if name]
+
+
+def find_trajectory(
+    analysis: Analysis, candidate: str, sample: str | None, repeat: int = 0, *, sealed: bool = True
+) -> Row:
+    """A trial with its `steps`. `sample` may be the start of an id; None takes the worst search trial.
+
+    Without `sealed`, a sample of a sealed split reads as absent.
+    """
+    trials = analysis.named("trial", candidate=candidate, sample=sample or None, repeat=repeat, sealed=sealed)
     if not trials:
         find_candidate(analysis, candidate)
-        raise InputError(
-            f"{candidate} has no trial{f' of sample `{sample}`' if sample else ''}. "
-            f"`show {candidate}` lists samples that it failed."
+        raise NotFoundError(
+            f"{candidate} has no trial{f' of sample `{sample}`' if sample else ''}"
+            f"{f' with repeat {repeat}' if repeat else ''}. `show {candidate}` lists samples that it failed."
+            if sealed
+            else f"{candidate} has no such trial on the search split. "
+            "Sealed splits are not served; `meta-harness trace` shows them."
         )
     if sample and trials[0]["sample_id"] != sample and len(trials) > 1:
         raise InputError(f"Several samples start with `{sample}`. Give more of the id.")
     trial = trials[0]
     key = {"candidate": candidate, "sample_id": trial["sample_id"], "trial_id": trial.pop("trial_id")}
-    steps = analysis.named("trajectory", **key)
-    return {**trial, "steps": steps}
+    return {**trial, "steps": analysis.named("trajectory", **key)}

@@ -18,6 +18,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 @click.pass_obj
 def status(root: Path, as_json: bool) -> None:
     """Show the leaderboard, what is pending, and the spend."""
+    from meta_harness.analysis.session import STANDINGS
     from meta_harness.analysis.words import SCORE_HEADERS, dollars, score_cells
     from meta_harness.cli.console import print_table, say
     from meta_harness.release import live
@@ -25,6 +26,7 @@ def status(root: Path, as_json: bool) -> None:
 
     workspace = Workspace(root)
     with workspace.analysis() as analysis:
+        analysis.keep(*STANDINGS)
         rows = analysis.named("overview")
         totals = analysis.named("totals")[0]
     release = live(workspace)
@@ -74,22 +76,26 @@ def _remark(state: str) -> str:
 @click.pass_obj
 def show(root: Path, name: str, source_only: bool) -> None:
     """Show a candidate: hypothesis, metrics, failure groups and source."""
-    from meta_harness.analysis.lookup import find_candidate
+    from meta_harness.analysis.lookup import family, find_candidate
     from meta_harness.analysis.words import interval, percent, result_line
     from meta_harness.cli.console import print_source, print_table, printable, say
     from meta_harness.workspace import Workspace
 
     with Workspace(root).analysis() as analysis:
+        analysis.keep("versions")
         candidate = find_candidate(analysis, name)
         if source_only:
             source = candidate["source"]
             click.echo(printable(source) if sys.stdout.isatty() else source.encode(), nl=False)
             return
-        say(result_line(analysis, name), style="bold")
-        metrics = analysis.rows(
-            "from metrics where candidate = ? and low is not null and not contains(metric, ':')", [name]
-        )
-        groups = analysis.rows("from failure_groups where candidate = ? limit ?", [name, _SHOWN])
+        # A constraint's `max_drop` is measured from the best seed.
+        seeds = analysis.rows("from versions where is_current and origin = 'seed'")
+        with analysis.narrowed("tallies", candidate=family([candidate, *seeds])):
+            say(result_line(analysis, name), style="bold")
+            metrics = analysis.rows(
+                "from metrics where candidate = ? and low is not null and not contains(metric, ':')", [name]
+            )
+            groups = analysis.rows("from failure_groups where candidate = ? limit ?", [name, _SHOWN])
     say(f"From: {candidate['origin']}, iteration {candidate['iteration']}, commit {candidate['commit'][:10]}")
     say(f"Hypothesis: {candidate['hypothesis']}\n")
     if metrics:
@@ -109,17 +115,18 @@ def show(root: Path, name: str, source_only: bool) -> None:
 @click.pass_obj
 def diff(root: Path, name: str, other: str | None) -> None:
     """Compare a candidate's source and behaviour with its parent's, or with OTHER's."""
-    from meta_harness.analysis.lookup import find_candidate
+    from meta_harness.analysis.lookup import family, find_candidate
     from meta_harness.cli.console import print_source
     from meta_harness.errors import InputError, RequestError
     from meta_harness.proposer.diff import compare
     from meta_harness.workspace import Workspace
 
     with Workspace(root).analysis() as analysis:
-        for given in filter(None, (name, other)):
-            find_candidate(analysis, given)
+        analysis.keep("versions")
+        named = [find_candidate(analysis, given) for given in (name, other) if given]
         try:
-            print_source(compare(analysis.rows, name, other), "diff")
+            with analysis.narrowed("stored_trials", candidate=family(named)):
+                print_source(compare(analysis.rows, name, other), "diff")
         except RequestError as error:
             raise InputError(str(error)) from None
 

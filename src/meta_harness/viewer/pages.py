@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from meta_harness.analysis.lookup import NotFoundError
 from meta_harness.analysis.session import Row
 from meta_harness.errors import InputError
 from meta_harness.viewer import source
 from meta_harness.viewer.cost import read_cost
 from meta_harness.viewer.lineage import tree
-from meta_harness.viewer.reader import NotFoundError, Reader
+from meta_harness.viewer.reader import STANDINGS_TABLES, Reader
 from meta_harness.viewer.steps import align
 
 Query = Mapping[str, str]
@@ -25,8 +26,8 @@ _GRID_FILTERS = ("all", "disputed", "unsolved")
 
 def live(reader: Reader, _: Query) -> Context:
     """The cost, and a stamp that changes when the rest of the overview does."""
-    tables = ("candidates", "trials", "eliminations", "iterations", "proposer_steps", "verdicts", "releases")
-    return {"cost": read_cost(reader), "stamp": reader.stamp(*tables)}
+    stamp = reader.stamp(*STANDINGS_TABLES, "iterations", "proposer_steps", "verdicts")
+    return {"cost": read_cost(reader), "stamp": stamp}
 
 
 def overview(reader: Reader, query: Query) -> Context:
@@ -40,7 +41,7 @@ def overview(reader: Reader, query: Query) -> Context:
         "seed": next((row for row in ranked if row["origin"] == "seed"), None),
         "n": _search_samples(reader),
         "verdicts": reader.analysis.named("viewer_verdicts"),
-        "iterations": reader.analysis.named("viewer_iterations"),
+        "iterations": reader.iterations,
         "release": next(iter(reader.analysis.rows("from releases where is_live")), None),
     }
 
@@ -59,7 +60,7 @@ def candidate(reader: Reader, query: Query) -> Context:
     row = standings[name]
     parent = standings.get(row["parent"])
     before = reader.version(row["parent"])["source"] if parent else ""
-    return _results(reader, name, row["parent"] or name) | {
+    return _results(reader, row) | {
         "title": name,
         "row": row,
         "parent": parent,
@@ -71,11 +72,11 @@ def candidate(reader: Reader, query: Query) -> Context:
     }
 
 
-def _results(reader: Reader, name: str, parent: str) -> Context:
-    analysis = reader.analysis
+def _results(reader: Reader, row: Row) -> Context:
+    analysis, name = reader.analysis, row["candidate"]
     tried = "select count(distinct sample_id) as n from trials where candidate = ? and split = 'search'"
-    with reader.focus(name, parent):
-        metrics = analysis.named("viewer_metrics", candidate=name, parent=parent)
+    with reader.focus([row]):
+        metrics = analysis.named("viewer_metrics", candidate=name, parent=row["parent"])
         return {
             "tried": analysis.rows(tried, [name])[0]["n"],
             "metrics": [each for each in metrics if each["candidate"] == name and each["low"] is not None],
@@ -127,7 +128,7 @@ def trace(reader: Reader, query: Query) -> Context:
 def iteration(reader: Reader, query: Query) -> Context:
     _required(query, "number")
     number, page, analysis = _number(query, "number", 1), _number(query, "page", 1), reader.analysis
-    row = next((each for each in analysis.named("viewer_iterations") if each["iteration"] == number), None)
+    row = next((each for each in reader.iterations if each["iteration"] == number), None)
     if not row:
         raise NotFoundError(f"There is no iteration {number}.")
     steps = analysis.rows("from proposer_steps where iteration = ?", [number])

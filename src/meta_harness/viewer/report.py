@@ -2,15 +2,15 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from meta_harness.analysis.lookup import family
 from meta_harness.records import digest
 from meta_harness.store.files import write_text
 from meta_harness.viewer.document import address, body, document
 from meta_harness.viewer.pages import PAGES, Context
-from meta_harness.viewer.reader import NotFoundError, Reader, reading
+from meta_harness.viewer.reader import Reader, reading
 
 MAX_BYTES = 4_000_000
 _FRAME_BYTES = 50_000
@@ -59,15 +59,29 @@ def _pages(reader: Reader) -> Iterator[_Page]:
         return page, parameters, PAGES[page](reader, {key: str(value) for key, value in parameters.items()})
 
     yield from map(build, ("overview", "lineage", "grid"))
-    traces: list[tuple[str, str, int]] = []
-    for row in sorted(reader.candidates, key=lambda row: not row["on_frontier"])[:_CANDIDATES]:
-        yield (page := build("candidate", name=row["candidate"]))
-        context = page[2]
-        failed = [(e["sample_id"], e["repeat"]) for group in context["groups"] for e in group["examples"][:4]]
-        flipped = [(flip["sample_id"], 0) for flip in context["flips"]]
-        traces += [(row["candidate"], *each) for each in (*failed, *flipped)]
-    for row in reader.analysis.named("viewer_iterations")[:_ITERATIONS]:
+    shown = sorted(reader.candidates, key=lambda row: not row["on_frontier"])[:_CANDIDATES]
+    with reader.focus(shown):
+        candidates = [build("candidate", name=row["candidate"]) for row in shown]
+    yield from candidates
+    for row in reader.iterations[:_ITERATIONS]:
         yield build("iteration", number=row["iteration"])
-    for name, sample, repeat in list(dict.fromkeys(traces))[:_TRACES]:
-        with suppress(NotFoundError):  # A flip may come from a later repeat alone.
+    traces = list(dict.fromkeys(trial for *_, context in candidates for trial in _telling(context)))[:_TRACES]
+    traced = {name for name, _, _ in traces}
+    wanted = {
+        "candidate": family([row for row in shown if row["candidate"] in traced]),
+        "sample_id": [sample for _, sample, _ in traces],
+    }
+    with (
+        reader.analysis.narrowed("stored_trials", **wanted),
+        reader.analysis.narrowed("stored_steps", **wanted),
+    ):
+        for name, sample, repeat in traces:
             yield build("trace", candidate=name, sample=sample, repeat=repeat)
+
+
+def _telling(page: Context) -> list[tuple[str, str, int]]:
+    """The trials that a candidate's page lists first."""
+    failed = [example for group in page["groups"] for example in group["examples"][:4]]
+    return [
+        (page["row"]["candidate"], each["sample_id"], each["repeat"]) for each in (*failed, *page["flips"])
+    ]

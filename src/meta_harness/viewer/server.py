@@ -9,10 +9,11 @@ from pathlib import Path
 import orjson
 from aiohttp import web
 
+from meta_harness.analysis.lookup import NotFoundError
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.viewer import pages
 from meta_harness.viewer.document import address, body, document, policy
-from meta_harness.viewer.reader import Memo, NotFoundError, Reader, reading
+from meta_harness.viewer.reader import Memo, Reader, reading
 from meta_harness.viewer.templating import render
 
 _HTML, _JSON = "text/html", "application/json"

@@ -1,0 +1,50 @@
+"""What a connection does besides answering."""
+
+import signal
+import threading
+
+import pytest
+
+from meta_harness.errors import MetaHarnessError
+from tests.support.stored import Stored
+
+SLOW = "select sum(hash(range)) from range(2_000_000_000)"
+
+
+@pytest.fixture
+def stored(tmp_path):
+    stored = Stored(tmp_path, search=["a", "b"])
+    stored.add("seed", "aa", origin="seed")
+    stored.add("child", "ab", parent="seed")
+    return stored
+
+
+def test_a_narrowed_view_counts_inside_others_until_the_block_ends(stored):
+    ranked = "select candidate from leaderboard"
+    with stored.analysis.narrowed("tallies", candidate=["seed"]):
+        assert stored.sql(ranked) == [("seed",)]
+    with stored.analysis.narrowed("tallies", candidate=[]):
+        assert stored.sql(ranked) == []
+    assert stored.sql(ranked) == [("child",), ("seed",)]
+
+
+def test_ctrl_c_during_a_query_stays_an_interrupt(stored):
+    def press_soon():
+        threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            press_soon()
+            stored.analysis.rows(SLOW)
+        with pytest.raises(KeyboardInterrupt), stored.analysis:
+            press_soon()
+            stored.sql(SLOW)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_damaged_file_is_named(stored):
+    stored.store.path("trials", "cut").write_bytes(b"PAR1")
+    with pytest.raises(MetaHarnessError, match=r"cut\.parquet"):
+        stored.analysis.rows("from leaderboard")
