@@ -137,10 +137,6 @@ def _open_provider(config: ModelConfig) -> Provider:
         from meta_harness.models.local import LocalProvider
 
         return LocalProvider(config)
-    if config.provider == "anthropic":
-        from meta_harness.models.anthropic import AnthropicProvider
+    from meta_harness.models.hosted import HostedProvider
 
-        return AnthropicProvider(config)
-    from meta_harness.models.openai import OpenAIProvider
-
-    return OpenAIProvider(config)
+    return HostedProvider(config)

@@ -1,8 +1,6 @@
-"""What the two HTTP providers share."""
+"""The provider for an HTTP endpoint, in either dialect."""
 
 import logging
-import re
-from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any
 
@@ -10,36 +8,22 @@ import orjson
 
 from meta_harness.config.model import ModelConfig
 from meta_harness.models.base import ModelReply, ModelRequest
-from meta_harness.models.choices import read_choice
+from meta_harness.models.choices import ABOUT_SCHEMA, read_choice
+from meta_harness.models.dialects import DIALECTS
 from meta_harness.models.faults import RejectedError, TransientError
 from meta_harness.models.transport import Transport
 
-_ABOUT_SCHEMA = re.compile(
-    r"response_format|output_config|output format|schema|structured|grammar", re.IGNORECASE
-)
 # Fewer than prose averages, so that an estimate errs toward spending less.
 _BYTES_A_TOKEN = 3
 
 
-class HostedProvider(ABC):
-    """A dialect supplies `encode` and `decode`."""
-
-    def __init__(self, config: ModelConfig, url: str, headers: dict[str, str]) -> None:
+class HostedProvider:
+    def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self._transport = Transport(config, url, headers)
+        self._dialect = DIALECTS[config.provider](config.name, config.base_url, config.settings, orjson)
+        self._transport = Transport(config, self._dialect.url, self._dialect.headers)
         self._unenforceable: set[int] = set()
         self._warned: set[str] = set()
-
-    @abstractmethod
-    def encode(self, request: ModelRequest, *, enforce_choices: bool) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def decode(self, payload: dict[str, Any]) -> ModelReply:
-        """Counts that the endpoint left out are 0. A garbled payload raises a lookup or type error."""
-
-    def adapt(self, body: dict[str, Any], complaint: str) -> bool:
-        """Stops sending a default of ours that the endpoint complains of. Returns whether `body` held one."""
-        return False
 
     async def prepare(self) -> None:
         """The key was checked on construction, and there is nothing to fetch."""
@@ -51,7 +35,7 @@ class HostedProvider(ABC):
     async def complete(self, request: ModelRequest) -> ModelReply:
         body, payload = await self._send(request)
         try:
-            reply = self.decode(payload)
+            reply = self._dialect.decode(payload)
         except (LookupError, TypeError, AttributeError, ValueError):
             raise TransientError(f"the reply was not in the `{self.config.provider}` format") from None
         if not reply.input_tokens or (reply.text and not reply.output_tokens):
@@ -75,13 +59,13 @@ class HostedProvider(ABC):
     async def _send(self, request: ModelRequest) -> tuple[dict[str, Any], dict[str, Any]]:
         while True:
             enforce = bool(request.choices) and hash(request.choices) not in self._unenforceable
-            body = self.encode(request, enforce_choices=enforce)
+            body = self._dialect.encode(request, enforce_choices=enforce)
             try:
                 return body, await self._transport.post(body, request.max_tokens)
             except RejectedError as error:
-                if self.adapt(body, str(error)):
+                if self._dialect.adapt(body, str(error)):
                     continue
-                if not (enforce and _ABOUT_SCHEMA.search(str(error))):
+                if not (enforce and ABOUT_SCHEMA.search(str(error))):
                     raise
                 # Kept for each list, so that one candidate's odd list changes nothing for another.
                 self._unenforceable.add(hash(request.choices))
@@ -93,9 +77,3 @@ class HostedProvider(ABC):
         if message not in self._warned:
             self._warned.add(message)
             logging.getLogger(__name__).warning(message)
-
-
-def count(usage: Any, field: str) -> int:
-    """A token count from a usage object; 0 if it is absent or makes no sense."""
-    value = usage.get(field) if isinstance(usage, dict) else None
-    return int(value) if isinstance(value, int | float) and 0 < value < 2**31 else 0

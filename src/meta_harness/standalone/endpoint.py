@@ -9,8 +9,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from meta_harness.errors import MetaHarnessError
 from meta_harness.models.base import ModelReply, ModelRequest
 from meta_harness.models.choices import ABOUT_SCHEMA
-from meta_harness.models.dialects.chat import ChatDialect
-from meta_harness.models.dialects.messages import MessagesDialect
+from meta_harness.models.dialects import DIALECTS
 from meta_harness.models.endpoint import find_key, find_proxy
 from meta_harness.models.faults import RejectedError, TransientError, classify
 
@@ -26,8 +25,9 @@ class Endpoint:
     def __init__(self, model: dict[str, Any]) -> None:
         if model["provider"] == "local":
             raise MetaHarnessError("The local model is not exported. Pass your own as `load(model=…)`.")
-        kind = MessagesDialect if model["provider"] == "anthropic" else ChatDialect
-        self._dialect = kind(model["name"], model["base_url"], model["settings"], _JSON)
+        self._dialect = DIALECTS[model["provider"]](
+            model["name"], model["base_url"], model["settings"], _JSON
+        )
         self._key = find_key(model["provider"], model["base_url"], model["api_key_env"])
         self._timeout_s = model["timeout_s"]
 
