@@ -12,7 +12,6 @@ import pytest
 
 from meta_harness.config.sandbox import SandboxConfig
 from meta_harness.errors import SandboxError
-from meta_harness.sandbox import engine as engine_module
 from meta_harness.sandbox.choose import open_sandbox
 from meta_harness.sandbox.endpoint import engine_socket
 from meta_harness.sandbox.jail import landlock
@@ -101,8 +100,8 @@ def test_auto_pulls_the_image_and_takes_docker(engine, tmp_path):
 )
 def test_auto_says_why_not_docker_and_docker_refuses(engine, tmp_path, monkeypatch, behaviour, reason):
     engine.behaviour = behaviour
-    if limit := {"silent": "ANSWER_TIMEOUT_S", "stalls": "PULL_STALL_S"}.get(behaviour):
-        monkeypatch.setattr(engine_module, limit, 0.1)
+    if limit := {"silent": "engine.ANSWER_TIMEOUT_S", "stalls": "image_job.PULL_STALL_S"}.get(behaviour):
+        monkeypatch.setattr(f"meta_harness.sandbox.{limit}", 0.1)
     sandbox = choose(tmp_path)
     assert sandbox.name == "local"
     assert reason in sandbox.description

@@ -8,6 +8,7 @@ from meta_harness.analysis.session import Parameters, Row
 from meta_harness.errors import RequestError
 from meta_harness.evaluation.evaluate import rehearse, samples_of
 from meta_harness.evaluation.run import Run
+from meta_harness.harness.shell_agent import ends
 from meta_harness.proposer import diff
 from meta_harness.proposer.checks.checker import Checker
 from meta_harness.proposer.checks.drafts import Draft, read_drafts
@@ -130,11 +131,4 @@ def _trace(trial: Trial, chars: int) -> str:
             break
         chars -= size
     heading = f"## {sample.sample_id}: {grade.status}, score {grade.score:g}, {tokens:,} tokens"
-    return "\n".join([heading, *(f"{label}: {_ends(text, share)}" for label, text in texts.items())])
-
-
-def _ends(text: str, chars: int) -> str:
-    if len(text) <= chars:
-        return text
-    half = max(1, chars // 2)
-    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+    return "\n".join([heading, *(f"{label}: {ends(text, share)}" for label, text in texts.items())])

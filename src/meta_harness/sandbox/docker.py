@@ -21,6 +21,7 @@ from meta_harness.sandbox.attach import Attachment
 from meta_harness.sandbox.base import MAX_TASKS, Command, Process
 from meta_harness.sandbox.engine import DockerEngine, failing_as
 from meta_harness.sandbox.grants import check_grants, hidden_below
+from meta_harness.sandbox.image_job import require_image
 
 _TEMPORARY = "/scratch"
 _NOBODY = 65534
@@ -42,7 +43,7 @@ class DockerSandbox:
         self._hidden = [path.resolve() for path in (*hidden, socket)]
         self._engine = DockerEngine(socket)
         self._engine.sweep()
-        self._engine.require_image(config.image)
+        require_image(self._engine, config.image)
 
     @asynccontextmanager
     async def spawn(self, command: Command) -> AsyncIterator[Process]:

@@ -3,11 +3,9 @@
 import json
 import os
 import platform
-import queue
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
@@ -16,14 +14,13 @@ from typing import Any, cast
 
 import docker
 import psutil
-from docker.errors import APIError, DockerException, ImageNotFound
+from docker.errors import APIError, DockerException
 from docker.types import LogConfig
 
 from meta_harness.errors import SandboxError
 from meta_harness.sandbox.jail.tree import Member
 
 ANSWER_TIMEOUT_S = 5
-PULL_STALL_S = 30.0
 _REQUEST_TIMEOUT_S = 120
 OWNER, MACHINE, PID, STARTED = (f"meta-harness.{name}" for name in ("owner", "machine", "pid", "started"))
 
@@ -55,35 +52,6 @@ class DockerEngine:
         if info.get("OSType") != "linux" or not (info.get("MemoryLimit") and info.get("PidsLimit")):
             raise SandboxError("the Docker engine cannot limit the memory and processes of Linux containers")
         self.rootless = "name=rootless" in (info.get("SecurityOptions") or ())
-
-    def require_image(self, image: str) -> None:
-        """Pulls the image unless the engine holds it."""
-        with failing_as(f"the image {image} could not be had"):
-            try:
-                self.api.inspect_image(image)  # type: ignore[no-untyped-call]
-            except ImageNotFound:
-                self._pull(image)
-                self.api.inspect_image(image)  # type: ignore[no-untyped-call]
-
-    def _pull(self, image: str) -> None:
-        # The client pulls with no time limit, so it does so in a thread that can be abandoned.
-        events: queue.SimpleQueue[dict[str, object] | None] = queue.SimpleQueue()
-
-        def relay() -> None:
-            try:
-                for event in self.api.pull(image, stream=True, decode=True):
-                    events.put(event)
-            except Exception as error:
-                events.put({"error": explain(error)})
-            events.put(None)
-
-        threading.Thread(target=relay, daemon=True).start()
-        try:
-            while (event := events.get(timeout=PULL_STALL_S)) is not None:
-                if "error" in event:
-                    raise DockerException(event["error"])
-        except queue.Empty:
-            raise DockerException(f"the pull made no progress for {PULL_STALL_S:g} s") from None
 
     def create(self, image: str, name: str, owner: Path, host: dict[str, Any], **settings: Any) -> None:
         """A container that `sweep` can judge, with no log, health check or proxy from the user's settings."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from meta_harness.analysis.session import Row
+from meta_harness.harness.shell_agent import ends
 
 MAX_CHARS = 12_000
 _MAX_PARTS = 40
@@ -21,9 +22,7 @@ class Part(NamedTuple):
 
 def clip(text: str | None, limit: int = MAX_CHARS) -> str:
     """The start and the end of a long text."""
-    if text is None or len(text) <= limit:
-        return text or ""
-    return f"{text[: limit // 2]}\n[… {len(text) - limit:,} characters left out …]\n{text[-(limit // 2) :]}"
+    return ends(text or "", limit)
 
 
 def fields(detail: str | None) -> dict[str, Any]:

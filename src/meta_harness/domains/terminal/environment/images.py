@@ -4,14 +4,11 @@ import asyncio
 import hashlib
 import json
 import os
-import socket
 import tempfile
-import threading
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import docker
 from docker.errors import DockerException, NotFound
@@ -23,9 +20,9 @@ from meta_harness.domains.terminal.environment.capture import Capture
 from meta_harness.domains.terminal.environment.container import engine_lost
 from meta_harness.domains.terminal.secrets import Redactor, secret_values
 from meta_harness.sandbox.engine import DockerEngine, explain
+from meta_harness.sandbox.image_job import Event, ImageJob, Request, pull
 
 REPOSITORY = "meta-harness-task"
-Request = Callable[[docker.APIClient], Iterable[dict[str, Any]]]
 
 
 def content_key(folder: Path, args: Mapping[str, str]) -> str:
@@ -52,9 +49,7 @@ class Images:
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def fetch(self, name: str, timeout_s: float) -> Image:
-        return await self._once(
-            name, f"The image {name}", lambda api: api.pull(name, stream=True, decode=True), timeout_s, {}
-        )
+        return await self._once(name, f"The image {name}", pull(name), timeout_s, {})
 
     async def build(self, folder: Path, args: Mapping[str, str], timeout_s: float) -> Image:
         try:
@@ -62,7 +57,7 @@ class Images:
         except (OSError, UnicodeError) as error:
             raise BuildError(f"{folder} cannot be read: {error}") from error
 
-        def request(api: docker.APIClient) -> Iterable[dict[str, Any]]:
+        def request(api: docker.APIClient) -> Iterable[Event]:
             options = {"buildargs": dict(args), "network_mode": self._network, "rm": True, "forcerm": True}
             return api.build(str(folder), tag, decode=True, **options)  # type: ignore[arg-type]
 
@@ -76,14 +71,14 @@ class Images:
         async with self._turns[name], _exclusive(f"{self._engine.address} {name}"):
             if found := await self._find(name):
                 return Image(found, reused=True)
-            job = _Job(self._engine, Redactor(secret_values(args)))
+            output, redact = Capture(MAX_OUTPUT_BYTES), Redactor(secret_values(args))
             try:
-                problem = await asyncio.wait_for(job.run(request), timeout_s)
+                problem = await asyncio.wait_for(_run(self._engine, request, output, redact), timeout_s)
             except TimeoutError:
-                raise BuildError(f"{subject} took over {timeout_s:g} s", job.output.text(), True) from None
+                raise BuildError(f"{subject} took over {timeout_s:g} s", output.text(), True) from None
             if not (found := await self._find(name)):
-                raise BuildError(f"{subject} could not be had: {problem}", job.output.text())
-            return Image(found, reused=False, output=job.output.text())
+                raise BuildError(f"{subject} could not be had: {problem}", output.text())
+            return Image(found, reused=False, output=output.text())
 
     async def _find(self, name: str) -> str | None:
         try:
@@ -112,54 +107,19 @@ async def _exclusive(key: str) -> AsyncIterator[None]:
         lock.release()
 
 
-class _Job:
-    """A build or pull on a connection of its own, since hanging up is the only way to cancel one."""
+async def _run(engine: DockerEngine, request: Request, output: Capture, redact: Redactor) -> str:
+    """Adds what the engine prints to `output`. Returns its complaint, if it had one."""
+    loop = asyncio.get_running_loop()
+    ended: asyncio.Queue[str] = asyncio.Queue()
 
-    def __init__(self, engine: DockerEngine, redact: Redactor) -> None:
-        self.output = Capture(MAX_OUTPUT_BYTES)
-        self._engine = engine
-        self._redact = redact
-        self._connection: socket.socket | None = None
-        self._abandoned = False
+    def keep(event: Event) -> None:
+        if not event.get("progressDetail"):
+            text = event.get("stream") or (f"{event['status']}\n" if "status" in event else "")
+            output.add(redact(text).encode(errors="replace"))
 
-    async def run(self, request: Request) -> str:
-        """The builder's complaint, if it had one."""
-        loop = asyncio.get_running_loop()
-        ended: asyncio.Queue[str] = asyncio.Queue()
+    def end(problem: str) -> None:
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(ended.put_nowait, redact(problem))
 
-        def work() -> None:
-            try:
-                problem = self._follow(request)
-            except Exception as error:
-                problem = explain(error)
-            with suppress(RuntimeError):
-                loop.call_soon_threadsafe(ended.put_nowait, self._redact(problem))
-
-        # Long builds must not use up the threads that every other request shares.
-        threading.Thread(target=work, daemon=True).start()
-        try:
-            return await ended.get()
-        finally:
-            self._abandoned = True
-            self._hang_up()
-
-    def _follow(self, request: Request) -> str:
-        with docker.APIClient(f"unix://{self._engine.address}", self._engine.api.api_version) as api:
-            api.hooks["response"].append(self._connected)
-            for event in request(api):
-                if "error" in event:
-                    return str(event["error"])
-                if not event.get("progressDetail"):
-                    text = event.get("stream") or (f"{event['status']}\n" if "status" in event else "")
-                    self.output.add(self._redact(text).encode(errors="replace"))
-        return ""
-
-    def _connected(self, response: Any, **_: object) -> None:
-        self._connection = socket.socket(fileno=os.dup(response.raw.fileno()))
-        if self._abandoned:
-            self._hang_up()
-
-    def _hang_up(self) -> None:
-        if connection := self._connection:
-            with suppress(OSError), connection:
-                connection.shutdown(socket.SHUT_RDWR)
+    with ImageJob(engine, request, keep, end):
+        return await ended.get()
