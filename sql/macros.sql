@@ -32,9 +32,11 @@ create macro wilson(p, n, z) as case when p between 0 and 1 then
     least(1, greatest(0, (p + z * z / (2 * n) + z * sqrt(p * (1 - p) / n + z * z / (4 * n * n))) / (1 + z * z / n)))
 end;
 
--- Known before any row is read, so that plain accuracy never pays for the metrics of each label.
-create macro objective_may_use(family) as
-    family = 'trial' or objective_metric() <> 'accuracy' or len(objective_constraints()) > 0;
+-- Known before any row is read, so that an objective of plain sums never pays for the metrics of each label.
+create macro objective_may_use(family) as family = 'trial' or not list_has_all(
+    ['accuracy', 'tokens', 'cost_usd', 'calls'],
+    list_append([stated.metric for stated in objective_constraints()], objective_metric())
+);
 
 create macro out_of_bounds(value, at_least, at_most) as
     coalesce(value < at_least - 1e-9, false) or coalesce(value > at_most + 1e-9, false);

@@ -3,7 +3,9 @@ with seeds as (
     select serial, map(list(metric), list(value)) as measured
     from metrics
     join versions using (candidate)
-    where is_current and origin = 'seed' and split = 'search'
+    where is_current and origin = 'seed' and split = 'search' and objective_may_use(family)
+        -- Known before any row is read, so that fixed bounds cost nothing.
+        and list_count([stated.max_drop for stated in objective_constraints()]) > 0
     group by serial
 ),
 baseline as (

@@ -10,7 +10,7 @@ with measured as (
         any_value(value) filter (metric = 'calls') as calls,
         not bool_or(out_of_bounds(value, at_least, at_most)) as feasible
     from metrics
-    left join (from constraints where len(objective_constraints()) > 0) using (metric)
+    left join constraints using (metric)
     where split = 'search' and objective_may_use(family)
     group by candidate
 )

@@ -3,8 +3,8 @@ with named as (
     select iteration, step, "at", tool, unnest(paths) as path from proposer_actions where not is_error
 )
 select
-    iteration,
-    step,
+    iteration,  -- the proposer's turn
+    step,  -- position in the transcript, from 0
     "at",
     tool,
     path,  -- within the proposer's view

@@ -5,7 +5,7 @@ select
     step,  -- position in the transcript, from 0
     "at",
     kind,  -- such as `prompt`, `model`, `thinking`, `text`, `tool` or `notes`
-    input,
+    input,  -- what went in, such as a tool's arguments
     output,
     detail,
     duration_s,

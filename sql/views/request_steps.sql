@@ -4,7 +4,7 @@ select
     candidate,
     step,
     kind,
-    input,
+    input,  -- what went in, such as the prompt
     output,
     detail,
     duration_s,

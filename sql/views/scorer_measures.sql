@@ -9,6 +9,6 @@ select
     sample_id,
     repeat,
     metric,
-    coalesce(metrics[metric], 0) as value
+    coalesce(metrics[metric], 0) as value  -- from 0 to 1
 from trials
 join measures using (dataset, split)

@@ -7,7 +7,7 @@ select
     repeat,
     step,
     kind,
-    input,
+    input,  -- what went in, such as the prompt
     output,
     detail,
     duration_s,

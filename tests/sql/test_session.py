@@ -8,7 +8,7 @@ import pytest
 from meta_harness.errors import MetaHarnessError
 from tests.support.stored import Stored
 
-SLOW = "select sum(hash(range)) from range(2_000_000_000)"
+SLOW = "select sum(hash(range)) from range(400_000_000)"
 
 
 @pytest.fixture

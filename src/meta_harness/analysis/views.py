@@ -8,7 +8,7 @@ from graphlib import TopologicalSorter
 
 from meta_harness.resources import resource
 
-_BASIC = ("samples", "trials", "steps", "versions", "metrics", "leaderboard", "charges")
+_BASIC = ("samples", "trials", "stored_steps", "versions", "metrics", "leaderboard", "charges")
 _SOURCE = re.compile(r"\b(?:from|join) (\w+)")
 # A described column of a select list: comment lines above it, or one after it.
 _COLUMN = re.compile(

@@ -90,7 +90,8 @@ def show(root: Path, name: str, source_only: bool) -> None:
             return
         # A constraint's `max_drop` is measured from the best seed.
         seeds = analysis.rows("from versions where is_current and origin = 'seed'")
-        with analysis.narrowed("tallies", candidate=family([candidate, *seeds])):
+        kin = family([candidate, *seeds])
+        with analysis.narrowed("tallies", candidate=kin), analysis.narrowed("label_outcomes", candidate=kin):
             say(result_line(analysis, name), style="bold")
             metrics = analysis.rows(
                 "from metrics where candidate = ? and low is not null and not contains(metric, ':')", [name]
