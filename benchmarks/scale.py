@@ -2,7 +2,8 @@
 
     python -m benchmarks.scale [--scale 1] [--keep DIR] [--real WORKSPACE] [PART ...]
 
-The parts are queries, commands, init and disk; disk needs --real. `!` marks a figure that misses its target.
+The parts are queries, commands, upkeep, init and disk; disk needs --real. upkeep runs only when named, since
+its first `brief` writes a file for each trial. `!` marks a figure that misses its target.
 The store has one file for 5,000 trials, not one for each stage of a race.
 Memory is the peak of the whole process. Queries have the connection's metadata cache, as in a search.
 """
@@ -10,12 +11,12 @@ Memory is the peak of the whole process. Queries have the connection's metadata 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -27,9 +28,10 @@ from benchmarks.throughput import ENVIRONMENT, make_workspace
 from meta_harness.analysis.library import answer, library
 from meta_harness.analysis.lookup import find_trajectory
 from meta_harness.evaluation.run import Run
+from meta_harness.store.compaction import compact
 from meta_harness.store.generations import Generations
 from meta_harness.workspace import Workspace
-from tests.support.viewer import serving
+from tests.support.viewer import get, serving
 
 CANDIDATES, SAMPLES, INIT_ROWS = 100, 10_000, 1_000_000
 QUERY_S, QUERY_MB, TRACE_S, INIT_S = 2, 2000, 0.1, 10
@@ -46,12 +48,15 @@ REPORTS = (
 COMMANDS = (
     ("status",),
     ("sql", "from leaderboard"),
+    ("sql", "regressions"),
+    ("sql", "from trials"),
     ("show", "c2"),
     ("diff", "c2"),
     ("trace", "c2"),
     ("report",),
 )
-ENDPOINTS = ("/api/trace?candidate=c2", "/", "/candidate?name=c2", "/grid")
+EXPORT = ("export", "traces", "--format", "jsonl", "--candidate", "c2")
+ENDPOINTS = ("/api/trace?candidate=c2", "/", "/candidate?name=c2", "/grid", "/iteration?number=2", "/live")
 
 
 def build(folder, candidates, samples):
@@ -122,21 +127,57 @@ def command(*arguments):
     return time.perf_counter() - started, ended[2].ru_utime + ended[2].ru_stime, peak / 1e6
 
 
-def request(url):
+def clocked(work, *arguments):
+    """The seconds and CPU seconds of work in this process."""
     wall, cpu = time.perf_counter(), time.process_time()
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
-        response.read()
+    work(*arguments)
     return time.perf_counter() - wall, time.process_time() - cpu
 
 
-def commands(options):
+def fetch(url):
+    assert get(url)[0] == 200, url
+
+
+def small_and_large(options):
+    """Both workspaces, after the heading of a table that compares them."""
     roots = build(options.folder, 5, 50), build(options.folder, CANDIDATES, options.samples)
     print(f"{'':26} {'250 trials':30}{CANDIDATES * options.samples:,} trials")
+    return roots
+
+
+def compare(what, figures):
+    print(f"{what:26}", *(cell(*each) for each in figures), flush=True)
+
+
+def commands(options):
+    roots = small_and_large(options)
     for arguments in COMMANDS:
-        print(f"{' '.join(arguments):26}", *(cell(*command("-C", r, *arguments)) for r in roots), flush=True)
+        compare(" ".join(arguments), [command("-C", root, *arguments) for root in roots])
+    with tempfile.TemporaryDirectory() as out:
+        compare("export traces of c2", [command("-C", root, *EXPORT, Path(out, root.name)) for root in roots])
     with serving(roots[0]) as small, serving(roots[1]) as large:
         for path in ENDPOINTS:
-            print(f"{path:26}", *(cell(*request(url + path)) for url in (small, large)), flush=True)
+            compare(path, [clocked(fetch, url + path) for url in (small, large)])
+
+
+def upkeep(options):
+    """What writes to a workspace, and therefore runs on copies."""
+    with tempfile.TemporaryDirectory() as folder:
+        copies = [shutil.copytree(root, Path(folder, root.name)) for root in small_and_large(options)]
+        for root in copies:
+            # `brief` first evaluates the seeds. This one calls no model.
+            with (root / "meta-harness.toml").open("a") as settings:
+                settings.write('[search]\nseeds = ["nearest_neighbour"]\n')
+            command("-C", root, "eval", "nearest_neighbour")
+        compare("compaction", [clocked(compact_workspace, root) for root in copies])
+        compare("status, compacted", [command("-C", root, "status") for root in copies])
+        for what in ("brief, from nothing", "brief, again"):
+            compare(what, [command("-C", root, "brief") for root in copies])
+
+
+def compact_workspace(root):
+    with Run(Workspace(root)) as run:
+        compact(run)
 
 
 def init(options):
@@ -167,11 +208,11 @@ def disk(options):
     )
 
 
-PARTS = {part.__name__: part for part in (queries, commands, init, disk)}
+PARTS = {part.__name__: part for part in (queries, commands, upkeep, init, disk)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(PARTS))
+    parser.add_argument("parts", nargs="*", default=[name for name in PARTS if name != "upkeep"])
     parser.add_argument("--scale", type=float, default=1)
     parser.add_argument("--keep", type=Path)
     parser.add_argument("--real", type=Path)

@@ -7,6 +7,8 @@ import random
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from meta_harness.evaluation.run import Run
@@ -59,6 +61,17 @@ def add_candidate(run: Run, number: int) -> None:
     writer.flush()
 
 
+@contextmanager
+def long_history(candidates: int, samples: int) -> Iterator[Run]:
+    """An open run on a temporary workspace of this size."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_workspace(Path(folder), samples)
+        with Run(Workspace(folder)) as run:
+            for number in range(candidates):
+                add_candidate(run, number)
+            yield run
+
+
 def timed(title: str, run: Run) -> float:
     wall, cpu = time.perf_counter(), time.process_time()
     summary = analyze(run)
@@ -68,19 +81,14 @@ def timed(title: str, run: Run) -> float:
 
 
 def main(candidates: int = 100, samples: int = 1000) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        root = Path(folder)
-        write_workspace(root, samples)
-        with Run(Workspace(root)) as run:
-            for number in range(candidates):
-                add_candidate(run, number)
-            whole = timed(f"{candidates} candidates of {samples} samples, from nothing", run)
-            timed("Nothing new", run)
-            added = []
-            for number in range(candidates, candidates + 3):
-                add_candidate(run, number)
-                added.append(timed("One more candidate", run))
-            print(f"Adding one takes {sorted(added)[1] / whole:.1%} of a whole render.")
+    with long_history(candidates, samples) as run:
+        whole = timed(f"{candidates} candidates of {samples} samples, from nothing", run)
+        timed("Nothing new", run)
+        added = []
+        for number in range(candidates, candidates + 3):
+            add_candidate(run, number)
+            added.append(timed("One more candidate", run))
+    print(f"Adding one takes {sorted(added)[1] / whole:.1%} of a whole render.")
 
 
 if __name__ == "__main__":

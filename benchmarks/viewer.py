@@ -5,14 +5,11 @@ Run from the checkout: python -m benchmarks.viewer [CANDIDATES] [SAMPLES]
 
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.view import add_candidate, write_workspace
-from meta_harness.evaluation.run import Run
+from benchmarks.view import long_history
 from meta_harness.viewer.report import write_report
-from meta_harness.workspace import Workspace
 from tests.support.browser import chromium_page
 from tests.support.viewer import serving
 
@@ -43,12 +40,8 @@ def measure(root: Path, last: int) -> None:
 
 
 def main(candidates: int = 100, samples: int = 1000) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        root = Path(folder)
-        write_workspace(root, samples)
-        with Run(Workspace(root)) as run:
-            for number in range(candidates):
-                add_candidate(run, number)
+    with long_history(candidates, samples) as run:
+        root = run.workspace.root
         measure(root, candidates - 1)
         cpu, report = time.process_time(), root / "report.html"
         pages = write_report(root, report)
