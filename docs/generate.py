@@ -42,30 +42,34 @@ def _help(context: click.Context) -> Iterator[str]:
     if isinstance(group := context.command, click.Group):
         for name in group.list_commands(context):
             if (command := group.get_command(context, name)) and not command.hidden:
-                yield f"## {name}"
-                yield from _help(click.Context(command, context, name))
+                inner = click.Context(command, context, name)
+                yield f"## {inner.command_path.partition(' ')[2]}"
+                yield from _help(inner)
 
 
 def _settings() -> Iterator[str]:
     yield "# Settings"
     yield f"The tables of `{CONFIG_NAME}`. Only `[task]` is required, and an unknown key is an error."
-    yield from _subtables(Config, "")
+    yield from _subtables(Config, "", {})
 
 
-def _subtables(model: type[BaseModel], prefix: str) -> Iterator[str]:
+def _subtables(model: type[BaseModel], prefix: str, shown: dict[type[BaseModel], str]) -> Iterator[str]:
     for name, field in model.model_fields.items():
         if section := _section_in(field.annotation):
             section.model_rebuild()
             origin = get_origin(field.annotation)
             path = f"{prefix}{name}.NAME" if origin is dict else f"{prefix}{name}"
             yield f"## `[[{path}]]`" if origin is tuple else f"## `[{path}]`"
+            if shown.setdefault(section, path) != path:
+                yield f"{field.description or ''} Takes the keys of `[{shown[section]}]`.".strip()
+                continue
             yield " ".join((section.__doc__ or "").split())
             rows = [
                 [f"`{key}`", _values(setting), _default(setting), setting.description or ""]
                 for key, setting in section.model_fields.items()
             ]
             yield _table(["Key", "Takes", "Default", "Meaning"], rows)
-            yield from _subtables(section, f"{path}.")
+            yield from _subtables(section, f"{path}.", shown)
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:

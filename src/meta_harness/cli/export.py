@@ -45,7 +45,7 @@ def traces(root: Path, out: Path, format: str, candidate: tuple[str, ...], split
 @click.argument("out", type=click.Path(path_type=Path))
 @click.pass_obj
 def harness(root: Path, name: str, out: Path) -> None:
-    """Write a candidate to the new folder OUT, for your own program to run without meta-harness.
+    """Write a candidate to the new folder OUT, to run without meta-harness.
 
     The live candidate is written as it was released, and any other with the present data and model.
     """

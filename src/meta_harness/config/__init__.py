@@ -43,6 +43,7 @@ class Config(Section):
     terminal: TerminalConfig = Field(default_factory=TerminalConfig)
     custom: CustomConfig = Field(default_factory=CustomConfig)
     transfer: dict[str, ModelConfig] = Field(default_factory=dict)
+    """A further model for `meta-harness transfer` to score candidates under."""
 
     def all_datasets(self) -> dict[str, DatasetConfig]:
         return {MAIN_DATASET: self.task, **self.datasets}

@@ -41,7 +41,7 @@ class ScheduleConfig(Section):
     search: Cron = "0 2 * * *"
     """When the nightly search starts, in cron's five fields. An empty text turns a schedule off."""
     regression: Cron = "0 6 * * *"
-    """When the live harness is checked for a drop in its score."""
+    """When the live release is checked for a drop in its score."""
     compaction: Cron = "0 7 * * *"
     """When small Parquet files are merged."""
     timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
