@@ -136,7 +136,12 @@ def input_frame(
     )
     return (
         pl.DataFrame(chosen)
-        .select(pl.all().str.replace_all("\r\n?", "\n").str.replace_all("\xa0", " ").str.strip_chars())
+        .select(
+            pl.all()
+            .str.replace_all("\r\n?", "\n")
+            .str.replace_all("\xa0", " ", literal=True)
+            .str.strip_chars()
+        )
         .with_columns(number=pl.Series(table.numbers, dtype=pl.Int64), input=text)
         .with_columns(blank=pl.col("input") == "")
         .filter(~pl.col("blank") | (pl.col("cell") != ""), ~is_header)

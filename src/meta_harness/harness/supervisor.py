@@ -169,6 +169,9 @@ class Supervisor:
 
 
 def main() -> None:
+    # A batch process that wakes lets the host finish its turn, so messages travel in fewer, larger writes.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     adopts = processes.adopt_orphans()
     control, learners_end = socket.socketpair()
 

@@ -145,6 +145,8 @@ def _tool(raw: Any) -> dict[str, Any]:
 
 
 def _texts(value: Any, field: str, limit: int) -> tuple[str, ...]:
+    if value is None:
+        return ()
     items = _list(value, field, limit)
     if not all(isinstance(item, str) and item for item in items):
         raise RequestError(f"Each of `{field}` must be a text that is not empty.")

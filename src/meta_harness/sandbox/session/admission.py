@@ -11,7 +11,7 @@ Mode = Literal["shared", "core", "alone"]
 _GRACE_S = 0.1
 _QUEUED_WORK_S = 0.005
 """Light samples may queue for a core up to this much work, which lets their messages travel in batches."""
-_MAX_QUEUED = 4
+_MAX_QUEUED = 6
 _MAX_WORKERS = 256
 
 
