@@ -72,9 +72,14 @@ def analyze(workspace: str | Path = "") -> str:
 @flow(flow_run_name=named("propose"))
 @with_named_endings
 def propose(workspace: str | Path = "") -> list[str]:
-    """Has the proposer write one iteration's candidates, which are left pending. Returns their names."""
+    """Has the proposer write one iteration's candidates, which are left pending. Returns their names.
+
+    If nothing has a score yet, it evaluates first, so that no proposer is paid to work without evidence.
+    """
     with open_run(workspace) as (run, _):
         proposer.prepare(run)
+        if not run.analysis.rows("select candidate from leaderboard limit 1"):
+            evaluate_pending(run)
         iteration = proposer.next_iteration(run)
         run.budget.begin_iteration(iteration)
         analyze_history(run, iteration)

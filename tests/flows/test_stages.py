@@ -41,6 +41,14 @@ def python(*arguments, cwd, env):
     return done.stdout
 
 
+def test_proposing_first_scores_the_seeds(folder, model, prefect_env):
+    model.reply = lambda prompt: "billing"
+    code = "import sys; from meta_harness.flows.stages import propose; propose(sys.argv[1])"
+    python("-c", code, folder.root, cwd=folder.root, env=prefect_env)
+    assert folder.sql("select candidate from leaderboard") == [("ask",)]
+    assert folder.sql("select distinct parent from candidates where status = 'pending'") == [("ask",)]
+
+
 def test_each_stage_runs_alone_and_a_broken_report_is_only_a_warning(folder, model, prefect_env, prefect_api):
     model.reply = lambda prompt: "billing"
     seen = json.loads(python("-c", ALONE, folder.root, cwd=folder.root, env=prefect_env))
