@@ -1,21 +1,24 @@
 """Runs the speed benchmarks, one after the other. The machine should be idle.
 
-    python -m benchmarks [BANKING77_TRAIN_CSV]
-
-With META_HARNESS_TEST_IMAGE naming a Docker image, the parts that need Docker run too. With the file, the
-local model does.
+With META_HARNESS_TEST_IMAGE naming a Docker image, the parts that need Docker run too.
 """
 
+import argparse
 import os
 import subprocess
 import sys
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--real", metavar="DIR", help="a workspace with a real search, for the size on disk")
+    parser.add_argument("--banking77", metavar="CSV", help="its train file, for the local model")
+    options = parser.parse_args()
     image = os.environ.get("META_HARNESS_TEST_IMAGE")
-    parts = [[name] for name in ("throughput", "scale", "iteration", "view", "viewer", "corpus", "cluster")]
-    parts += [["shell", image]] if image else []
-    parts += [["local_model", path, "24"] for path in sys.argv[1:2]]
+    parts = [["throughput"], ["scale", *(["--real", options.real] if options.real else [])]]
+    parts += [[name] for name in ("release", "iteration", "view", "viewer", "corpus", "cluster")]
+    parts += [["sandbox", image], ["shell", image]] if image else [["sandbox"]]
+    parts += [["local_model", options.banking77, "24"]] if options.banking77 else []
     failed = []
     for name, *arguments in parts:
         print(f"\n## {name}", flush=True)

@@ -28,6 +28,7 @@ from meta_harness.workspace import Workspace
 
 CONCURRENCY = 64
 PROMPT_BYTES = 2048
+CACHED_RUNS = 5
 LABELS = (ANSWER, "login", "shipping", "refund")
 ENVIRONMENT = {
     name: os.environ[name] for name in ("PATH", "HOME", "DOCKER_HOST") if name in os.environ
@@ -131,8 +132,14 @@ def variants(scratch, options, server, url, peers):
             )
             report(f"{provider}, {'docker' if image else 'local'}", options.samples, timing, ratios)
     shutil.copy(root / "ask.py", root / "again.py")
-    report("again, all cached", options.samples, ours(root, server, "again"))
-    return root
+    # So short a run feels every disturbance. Each has its own copy of the workspace, with its views built.
+    copies = [shutil.copytree(root, f"{root}-{number}") for number in range(CACHED_RUNS)]
+    for copy in copies:
+        Workspace(copy).load()
+    timings = sorted(ours(copy, server, "again") for copy in copies)
+    spread = f"median of {CACHED_RUNS}, from {timings[0].wall_s:.2f} to {timings[-1].wall_s:.2f} s"
+    report("again, all cached", options.samples, timings[CACHED_RUNS // 2], spread)
+    return copies[-1]
 
 
 def alone(scratch, options):
