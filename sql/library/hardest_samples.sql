@@ -13,6 +13,6 @@ ranked as (
 )
 select sample_id, score, candidates, solved_by, input, target
 from ranked
-join samples using (sample_id)
+join (from samples where split = 'search') using (sample_id)
 order by score, candidates desc, sample_id
 limit $limit::integer

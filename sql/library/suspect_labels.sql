@@ -11,6 +11,6 @@ shares as (
 )
 select sample_id, input, target, prediction, agreeing, share
 from shares
-join samples using (sample_id)
+join (from samples where split = 'search') using (sample_id)
 where score < 1 and agreeing > 1 and share >= $share::double
 order by share desc, agreeing desc, sample_id, prediction

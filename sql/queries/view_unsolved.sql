@@ -13,5 +13,5 @@ unsolved as (
 )
 select dataset, sample_id, input, target, prediction, attempts
 from unsolved
-join samples using (sample_id)
+join (from samples where split = 'search') using (sample_id)
 order by attempts desc, sample_id

@@ -18,7 +18,7 @@ select
     ) as examples
 from listed
 join failed using (sample_id)
-join (select sample_id, input, target from samples) using (sample_id)
+join (select sample_id, input, target from samples where split = 'search') using (sample_id)
 group by cause, signature, n, share, samples
 order by n desc, cause, signature
 limit 20

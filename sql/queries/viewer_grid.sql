@@ -24,5 +24,5 @@ results as (
 select sample_id, left(input, 300) as input, left(target, 300) as target, results, total
 from chosen
 join results using (sample_id)
-join samples using (sample_id)
+join (from samples where split = 'search') using (sample_id)
 order by spread desc, ease, sample_id

@@ -21,6 +21,6 @@ select
     prediction,
     repeat  -- the first attempt that they score differently, which gave both answers
 from changed
-join samples using (sample_id)
+join (from samples where split = 'search') using (sample_id)
 where abs(gain) > 1e-9
 order by candidate, change, sample_id

@@ -7,6 +7,7 @@ from meta_harness.analysis.session import named_query
 from meta_harness.analysis.views import load_views
 from meta_harness.analysis.words import dollars, result_line
 from meta_harness.resources import resource
+from tests.support import stored as stored_module
 from tests.support.stored import CRASH, Stored
 
 
@@ -106,6 +107,18 @@ def test_a_flip_shows_the_repeat_that_differs(tmp_path):
     stored.answer("child", "aa", repeat=1)
     flips = stored.sql("select sample_id, change, parent_prediction, prediction, repeat from flips")
     assert flips == [("search0", "fixed", "c", "a", 1)]
+
+
+def test_a_sealed_row_that_shares_an_id_stays_out_of_the_findings(tmp_path, monkeypatch):
+    numbered = stored_module._samples
+    monkeypatch.setattr(
+        stored_module, "_samples", lambda *given: [{**row, "sample_id": "1"} for row in numbered(*given)]
+    )
+    stored = Stored(tmp_path, search=["a"], test=["c"])
+    stored.add("seed", "b")
+    stored.add("child", "a", parent="seed")
+    assert stored.sql("select target from flips") == [("a",)]
+    assert stored.named("view_unsolved", "target", candidates=["seed"]) == [("a",)]
 
 
 def test_confusions_ease_and_the_worst_trial(search):
