@@ -212,7 +212,8 @@ def a_worker_runs_the_schedule_when_its_turn_comes(service):
         ("framed", "ask", "better")
     ]
     assert eventually(lambda: api.events("promotion")) == [{"candidate": "framed", "previous": "ask"}]
-    assert [(best["candidate"], best["score"]) for best in api.events("new-best")] == [("framed", 1)]
+    bests = eventually(lambda: api.events("new-best"))
+    assert [(best["candidate"], best["score"]) for best in bests] == [("framed", 1)]
     return run
 
 
