@@ -26,8 +26,7 @@ from meta_harness.cli import (
 )
 from meta_harness.cli.importing import import_
 from meta_harness.errors import MetaHarnessError
-
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+from meta_harness.garbage import collected_rarely
 
 
 class _Commands(click.Group):
@@ -72,14 +71,13 @@ cli.add_command(import_)
 
 
 def main() -> None:
-    # At the default of 700, collecting takes a tenth of an evaluation's time and of the imports'.
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # Ending by an exception lets each sandbox close and each buffer be written.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     try:
-        cli(prog_name="meta-harness")
+        with collected_rarely():
+            cli(prog_name="meta-harness")
     except MetaHarnessError as error:
         from meta_harness.cli.console import say
 

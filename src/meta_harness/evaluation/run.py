@@ -16,6 +16,7 @@ from meta_harness.analysis.session import Analysis
 from meta_harness.config.model import ModelConfig
 from meta_harness.errors import InputError
 from meta_harness.evaluation.observer import Observer
+from meta_harness.garbage import collected_rarely
 from meta_harness.models.budget import Budget
 from meta_harness.models.gateway import Gateway
 from meta_harness.models.ledger import Ledger
@@ -66,6 +67,7 @@ class Run:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(writer_lock(self.workspace.layout, _LOCK_WAIT_S))
+            stack.enter_context(collected_rarely())
             catalog = self._load()
             self._check_objective()
             for dataset in self.datasets.values():
