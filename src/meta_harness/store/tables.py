@@ -19,7 +19,8 @@ EMPTY = "0"
 """The name of each table's file with no rows."""
 _ABANDONED_AFTER_S = 3600
 _SMALL_ROWS = 2000
-_SMALL_BYTES = 4_000_000
+_SMALL_BYTES = 1_000_000
+_KEYS = {"candidate", "split", "sample_id", "trial_id", "iteration", "import_id", "request_id"}
 # No query skips a file by the least and greatest of these, which would be stored whole, several times.
 _FREE_TEXT = {
     "input",
@@ -40,14 +41,16 @@ def microseconds(epoch_s: float) -> int:
 
 
 def parquet_writer(file: BinaryIO, schema: pa.Schema, *, small: bool = False) -> pq.ParquetWriter:
-    """A `small` file takes milliseconds at a high level of compression, and gains nothing by dictionaries."""
+    """Much of a `small` file is its footer, and it is quick to compress hard. Dictionaries gain it nothing."""
     return pq.ParquetWriter(
         file,
         schema,
         compression="zstd",
-        compression_level=9 if small else 1,
+        compression_level=15 if small else 1,
         use_dictionary=not small,
-        write_statistics=[name for name in schema.names if name not in _FREE_TEXT],
+        write_statistics=[
+            name for name in schema.names if (name in _KEYS if small else name not in _FREE_TEXT)
+        ],
         store_schema=False,
     )
 
