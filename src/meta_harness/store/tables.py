@@ -41,7 +41,7 @@ def microseconds(epoch_s: float) -> int:
 
 
 def parquet_writer(file: BinaryIO, schema: pa.Schema, *, small: bool = False) -> pq.ParquetWriter:
-    """Much of a `small` file is its footer, and it is quick to compress hard. Dictionaries gain it nothing."""
+    """Much of a `small` file is its footer, and it is quick to compress hard. It needs no dictionary."""
     return pq.ParquetWriter(
         file,
         schema,
