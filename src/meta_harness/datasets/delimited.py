@@ -8,7 +8,7 @@ import csv
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 
 import polars as pl
@@ -29,7 +29,18 @@ def read_delimited(path: Path, config: ReadingConfig) -> Iterator[Table]:
     lines = partial(read_lines, path, config.encoding)
     separator = max(_SEPARATORS, key=lambda separator: _fit(lines, separator, config))
     quoted = separator != "\t" or not _is_bare(lines)
-    rows = _numbered(path, _rows(lines(), separator, quoted=quoted))
+    numbers = count(1)
+    try:
+        yield from _parts(path, zip(numbers, _rows(lines(), separator, quoted=quoted), strict=False), config)
+    except csv.Error as error:
+        cause = f"a cell has over {MAX_CELL_CHARS:,} characters" if "field limit" in str(error) else error
+        raise InputError(
+            f"{path}, row {next(numbers) - 1}: a cell cannot be read ({cause}). "
+            "Close the quote, and write each quote inside a quoted cell twice."
+        ) from None
+
+
+def _parts(path: Path, rows: Iterator[tuple[int, list[str]]], config: ReadingConfig) -> Iterator[Table]:
     head = list(islice(rows, HEADER_ROWS))
     top = find_header([row for _, row in head], config)
     header = head[top][1] if head else []
@@ -68,19 +79,6 @@ def _is_bare(lines: _Lines) -> bool:
     except csv.Error:
         return len({line.count("\t") for line in lines() if line.strip()}) == 1
     return False
-
-
-def _numbered(path: Path, rows: Iterator[list[str]]) -> Iterator[tuple[int, list[str]]]:
-    number = 0
-    try:
-        for number, row in enumerate(rows, 1):
-            yield number, row
-    except csv.Error as error:
-        cause = f"a cell has over {MAX_CELL_CHARS:,} characters" if "field limit" in str(error) else error
-        raise InputError(
-            f"{path}, row {number + 1}: a cell cannot be read ({cause}). "
-            "Close the quote, and write each quote inside a quoted cell twice."
-        ) from None
 
 
 def _table(path: Path, names: list[str], rows: list[tuple[int, list[str]]]) -> Table:
