@@ -24,6 +24,7 @@ def evaluate_command(root: Path, harness: str, as_json: bool) -> None:
 
     A file is registered under its stem. Samples that it has been scored on already are not run again.
     """
+    from meta_harness.analysis.session import STANDINGS
     from meta_harness.analysis.words import result_line
     from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.evaluation.evaluate import evaluate
@@ -35,6 +36,7 @@ def evaluate_command(root: Path, harness: str, as_json: bool) -> None:
     with Run(Workspace(root), TerminalObserver()) as run:
         candidate = resolve(run, harness)
         run.wait(evaluate(run, candidate))
+        run.analysis.keep(*STANDINGS)
         record_standings(run)
         if as_json:
             result = run.analysis.named("result", candidate=candidate.name)[0]
