@@ -43,9 +43,12 @@ _UNIT = re.compile(r"(.*?[\d}a-z)]) ?\\text ?\{([a-zA-Z ./]{2,}|[a-df-hj-z])\}(?
 _BARE_UNIT = re.compile(r"(.*?[\d}]) ((?:[a-zA-Z]{3,}|[ckm]m|[km]g|ml|ft)(?: [a-zA-Z]+)*)")
 _NO_UNIT = re.compile(
     r"\b(hundred|thousand|[a-z]+illion|dozen|percent|squared|cubed|factorial|half|halves|third|quarter"
+    r"|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|[a-z]+teen|[a-z]+tie|hundred|thousand|[a-z]+illion)th"
     r"|not|more|less|least|most)s?\b",
     re.IGNORECASE,
 )
+_QUALIFIER = re.compile(r"^[\da-f.]+_\{?(\d+)\}?$|\d ?(?:\\text ?\{ ?)?([ap])\.? ?m\.? ?\}?$", re.IGNORECASE)
+"""A number's base, or the half of the day. An answer may leave it out, but not give another."""
 _RATIONAL = re.compile(r"([-+]?)(?:(\d+\.?\d{0,5}|\.\d{1,5})|(\d+)/(\d+)|\\frac\{(\d+)\}\{(\d+)\})", re.ASCII)
 
 
@@ -129,6 +132,9 @@ def _same_item(wanted: str, given: str, same: Same) -> bool:
         wanted, given = value, other
     if _tuple(wanted) and _tuple(given):
         return _same_tuple(_tuple(wanted), _tuple(given), same)
+    found = filter(None, map(_QUALIFIER.search, (wanted, given)))
+    if len({match[1] or match[2].lower() for match in found}) > 1:
+        return False
     wanted, given = _without_unit(wanted, _UNIT), _without_unit(given, _UNIT)
     if not re.search(r"[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", wanted)):
         given = _without_unit(given, _BARE_UNIT)
