@@ -30,6 +30,7 @@ def test_verdicts_are_symmetric_and_agree_with_their_intervals(fixed, broke, sam
     a, b = paired(fixed, broke, same)
     result, reverse = compare(a, b, 0.04), compare(b, a, 0.04)
     assert result.gain == pytest.approx((fixed - broke) / len(a))
+    assert -1 <= result.low <= result.gain + 1e-9 and result.gain - 1e-9 <= result.high <= 1
     assert (result.verdict == "better") == (result.low > 0) == (reverse.verdict == "worse")
     assert (result.verdict == "cannot tell") == ((result.samples_needed or 0) > len(a))
 

@@ -52,10 +52,13 @@ def compare(challenger: Terms, incumbent: Terms, alpha: float) -> Comparison:
         # What could hide in n samples that show no disagreement at all.
         -math.log(alpha) / n,
     )
+    # Two fractions differ by 1 at most. A scorer's own measure may have any range.
+    most = 1.0 if 0 <= challenger.value <= 1 and 0 <= incumbent.value <= 1 else math.inf
+    low, high = max(gain - margin, -most), min(gain + margin, most)
     if abs(gain) > margin:
-        return Comparison(gain, gain - margin, gain + margin, "better" if gain > 0 else "worse", None)
+        return Comparison(gain, low, high, "better" if gain > 0 else "worse", None)
     reach = margin + NormalDist().inv_cdf(_POWER) * spread
     ratio = reach / max(abs(gain), _SMALLEST_GAIN_TO_PLAN_FOR)
     needed = max(n * ratio**2 if spread else n * ratio, 1.1 * n)
     unit = 10 ** max(0, int(math.log10(needed)) - 1)
-    return Comparison(gain, gain - margin, gain + margin, "cannot tell", math.ceil(needed / unit) * unit)
+    return Comparison(gain, low, high, "cannot tell", math.ceil(needed / unit) * unit)
