@@ -23,11 +23,13 @@ def read_json(path: Path, config: ReadingConfig) -> Iterator[Table]:
     lines = ((number, line) for number, line in numbered if line and not line.isspace())
     head = list(islice(lines, 2))
     first = head[0][1].strip() if head else "{}"
-    if len(head) == 1 or first[0] + first[-1] != "{}" or not _is_valid(first):
+    is_object = first[0] + first[-1] == "{}"
+    # A whole object on the first line, with more after it, cannot be the start of one document.
+    if len(head) == 1 or not (is_object and _is_valid(first)):
         try:
             document = orjson.loads(read_text(path, config.encoding))
         except orjson.JSONDecodeError as error:
-            if is_json and first[0] + first[-1] != "{}":
+            if is_json and not is_object:
                 raise _invalid(path, error.lineno, error) from None
         else:
             records = _records(document, config) if is_json or isinstance(document, list) else [document]
