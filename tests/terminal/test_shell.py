@@ -66,6 +66,16 @@ async def test_a_timeout_kills_its_command_and_spares_services(shell, environmen
     assert await programs(environment) & {"service", "doomed"} == {"service"}
 
 
+async def test_a_talkative_service_spoils_neither_itself_nor_the_shell(shell, environment):
+    await out(shell, "cp /bin/dash /tmp/service; cd /tmp; export A=1")
+    await out(shell, "./service -c 'while echo touch spoiled; do for n in $(seq 50); do :; done; done' &")
+    for number in range(10):
+        await out(shell, f"export B={number}")
+        assert (await shell.run("sleep 9", timeout_s=0.05)).timed_out
+        assert f"1 {number} /tmp\n" in await out(shell, "test ! -e spoiled && echo $A $B $PWD")
+    assert "service" in await programs(environment)
+
+
 async def test_output_is_bounded_and_may_be_binary(environment):
     shell = environment.shell()
     result = await shell.run("seq 200000")

@@ -39,14 +39,17 @@ held() {
 }
 while held && sleep 2; do :; done
 """
+# A service may write to the same stream at any moment. So the report's head is one write, and the exports,
+# which take many, come twice.
 _STEP = (
     r"command eval {command} </dev/null >&8 2>&9 8>&- 9>&-; "
-    r"""{{ command printf '\036%sS%s\0%s\0%s\0' {token} "$?" "$$ $PPID" "${{PWD-}}"; """
-    r"""IFS= read -r _mh </proc/uptime; command printf '%s ' "${{_mh%% *}}"; """
-    r"""IFS= read -r _mh </proc/loadavg; command printf '%s\0' "${{_mh##* }}"; unset _mh; export -p; """
+    r"{{ _mh=$?; IFS= read -r _mu </proc/uptime; IFS= read -r _ml </proc/loadavg; "
+    r"""command printf '\036%sS%s\0%s\0%s\0' {token} "$_mh" "$$ $PPID ${{_mu%% *}} ${{_ml##* }}" "${{PWD-}}"; """
+    r"unset _mh _mu _ml; export -p; command printf '\0'; export -p; "
     r"command printf '\036%sE' {token}; command printf '\036%sE' {token} >&9; }} >&8 2>/dev/null"
     "\n"
 )
+_REPORT_TRIES = 20
 _PRELUDE = '[ -z "${BASH_VERSION-}" ] || shopt -s expand_aliases\n'
 
 
@@ -125,7 +128,7 @@ class ShellChannel:
         """Sets up the next command's output. What services wrote since the last one is dropped."""
         self._output = {name: Capture(limit) for name in self._output}
 
-    async def run(self, command: str) -> int:
+    async def run(self, command: str, tries: int = _REPORT_TRIES) -> int:
         self._letters.clear()
         self._report = b""
         step = _STEP.format(command=shlex.quote(command), token=self._token)
@@ -137,16 +140,24 @@ class ShellChannel:
             return _KILLED
         if b"X" in self._letters.values():
             await self.shell_ended()
-        status, *fields = self._report.decode(errors="replace").split("\0")
-        # The command shares its shell with the report, and can spoil it.
-        with suppress(ValueError):
-            pids, cwd, moment, exports = fields
-            pid, session = map(int, pids.split())
-            ticks, last_pid = map(int, moment.replace(".", "").split())
-            self.state = ShellState(pid, session, cwd, (ticks, last_pid), exports)
+        status, *fields = self._report.decode(errors="replace").split("\0", 3)
+        if not self._note_state(fields) and self._shell_runs and tries > 1:
+            await self.run(":", tries - 1)
         with suppress(ValueError):
             return int(status) % 256
         return _KILLED
+
+    def _note_state(self, fields: list[str]) -> bool:
+        """Returns whether the exports came whole. If not, the earlier ones stand."""
+        # The command shares its shell with the report, and can spoil it.
+        with suppress(ValueError):
+            numbers, cwd, twice = fields
+            pid, session, ticks, last_pid = map(int, numbers.replace(".", "").split())
+            exports, _, again = twice.partition("\0")
+            kept = exports if exports == again else self.state.exports if self.state else ""
+            self.state = ShellState(pid, session, cwd, (ticks, last_pid), kept)
+            return exports == again
+        return True
 
     async def shell_ended(self) -> None:
         while list(self._letters.values()) != [b"X", b"X"] and not self.closed:
