@@ -44,7 +44,8 @@ while held && sleep 2; do :; done
 _STEP = (
     r"command eval {command} </dev/null >&8 2>&9 8>&- 9>&-; "
     r"{{ _mh=$?; IFS= read -r _mu </proc/uptime; IFS= read -r _ml </proc/loadavg; "
-    r"""command printf '\036%sS%s\0%s\0%s\0' {token} "$_mh" "$$ $PPID ${{_mu%% *}} ${{_ml##* }}" "${{PWD-}}"; """
+    r"""command printf '\036%sS%s\0%s\0%s\0' {token} "$_mh" """
+    r'"$$ $PPID ${{_mu%% *}} ${{_ml##* }}" "${{PWD-}}"; '
     r"unset _mh _mu _ml; export -p; command printf '\0'; export -p; "
     r"command printf '\036%sE' {token}; command printf '\036%sE' {token} >&9; }} >&8 2>/dev/null"
     "\n"
