@@ -18,6 +18,7 @@ from meta_harness.proposer.view.seals import Seals, make_folder
 from meta_harness.proposer.view.tables import FINDINGS, SCORES, TRACES, Tables, tables_shown
 from meta_harness.records import OPEN_SPLITS, digest
 from meta_harness.resources import sql_digest
+from meta_harness.store.files import staging
 
 _DERIVED = ("candidates", "metrics", "failure_groups", "confusions", "flips")
 # No candidate can have this name. Its file holds those with no trials, and gives an empty table its columns.
@@ -144,5 +145,8 @@ def _about(rows: pa.Table, candidates: list[str]) -> pa.Table:
 
 def _write_parquet(rows: Callable[[], pa.Table], path: Path) -> None:
     table = rows()
-    with path.open("wb") as file:
-        pq.write_table(table, file, compression="zstd", store_schema=False, row_group_size=20_000)
+    # Outside the tables, in a folder that the store sweeps.
+    with staging(path.parents[2]) as temporary:
+        with temporary.open("wb") as file:
+            pq.write_table(table, file, compression="zstd", store_schema=False, row_group_size=20_000)
+        temporary.replace(path)
