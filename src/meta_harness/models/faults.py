@@ -26,11 +26,15 @@ _KEY_ADVICE = "Check the key, and that `[model] api_key_env` names its variable.
 class TransientError(Exception):
     """An attempt failed for a reason that may pass.
 
-    `kind` is `unreachable` (no connection), `timeout`, `final` (the endpoint asks for no retry) or `other`.
+    `kind` is `unreachable` (no connection), `rate_limit`, `timeout`, `final` (the endpoint asks for no
+    retry) or `other`. `billed` says that the model may have run, so the provider may charge for the attempt.
     """
 
-    def __init__(self, message: str, kind: str = "other", retry_after_s: float | None = None) -> None:
+    def __init__(
+        self, message: str, kind: str = "other", retry_after_s: float | None = None, *, billed: bool = False
+    ) -> None:
         super().__init__(message)
+        self.billed = billed
         self.kind = kind
         self.retry_after_s = retry_after_s
 
@@ -61,7 +65,8 @@ def classify(status: int, detail: str, headers: Mapping[str, str], max_tokens: i
         )
     should_retry = headers.get("x-should-retry")
     if is_transient(status) or should_retry == "true":
-        return TransientError(said, "final" if should_retry == "false" else "other", retry_after_s(headers))
+        kind = "final" if should_retry == "false" else "rate_limit" if status == 429 else "other"
+        return TransientError(said, kind, retry_after_s(headers))
     if status in (400, 403, 413, 422) and not _UNKNOWN_MODEL.search(detail):
         return RejectedError(said)
     return ProviderRefusedError(
