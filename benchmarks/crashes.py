@@ -66,8 +66,6 @@ def make_folder(root, server, iterations, image):
 def search_in_child(root, events, environment):
     """The command itself, reporting when each stage begins and ends."""
     os.environ.update(environment)
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
     from meta_harness import search
     from meta_harness.cli import main
     from meta_harness.proposer import iteration
@@ -91,8 +89,7 @@ def search_in_child(root, events, environment):
     os.dup2(log, 1)
     os.dup2(log, 2)
     sys.argv = ["meta-harness", "-C", str(root), "search"]
-    with temporary_settings({PREFECT_API_URL: environment["PREFECT_API_URL"]}):
-        main()
+    main()
 
 
 class Search:
@@ -238,7 +235,11 @@ def main():
             from prefect.settings import get_current_settings
 
             ready.result()
-            environment = {"PREFECT_API_URL": get_current_settings().api.url}
+            api = get_current_settings().api
+            environment = {
+                "PREFECT_API_URL": api.url,
+                "PREFECT_API_AUTH_STRING": api.auth_string.get_secret_value(),
+            }
             print(measure(Path(scratch), environment, options.kills, seed=options.seed, image=options.image))
 
 

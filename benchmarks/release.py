@@ -10,6 +10,7 @@ import argparse
 import http.client
 import json
 import re
+import secrets
 import shutil
 import statistics
 import subprocess
@@ -36,6 +37,8 @@ SIZES = (5, 50, 0), (100, 2000, 10_000)
 TEST_SAMPLES = 200
 CROWD, CLIENTS = 4000, 16
 NUMBERS = count()
+TOKEN = secrets.token_hex(24)
+LOGIN = {"Authorization": f"Bearer {TOKEN}"}
 
 
 def build(folder, url, candidates, samples):
@@ -67,9 +70,11 @@ def command(root, *arguments):
 def server(root):
     """Yields its port."""
     arguments = line(root, "serve", "--port", "0")
-    with subprocess.Popen(arguments, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        arguments, env=ENVIRONMENT | {"META_HARNESS_TOKEN": TOKEN}, stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
-            yield int(re.search(r":(\d+)$", process.stderr.readline())[1])
+            yield int(re.search(r":(\d+)/$", process.stderr.readline())[1])
         finally:
             process.terminate()
 
@@ -80,7 +85,7 @@ def send(port, path, bodies):
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         for body in bodies:
             started = time.perf_counter()
-            connection.request("POST" if body else "GET", path, body and json.dumps(body).encode())
+            connection.request("POST" if body else "GET", path, body and json.dumps(body).encode(), LOGIN)
             response = connection.getresponse()
             reply = json.load(response)
             assert response.status == 200, reply

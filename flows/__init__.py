@@ -5,5 +5,3 @@ import os
 # Prefect starts its analytics when it is imported, so this cannot wait for a function call.
 os.environ.setdefault("DO_NOT_TRACK", "1")
 os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
-# For flows called from Python with no server: Prefect's own 20 s is less than a cold start takes.
-os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "300")

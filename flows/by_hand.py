@@ -10,8 +10,8 @@ _TIMEOUT_S = 5
 
 
 def announce_by_hand(event: str, layout: Layout, **payload: Any) -> str | None:
-    """Sends it to `PREFECT_API_URL` or the workspace's `up`, once. Returns a warning if that fails."""
-    if not (os.environ.get("PREFECT_API_URL") or running_api(layout)):
+    """Sends it once, to the chosen server or the workspace's `up`. Returns a warning if that fails."""
+    if not (os.environ.get("PREFECT_API_URL") or os.environ.get("PREFECT_PROFILE") or running_api(layout)):
         return None
     from prefect.client.orchestration import get_client
     from prefect.events import Event

@@ -1,7 +1,8 @@
 """Spreads a flow's evaluations through Prefect's task runner for Dask: one task for each worker."""
 
+import asyncio
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import copy_context
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,7 +16,10 @@ from meta_harness.cluster.connector import Connector
 from meta_harness.cluster.pool import Cluster
 from meta_harness.cluster.station import host_sandboxes
 from meta_harness.evaluation.run import Run
+from meta_harness.flows.embedded import flush_reports
 from meta_harness.models.endpoint import host_of, is_loopback
+
+_FLUSH_S = 10
 
 
 @task(name="sandboxes", task_run_name="sandboxes on {worker}", cache_policy=NO_CACHE, persist_result=False)
@@ -38,27 +42,46 @@ class _PrefectConnector(Connector):
     def __init__(self) -> None:
         # Prefect sends a worker the parameters of the calling task, which hold the run and all its labels.
         self._flow_context = copy_context()
+        self._reporting: set[str] = set()
 
     def open_client(self, stack: ExitStack, address: str, options: dict[str, Any]) -> Any:
         from prefect_dask import DaskTaskRunner
 
-        return stack.enter_context(DaskTaskRunner(address=address, client_kwargs=options)).client
+        client = stack.enter_context(DaskTaskRunner(address=address, client_kwargs=options)).client
+        stack.callback(self._flush_workers, client)
+        return client
 
     def submit(self, client: Any, worker: str, ticket: str) -> Any:
         if not self._flow_context.run(can_report, worker):
             return super().submit(client, worker, ticket)
+        self._reporting.add(worker)
         return self._flow_context.run(client.submit, sandboxes, worker, ticket, workers=[worker], pure=False)
+
+    def _flush_workers(self, client: Any) -> None:
+        """A worker that kept its connection would send the next flow's task runs to this flow's server."""
+        if self._reporting:
+            with suppress(OSError):
+                workers = sorted(self._reporting)
+                client.run(_flush_worker, workers=workers, on_error="ignore", callback_timeout=_FLUSH_S)
+
+
+async def _flush_worker() -> None:
+    await asyncio.to_thread(flush_reports)
 
 
 def can_report(worker: str) -> bool:
-    """Whether a worker can be a Prefect task run: it is sent Prefect's settings, and calls its server."""
+    """Whether a worker can be a Prefect task run: it is sent Prefect's settings, and calls its server.
+
+    The only secret that may go with them is the password of a server on this machine, to a worker on it.
+    """
     settings = get_current_settings()
-    if _holds_secret(settings) or settings.client.custom_headers or not settings.api.url:
-        return False
     server = settings.api.url
-    return not urlsplit(server).username and (
-        not is_loopback(host_of(server)) or is_loopback(host_of(worker))
-    )
+    if not server or urlsplit(server).username or settings.client.custom_headers:
+        return False
+    if is_loopback(host_of(server)):
+        others = settings.model_copy(update={"api": settings.api.model_copy(update={"auth_string": None})})
+        return is_loopback(host_of(worker)) and not _holds_secret(others)
+    return not _holds_secret(settings)
 
 
 def _holds_secret(value: object) -> bool:

@@ -1,5 +1,6 @@
-"""A Prefect server for one command, where none is configured. It starts while the command works."""
+"""The Prefect server that flows report to: one that the user chose, the workspace's `up`, or our own."""
 
+import atexit
 import os
 import secrets
 import socket
@@ -8,103 +9,181 @@ import threading
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
-from typing import IO, Any
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any
 
+import prefect.context
 from prefect.client.orchestration import get_client
+from prefect.context import SettingsContext, get_settings_context
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
-from prefect.settings import (
-    PREFECT_API_AUTH_STRING,
-    PREFECT_API_URL,
-    get_current_settings,
-    temporary_settings,
+from prefect.settings import Profile, Settings, get_current_settings, temporary_settings
+from prefect.settings.base import PrefectBaseSettings
+from prefect.settings.sources import (
+    FilteredDotEnvSettingsSource,
+    ProfileSettingsTomlLoader,
+    TomlConfigSettingsSourceBase,
 )
 
-from meta_harness.config import load_config
-from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.errors import MetaHarnessError
 from meta_harness.flows import lifeline
 from meta_harness.flows.service import bypass_proxies, running_api
 from meta_harness.store.layout import Layout
-from meta_harness.store.login import USER, read_password
+from meta_harness.store.login import USER, password
 
 _START_TIMEOUT_S = 300
+_FLUSH_S = 10
+
+_ignoring_files: ContextVar[bool] = ContextVar("ignoring_files", default=False)
+_all_sources = vars(PrefectBaseSettings)["settings_customise_sources"].__func__
+
+
+def _sources(cls: type, /, *arguments: Any, **options: Any) -> tuple[Any, ...]:
+    """Prefect has no switch for its settings files, and reads them again whenever a setting changes.
+
+    The user's own flows in this process still get them all.
+    """
+    sources: tuple[Any, ...] = _all_sources(cls, *arguments, **options)
+    # Emptied and not left out, which would bring a warning.
+    for source in sources if _ignoring_files.get() else ():
+        if isinstance(source, FilteredDotEnvSettingsSource):
+            source.env_vars = {}
+        elif isinstance(source, TomlConfigSettingsSourceBase):
+            source.toml_data = {}
+        elif isinstance(source, ProfileSettingsTomlLoader) and not os.environ.get("PREFECT_PROFILE"):
+            source.profile_settings = {}
+    return sources
+
+
+PrefectBaseSettings.settings_customise_sources = classmethod(_sources)  # type: ignore[method-assign, assignment]
 
 
 @contextmanager
 def existing_server(layout: Layout) -> Iterator[str | None]:
-    """Points Prefect at the configured server, or else at the workspace's `up`. Yields its URL, if any."""
-    configured = get_current_settings().api.url
-    if not configured:
-        bypass_proxies()
-    own = running_api(layout)
-    url = configured or own
-    settings: dict[Any, str] = {PREFECT_API_URL: url} if url else {}
-    if own and url == own and (password := read_password(layout)):
-        settings[PREFECT_API_AUTH_STRING] = f"{USER}:{password}"
-    with temporary_settings(settings):
-        yield url
+    """Points Prefect at the server that the user chose, or else at the workspace's `up`. Yields its URL.
+
+    Variables, a profile that `PREFECT_PROFILE` names, and the caller's own code are choices. The active
+    profile, `.env`, `prefect.toml` and `pyproject.toml` were written for other work, and are not read.
+    """
+    if _chosen_in_code():
+        yield get_current_settings().api.url
+        return
+    with ExitStack() as stack:
+        stack.callback(_ignoring_files.reset, _ignoring_files.set(True))
+        stack.enter_context(SettingsContext(profile=Profile(name="meta-harness"), settings=Settings()))
+        # Prefect keeps one queue of events in a process, which stays with the first server that it met.
+        flush_reports()
+        stack.callback(flush_reports)
+        chosen, own = get_current_settings().api.url, running_api(layout)
+        if own and chosen in (None, "", own):
+            stack.enter_context(_logged_in(own, password(layout)))
+        yield chosen or own
 
 
 @contextmanager
 def prefect_server(layout: Layout) -> Iterator[Future[None]]:
     """Yields at once. The future is done when flows can run, or holds the reason why they cannot."""
-    ready: Future[None] = Future()
     with existing_server(layout) as existing:
         if existing:
             _check(existing)
+            ready: Future[None] = Future()
             ready.set_result(None)
             yield ready
-            return
-    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryFile() as log:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-        descriptor = listener.fileno()
-        env = dict(os.environ)
-        settings: dict[Any, str] = {PREFECT_API_URL: url}
-        if _needs_login(layout):
-            login = f"{USER}:{secrets.token_hex(24)}"
-            env["PREFECT_SERVER_API_AUTH_STRING"] = settings[PREFECT_API_AUTH_STRING] = login
-        process = lifeline.start(
-            "meta_harness.flows.server", descriptor, pass_fds=[descriptor], stdout=log, stderr=log, env=env
-        )
-        listener.close()
-        threading.Thread(target=_await_health, args=(url, log, ready), daemon=True).start()
-        with process, temporary_settings(settings):
-            try:
-                yield ready
-            finally:
-                EventsWorker.drain_all(timeout=10)
-                APILogWorker.drain_all(timeout=10)
+        else:
+            server = _EmbeddedServer.shared()
+            with _logged_in(server.url, server.password):
+                yield server.ready
 
 
-def _needs_login(layout: Layout) -> bool:
-    """A `command` proposer can reach the server, whose database holds past runs and outlives this one.
+def flush_reports() -> None:
+    """Sends the events and logs that this process has queued, and closes their connections."""
+    # In a thread, since on one that runs an event loop these would only return something to await.
+    for worker in EventsWorker, APILogWorker:
+        thread = threading.Thread(target=worker.drain_all, args=[_FLUSH_S], daemon=True)
+        thread.start()
+        thread.join()
 
-    With any other there is none, since a login would keep a cluster's workers from reporting.
-    """
-    with suppress(InputError):
-        return load_config(layout.root).proposer.kind == "command"
-    return False
+
+def _chosen_in_code() -> bool:
+    """Whether the caller is within `use_profile` or `temporary_settings` for a server."""
+    now, at_import = get_settings_context(), prefect.context.GLOBAL_SETTINGS_CONTEXT
+    url = now.settings.api.url
+    return bool(url) and (
+        now.profile is not at_import.profile or url not in (at_import.settings.api.url, Settings().api.url)
+    )
 
 
-def _await_health(url: str, log: IO[bytes], ready: Future[None]) -> None:
-    # The socket listens already, so the request is answered when the server is up, or dies with it.
-    try:
-        urllib.request.urlopen(f"{url}/health", timeout=_START_TIMEOUT_S).close()
-    except OSError as error:
-        output = "" if log.closed else os.pread(log.fileno(), 100_000, 0)[-2000:].decode(errors="replace")
-        advice = "Set PREFECT_HOME to an empty folder, or PREFECT_API_URL to a server."
-        ready.set_exception(
-            MetaHarnessError(f"The embedded Prefect server did not start ({error}). {advice}\n{output}")
-        )
-    else:
-        ready.set_result(None)
+@contextmanager
+def _logged_in(url: str, secret: str) -> Iterator[None]:
+    bypass_proxies()
+    with temporary_settings({"api.url": url, "api.auth_string": f"{USER}:{secret}", "api.key": None}):
+        yield
+
+
+class _EmbeddedServer:
+    """Has no UI, and a password that only this process knows. It ends when this process does."""
+
+    _lock = threading.Lock()
+    _running: "_EmbeddedServer | None" = None
+
+    @classmethod
+    def shared(cls) -> "_EmbeddedServer":
+        """One for all the flows of a process, since it is slow to start."""
+        with cls._lock:
+            if cls._running is None or cls._running._process.poll() is not None:
+                cls._running = cls()
+            return cls._running
+
+    def __init__(self) -> None:
+        self.password = secrets.token_hex(24)
+        self.ready: Future[None] = Future()
+        home = get_current_settings().home.absolute()
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        env = os.environ | {
+            "PREFECT_HOME": str(home),
+            "PREFECT_SERVER_API_AUTH_STRING": f"{USER}:{self.password}",
+        }
+        if not env.get("PREFECT_PROFILE"):
+            # The active profile could name another server's database, which this one would migrate.
+            env["PREFECT_PROFILES_PATH"] = os.devnull
+        bypass_proxies()
+        with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+            self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+            self._log = stack.enter_context(tempfile.TemporaryFile())
+            options = {"stdout": self._log, "stderr": self._log, "env": env, "cwd": home}
+            self._process = stack.enter_context(
+                lifeline.start(
+                    "meta_harness.flows.server", listener.fileno(), pass_fds=[listener.fileno()], **options
+                )
+            )
+            atexit.register(stack.pop_all().close)
+        threading.Thread(target=self._await_health, daemon=True).start()
+
+    def _await_health(self) -> None:
+        # The socket listens already, so the request is answered when the server is up, or dies with it.
+        try:
+            urllib.request.urlopen(f"{self.url}/health", timeout=_START_TIMEOUT_S).close()
+        except OSError as error:
+            output = b"" if self._log.closed else os.pread(self._log.fileno(), 100_000, 0)[-2000:]
+            self.ready.set_exception(
+                MetaHarnessError(
+                    f"The embedded Prefect server did not start ({error}). Set PREFECT_HOME to an empty "
+                    f"folder, or PREFECT_API_URL to a server.\n{output.decode(errors='replace')}"
+                )
+            )
+        else:
+            self.ready.set_result(None)
 
 
 def _check(url: str) -> None:
-    with get_client(sync_client=True) as client:
-        if error := client.api_healthcheck():
-            raise MetaHarnessError(
-                f"The Prefect server at {url} does not answer ({error}). "
-                "Start it, or unset PREFECT_API_URL to use an embedded one."
-            )
+    try:
+        with get_client(sync_client=True) as client:
+            # The health check needs no login, so it would pass a server that refuses every report.
+            client.read_flows(limit=1)
+    except Exception as error:
+        raise MetaHarnessError(
+            f"The Prefect server at {url} does not answer ({error}). Start it, and set "
+            "PREFECT_API_AUTH_STRING or PREFECT_API_KEY if it needs one. "
+            "With PREFECT_API_URL and PREFECT_PROFILE unset, an embedded server is used."
+        ) from None

@@ -1,4 +1,4 @@
-"""Gives a flow its `Run`, which cannot be a flow parameter, and gives its ending a name."""
+"""What all flows share: their server, their `Run`, which cannot be a parameter, and names for endings."""
 
 import signal
 import threading
@@ -10,15 +10,19 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
+from prefect import Flow
 from prefect.client.orchestration import get_client
+from prefect.context import FlowRunContext, TaskRunContext
 from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled, Completed, Failed
 
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
 from meta_harness.evaluation.run import Run
+from meta_harness.flows.embedded import prefect_server
 from meta_harness.flows.publisher import Publisher, announce
 from meta_harness.flows.reporter import FlowObserver, Reporter
 from meta_harness.flows.turns import SkippedError, take_turn
+from meta_harness.store.layout import Layout
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,12 +38,34 @@ class RegressionError(MetaHarnessError):
 _FAILURE_NAMES = {BudgetExhaustedError: "BudgetReached", RegressionError: "Regression"}
 
 
-def named(verb: str) -> Callable[[], str]:
-    """Names a flow run after its workspace's folder, as in `search tickets`."""
-    return lambda: f"{verb} {Path(flow_run.parameters.get('workspace') or '').name}".strip()
+class _WorkspaceFlow(Flow[P, T]):
+    """Left alone, a flow that is called would use the active profile, or start a server with no password."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if FlowRunContext.get() or TaskRunContext.get():
+            # A subflow belongs on its parent's server.
+            return super().__call__(*arguments, **options)
+        workspace = _absolute(arguments[0] if arguments else options.get("workspace", ""))
+        with prefect_server(Layout(workspace)) as ready:
+            ready.result()
+            return super().__call__(*arguments, **options)
+
+    def with_options(self, **options: Any) -> Flow[P, T]:
+        copy = super().with_options(**options)
+        copy.__class__ = type(self)
+        return copy
 
 
-def with_named_endings(body: Callable[P, T]) -> Callable[P, T]:
+def workspace_flow(body: Callable[P, T]) -> Flow[P, T]:
+    """Makes a flow of a function whose first parameter is `workspace`. Runs are named as `search tickets`."""
+    verb = body.__name__
+    return _WorkspaceFlow(
+        _with_named_endings(body),
+        flow_run_name=lambda: f"{verb} {Path(flow_run.parameters.get('workspace') or '').name}".strip(),
+    )
+
+
+def _with_named_endings(body: Callable[P, T]) -> Callable[P, T]:
     """Ends the flow run with our own errors' message and no traceback. Its caller still gets the error."""
 
     @wraps(body)
@@ -73,19 +99,24 @@ def announce_budget(run: Run, error: BudgetExhaustedError) -> None:
     )
 
 
-def open_publisher(workspace: str | Path) -> Publisher:
-    """What every flow begins with. Also checks the path, and makes SIGTERM unwind the flow."""
+def _absolute(workspace: str | Path) -> Path:
     # A worker runs a flow in a temporary folder, where a relative path means nothing.
     if not Path(workspace).is_absolute():
         raise InputError(
             f"A flow needs `workspace` as an absolute path, and got {str(workspace)!r}. "
             "For a deployment, set META_HARNESS_WORKSPACE to one and run `prefect deploy --all` again."
         )
+    return Path(workspace)
+
+
+def open_publisher(workspace: str | Path) -> Publisher:
+    """What every flow begins with. Also checks the path, and makes SIGTERM unwind the flow."""
+    root = _absolute(workspace)
     if threading.current_thread() is threading.main_thread():
         # Prefect's handler raises an exception that an event loop would log and carry on from.
         # Prefect puts the caller's handler back when the flow ends.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return Publisher(Path(workspace))
+    return Publisher(root)
 
 
 @contextmanager

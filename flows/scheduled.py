@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from prefect import flow, task
+from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from meta_harness import release
@@ -15,7 +15,7 @@ from meta_harness.flows import pages
 from meta_harness.flows.markdown import text
 from meta_harness.flows.publisher import announce
 from meta_harness.flows.reporter import FlowObserver, Reporter
-from meta_harness.flows.runs import RegressionError, named, open_publisher, open_run, with_named_endings
+from meta_harness.flows.runs import RegressionError, open_publisher, open_run, workspace_flow
 from meta_harness.flows.search import iterate
 from meta_harness.flows.turns import SkippedError, holding_lock, take_turn
 from meta_harness.release.check import check_release
@@ -42,8 +42,7 @@ def promote(run: Run, candidate: str) -> None:
     announce("promotion", run.workspace.root, candidate=candidate, previous=before and before.candidate)
 
 
-@flow(flow_run_name=named("nightly"))
-@with_named_endings
+@workspace_flow
 def nightly(workspace: str | Path = "", more: int | None = None) -> None:
     """Searches for `more` iterations, then tests and promotes a new leader as far as `[schedule]` says."""
     with open_run(workspace) as (run, reporter):
@@ -60,8 +59,7 @@ def nightly(workspace: str | Path = "", more: int | None = None) -> None:
             promote(run, finalist)
 
 
-@flow(flow_run_name=named("regression"))
-@with_named_endings
+@workspace_flow
 def regression(workspace: str | Path = "") -> None:
     """Scores the live harness with no cached reply, and fails if its score has dropped beyond noise."""
     with open_publisher(workspace) as publisher, take_turn(Path(workspace), holding_lock) as opened:
@@ -82,8 +80,7 @@ def regression(workspace: str | Path = "") -> None:
             )
 
 
-@flow(flow_run_name=named("compaction"))
-@with_named_endings
+@workspace_flow
 def compaction(workspace: str | Path = "") -> None:
     """Merges small Parquet files."""
     with open_run(workspace, report=False) as (run, _):

@@ -2,18 +2,15 @@
 
 from pathlib import Path
 
-from prefect import flow
-
 from meta_harness.analysis.session import Row
 from meta_harness.evaluation.run import Run
 from meta_harness.flows.reporter import Reporter
-from meta_harness.flows.runs import lent_run, named, open_run, with_named_endings
+from meta_harness.flows.runs import lent_run, open_run, workspace_flow
 from meta_harness.flows.stages import analyze_history, evaluate_pending, propose_candidates
 from meta_harness.search import Plan
 
 
-@flow(flow_run_name=named("search"))
-@with_named_endings
+@workspace_flow
 def search(workspace: str | Path = "", iterations: int | None = None, more: int | None = None) -> list[Row]:
     """Searches until the workspace has `iterations` in all, or for `more`. Returns the frontier.
 

@@ -1,10 +1,15 @@
-"""A Prefect server on an inherited socket. The argument `full` adds the UI and the scheduler."""
+"""A Prefect server on an inherited socket. The argument `full` adds the UI and the scheduler.
+
+It does not start without a login, `USER:PASSWORD` in `PREFECT_SERVER_API_AUTH_STRING`.
+"""
 
 import asyncio
+import hmac
 import os
 import signal
 import socket
 import sys
+from base64 import b64encode
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from functools import partial
@@ -12,10 +17,19 @@ from typing import Any
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
+# Both of Prefect's UIs keep their login under this key, and send it as `Authorization: Basic`.
+_LOG_IN = """<!doctype html><title>Prefect</title><script>
+localStorage.setItem("prefect-password", "{}");
+const address = new URL(location);
+address.searchParams.delete("token");
+location.replace(address);
+</script>"""
+
 
 def main(listener: socket.socket, full: bool) -> None:
     port = listener.getsockname()[1]
     hosts = [f"{name}:{port}" for name in ("127.0.0.1", "localhost")]
+    login = os.environ["PREFECT_SERVER_API_AUTH_STRING"]
     _configure(full)
     import uvicorn
     from filelock import FileLock
@@ -30,7 +44,7 @@ def main(listener: socket.socket, full: bool) -> None:
         vars(background_workers)["Worker"], minimum_check_interval=pause, scheduling_resolution=pause
     )
     vars(background_workers)["Worker"] = patient
-    app = _guarded(create_app(ephemeral=not full, final=True), hosts)
+    app = _guarded(create_app(ephemeral=not full, final=True), hosts, login)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2))
     # From here on, stop only between steps: a database that is half migrated would not open again.
     signal.signal(signal.SIGTERM, server.handle_exit)
@@ -59,11 +73,13 @@ def _configure(full: bool) -> None:
         )
 
 
-def _guarded(app: App, hosts: list[str]) -> App:
-    """Prefect lets any web page call its API, and whoever can do that can run code."""
-    from starlette.datastructures import Headers
-    from starlette.responses import PlainTextResponse
+def _guarded(app: App, hosts: list[str], login: str) -> App:
+    """Refuses other sites' pages, which Prefect would answer, and logs in a browser that brings `?token=`."""
+    from starlette.datastructures import Headers, QueryParams
+    from starlette.responses import HTMLResponse, PlainTextResponse
 
+    password = login.partition(":")[2].encode()
+    log_in = _LOG_IN.format(b64encode(login.encode()).decode())
     origins = [None, *(f"http://{host}" for host in hosts)]
 
     async def guard(scope: Any, receive: Any, send: Any) -> None:
@@ -72,6 +88,12 @@ def _guarded(app: App, hosts: list[str]) -> App:
             headers = Headers(scope=scope)
             if headers.get("host") not in hosts or headers.get("origin") not in origins:
                 answer = PlainTextResponse(f"Only http://{hosts[0]} may use this server.", 403)
+            elif scope["type"] == "http" and (token := QueryParams(scope["query_string"]).get("token")):
+                if hmac.compare_digest(token.encode(), password):
+                    private = {"Cache-Control": "no-store", "Referrer-Policy": "no-referrer"}
+                    answer = HTMLResponse(log_in, headers=private)
+                else:
+                    answer = PlainTextResponse("Wrong token. Open the link that `up` printed.", 401)
         await answer(scope, receive, send)
 
     return guard

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.flows import lifeline
 from meta_harness.store.layout import Layout
-from meta_harness.store.login import USER, is_up, settle_password
+from meta_harness.store.login import USER, password
 
 _STOP_S = 45
 
@@ -28,17 +28,20 @@ def bypass_proxies() -> None:
 def running_api(layout: Layout) -> str | None:
     """The API of the workspace's `up`, if one is running."""
     api = layout.prefect / "api"
-    return api.read_text() if api.exists() and is_up(layout) else None
+    if not api.exists():
+        return None
+    try:
+        with FileLock(layout.up_lock, timeout=0):
+            return None
+    except Timeout:
+        return api.read_text()
 
 
 class UpProcesses:
-    """Starts everything on loopback when entered, and stops it when left. Port 0 is any free one.
+    """Starts everything on loopback when entered, and stops it when left. Port 0 is any free one."""
 
-    With `token_env`, both servers need a password; `serve` keeps a token that this variable holds already.
-    """
-
-    def __init__(self, layout: Layout, port: int, prefect_port: int, token_env: str | None = None) -> None:
-        self._layout, self._home, self._token_env = layout, layout.prefect, token_env
+    def __init__(self, layout: Layout, port: int, prefect_port: int) -> None:
+        self._layout, self._home = layout, layout.prefect
         self._port, self._prefect_port = port, prefect_port
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
@@ -54,7 +57,7 @@ class UpProcesses:
                 server = self._start_server(listener)
             self.serve_url = f"http://127.0.0.1:{port}"
             serve = ["meta_harness", "-C", self._layout.root, "serve", "--port", port]
-            self._start("`serve`", *serve, stdout=subprocess.DEVNULL, env=self._serve_env())
+            self._start("`serve`", *serve, stdout=subprocess.DEVNULL)
             self._start_scheduler(server)
             self._until(lambda: _accepts(port))
             (self._home / "api").write_text(f"{self.prefect_url}/api")
@@ -69,8 +72,7 @@ class UpProcesses:
         self._until(lambda: False)
 
     def _claim(self) -> None:
-        self._layout.ensure()
-        self._home.mkdir(exist_ok=True)
+        self._login = f"{USER}:{password(self._layout)}"
         try:
             self._stack.enter_context(FileLock(self._layout.up_lock, timeout=1))
         except Timeout:
@@ -78,13 +80,6 @@ class UpProcesses:
                 f"`up` is already running for {self._layout.root}. Stop it first."
             ) from None
         (self._home / "api").unlink(missing_ok=True)
-        self._password = settle_password(self._layout, wanted=bool(self._token_env))
-
-    def _serve_env(self) -> dict[str, str]:
-        env = dict(os.environ)
-        if self._token_env and not env.get(self._token_env, "").strip():
-            env[self._token_env] = self._password
-        return env
 
     def _start_server(self, listener: socket.socket) -> subprocess.Popen[bytes]:
         bypass_proxies()
@@ -93,14 +88,13 @@ class UpProcesses:
         self._prefect_env = own | {
             "PREFECT_HOME": str(self._home),
             "PREFECT_API_URL": f"{self.prefect_url}/api",
+            "PREFECT_API_AUTH_STRING": self._login,
             # Runs log to the server, where a stop does not read as a traceback in the terminal.
             "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
         }
-        if self._password:
-            for name in ("PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_AUTH_STRING"):
-                self._prefect_env[name] = f"{USER}:{self._password}"
         arguments = ["meta_harness.flows.server", listener.fileno(), "full"]
-        return self._start("The Prefect server", *arguments, pass_fds=[listener.fileno()], **self._prefect)
+        options = self._prefect | {"env": self._prefect_env | {"PREFECT_SERVER_API_AUTH_STRING": self._login}}
+        return self._start("The Prefect server", *arguments, pass_fds=[listener.fileno()], **options)
 
     def _start_scheduler(self, server: subprocess.Popen[bytes]) -> None:
         assert server.stdin

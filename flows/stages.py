@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from prefect import flow, task
+from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from meta_harness import search
 from meta_harness.errors import BudgetExhaustedError
 from meta_harness.evaluation.registry import resolve
 from meta_harness.evaluation.run import Run
-from meta_harness.flows.runs import announce_budget, named, open_run, with_named_endings
+from meta_harness.flows.runs import announce_budget, open_run, workspace_flow
 from meta_harness.proposer import iteration as proposer
 
 
@@ -50,8 +50,7 @@ def evaluate_pending(run: Run) -> None:
             return
 
 
-@flow(flow_run_name=named("evaluate"))
-@with_named_endings
+@workspace_flow
 def evaluate(workspace: str | Path = "", candidate: str | None = None) -> None:
     """Scores one harness file or candidate on the search split; by default, all that are pending."""
     with open_run(workspace) as (run, _):
@@ -61,16 +60,14 @@ def evaluate(workspace: str | Path = "", candidate: str | None = None) -> None:
             evaluate_pending(run)
 
 
-@flow(flow_run_name=named("analyze"))
-@with_named_endings
+@workspace_flow
 def analyze(workspace: str | Path = "") -> str:
     """Groups the failures, renders the proposer's view, and returns its summary."""
     with open_run(workspace) as (run, _):
         return analyze_history(run, proposer.next_iteration(run))
 
 
-@flow(flow_run_name=named("propose"))
-@with_named_endings
+@workspace_flow
 def propose(workspace: str | Path = "") -> list[str]:
     """Has the proposer write one iteration's candidates, which are left pending. Returns their names.
 

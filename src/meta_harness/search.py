@@ -1,7 +1,5 @@
 """The decisions of a search: what to evaluate next, and when to stop. They follow from the store alone."""
 
-from contextlib import nullcontext
-
 from meta_harness.analysis.session import Row
 from meta_harness.analysis.words import result_line
 from meta_harness.errors import IncompleteError, InputError, MetaHarnessError
@@ -12,7 +10,6 @@ from meta_harness.evaluation.run import Run
 from meta_harness.evaluation.standings import record_standings
 from meta_harness.proposer import iteration as proposer
 from meta_harness.release import live
-from meta_harness.serving.callers import proposer_running
 
 _FAILURES_IN_A_ROW = 3
 
@@ -52,8 +49,7 @@ def propose(run: Run, iteration: int, target: int) -> list[str]:
     """One turn of the proposer. Returns the candidates that passed the checks."""
     kind = run.config.proposer.kind
     run.observer.note(f"Iteration {iteration}: the `{kind}` proposer is working.")
-    with proposer_running(run.workspace.layout) if kind == "command" else nullcontext():
-        result = proposer.propose(run, iteration, target)
+    result = proposer.propose(run, iteration, target)
     for name in result.rejected:
         run.observer.note(result_line(run.analysis, name))
     if result.error:

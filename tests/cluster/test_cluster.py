@@ -1,5 +1,7 @@
 import socket
+import sqlite3
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -144,6 +146,15 @@ def test_a_search_runs_one_prefect_task_a_worker(spread, prefect_env, prefect_ap
     eventually(lambda: len(hosts()) == 2, 30)
 
 
+def test_the_same_workers_report_to_each_embedded_server(spread, tmp_path):
+    for done in 1, 2:
+        spread.write("ask", f"def solve(self, query):\n    return {{'label': 'billing', 'run': {done}}}")
+        spread.cli("search", "--iterations", 0, env={"PREFECT_HOME": str(tmp_path / "prefect")})
+        with closing(sqlite3.connect(tmp_path / "prefect/prefect.db")) as database:
+            hosts = database.execute("select state_type from task_run where name like 'sandboxes%'")
+            assert hosts.fetchall() == [("COMPLETED",)] * 2 * done
+
+
 def test_prefect_is_kept_from_workers_that_would_need_a_key_or_cannot_reach_it():
     from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
 
@@ -153,8 +164,12 @@ def test_prefect_is_kept_from_workers_that_would_need_a_key_or_cannot_reach_it()
     with temporary_settings({PREFECT_API_URL: "http://127.0.0.1:1/api"}):
         assert can_report("tcp://127.0.0.1:2")
         assert not can_report("tcp://worker.invalid:2")
-        for secret in (PREFECT_API_KEY, PREFECT_API_AUTH_STRING):
-            with temporary_settings({secret: "made:up"}):
+        with temporary_settings({PREFECT_API_KEY: "made-up"}):
+            assert not can_report("tcp://127.0.0.1:2")
+        with temporary_settings({PREFECT_API_AUTH_STRING: "made:up"}):
+            assert can_report("tcp://127.0.0.1:2")
+            assert not can_report("tcp://worker.invalid:2")
+            with temporary_settings({PREFECT_API_URL: "http://server.invalid/api"}):
                 assert not can_report("tcp://127.0.0.1:2")
 
 

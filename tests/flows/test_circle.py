@@ -38,9 +38,9 @@ class Up:
 
     def __init__(self, folder, process):
         self.folder, self.process = folder, process
-        self.ui, self.serve = (process.stdout.readline().split()[-1] for _ in range(2))
-        self.password_file = Path(process.stdout.readline().partition(" password in ")[2].strip())
-        self.password = self.password_file.read_text()
+        self.links = [process.stdout.readline().split()[-1] for _ in range(2)]
+        (self.ui, self.password), (self.serve, _) = (link.split("/?token=") for link in self.links)
+        self.password_file = folder.root / "store/prefect/password"
         self.basic = b64encode(f"admin:{self.password}".encode()).decode()
         self.login = {"Authorization": f"Basic {self.basic}"}
         self.api = PrefectApi(f"{self.ui}/api", **self.login)
@@ -158,7 +158,9 @@ def test_the_whole_circle(tmp_path, model, browse, monkeypatch):
         eventually(lambda: all(map(gone, children)))
     recorded = b"".join(path.read_bytes() for path in folder.root.glob("store/prefect/prefect.db*"))
     assert not any(secret.encode() in recorded for secret in (KEY, service.password, service.basic))
+    first_password = service.password
     with up(folder) as service:
+        assert service.password == first_password
         assert service.deployment("nightly")["paused"]
         the_ui_shows_the_search(service, nightly, browse)
         assert service.ending(last)["type"] == "CANCELLED"
@@ -179,6 +181,7 @@ def it_is_private_and_alone(service):
     for header in {"Origin": "http://elsewhere.test"}, {"Host": "elsewhere.test"}:
         with pytest.raises(HTTPError, match="403"):
             post(f"{service.api.url}/deployments/filter", {}, **header)
+    assert service.folder.cli("token").stdout == f"{service.password}\n"
     assert service.password_file.stat().st_mode & 0o777 == 0o600
     for url in f"{service.api.url}/deployments/filter", f"{service.serve}/labels", f"{service.serve}/predict":
         with pytest.raises(HTTPError, match="401"):
@@ -217,10 +220,24 @@ def a_worker_runs_the_schedule_when_its_turn_comes(service):
     return run
 
 
+def the_links_log_a_browser_in(service, page):
+    page.goto(f"{service.ui}/v2/deployments")
+    page.locator("input[type=password]").wait_for()
+    assert page.goto(f"{service.ui}/?token=wrong").status == 401
+    page.goto(service.links[0])
+    page.wait_for_url("**/v2/dashboard*")
+    for deployments in "/deployments", "/v2/deployments":
+        page.goto(service.ui + deployments)
+        page.get_by_role("link", name="regression").first.wait_for()
+    page.goto(service.links[1])
+    assert page.url == f"{service.serve}/"
+    page.get_by_role("link", name="framed").first.wait_for()
+
+
 def the_ui_shows_the_search(service, run, browse):
     with browse(width=1200, height=940) as page:
         page.set_default_timeout(60_000)
-        page.add_init_script(f"localStorage.setItem('prefect-password', '{service.basic}')")
+        the_links_log_a_browser_in(service, page)
         # Without a graphics card, Prefect's animated timeline takes a whole core.
         blank = {"body": "export const FlowRunGraph = () => null", "content_type": "text/javascript"}
         page.route("**/flow-run-graph-*.js", lambda route: route.fulfill(**blank))

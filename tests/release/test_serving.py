@@ -3,7 +3,6 @@ import re
 import signal
 import subprocess
 from asyncio import to_thread
-from base64 import b64encode
 
 import aiohttp
 import pytest
@@ -13,13 +12,10 @@ from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessErr
 from meta_harness.models.ledger import Charge, Ledger
 from meta_harness.release import live, rollback
 from meta_harness.serving import spend
-from meta_harness.serving.access import Access
 from meta_harness.store.lock import writer_lock
 from meta_harness.workspace import Workspace
-from tests.support.releases import GUESS, RECALL, Client, promote, served
+from tests.support.releases import GUESS, RECALL, Client, bearer, promote, served
 from tests.support.workspaces import oracle, write_rows
-
-TOKEN = "a-token-made-up-for-this-test"
 
 
 async def test_twenty_switches_under_32_clients_drop_nothing(folder):
@@ -34,8 +30,8 @@ async def test_twenty_switches_under_32_clients_drop_nothing(folder):
         *folder.command("serve", "--port", 0), stderr=subprocess.PIPE
     )
     try:
-        url = re.search(r"http://\S+", (await process.stderr.readline()).decode())[0]
-        async with aiohttp.ClientSession() as session:
+        url = re.search(r"http://[^/]+", (await process.stderr.readline()).decode())[0]
+        async with aiohttp.ClientSession(headers=bearer(folder)) as session:
             client = Client(url, session)
 
             async def call():
@@ -185,31 +181,6 @@ async def test_old_charges_and_those_of_searches_leave_the_cap_free(tmp_path, mo
         monkeypatch.setattr(spend.time, "time", lambda: 1051)
         async with budget.reserve(usd=1, tokens=0):
             assert budget.spent_usd == 0
-
-
-async def test_the_token_host_and_origin_are_checked(folder, monkeypatch):
-    monkeypatch.delenv("META_HARNESS_TOKEN", raising=False)
-    with pytest.raises(InputError, match="META_HARNESS_TOKEN"):
-        Access(ServeConfig(), "server.example", Workspace(folder.root).layout)
-    monkeypatch.setenv("TEST_TOKEN", TOKEN)
-    folder.configure(serve={"token_env": "TEST_TOKEN", "hosts": ["mine.example"]})
-    bearer = {"Authorization": f"Bearer {TOKEN}"}
-    async with served(folder) as client:
-        for headers, status in [
-            ({}, 401),
-            ({"Authorization": "Bearer wröng"}, 401),
-            ({"Authorization": "Basic x"}, 401),
-            (bearer, 404),
-            ({"Authorization": f"Basic {b64encode(f'me:{TOKEN}'.encode()).decode()}"}, 404),
-            ({**bearer, "Origin": client.url}, 404),
-            ({**bearer, "Host": "Mine.example:80"}, 404),
-            ({**bearer, "Host": "other.example"}, 403),
-            ({**bearer, "Origin": "http://other.example"}, 403),
-            ({**bearer, "Origin": "null"}, 403),
-        ]:
-            assert (await client.send("GET", "/absent", headers=headers))[0] == status, headers
-        assert (await client.send("GET", "/"))[0] == 401
-        assert await client.send("GET", "/healthz") == (200, {"status": "ok"})
 
 
 async def test_the_terminal_domain_says_that_it_cannot_be_served(tmp_path, folder):

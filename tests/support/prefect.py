@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 import urllib.request
+from base64 import b64encode
 from contextlib import ExitStack
 from urllib.error import HTTPError
 
@@ -18,6 +19,7 @@ import pytest
 from meta_harness.flows import lifeline
 
 _HOME, _URL = "META_HARNESS_TEST_PREFECT_HOME", "META_HARNESS_TEST_PREFECT_URL"
+_LOGIN = "admin:made-up-for-the-tests"
 
 
 def pytest_configure(config):
@@ -51,7 +53,7 @@ def _serve_on_demand(listener, ended):
         "meta_harness.flows.server",
         listener.fileno(),
         pass_fds=[listener.fileno()],
-        env={**os.environ, "PREFECT_HOME": home},
+        env={**os.environ, "PREFECT_HOME": home, "PREFECT_SERVER_API_AUTH_STRING": _LOGIN},
     ):
         listener.close()
         ended.recv(1)
@@ -61,7 +63,11 @@ def _serve_on_demand(listener, ended):
 def prefect_env():
     """Variables to add to a subprocess's environment: `folder.cli("search", env=prefect_env)`."""
     urllib.request.urlopen(f"{os.environ[_URL]}/health", timeout=240).close()
-    return {"PREFECT_API_URL": os.environ[_URL], "PREFECT_HOME": os.environ[_HOME]}
+    return {
+        "PREFECT_API_URL": os.environ[_URL],
+        "PREFECT_HOME": os.environ[_HOME],
+        "PREFECT_API_AUTH_STRING": _LOGIN,
+    }
 
 
 def post(url, body, method="POST", **headers):
@@ -118,7 +124,9 @@ class PrefectApi:
 
 @pytest.fixture(scope="session")
 def prefect_api(prefect_env):
-    return PrefectApi(prefect_env["PREFECT_API_URL"])
+    return PrefectApi(
+        prefect_env["PREFECT_API_URL"], Authorization=f"Basic {b64encode(_LOGIN.encode()).decode()}"
+    )
 
 
 def gone(process):

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from meta_harness import release
 from meta_harness.cli import cli
 from meta_harness.serving.server import serving
+from meta_harness.store.login import serve_token
 from meta_harness.workspace import Workspace
 
 GUESS = """
@@ -64,7 +65,13 @@ class Client:
         return reply[1]
 
 
+def bearer(folder):
+    workspace = Workspace(folder.root)
+    return {"Authorization": f"Bearer {serve_token(workspace.layout, workspace.config.serve)}"}
+
+
 @asynccontextmanager
-async def served(folder):
-    async with serving(Workspace(folder.root)) as url, aiohttp.ClientSession() as session:
+async def served(folder, *, logged_in=True):
+    headers = bearer(folder) if logged_in else {}
+    async with serving(Workspace(folder.root)) as url, aiohttp.ClientSession(headers=headers) as session:
         yield Client(url, session)

@@ -9,7 +9,7 @@ import click
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8000, help="Default: 8000. With 0, any free one."
 )
-@click.option("--host", default="127.0.0.1", help="Default: 127.0.0.1. Any but loopback needs a token.")
+@click.option("--host", default="127.0.0.1", help="Default: 127.0.0.1.")
 @click.pass_obj
 def serve(root: Path, port: int, host: str) -> None:
     """Serve the viewer, and the live release at POST /predict."""
@@ -20,6 +20,20 @@ def serve(root: Path, port: int, host: str) -> None:
     from meta_harness.workspace import Workspace
 
     asyncio.run(server.serve(Workspace(root), host, port, TerminalObserver()))
+
+
+@click.command()
+@click.option("--header", is_flag=True, help="Print it as an HTTP header, for `curl -H @-`.")
+@click.pass_obj
+def token(root: Path, header: bool) -> None:
+    """Print the token that `serve` asks of every client."""
+    from meta_harness.config import load_config
+    from meta_harness.store.layout import Layout
+    from meta_harness.store.login import serve_token
+
+    settings = load_config(root).serve
+    secret = serve_token(Layout(root), settings)
+    click.echo(f"Authorization: Bearer {secret}" if header else secret)
 
 
 @click.command()

@@ -15,23 +15,19 @@ _PORT = click.IntRange(0, 65535)
 def up(root: Path, port: int, prefect_port: int) -> None:
     """Run a Prefect server, the schedules and `serve`, on loopback, until Ctrl-C."""
     from meta_harness.analysis.words import dollars
-    from meta_harness.cli.console import say
+    from meta_harness.cli.console import invocation, say
     from meta_harness.flows.deployments import deployments
     from meta_harness.flows.service import UpProcesses
-    from meta_harness.store.login import USER, password_path
+    from meta_harness.store.login import password, viewer_link
     from meta_harness.workspace import Workspace
 
     workspace = Workspace(root)
-    schedule = workspace.config.schedule
-    token_env = workspace.config.serve.token_env if workspace.config.proposer.kind == "command" else None
+    layout, schedule = workspace.layout, workspace.config.schedule
     say("Starting the Prefect server, the schedules and `serve`.", stderr=True)
-    with suppress(KeyboardInterrupt), UpProcesses(workspace.layout, port, prefect_port, token_env) as service:
-        say(f"Prefect UI:          {service.prefect_url}")
-        say(f"Viewer and /predict: {service.serve_url}")
-        if token_env:
-            # Only its place, since this output often goes to a log.
-            say(f"Prefect's login is {USER}:PASSWORD, with the password in {password_path(workspace.layout)}")
-            say(f"That password is also the token of `serve`, unless you have set {token_env}.")
+    with suppress(KeyboardInterrupt), UpProcesses(layout, port, prefect_port) as service:
+        say(f"Prefect UI:          {service.prefect_url}/?token={password(layout)}")
+        say(f"Viewer and /predict: {viewer_link(service.serve_url, layout, workspace.config.serve)}")
+        say(f"Keep these links private. `{invocation(root)} token` prints the token for clients.")
         for each in deployments(schedule):
             if each.cron:
                 say(f"Schedule {each.name + ':':12}{each.cron} ({schedule.timezone})")

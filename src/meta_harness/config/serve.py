@@ -9,7 +9,7 @@ class ServeConfig(Section):
     """Who may call `serve`, and its limits. Read when it starts."""
 
     token_env: str = Field(default="META_HARNESS_TOKEN", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
-    """The variable that holds the token. Where it is set, every request but `/healthz` must carry it."""
+    """The variable that may hold a token of your own, in place of the workspace's."""
     hosts: tuple[str, ...] = ()
     """Host names, without a port, that the server may be called by besides its own address."""
     usd: float = Field(default=10, ge=0)

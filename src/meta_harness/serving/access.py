@@ -1,4 +1,4 @@
-"""Who may talk to the server: its own host names, its own pages, and holders of the token."""
+"""Who may talk to the server: holders of the token, by its own host names and from its own pages."""
 
 import hmac
 import ipaddress
@@ -12,27 +12,32 @@ from aiohttp import web
 from meta_harness.config.serve import ServeConfig
 from meta_harness.errors import InputError
 from meta_harness.models.endpoint import is_loopback
-from meta_harness.serving.callers import Callers
 from meta_harness.store.layout import Layout
+from meta_harness.store.login import serve_token
 
 _SHORTEST_TOKEN = 16
+_COOKIE_S = 30 * 86_400
 
 
 class Access:
-    """Raises InputError where `host` would be open to others with no token."""
+    """Raises InputError where `host` would be open to other machines behind a short token."""
 
     def __init__(self, config: ServeConfig, host: str, layout: Layout) -> None:
-        self._callers = Callers(layout)
-        self._token = os.fsencode(os.environ.get(config.token_env, "").strip())
+        self._token = os.fsencode(serve_token(layout, config))
         self._open = not is_loopback(host)
         self._names = {name.lower() for name in (host, *config.hosts)}
         if self._open and len(self._token) < _SHORTEST_TOKEN:
             raise InputError(
-                f"Serving on {host or 'every address'} lets other machines in, so it needs a token. "
-                f"Set the variable {config.token_env} to {_SHORTEST_TOKEN} or more random characters."
+                f"Serving on {host or 'every address'} lets other machines in, and the token is short. "
+                f"Set the variable {config.token_env} to {_SHORTEST_TOKEN} or more random characters, "
+                "or unset it to use the workspace's own."
             )
+        # A browser sends a host's cookies to all its ports. So the cookie is not the token, it only opens
+        # the viewer, and each workspace's has its own name.
+        self._cookie_name = f"meta-harness-{hmac.digest(self._token, b'name', 'sha256').hex()[:12]}"
+        self._cookie = hmac.digest(self._token, b"viewer", "sha256").hex()
 
-    async def refusal(self, request: web.Request) -> tuple[int, str] | None:
+    def refusal(self, request: web.Request) -> tuple[int, str] | None:
         """A status and its reason."""
         host = request.headers.get("Host", "").lower()
         if not self._is_ours(host):
@@ -40,15 +45,11 @@ class Access:
         origin = request.headers.get("Origin")
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
             return 403, "Requests from the pages of another origin are refused."
-        if request.path == "/healthz":
-            return None
-        if not self._token and await self._callers.may_be_proposer(request.transport):
-            return 403, (
-                "A `command` proposer is at work, and this request may be its own. "
-                "To let in proxies and other users meanwhile, start `serve` with a token."
+        if request.path != "/healthz" and not self.is_trusted(request):
+            return 401, (
+                "Send the token that `meta-harness token` prints, as `Authorization: Bearer TOKEN`. "
+                "In a browser, open the link that the server printed, or give the token as the password."
             )
-        if not self.is_trusted(request):
-            return 401, "Send the token as `Authorization: Bearer TOKEN`, or in a browser as the password."
         return None
 
     def is_trusted(self, request: web.Request) -> bool:
@@ -57,7 +58,28 @@ class Access:
         if scheme.lower() == "basic":
             with suppress(ValueError):
                 given = b64decode(given).partition(b":")[2]
-        return not self._token or hmac.compare_digest(given, self._token)
+        if hmac.compare_digest(given, self._token):
+            return True
+        return request.method in ("GET", "HEAD") and (
+            self._is_link(request)
+            or hmac.compare_digest(
+                os.fsencode(request.cookies.get(self._cookie_name, "")), self._cookie.encode()
+            )
+        )
+
+    def log_in(self, request: web.Request) -> web.Response | None:
+        """For a browser that follows the link: sets the cookie, and takes the token out of the address."""
+        if "text/html" not in request.headers.get("Accept", "") or not self._is_link(request):
+            return None
+        rest = request.rel_url.without_query_params("token")
+        # Relative, so that it holds behind a proxy.
+        location = f"./{rest.raw_name}?{rest.raw_query_string}".removesuffix("?")
+        response = web.Response(status=303, headers={"Location": location, "Cache-Control": "no-store"})
+        response.set_cookie(self._cookie_name, self._cookie, max_age=_COOKIE_S, httponly=True, samesite="Lax")
+        return response
+
+    def _is_link(self, request: web.Request) -> bool:
+        return hmac.compare_digest(os.fsencode(request.query.get("token", "")), self._token)
 
     def _is_ours(self, host: str) -> bool:
         """A stranger's page can point a name of its own at this machine, but not an address."""

@@ -44,8 +44,10 @@ class Api:
 
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if refusal := await self._access.refusal(request):
+        if refusal := self._access.refusal(request):
             return _failure(*refusal)
+        if (redirect := self._access.log_in(request)) is not None:
+            return redirect
         if self._pending >= self._config.max_pending and request.path != "/healthz":
             return _failure(503, f"{self._pending} requests are under way, the most that `[serve]` allows.")
         self._pending += 1

@@ -21,6 +21,7 @@ from meta_harness.serving.predictor import Predictor
 from meta_harness.serving.request_log import RequestLog
 from meta_harness.serving.spend import RollingBudget
 from meta_harness.serving.switchboard import Switchboard
+from meta_harness.store.login import viewer_link
 from meta_harness.store.tables import Store
 from meta_harness.workspace import Workspace
 
@@ -70,7 +71,9 @@ async def serve(workspace: Workspace, host: str, port: int, observer: Observer) 
         if signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with serving(workspace, host, port, observer) as url:
-        observer.note(f"Serving {workspace.root.name} at {url}")
+        observer.note(
+            f"Serving {workspace.root.name} at {viewer_link(url, workspace.layout, workspace.config.serve)}"
+        )
         try:
             if not live(workspace):
                 require_servable(workspace)

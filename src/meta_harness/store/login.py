@@ -1,60 +1,60 @@
-"""The password that keeps a `command` proposer, which has the network, away from the servers of `up`."""
+"""The workspace's secret: the password of `up`'s Prefect server and, by default, the token of `serve`."""
 
 import os
 import secrets
-from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from meta_harness.config import Config
+from meta_harness.config.serve import ServeConfig
 from meta_harness.errors import InputError
-from meta_harness.store.files import atomic
+from meta_harness.store.files import atomic, write_text, writing
 from meta_harness.store.layout import Layout
 
 USER = "admin"
 
 
-def password_path(layout: Layout) -> Path:
-    return layout.prefect / "password"
+def password(layout: Layout) -> str:
+    """Made at first use and then kept, so that links and clients outlive a restart."""
+    folder, path = layout.prefect, layout.prefect / "password"
+    layout.ensure()
+    with writing(path):
+        folder.mkdir(mode=0o700, exist_ok=True)
+        with FileLock(folder / "password.lock"):
+            if not (folder / ".gitignore").exists():
+                write_text(folder / ".gitignore", "*\n")
+            if not (path.exists() and path.read_bytes().strip()):
+                with atomic(path) as temporary:
+                    temporary.touch(mode=0o600)
+                    temporary.write_text(secrets.token_hex(24))
+            # A copy of the workspace may have lost its modes.
+            folder.chmod(0o700)
+            path.chmod(0o600)
+            return path.read_text().strip()
 
 
-def read_password(layout: Layout) -> str:
-    """Empty if the last `up` had no login."""
-    path = password_path(layout)
-    return path.read_text().strip() if path.exists() else ""
+def own_token(config: ServeConfig) -> str:
+    """The token that the user has chosen for `serve` in place of the password. Empty if there is none."""
+    return os.environ.get(config.token_env, "").strip()
 
 
-def settle_password(layout: Layout, wanted: bool) -> str:
-    """For an `up` that holds its lock. The password outlives a restart, so that clients go on working."""
-    if not wanted:
-        password_path(layout).unlink(missing_ok=True)
-        return ""
-    password = read_password(layout) or secrets.token_hex(24)
-    with atomic(password_path(layout)) as temporary:
-        temporary.touch(mode=0o600)
-        temporary.write_text(password)
-    return password
+def serve_token(layout: Layout, config: ServeConfig) -> str:
+    return own_token(config) or password(layout)
 
 
-def is_up(layout: Layout) -> bool:
-    if not layout.up_lock.parent.exists():
-        return False
-    try:
-        with FileLock(layout.up_lock, timeout=0):
-            return False
-    except Timeout:
-        return True
+def viewer_link(url: str, layout: Layout, config: ServeConfig) -> str:
+    """Logs a browser in. A token of the user's own is never printed, so the browser asks for that."""
+    return f"{url}/" if own_token(config) else f"{url}/?token={password(layout)}"
 
 
 def require_login(layout: Layout, config: Config) -> None:
-    """Raises InputError if the configured proposer could use the servers of a running `up`."""
-    if config.proposer.kind != "command" or not is_up(layout):
+    """Raises InputError if `[proposer] env` would hand a secret to a proposer that has the network."""
+    if config.proposer.kind != "command":
         return
-    password = read_password(layout)
-    if not password:
+    secret, token = password(layout), own_token(config.serve)
+    given = {name: os.environ.get(name, "").strip() for name in config.proposer.env}
+    if leaks := [name for name, value in given.items() if secret in value or (token and value == token)]:
         raise InputError(
-            "`up` is running with no login, so a `command` proposer could start runs on it and send labels. "
-            "Stop `up` and start it again: with this proposer it sets a password."
+            f"proposer.env names {', '.join(leaks)}, which holds the secret of this workspace's servers. "
+            "Remove it."
         )
-    if leaks := [name for name in config.proposer.env if password in os.environ.get(name, "")]:
-        raise InputError(f"proposer.env names {', '.join(leaks)}, which holds `up`'s password. Remove it.")
