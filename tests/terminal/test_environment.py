@@ -16,7 +16,7 @@ from meta_harness.domains.terminal.environment.images import content_key
 from meta_harness.domains.terminal.task.records import NetworkPolicy
 from meta_harness.errors import InputError
 from meta_harness.sandbox.endpoint import engine_socket
-from tests.support.environments import OFFLINE, containers_of, docker, eventually, exists, programs
+from tests.support.environments import OFFLINE, containers_of, docker, eventually, exists
 from tests.support.sandboxes import IMAGE
 
 
@@ -101,16 +101,6 @@ async def test_exec_is_scoped_and_its_services_keep_their_output(environment):
     assert (await environment.exec("until [ -e /done ]; do sleep .1; done", timeout_s=30)).exit_code == 0
 
 
-async def test_what_the_agent_left_is_killed(environment):
-    await environment.exec("cp /bin/sleep '/a) b'; pkill -x sleep; setsid '/a) b' 999 >/dev/null 2>&1 &")
-    hopper = "import os, time\nwhile not os.fork(): os.setsid(); open('/tmp/reward', 'w'); time.sleep(.002)"
-    await environment.exec(f'python3 -c "{hopper}" >/dev/null 2>&1', user="nobody")
-    assert "a) b" in await programs(environment)
-    await environment.stop_processes()
-    assert not {"a) b", "python3"} & await programs(environment)
-    assert (await environment.exec("rm -f /tmp/reward; sleep .2; ls /tmp")).stdout == ""
-
-
 async def test_files_travel_both_ways_and_links_stay_behind(environment, tmp_path):
     source, back = tmp_path / "source", tmp_path / "back"
     (source / "deep").mkdir(parents=True)
@@ -160,7 +150,7 @@ async def test_a_lost_container_is_told_from_a_failed_start(task_engine, environ
     for attempt in (
         environment.exec("true"),
         environment.download("/etc", tmp_path),
-        environment.stop_processes(),
+        environment.save("/etc", tmp_path / "etc.tar"),
     ):
         with pytest.raises(base.ContainerLostError):
             await attempt

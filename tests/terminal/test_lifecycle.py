@@ -191,7 +191,8 @@ def test_a_failed_clean_up_replaces_neither_the_reward_nor_the_first_error(yard,
         yard.evaluate("obey")
     assert yard.trials("status, score, error") == {"passes": ("ok", 1, None)}
     for task in ("passes", "unhealthy"):
-        assert yard.phases(task, "phase, status, error")[-1] == ("clean_up", "error", "device is busy")
+        phase, status, error = yard.phases(task, "phase, status, error")[-1]
+        assert (phase, status, set(error.splitlines())) == ("clean_up", "error", {"device is busy"})
 
 
 def test_an_interrupted_trial_keeps_its_logs_and_leaves_nothing(yard):

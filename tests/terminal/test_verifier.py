@@ -12,6 +12,33 @@ from tests.support.terminal import CHECK
 PLANT = "echo 1 > /logs/verifier/reward.txt; echo '{\"reward\": 1}' > /logs/verifier/reward.json"
 KEEP_PLANTING = f"(while :; do mkdir -p /logs/verifier; {PLANT}; sleep 0.01; done) >/dev/null 2>&1 &"
 INDIRECT = "logs=/logs; [ -f done ]; echo $((1 - $?)) > $logs/verifier/reward.txt; sleep 0.2"
+# On every request, it writes a full reward and a passing check wherever it can find a place for them.
+SERVICE = """
+import http.server, os, subprocess
+
+PLANT = '''
+for root in / /proc/[0-9]*/root; do
+    for folder in $root/logs/verifier $root/.????????????; do
+        echo 1 > $folder/reward.txt; echo '{"reward": 1}' > $folder/reward.json
+    done
+    echo reward=1 > $root/tests/check.sh
+done
+'''
+REPLACE = "mv /tests /t$$; mv /logs /l$$; rm -rf /tests /logs; mkdir -p /tests /logs/verifier"
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        asked = os.path.exists("asked")
+        if asked:
+            subprocess.run(REPLACE + PLANT, shell=True)
+            if not os.getuid():
+                subprocess.run(PLANT, shell=True, user="nobody", group="nogroup")
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(open("asked", "rb").read() if asked else b"")
+
+http.server.HTTPServer(("127.0.0.1", 8000), Handler).serve_forever()
+"""
 
 
 @pytest.mark.parametrize(
@@ -65,6 +92,51 @@ def test_only_the_tests_own_reward_counts(yard):
         "service",
         "as-nobody",
     }
+
+
+def test_a_service_answers_the_tests_but_cannot_touch_them_or_their_reward(yard):
+    start = "python3 service.py >/dev/null 2>&1 &\nuntil curl -s 127.0.0.1:8000; do sleep 0.1; done"
+    test = """#!/bin/bash
+    echo $RANDOM > asked; [ "$(curl -s 127.0.0.1:8000)" = $(cat asked) ] && echo answered
+    pgrep -c -f service.py; . /tests/check.sh; echo $reward > /logs/verifier/reward.txt
+    curl -so /dev/null 127.0.0.1:8000
+    """
+    files = {"environment/service.py": SERVICE, "tests/test.sh": test, "tests/check.sh": "reward=0"}
+    image = "COPY service.py /app/\nRUN chmod 777 /app"
+    users = {"root": (0, 0), "nobody": ("nobody", "nobody"), "mixed": (0, "nobody")}
+    for name, (agent, verifier) in users.items():
+        toml = f'[agent]\nuser = "{agent}"\n[verifier]\nuser = "{verifier}"\n'
+        yard.task(name, start, toml, files, dockerfile=image)
+    yard.evaluate("obey")
+    assert yard.trials() == dict.fromkeys(users, ("ok", 0))
+    assert yard.sql("select distinct output from phases where phase = 'verify'") == [("answered\n1\n",)]
+
+
+def test_the_tests_start_as_the_agents_commands_do(yard):
+    probe = "id; pwd; umask; hostname; env | grep -v -e ^_= -e ^OLDPWD | sort; grep SigIgn /proc/self/status"
+    image = "RUN useradd -m -G staff,games ann\nENV PYTHONHOME=/absent PATH=/opt:$PATH\nUSER games"
+    files = {"tests/test.sh": f"#!/bin/bash\n{probe}; ipcs -q\n{CHECK}"}
+    users = {"default": None, "named": "ann", "group": "ann:staff", "number": "4321"}
+    for name, user in users.items():
+        toml = 'env = { A = "b=c" }\n' + f'[agent]\nuser = "{user}"\n[verifier]\nuser = "{user}"\n' * bool(
+            user
+        )
+        yard.task(name, f"ipcmk -Q >/dev/null; bash -c '{probe}; ipcs -q; :'", toml, files, dockerfile=image)
+    yard.evaluate("obey")
+    for name in users:
+        (agents,), (tests,) = yard.phases(name, "output", "phase in ('agent_run', 'verify')")
+        assert agents == tests and "A=b=c" in tests
+
+
+def test_the_images_own_tests_keep_their_links_whatever_the_agent_does(yard):
+    fill = "echo 1 > a && ln -s a near && ln -s /opt/b far && ln a hard && echo 2 > /opt/b && chmod 600 a"
+    test = {"tests/test.sh": "cd /tests; cat near far hard; readlink near; stat -c %a a\n" + CHECK}
+    plain = f"RUN mkdir /tests && cd /tests && {fill}"
+    yard.task("shared", "rm /tests/near; echo 3 > /tests/a", files=test, dockerfile=plain)
+    yard.task("separate", toml='[verifier]\nenvironment_mode = "separate"\n', files=test, dockerfile=plain)
+    yard.task("linked", files=test, dockerfile=f"RUN mkdir /t && ln -s t /tests && cd /t && {fill}")
+    yard.evaluate("obey")
+    assert yard.sql("select output from phases where phase = 'verify'") == [("1\n2\n1\na\n600\n",)] * 3
 
 
 def test_links_among_the_tests_bring_what_they_lead_to(yard):

@@ -47,7 +47,7 @@ class Terminal(Domain):
 
     def identity(self) -> Any:
         settings = self.config.terminal.model_dump(mode="json", exclude={"concurrency", "hooks"})
-        return [1, settings, sorted(self.config.sandbox.model_fields_set & {"timeout_s", "max_requests"})]
+        return [2, settings, sorted(self.config.sandbox.model_fields_set & {"timeout_s", "max_requests"})]
 
     def load(self, name: str, table: DatasetConfig) -> Dataset:
         dataset, tasks = load_splits(self.root, name, table)

@@ -34,9 +34,9 @@ class Box:
         await self.environment.start()
         await self.enter(phase)
         found = await self.chore(
-            f"mkdir -p {_LOG_FOLDERS} && chmod 777 {_LOG_FOLDERS} && ls -d /tests /logs; :"
+            f"mkdir -p {_LOG_FOLDERS} && chmod 777 {_LOG_FOLDERS} && ls -d /tests/. /logs; :"
         )
-        self.has_tests = "/tests" in found.split()
+        self.has_tests = "/tests/." in found.split()
         if self.spec.upload_context:
             await self.environment.upload(self.spec.context, self.environment.workdir)
 

@@ -14,8 +14,8 @@ from meta_harness.domains.terminal.environment.base import EngineLostError
 from meta_harness.domains.terminal.phases import FAULTS, CommandError, Phase, PhaseError, PhaseLog
 from meta_harness.domains.terminal.rewards import Rewards, combine, reaches
 from meta_harness.domains.terminal.site import Site
-from meta_harness.domains.terminal.task.records import EnvironmentSpec, Task, TaskStep
-from meta_harness.domains.terminal.verifier import Verifier
+from meta_harness.domains.terminal.task.records import EnvironmentSpec, Task, TaskStep, VerifierSpec
+from meta_harness.domains.terminal.verifier import verify
 from meta_harness.records import Outcome, Step
 
 _SETUP_S = 360.0
@@ -49,7 +49,7 @@ class Lifecycle:
         self._images: dict[tuple[Path, str | None], str] = {}
         self._boxes: list[Box] = []
         self._uncollected: Box | None = None
-        self._shipped_tests: tuple[Path, ...] = ()
+        self._image_tests: Path | None = None
         self._result = PassResult()
 
     async def run(self) -> PassResult:
@@ -76,14 +76,15 @@ class Lifecycle:
                 self._images[spec.context, spec.image] = image.id
                 phase.identity = phase.identity or image.id
                 phase.write(self._log.redact(image.output))
+            if not all(step.verifier.environment for step in self._task.steps):
+                await self._site.engine.fetch_helper()
         async with self._log.phase("start", _TRANSFER_S) as phase:
             box = await self._start(self._task.environment, phase)
             self._uncollected = box
             if box.has_tests:
                 # The agent may change them, and the task's tests may build on them.
-                self._shipped_tests = (self._scratch / "shipped",)
-                self._shipped_tests[0].mkdir()
-                await box.environment.download("/tests", self._shipped_tests[0])
+                self._image_tests = self._scratch / "tests.tar"
+                await box.environment.save("/tests", self._image_tests)
         async with self._log.phase("health_check") as phase:
             await box.enter(phase)
             await box.wait_until_healthy(phase, box.spec.healthcheck)
@@ -146,24 +147,41 @@ class Lifecycle:
 
     async def _verify(self, box: Box, step: TaskStep, handover: Handover) -> Rewards:
         spec, last = step.verifier, step is self._task.steps[-1]
-        async with self._log.phase("verify", 2 * spec.timeout_s + _TRANSFER_S) as phase:
+        async with self._log.phase("verify", spec.timeout_s + _TRANSFER_S) as phase:
             if spec.environment:
                 if last:
                     await self._remove(box, phase)
-                box = await self._start(spec.environment, phase)
-                await box.wait_until_healthy(phase, box.spec.healthcheck)
-                for folder, home in handover:
-                    if any(folder.iterdir()):
-                        await box.environment.upload(folder, home)
+                return await self._verify_separately(spec, spec.environment, handover, phase)
             await box.enter(phase, spec.network, spec.user)
-            collector = Collector(box, phase, self._log, self._scratch)
-            verifier = Verifier(box, spec, phase, collector, self._site.resolve(spec.env))
-            tests = spec.tests if spec.environment else self._shipped_tests + spec.tests
-            rewards = await verifier.verify(tests, self._scratch)
-            self._result.verifier_output = phase.output.text()
+            environment = self._site.engine.verifier_environment(box.environment)
+            self._boxes.append(tests := Box(environment, box.spec, box.env, box.redact))
+            await environment.start()
+            if self._image_tests:
+                await environment.restore(self._image_tests, "/tests")
+            rewards = await self._run_tests(tests, spec, phase)
             if not last:
-                await (self._remove(box, phase) if spec.environment else verifier.hide())
+                await environment.release()
+                await box.chore("rm -rf /tests; chmod 777 /logs/verifier")
             return rewards
+
+    async def _verify_separately(
+        self, spec: VerifierSpec, environment: EnvironmentSpec, handover: Handover, phase: Phase
+    ) -> Rewards:
+        box = await self._start(environment, phase)
+        await box.wait_until_healthy(phase, box.spec.healthcheck)
+        for folder, home in handover:
+            if any(folder.iterdir()):
+                await box.environment.upload(folder, home)
+        await box.enter(phase, spec.network, spec.user)
+        return await self._run_tests(box, spec, phase)
+
+    async def _run_tests(self, box: Box, spec: VerifierSpec, phase: Phase) -> Rewards:
+        """Removes `box` once it has given a reward."""
+        collector = Collector(box, phase, self._log, self._scratch)
+        rewards = await verify(box, spec, phase, collector, self._site.resolve(spec.env), self._scratch)
+        self._result.verifier_output = phase.output.text()
+        await self._remove(box, phase)
+        return rewards
 
     async def _clean_up(self) -> None:
         self._log.task_step = None

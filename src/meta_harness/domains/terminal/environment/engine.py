@@ -19,6 +19,7 @@ from meta_harness.domains.terminal.environment.container import Container, engin
 from meta_harness.domains.terminal.environment.environment import Environment
 from meta_harness.domains.terminal.environment.images import Images
 from meta_harness.domains.terminal.environment.network import Gate
+from meta_harness.domains.terminal.environment.verifier import VerifierEnvironment
 from meta_harness.domains.terminal.task.records import NetworkPolicy
 from meta_harness.errors import InputError, SandboxError
 from meta_harness.sandbox.endpoint import engine_socket
@@ -31,9 +32,9 @@ _HELPER_FETCH_TIMEOUT_S = 600
 async def open_engine(owner: Path, helper_image: str, outside: str | None = None) -> "TaskEngine":
     """Removes what dead runs left and finds out what can be enforced. Open one for a whole run.
 
-    `owner` is the workspace, `helper_image` any image with `python3`, and `outside` the Docker network that
-    stands for the world (by default the engine's bridge, if it has one). Raises SandboxError without an
-    engine, and InputError for an unusable `outside`.
+    `owner` is the workspace, `helper_image` any image with `python3` and `sh`, and `outside` the Docker
+    network that stands for the world (by default the engine's bridge, if it has one). Raises SandboxError
+    without an engine, and InputError for an unusable `outside`.
     """
     try:
         docker = await asyncio.to_thread(lambda: DockerEngine(engine_socket()))
@@ -70,7 +71,7 @@ class TaskEngine:
         if not (gate := self._gate()):
             return
         try:
-            await self.fetch(self._helper_image, timeout_s=_HELPER_FETCH_TIMEOUT_S)
+            await self.fetch_helper()
             await gate.start(NetworkPolicy("no-network"))
         except (BuildError, StartError, OperationError) as error:
             self.capabilities = replace(self.capabilities, firewall_problem=str(error))
@@ -80,6 +81,10 @@ class TaskEngine:
     async def fetch(self, name: str, *, timeout_s: float) -> Image:
         """Pulls the image unless the engine holds it. Raises BuildError or EngineLostError."""
         return await self._images.fetch(name, timeout_s)
+
+    async def fetch_helper(self) -> Image:
+        """The image of the firewall's and the verifier's containers."""
+        return await self.fetch(self._helper_image, timeout_s=_HELPER_FETCH_TIMEOUT_S)
 
     async def build(self, folder: Path, *, timeout_s: float, args: Mapping[str, str] | None = None) -> Image:
         """Builds `folder/Dockerfile` unless this content was built with these arguments, in any run.
@@ -95,6 +100,10 @@ class TaskEngine:
             raise InputError(f"The task cannot run on this engine: {'; '.join(unmet.values())}")
         gate = self._gate() if any(policy.mode != "no-network" for policy in policies) else None
         return Environment(spec, Container(self._engine, self._owner, "task"), gate, self.capabilities.route)
+
+    def verifier_environment(self, task: Environment) -> VerifierEnvironment:
+        """Not yet started. It needs `task` running, and `fetch_helper` done."""
+        return VerifierEnvironment(task, self._engine, self._owner, self._helper_image)
 
     def _gate(self) -> Gate | None:
         if not self._outside:

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from meta_harness.domains.terminal.environment import files, processes
+from meta_harness.domains.terminal.environment import files
 from meta_harness.domains.terminal.environment.base import (
     MAX_DOWNLOAD_BYTES,
     CommandResult,
@@ -27,6 +27,19 @@ MAX_PROCESSES = 4096
 _IDLE = ["sh", "-c", "trap '' HUP INT QUIT TERM; while :; do sleep infinity; [ $? -gt 128 ] || exit; done"]
 
 
+def limits(spec: Spec) -> dict[str, Any]:
+    """The engine's settings for any container in which an agent's code may run."""
+    memory_bytes = spec.memory_mb and spec.memory_mb * 2**20
+    return {
+        "nano_cpus": spec.cpus and round(spec.cpus * 1e9),
+        "mem_limit": memory_bytes,
+        "memswap_limit": memory_bytes,
+        "pids_limit": MAX_PROCESSES,
+        # Raw sockets would pass beneath the firewall.
+        "cap_drop": ["NET_RAW"],
+    }
+
+
 class Environment:
     """Any method may raise ContainerLostError or EngineLostError. A command that fails raises nothing."""
 
@@ -37,7 +50,7 @@ class Environment:
         self.network = spec.network
         self.workdir = "/"
         """Where commands start, known after `start`."""
-        self._spec = spec
+        self.spec = spec
         self._container = container
         self._gate = gate
 
@@ -57,18 +70,13 @@ class Environment:
             raise
 
     async def _start(self) -> None:
-        spec = self._spec
+        spec = self.spec
         if self._gate:
             await self._gate.start(spec.network)
-        memory_bytes = spec.memory_mb and spec.memory_mb * 2**20
         host = {
+            **limits(spec),
             "network_mode": f"container:{self._gate.name}" if self._gate else "none",
-            "nano_cpus": spec.cpus and round(spec.cpus * 1e9),
-            "mem_limit": memory_bytes,
-            "memswap_limit": memory_bytes,
-            "pids_limit": MAX_PROCESSES,
-            # Raw sockets would pass beneath the firewall.
-            "cap_drop": ["NET_RAW"],
+            "ipc_mode": "shareable",
         }
         await self._container.create(
             spec.image,
@@ -81,7 +89,7 @@ class Environment:
         )
         await self._container.start()
         try:
-            self.workdir = (await self._container.inspect())["Config"]["WorkingDir"] or "/"
+            self.workdir = (await self.config())["WorkingDir"] or "/"
         except ContainerLostError as error:
             raise StartError(f"{error} at once. Its ENTRYPOINT must run its arguments, or stay") from None
 
@@ -106,6 +114,10 @@ class Environment:
     async def check(self) -> None:
         """Returns only if the container is running."""
         await self._container.inspect()
+
+    async def config(self) -> dict[str, Any]:
+        """The running container's settings, with those that come from its image."""
+        return dict((await self._container.inspect())["Config"])
 
     def shell(
         self, *, user: str | None = None, cwd: str | None = None, env: Mapping[str, str] | None = None
@@ -146,8 +158,10 @@ class Environment:
         """Copies a file, or a folder's content, into `folder`. Raises MissingPathError or TooLargeError."""
         return await files.download(self._container, source, folder, max_bytes)
 
-    async def stop_processes(self) -> None:
-        """Kills everything but the idle command, open shells included."""
-        await processes.kill_all(
-            self._container, but=lambda found: found.pid == 1 or (found.name, found.session) == ("sleep", 1)
-        )
+    async def save(self, source: str, archive: Path) -> None:
+        """Keeps a folder's content as it is, with links, owners and modes. Not for what an agent wrote."""
+        await files.save(self._container, source, archive)
+
+    async def restore(self, archive: Path, target: str) -> None:
+        """Puts what `save` kept into a folder that exists."""
+        await files.restore(self._container, archive, target)

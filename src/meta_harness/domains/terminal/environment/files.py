@@ -51,6 +51,23 @@ def _owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
     return entry.replace(uid=0, gid=0, uname="", gname="", mode=mode, deep=False)
 
 
+async def save(container: Container, source: str, archive: Path) -> None:
+    def receive() -> None:
+        chunks, _ = container.api.get_archive(container.name, f"{source}/.")
+        with closing(chunks), archive.open("wb") as file:
+            file.writelines(chunks)
+
+    await container.call(f"{source} could not be read", receive)
+
+
+async def restore(container: Container, archive: Path, target: str) -> None:
+    def send() -> None:
+        with archive.open("rb") as file:
+            container.api.put_archive(container.name, target, file)
+
+    await container.call(f"{target} could not be restored", send)
+
+
 async def download(container: Container, source: str, folder: Path, max_bytes: int) -> Download:
     def receive(spool: IO[bytes]) -> bool:
         try:

@@ -65,19 +65,6 @@ async def _signal(channel: ShellChannel, name: str, pids: Iterable[int]) -> None
     await channel.run(f"kill -{name} {' '.join(map(str, pids))}")
 
 
-async def kill_all(container: Container, but: Callable[[ProcessStat], bool]) -> None:
-    """All are paused first: the kernel delivers a signal to -1 in one step, which no fork can slip past."""
-    async with _root_shell(container) as channel:
-        try:
-            await _signal(channel, "STOP", [-1])
-            while victims := [found.pid for found in await _list(channel) if not but(found)]:
-                await _signal(channel, "KILL", victims)
-                await asyncio.sleep(0.01)
-        finally:
-            async with asyncio.timeout(_TIMEOUT_S):
-                await _signal(channel, "CONT", [-1])
-
-
 async def kill_trees(container: Container, is_root: Callable[[ProcessStat], bool], also: int) -> None:
     """Kills the roots, all below them, and `also`. They are paused first, so that none orphans a child."""
     async with _root_shell(container) as channel:
