@@ -2,8 +2,9 @@
 
 from base64 import b64encode
 
+from meta_harness.analysis.lookup import find_candidate, parent_source
 from meta_harness.analysis.session import Analysis, Row
-from meta_harness.analysis.words import SCORE_HEADERS, dollars, percent, score_cells
+from meta_harness.analysis.words import SCORE_HEADERS, dollars, percent, score_cells, shortcoming
 from meta_harness.evaluation.run import Run
 from meta_harness.flows.markdown import fenced, table, text
 from meta_harness.proposer.diff import source_diff
@@ -26,7 +27,7 @@ def report(run: Run, board: list[Row]) -> str:
     chart = b64encode(progress_svg(run.analysis).encode()).decode()
     rows = [score_cells(row) for row in board[:_LEADERS]]
     for cells, row in zip(rows, board, strict=False):
-        cells[0] += "" if row["feasible"] else " (breaks a constraint)"
+        cells[0] += "" if row["feasible"] else f" ({shortcoming(row)})"
     shown = f"The first {_LEADERS} of {len(board)}, by" if len(board) > _LEADERS else "By"
     groups = run.analysis.named("summary_failures", candidate=leader["candidate"])[:_GROUPS]
     failures = [[g["cause"], g["signature"], g["n"], percent(g["share"]), g["sample_ids"][0]] for g in groups]
@@ -46,15 +47,11 @@ def report(run: Run, board: list[Row]) -> str:
 
 def hypotheses(analysis: Analysis, proposals: list[Row]) -> str:
     """From rows of `summary_history`."""
-    names = [name for row in proposals for name in (row["candidate"], row["parent"]) if name]
-    found = analysis.rows(
-        "select candidate, source from versions where is_current and candidate in ?", [names]
-    )
-    sources = {row["candidate"]: row["source"] for row in found}
     parts = []
     for row in proposals:
         name, parent = row["candidate"], row["parent"]
-        diff = source_diff(sources.get(parent, ""), sources[name], parent or "nothing", name)
+        found = find_candidate(analysis, name)
+        diff = source_diff(parent_source(analysis, found), found["source"], parent or "nothing", name)
         heading, _, lines = diff.partition("\n")
         parts += [
             f"### {text(name)}",
@@ -75,9 +72,7 @@ def verdict(row: Row) -> str:
     if row["fixed"] is not None:
         noise = "beyond" if row["beyond_noise"] else "within"
         parts.append(f"fixed {row['fixed']} and broke {row['broke']}, which is {noise} noise")
-    return ", ".join(
-        filter(None, [*parts, None if row["feasible"] else "breaks a constraint", row["reason"]])
-    )
+    return ", ".join(filter(None, [*parts, shortcoming(row), row["reason"]]))
 
 
 def sealed(verdicts: list[Row]) -> str:

@@ -1,16 +1,18 @@
 -- A candidate or one of its ancestors, oldest first, with what each change was for and what it scored.
 -- $candidate = (best): the candidate
 with recursive line as (
-    select candidate, parent, [candidate] as seen from versions where is_current and candidate = $candidate
+    select serial, candidate as ref, [serial] as seen from versions where is_current and candidate = $candidate
     union all
-    select versions.candidate, versions.parent, list_append(seen, versions.candidate)
+    select parent_serial, parent_ref, list_append(seen, parent_serial)
     from line
-    join versions on versions.candidate = line.parent and is_current
-    where not list_contains(seen, versions.candidate)
+    join parents using (serial)
+    where not list_contains(seen, parent_serial)
+),
+scores as (
+    select candidate as ref, score, tokens from (from leaderboard union all by name from earlier_scores)
 )
-select candidate, versions.iteration, score, score - lag(score) over (order by len(seen) desc) as gain, tokens, hypothesis
+select candidate, iteration, score, score - lag(score) over (order by len(seen) desc) as gain, tokens, hypothesis
 from line
-join versions using (candidate)
-left join leaderboard using (candidate)
-where is_current
+join versions using (serial)
+left join scores using (ref)
 order by len(seen) desc

@@ -7,7 +7,7 @@ with paired as (
         other.input_tokens + other.output_tokens as other_tokens,
         own.behavior = other.behavior as same_behavior
     from (from trials where candidate = $candidate and split = 'search') as own
-    join (from trials where candidate = $other and split = 'search') as other using (sample_id, repeat)
+    join (from (from trials union all by name from earlier_trials) where candidate = $other and split = 'search') as other using (sample_id, repeat)
 )
 select
     sample_id, repeat, input, target, prediction, other_prediction,

@@ -1,7 +1,7 @@
 -- A candidate with its standing: ranked ones first, then those without a full score.
 select
     candidate,
-    case when feasible = false then 'breaks a constraint' else status end as status,
+    case when works = false then 'does not run' when feasible = false then 'breaks a constraint' else status end as status,
     score,
     low,
     high,

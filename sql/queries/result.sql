@@ -19,11 +19,12 @@ select
     own.tokens,
     own.cost_usd,
     own.feasible,
+    own.works,
     earlier.score as parent_score,
     faults,
     fault
 from candidates
 left join board as own on own.candidate = candidates.candidate
-left join board as earlier on earlier.candidate = candidates.parent
+left join (from board union all by name from earlier_scores) as earlier on earlier.candidate = parent_ref
 cross join unanswered
 where candidates.candidate = $candidate

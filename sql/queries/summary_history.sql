@@ -22,7 +22,7 @@ faults as (
 )
 select
     candidates.candidate, candidates.parent, candidates.iteration, hypothesis, status, reason,
-    own.score, own.tokens, own.feasible,
+    own.score, own.tokens, own.feasible, own.works,
     own.score - earlier.score as gain,
     round(own.tokens - earlier.tokens) as extra_tokens,
     fixed, broke, fixed_ids, broke_ids, fault,
@@ -30,7 +30,7 @@ select
     abs(fixed - broke) - 1 > 1.96 * sqrt(fixed + broke) as beyond_noise
 from candidates
 left join leaderboard as own on own.candidate = candidates.candidate
-left join leaderboard as earlier on earlier.candidate = candidates.parent
+left join (from leaderboard union all by name from earlier_scores) as earlier on earlier.candidate = parent_ref
 left join flipped on flipped.candidate = candidates.candidate
 left join faults on faults.candidate = candidates.candidate
 order by candidates.serial desc

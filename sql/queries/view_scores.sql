@@ -7,7 +7,7 @@ with overall as (
 )
 select
     candidate, status, reason, score, low, high, n, tokens, cost_usd, feasible,
-    candidates.parent, hypothesis, candidates.origin, candidates.iteration, overall.metrics, source
+    candidates.parent, hypothesis, candidates.origin, candidates.iteration, overall.metrics, source, parent_source
 from candidates
 left join leaderboard using (candidate)
 left join overall using (candidate)

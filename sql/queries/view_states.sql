@@ -5,8 +5,9 @@ with stored as (
     where is_current and split in ('train', 'search')
     group by candidate
 )
-select candidate, serial, origin, parent, coalesce(trials, 0) as trials, trial_ids, eliminations.reason
+select candidate, serial, origin, parent, parent_ref, coalesce(trials, 0) as trials, trial_ids, eliminations.reason
 from versions
+left join (select serial, parent_ref from parents) using (serial)
 left join stored using (candidate)
 left join eliminations using (candidate)
 where is_current

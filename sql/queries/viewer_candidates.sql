@@ -2,6 +2,9 @@
 select
     candidate,
     candidates.parent,
+    parent_ref,
+    parent_score,
+    parent_tokens,
     candidates.iteration,
     candidates.origin,
     candidates.serial,
@@ -14,7 +17,12 @@ select
     tokens,
     cost_usd,
     feasible,
+    works,
     candidate in (select candidate from frontier) as on_frontier
 from candidates
 left join leaderboard using (candidate)
+left join (
+    select candidate as parent_ref, score as parent_score, tokens as parent_tokens
+    from (from leaderboard union all by name from earlier_scores)
+) using (parent_ref)
 order by feasible desc nulls last, score desc, tokens, candidates.serial

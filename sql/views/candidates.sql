@@ -1,4 +1,9 @@
 -- A candidate, rejected ones too.
+with behaviors as (
+    select candidate as earlier, behavior as parent_behavior from statuses
+    union all
+    select candidate, bit_xor(hash(hash(sample_id, repeat, behavior))) from earlier_trials group by candidate
+)
 select
     versions.candidate,
     versions.parent,
@@ -21,9 +26,13 @@ select
     version,
     "commit",
     created_at,
-    source
+    source,
+    parent_version,
+    parent_ref,
+    parent_source
 from versions
 join statuses using (candidate, serial)
-left join (select candidate as earlier, behavior as parent_behavior from statuses) on earlier = versions.parent
+left join (select serial, parent_version, parent_ref, parent_source from parents) using (serial)
+left join behaviors on earlier = parent_ref
 left join (select candidate as judged, is_kept from carryover) on judged = versions.candidate
 order by serial

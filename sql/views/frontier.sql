@@ -1,4 +1,4 @@
--- A candidate that meets the constraints and that none beats on both score and tokens. Of equals, the first.
+-- A candidate that works, meets the constraints, and that none beats on both score and tokens. Of equals, the first.
 select *
 from leaderboard
 where feasible

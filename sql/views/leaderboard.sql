@@ -8,7 +8,9 @@ with measured as (
         any_value(value) filter (metric = 'tokens') as tokens,
         any_value(value) filter (metric = 'cost_usd') as cost_usd,
         any_value(value) filter (metric = 'calls') as calls,
-        not bool_or(out_of_bounds(value, at_least, at_most)) as feasible
+        -- A constraint on a metric that was not measured is not met.
+        not bool_or(out_of_bounds(value, at_least, at_most))
+            and list_has_all(list(metric), [stated.metric for stated in objective_constraints()]) as within_bounds
     from metrics
     left join constraints using (metric)
     where split = 'search' and objective_may_use(family)
@@ -23,12 +25,14 @@ select
     tokens,  -- tokens a sample
     cost_usd,  -- dollars a sample, when not cached
     calls,  -- model calls a sample
-    feasible,  -- whether it meets every constraint
+    works and within_bounds as feasible,  -- whether it works and meets every constraint
     origin,
     parent,
     iteration,
-    serial
+    serial,
+    works  -- whether it answered some sample of each dataset, which one that cannot load or learn does not
 from measured
+join (select candidate, bool_and(answered > 0) as works from tallies where split = 'search' group by candidate) using (candidate)
 join versions using (candidate)
 where is_current and rejection is null
 order by feasible desc, score desc, tokens, serial

@@ -3,6 +3,10 @@ select
     * exclude (setup),
     setup,  -- digest of the model, settings and train split that it ran under
     sample_id = 'learn' as is_learning,  -- the row stands for the whole pass over the train split
+    -- whether the present data and model made it, with whichever source
+    list_contains(current_setups(), setup)
+        and repeat < repeats()
+        and (sample_id = 'learn' or sample_id in (select sample_id from samples)) as is_comparable,
     -- whether the present source, data and model made it
     (candidate, version) in (select (candidate, version) from versions where is_current)
         and list_contains(current_setups(), setup)

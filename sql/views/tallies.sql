@@ -3,6 +3,7 @@ with summed as (
     select
         candidate, dataset, split,
         count(*) as trials,
+        count(*) filter (status = 'ok' or score > 0) as answered,
         fsum(score) as total_score,
         sum(input_tokens + output_tokens)::bigint as total_tokens,
         fsum(cost_usd) as total_cost_usd,
@@ -21,6 +22,7 @@ select
     dataset,
     split,
     trials,  -- trials stored
+    answered,  -- those that gave an answer, right or wrong
     n,  -- samples in the split, over all datasets
     -- whether no trial of the split is missing, in any dataset
     sum(trials) over (partition by candidate, split) = n * repeats() as is_complete,

@@ -5,7 +5,7 @@ select
     version,  -- digest of the source
     -- whether the name means this source now
     rank() over (partition by candidate order by serial desc) = 1 as is_current,
-    parent,  -- the candidate that it changes
+    split_part(parent, '@', 1) as parent,  -- the candidate that it changes
     hypothesis,  -- what the change should achieve
     origin,  -- `seed`, `user`, or the kind of proposer
     iteration,  -- the iteration that proposed it; 0 for seeds and your own files

@@ -61,6 +61,7 @@ class Candidate:
     name: str
     source: str
     parent: str | None = None
+    """A name, or `NAME@VERSION` where the name means another source by now."""
     hypothesis: str = ""
     origin: str = "user"
     """`seed`, `control`, `user`, or the kind of proposer that wrote it."""

@@ -22,6 +22,7 @@ _TABLE_BYTES = 32_000_000
 # Each view worth keeping, after those that it reads: the words that call for it, and the tables behind it.
 _VIEWS = {
     "versions": ("", {"candidates"}),
+    "parents": ("", {"candidates"}),
     "tallies": (r"\b(coverage|statuses|candidates|leaderboard|frontier)\b", {"candidates", "trials"}),
     "leaderboard": (r"\b(leaderboard|frontier)\b", {"candidates", "trials"}),
 }

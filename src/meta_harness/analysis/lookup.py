@@ -24,6 +24,12 @@ def find_candidate(analysis: Analysis, name: str) -> Row:
     return rows[0]
 
 
+def parent_source(analysis: Analysis, version: Row) -> str:
+    """The source that a row of `versions` was made from; empty if it has no parent."""
+    query = "select source from versions where serial = (select parent_serial from parents where serial = ?)"
+    return "".join(row["source"] for row in analysis.rows(query, [version["serial"]]))
+
+
 def family(candidates: Iterable[Row]) -> list[str]:
     """Their names and their parents'."""
     return [name for row in candidates for name in (row["candidate"], row["parent"]) if name]
@@ -49,5 +55,9 @@ def find_trajectory(
     if sample and trials[0]["sample_id"] != sample and len(trials) > 1:
         raise InputError(f"Several samples start with `{sample}`. Give more of the id.")
     trial = trials[0]
-    key = {"candidate": candidate, "sample_id": trial["sample_id"], "trial_id": trial.pop("trial_id")}
+    key = {
+        "candidate": trial["candidate"],
+        "sample_id": trial["sample_id"],
+        "trial_id": trial.pop("trial_id"),
+    }
     return {**trial, "steps": analysis.named("trajectory", **key)}

@@ -18,7 +18,7 @@ OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_know
 Parameters = Mapping[str, Any] | Sequence[Any] | None
 Row = dict[str, Any]
 
-STANDINGS = ("versions", "tallies", "leaderboard")
+STANDINGS = ("versions", "parents", "tallies", "leaderboard")
 """The small views that cost most of any ranking, each after those that it reads."""
 
 

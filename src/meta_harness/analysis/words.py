@@ -26,6 +26,13 @@ def score_cells(row: Row) -> list[str]:
     return [row["candidate"], percent(row["score"]), interval(row), f"{row['tokens']:,.0f}", cost]
 
 
+def shortcoming(row: Row) -> str | None:
+    """What keeps a scored candidate off the frontier whatever its score."""
+    if row["feasible"]:
+        return None
+    return "breaks a constraint" if row["works"] else "does not run"
+
+
 def result_line(analysis: Analysis, name: str) -> str:
     """How a candidate's evaluation ended."""
     row = analysis.named("result", candidate=name)[0]
@@ -36,6 +43,4 @@ def result_line(analysis: Analysis, name: str) -> str:
         parts.append(f"{100 * (row['score'] - row['parent_score']):+.1f} points on {row['parent']}")
     if row["faults"]:
         parts.append(f"{row['faults']} gave no answer, most often: {row['fault']}")
-    if not row["feasible"]:
-        parts.append("breaks a constraint")
-    return ", ".join(filter(None, [*parts, row["reason"]]))
+    return ", ".join(filter(None, [*parts, shortcoming(row), row["reason"]]))

@@ -21,7 +21,7 @@ def print_closing(run: Run, root: Path) -> None:
     if "best" in roles:
         steps[f"show {roles['best']}"] = "read the best harness"
     else:
-        say("No candidate meets the constraints yet.")
+        say("No candidate runs and meets the constraints yet.")
     if run.domain.control and "no-model control" not in roles:
         steps[f"eval {run.domain.control}"] = "see what no model at all scores"
     steps["search --more 3"] = "go on"

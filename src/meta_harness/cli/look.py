@@ -82,7 +82,7 @@ def show(root: Path, name: str, source_only: bool) -> None:
     from meta_harness.workspace import Workspace
 
     with Workspace(root).analysis() as analysis:
-        analysis.keep("versions")
+        analysis.keep("versions", "parents")
         candidate = find_candidate(analysis, name)
         if source_only:
             source = candidate["source"]
@@ -123,7 +123,7 @@ def diff(root: Path, name: str, other: str | None) -> None:
     from meta_harness.workspace import Workspace
 
     with Workspace(root).analysis() as analysis:
-        analysis.keep("versions")
+        analysis.keep("versions", "parents")
         named = [find_candidate(analysis, given) for given in (name, other) if given]
         try:
             with analysis.narrowed("stored_trials", candidate=family(named)):

@@ -50,30 +50,40 @@ def source_diff(before: str, after: str, before_name: str = "before", after_name
 
 def find_candidate(rows: Rows, name: str) -> Row:
     """The candidate's row. Raises RequestError if there is none."""
-    found = rows("select candidate, parent, source from candidates where candidate = ?", [name])
+    found = rows(
+        "select candidate, parent, source, parent_ref, parent_source from candidates where candidate = ?",
+        [name],
+    )
     if not found:
         raise RequestError(f"There is no candidate {name!r}. The table `candidates` lists them.")
     return found[0]
 
 
 def compare(rows: Rows, candidate: str, other: str | None = None) -> str:
-    """Both diffs of `candidate` against `other` or its parent. Raises RequestError for a wrong name."""
+    """Both diffs of `candidate` against `other`, or the parent's version that it was made from.
+
+    Raises RequestError for a wrong name.
+    """
     after = find_candidate(rows, candidate)
-    if not (other := other or after["parent"]):
+    if not (other or after["parent"]):
         raise RequestError(f"{candidate} has no parent. Name a second candidate to compare it with.")
-    source = source_diff(find_candidate(rows, other)["source"], after["source"], other, candidate)
-    return f"{source}\n\n{behavior_diff(rows, candidate, other)}"
+    name, ref = other or after["parent"], other or after["parent_ref"]
+    before = find_candidate(rows, name)["source"] if ref == name else after["parent_source"]
+    return f"{source_diff(before, after['source'], name, candidate)}\n\n{behavior_diff(rows, candidate, ref)}"
 
 
 def behavior_diff(rows: Rows, candidate: str, other: str) -> str:
-    """What `candidate` fixed and broke against `other`, on the search trials that both have."""
+    """What `candidate` fixed and broke against `other`, on the search trials that both have.
+
+    `other` may be `NAME@VERSION`, as in `earlier_trials`.
+    """
     names = {"candidate": candidate, "other": other}
     pairs = rows(named_query("diff_samples"), names)
     if not pairs:
         return "Behaviour: there are no search trials of both to compare."
     before, after = (sum(pair[key] for pair in pairs) / len(pairs) for key in ("other_tokens", "tokens"))
     lines = [
-        f"Behaviour of {candidate} against {other}, on {len(pairs):,} search samples:",
+        f"Behaviour of {candidate} against {other.partition('@')[0]}, on {len(pairs):,} search samples:",
         f"tokens a sample: {before:,.0f} -> {after:,.0f} ({after - before:+,.0f})",
     ]
     exemplars = []

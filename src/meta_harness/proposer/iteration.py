@@ -87,8 +87,10 @@ def propose(run: Run, iteration: int, target: int) -> Iteration:
 def submit(run: Run) -> Iteration:
     """Stores the drafts now in the view as one iteration. Raises InputError if there is none."""
     _recover(run)
+    # Read first, since rendering shows a parent whose file was edited meanwhile as it is now.
+    drafts = read_drafts(run.workspace.view_path)
     view, number = View(run), next_iteration(run)
-    if not (drafts := read_drafts(view.path)):
+    if not drafts:
         raise InputError(
             f"There is nothing to submit. Write {view.path / PROPOSALS}/NAME/harness.py and proposal.json; "
             "`meta-harness brief` says how."

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from meta_harness.analysis.session import Row, named_query
+from meta_harness.analysis.words import shortcoming
 from meta_harness.config import Config
 from meta_harness.proposer.diff import Rows
 
@@ -113,7 +114,7 @@ def _opening(history: list[Row], config: Config, trace_bytes: int) -> Iterator[s
     elif config.proposer.sees_traces:
         yield "Read the traces before you conclude: candidates/NAME/trajectory/SAMPLE.jsonl."
     if "evaluated" in statuses and not any(row["feasible"] for row in history):
-        yield "\nNo candidate meets the constraints yet, so the frontier is empty."
+        yield "\nNo candidate runs and meets the constraints yet, so the frontier is empty."
 
 
 def _clip(text: str, tokens: int) -> str:
@@ -184,6 +185,6 @@ def _verdict(row: Row, brief: bool) -> str:
         parts.append(
             f"gets {direction} samples right, beyond noise" if row["beyond_noise"] else "within noise"
         )
-    if not row["feasible"]:
-        parts.append("breaks a constraint")
+    if problem := shortcoming(row):
+        parts.append(problem)
     return ", ".join(parts)

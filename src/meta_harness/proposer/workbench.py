@@ -72,7 +72,10 @@ class Workbench:
         if candidate in self._view.names:
             return diff.compare(self.sql, candidate, other)
         draft = self._draft(candidate, "candidate or draft")
-        if not (other := other or self.checker.candidate(draft).parent):
+        parent = self.checker.candidate(draft).parent
+        if not other and parent and "@" in parent:
+            return diff.source_diff(self.checker.earlier[parent], draft.source, parent, candidate)
+        if not (other := other or parent):
             raise RequestError(f"{candidate} has no parent. Name a candidate to compare it with.")
         return diff.source_diff(
             diff.find_candidate(self.sql, other)["source"], draft.source, other, candidate

@@ -84,6 +84,11 @@ def _evaluated(analysis: Analysis, name: str) -> Row:
         raise MetaHarnessError(
             f"`{name}` has no full score under the present source, data and model. Run `eval {name}` first."
         )
+    result = analysis.named("result", candidate=name)[0]
+    if not result["works"]:
+        raise MetaHarnessError(
+            f"`{name}` does not run, so it cannot be promoted: {result['fault']}. `trace {name}` shows more."
+        )
     return row
 
 

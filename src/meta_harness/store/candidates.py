@@ -15,13 +15,14 @@ def register(layout: Layout, analysis: Analysis, entries: Sequence[tuple[Candida
     """Stores candidates, each with the reason for its rejection if any: all or none. Needs the lock."""
     if not entries:
         return
-    known = analysis.rows('select serial, candidate, "commit" from versions order by serial')
+    known = analysis.rows('select serial, candidate, version, "commit" from versions order by serial')
     commits = {row["candidate"]: row["commit"] for row in known}
+    commits |= {f"{row['candidate']}@{row['version']}": row["commit"] for row in known}
     first = known[-1]["serial"] + 1 if known else 1
     rows = []
     for serial, (candidate, rejection) in enumerate(entries, first):
         base = commits.get(candidate.name) or commits.get(candidate.parent)
-        commits[candidate.name] = commit_candidate(layout.history, candidate, base, rejection)
+        commits[candidate.name] = commit_candidate(layout.history, candidate, serial, base, rejection)
         rows.append(
             {
                 **asdict(candidate),

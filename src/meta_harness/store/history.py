@@ -1,5 +1,6 @@
 """Candidates as git commits: a branch each, growing from its parent's commit."""
 
+import json
 import shutil
 import time
 from pathlib import Path
@@ -15,12 +16,16 @@ from meta_harness.store.files import writing
 _AUTHOR = b"meta-harness <meta-harness@localhost>"
 
 
-def commit_candidate(folder: Path, candidate: Candidate, base: str | None, rejection: str | None) -> str:
+def commit_candidate(
+    folder: Path, candidate: Candidate, serial: int, base: str | None, rejection: str | None
+) -> str:
     """Commits the source as `harness.py` on top of commit `base`."""
     trailers = {
         "Parent": candidate.parent,
         "Origin": candidate.origin,
         "Iteration": str(candidate.iteration),
+        "Serial": str(serial),
+        "Predicate": candidate.predicate and json.dumps(candidate.predicate),
         "Rejected": " ".join(rejection.split()) if rejection else None,
     }
     paragraphs = [candidate.name, candidate.hypothesis.strip()]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from meta_harness.analysis.lookup import NotFoundError
+from meta_harness.analysis.lookup import NotFoundError, parent_source
 from meta_harness.analysis.session import Row
 from meta_harness.errors import InputError
 from meta_harness.viewer import source
@@ -47,8 +47,7 @@ def overview(reader: Reader, query: Query) -> Context:
 
 
 def lineage(reader: Reader, _: Query) -> Context:
-    scores = {row["candidate"]: row["score"] for row in reader.candidates}
-    return {"title": "Lineage", "nodes": tree(reader.candidates), "scores": scores}
+    return {"title": "Lineage", "nodes": tree(reader.candidates)}
 
 
 def candidate(reader: Reader, query: Query) -> Context:
@@ -59,7 +58,7 @@ def candidate(reader: Reader, query: Query) -> Context:
         raise NotFoundError(f"{name} is only now being registered. Load the page again.")
     row = standings[name]
     parent = standings.get(row["parent"])
-    before = reader.version(row["parent"])["source"] if parent else ""
+    before = parent_source(reader.analysis, reader.version(name))
     return _results(reader, row) | {
         "title": name,
         "row": row,
@@ -76,7 +75,7 @@ def _results(reader: Reader, row: Row) -> Context:
     analysis, name = reader.analysis, row["candidate"]
     tried = "select count(distinct sample_id) as n from trials where candidate = ? and split = 'search'"
     with reader.focus([row]):
-        metrics = analysis.named("viewer_metrics", candidate=name, parent=row["parent"])
+        metrics = analysis.named("viewer_metrics", candidate=name, parent=row["parent_ref"])
         return {
             "tried": analysis.rows(tried, [name])[0]["n"],
             "metrics": [each for each in metrics if each["candidate"] == name and each["low"] is not None],
@@ -112,9 +111,11 @@ def trajectory(reader: Reader, query: Query) -> Row:
 
 def trace(reader: Reader, query: Query) -> Context:
     trial, other = trajectory(reader, query), None
-    if parent := reader.version(trial["candidate"])["parent"]:
+    version = reader.version(trial["candidate"])
+    parent = version["parent"]
+    for row in reader.analysis.rows("select parent_ref from parents where serial = ?", [version["serial"]]):
         with suppress(NotFoundError):
-            other = reader.trajectory(parent, trial["sample_id"], trial["repeat"])
+            other = reader.trajectory(row["parent_ref"], trial["sample_id"], trial["repeat"])
     pairs, page = align(trial["steps"], other["steps"] if other else []), _number(query, "page", 1)
     return _paging(page, len(pairs), _STEPS) | {
         "title": f"{trial['candidate']} on {trial['sample_id']}",

@@ -35,15 +35,27 @@ class Checker:
         self._run = run
         self._iteration = iteration
         self.origin = origin
-        rows = run.analysis.rows("select candidate, parent, source, rejection from versions where is_current")
-        rows.sort(key=lambda row: row["candidate"])
+        versions = run.analysis.rows(
+            "select versions.candidate, version, is_current, parent_ref, source, rejection "
+            "from versions left join parents using (serial) order by 1"
+        )
+        rows = [row for row in versions if row["is_current"]]
+        current = {row["candidate"]: row["version"] for row in rows}
+        self.earlier: dict[str, str] = {
+            f"{row['candidate']}@{row['version']}": row["source"]
+            for row in versions
+            if row["candidate"] in shown and row["version"] != current[row["candidate"]]
+        }
+        """By `NAME@VERSION`, the sources that names had before their files were edited."""
         self._taken = {row["candidate"].casefold() for row in rows}
         sources = {row["candidate"]: row["source"] for row in rows if row["rejection"] is None}
         self._shown = {name: source for name, source in sources.items() if name in shown}
         self._unshown = {name: source for name, source in sources.items() if name not in shown}
         # A repair of a rejected candidate descends from what that one did.
         self._stand_ins = {
-            row["candidate"]: row["parent"] for row in rows if row["rejection"] and row["candidate"] in shown
+            row["candidate"]: row["parent_ref"]
+            for row in rows
+            if row["rejection"] and row["candidate"] in shown
         }
         self._outcomes: dict[tuple[str, str | None], list[str]] = {}
         self.overspent: BudgetExhaustedError | None = None
@@ -65,7 +77,10 @@ class Checker:
             name for name in names if name.casefold() not in self._taken and name.casefold() not in taken
         )
         parent = self._stand_ins.get(draft.parent, draft.parent)
-        parent = parent if parent in self._shown else None
+        if (seen := f"{parent}@{draft.parent_version}") in self.earlier:
+            parent = seen
+        elif parent not in self._shown and parent not in self.earlier:
+            parent = None
         return Candidate(
             name, draft.source, parent, draft.hypothesis, self.origin, self._iteration, draft.predicate
         )
@@ -90,10 +105,11 @@ class Checker:
         return rulings
 
     def _read(self, candidate: Candidate, siblings: dict[str, str]) -> list[str]:
+        earlier = {ref: source for ref, source in self.earlier.items() if ref == candidate.parent}
         return source_problems(
             candidate.source,
             candidate.parent,
-            shown=self._shown | siblings,
+            shown=self._shown | earlier | siblings,
             unshown=self._unshown,
             limits=self._run.config.limits,
             leakage=self._leakage,

@@ -9,9 +9,12 @@ from pydantic import BaseModel, Field, ValidationError
 from meta_harness.errors import RequestError
 from meta_harness.proposer.syntax import MAX_SOURCE_BYTES
 from meta_harness.proposer.tools import files
+from meta_harness.records import digest
 
 PROPOSALS = PurePosixPath("proposals")
 MAX_DRAFTS = 200
+_FILES = ("harness.py", "proposal.json")
+_MAX_SHOWN_BYTES = 4_000_000
 _MAX_NAME_CHARS = 56
 _MAX_HYPOTHESIS_CHARS = 4_000
 
@@ -34,7 +37,9 @@ class Draft:
     described: bool = False
     """Whether it has a readable proposal.json."""
     problem: str | None = None
-    """Why it could not be read."""
+    """Why it cannot be taken."""
+    parent_version: str | None = None
+    """Of the parent's source as the view showed it. Its file may be edited before the draft is stored."""
 
 
 def safe_name(name: str) -> str:
@@ -61,7 +66,7 @@ def _read_draft(view: Path, name: str) -> Draft:
         if not source.strip():
             raise RequestError("harness.py is missing or empty. Write proposals/NAME/harness.py.")
         if (text := _read_text(view, PROPOSALS / name / "proposal.json")) is None:
-            return Draft(name, source)
+            return Draft(name, source, problem=_extra_files(view, name))
         proposal = _Proposal.model_validate_json(text)
     except RequestError as error:
         return Draft(name, source, problem=str(error).encode(errors="replace").decode())
@@ -71,7 +76,40 @@ def _read_draft(view: Path, name: str) -> Draft:
         return Draft(name, source, problem=f'{problem} Write {{"parent": "NAME", "hypothesis": "…"}}.')
     hypothesis = (proposal.hypothesis or "").strip()[:_MAX_HYPOTHESIS_CHARS]
     predicate = (proposal.predicate or "").strip() or None
-    return Draft(name, source, proposal.parent or None, hypothesis, predicate, described=True)
+    parent = proposal.parent or None
+    return Draft(
+        name,
+        source,
+        parent,
+        hypothesis,
+        predicate,
+        True,
+        _extra_files(view, name),
+        _shown_version(view, parent),
+    )
+
+
+def _extra_files(view: Path, name: str) -> str | None:
+    """Hidden entries and Python's cache are left by tools, and are no part of a proposal."""
+    entries = files.list_folder(view, PROPOSALS / name)
+    extra = [entry for entry in entries if entry not in _FILES and not entry.startswith((".", "__pycache__"))]
+    if not extra:
+        return None
+    listed = ", ".join(ascii(entry[:60]) for entry in extra[:5]) + ", …" * (len(extra) > 5)
+    return (
+        f"A proposal is only harness.py and proposal.json, and this one also has {listed}. "
+        "Move what the harness needs into harness.py, and delete the rest."
+    )
+
+
+def _shown_version(view: Path, parent: str | None) -> str | None:
+    if not parent:
+        return None
+    try:
+        path = files.inside(view, f"candidates/{parent}/harness.py")
+        return digest(files.read_file(view, path, _MAX_SHOWN_BYTES).decode())
+    except (OSError, RequestError, UnicodeError):
+        return None
 
 
 def _read_text(view: Path, path: PurePosixPath) -> str | None:

@@ -118,8 +118,12 @@ class View:
         for row in self._rows(named_query("view_scores")):
             name = row["candidate"]
             folder = self.path / "candidates" / name
-            make_folder(folder, only=["harness.py", "score.json", *["trajectory"] * (name in keys)])
-            self._seals.text(folder / "harness.py", row.pop("source"))
+            sources = {"harness.py": row.pop("source")}
+            if earlier := row.pop("parent_source"):
+                sources["parent.py"] = earlier
+            make_folder(folder, only=[*sources, "score.json", *["trajectory"] * (name in keys)])
+            for file, source in sources.items():
+                self._seals.text(folder / file, source)
             row["metrics"] = dict(row["metrics"] or ())
             self._seals.text(folder / "score.json", json.dumps(row, indent=2, ensure_ascii=False) + "\n")
             if name in keys:

@@ -1,6 +1,5 @@
 """Writes the view's tables from the store: a file for each candidate, and only those that have changed."""
 
-import re
 from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import accumulate
@@ -12,11 +11,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from meta_harness.analysis.session import named_query
-from meta_harness.analysis.views import SqlView, load_views
+from meta_harness.analysis.views import SqlView, load_views, rebased
 from meta_harness.evaluation.run import Run
 from meta_harness.proposer.view.seals import Seals, make_folder
-from meta_harness.proposer.view.tables import FINDINGS, SCORES, TRACES, Tables, tables_shown
-from meta_harness.records import OPEN_SPLITS, digest
+from meta_harness.proposer.view.tables import EARLIER, FINDINGS, SCORES, TRACES, Tables, tables_shown
+from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS, digest
 from meta_harness.resources import sql_digest
 from meta_harness.store.files import staging
 
@@ -49,6 +48,9 @@ class Export:
         self.key = digest(self.context, states)
         self.file_keys: dict[Path, str] = {}
         self._parents: dict[str, str] = {row["candidate"]: row["parent"] for row in states if row["parent"]}
+        self._edited = sorted(
+            {row["parent_ref"] for row in states if row["parent_ref"] != row["parent"]} - {None}
+        )
         self._trials = {row["candidate"]: row["trials"] for row in states}
         self._batch: list[str] = []
         self._derived: dict[str, pa.Table] = {}
@@ -62,7 +64,7 @@ class Export:
         return text
 
     def write(self) -> None:
-        make_folder(self._tables.folder, only=SCORES + FINDINGS + TRACES)
+        make_folder(self._tables.folder, only=SCORES + FINDINGS + TRACES + EARLIER)
         shown = tables_shown(self._settings)
         parts = {table: list(self.keys) if table in shown else [] for table in (*TRACES, *_DERIVED)}
         parts["candidates"].append(_UNTRIED)
@@ -80,6 +82,17 @@ class Export:
         self._whole("unsolved", self.key, partial(self._fetch, "view_unsolved", candidates=solvers))
         for table, base in (("leaderboard", "metrics"), ("frontier", "leaderboard")):
             self._whole(table, self.key, partial(self._derive, table, base, self._tables.source(base)))
+        key = digest(self.context, self._edited)
+        for table in EARLIER:
+            names = self._edited if table == "earlier_scores" or self._settings.sees_traces else []
+            self._whole(table, key, partial(self._earlier, table, names))
+
+    def _earlier(self, table: str, names: list[str]) -> pa.Table:
+        columns = "*"
+        if table == "earlier_steps":
+            columns += f" replace (if(kind in {OWNER_ONLY_KINDS}, null, output) as output)"
+        query = f"select {columns} from {table} where {bool(names)} and candidate in ?::varchar[]"
+        return self._analysis.connection.sql(query, params=[names]).to_arrow_table()
 
     def _keep_only(self, table: str, names: list[str]) -> None:
         make_folder(self._tables.folder / table, only={self._tables.file(table, name).name for name in names})
@@ -120,20 +133,14 @@ class Export:
 
     def _derive(self, view: str, base: str, source: str) -> pa.Table:
         """The rows that one of `sql/views` would have if the view `base` held only `source`."""
-        steps, text = [], view
-        for each in reversed(self._views):
-            if each.name != base and re.search(rf"\b{each.name}\b", text):
-                steps.append(f'"{each.name}" as (\n{each.sql}\n)')
-                text += " " + re.sub("--.*", "", each.sql)
-        query = f"with {', '.join([f'{base} as (from {source})', *reversed(steps)])} from {view}"
-        return self._analysis.connection.sql(query).to_arrow_table()
+        return self._analysis.connection.sql(rebased(self._views, view, base, source)).to_arrow_table()
 
     @cached_property
     def _views(self) -> list[SqlView]:
         return load_views()
 
     def _redacted(self, table: pa.Table) -> pa.Table:
-        for column in ("source", "hypothesis", "reason", "predicate") if self._moved else ():
+        for column in ("source", "parent_source", "hypothesis", "reason", "predicate") if self._moved else ():
             texts = pa.array([text and self.redact(text) for text in table[column].to_pylist()], pa.string())
             table = table.set_column(table.column_names.index(column), column, texts)
         return table

@@ -15,6 +15,8 @@ from meta_harness.config.proposer import ProposerConfig
 SCORES = ("candidates", "samples", "metrics", "leaderboard", "frontier")
 FINDINGS = ("failure_groups", "confusions", "flips", "unsolved")
 TRACES = ("trials", "steps")
+EARLIER = ("earlier_scores", "earlier_trials", "earlier_steps")
+"""Of parents whose files were edited. The host reads them for diffs and gains, and the view gets no copy."""
 
 
 def tables_shown(config: ProposerConfig) -> tuple[str, ...]:
@@ -31,7 +33,7 @@ class Tables:
     def connection(self) -> duckdb.DuckDBPyConnection:
         connection = duckdb.connect(config={**OFFLINE, "temp_directory": ""})
         connection.execute("set timezone = 'UTC'; set enable_progress_bar = false")
-        for table in SCORES + FINDINGS + TRACES:
+        for table in SCORES + FINDINGS + TRACES + EARLIER:
             connection.execute(f"create view {table} as from {self.source(table)}")
         return connection
 

@@ -1,0 +1,102 @@
+"""A child is compared with the source that it was made from, whatever became of its parent's file."""
+
+import subprocess
+
+import pytest
+
+from meta_harness import release
+from meta_harness.errors import MetaHarnessError
+from meta_harness.proposer import iteration
+from meta_harness.search import evaluate_candidate
+from meta_harness.viewer.pages import PAGES
+from meta_harness.viewer.reader import reading
+from meta_harness.workspace import Workspace
+from tests.support.proposals import asking, write_proposal
+from tests.support.releases import command
+from tests.support.workspaces import ASK
+
+BILLING = "def solve(self, query):\n    return {'label': 'billing'}"
+
+
+def lineage(folder):
+    """All that is shown of `child` beside its parent."""
+    with folder.run() as run:
+        bench = iteration.open_workbench(run)
+        history = {row["candidate"]: row for row in run.analysis.named("summary_history")}["child"]
+        shown = {
+            "gain": (history["gain"], history["fixed"], history["extra_tokens"]),
+            "tool": bench.diff("child"),
+            "view": bench.sql("from flips"),
+            "summary": [line for line in iteration.analyze(run).splitlines() if "why child" in line],
+            "result": run.analysis.named("result", candidate="child"),
+            "views": [run.analysis.rows(f"from {view}") for view in ("flips", "effects")],
+        }
+    with reading(folder.root) as reader:
+        page = PAGES["candidate"](reader, {"name": "child"})
+        trace = PAGES["trace"](reader, {"candidate": "child", "sample": page["flips"][0]["sample_id"]})
+    return shown | {
+        "page": (page["hunks"], page["flips"], page["earlier"], page["row"]["parent_score"]),
+        "trace": trace["other"]["prediction"],
+        "diff": command(folder, "diff", "child"),
+        "line": Workspace(folder.root).sql("lineage", {"candidate": "child"}).rows(),
+    }
+
+
+def test_editing_the_parent_changes_nothing_that_is_shown_of_its_child(folder):
+    folder.configure(objective={"metric": "macro_f1"})
+    folder.evaluate("ask", BILLING)
+    original = (folder.root / "ask.py").read_text()
+    with folder.run() as run:
+        write_proposal(iteration.open_workbench(run).view, "child", asking("!"))
+        evaluate_candidate(run, *iteration.submit(run).candidates)
+    before = lineage(folder)
+    assert before["gain"][:2] == (pytest.approx(5 / 6), 8)
+    assert before["summary"]
+    assert folder.evaluate("ask", ASK)["score"] == 1
+    assert lineage(folder) == before
+    assert (folder.root / "view/candidates/child/parent.py").read_text() == original
+
+
+def test_a_parent_that_is_edited_before_its_child_is_stored(folder):
+    folder.evaluate("ask", BILLING)
+    original = (folder.root / "ask.py").read_text()
+    with folder.run() as run:
+        write_proposal(iteration.open_workbench(run).view, "child", asking("!"))
+    folder.write("ask", ASK)
+    with folder.run() as run:
+        evaluate_candidate(run, *iteration.submit(run).candidates)
+    assert folder.sql("select parent, parent_source from candidates where parent = 'ask'") == [
+        ("ask", original)
+    ]
+    assert folder.sql("select fixed from effects") == [(8,)]
+    show = ["git", "-C", folder.root / "store/history.git", "show", "child^:harness.py"]
+    assert subprocess.check_output(show, text=True) == original
+
+
+def test_a_proposal_with_further_files_is_rejected_with_their_names(folder):
+    folder.evaluate("ask")
+    with folder.run() as run:
+        bench = iteration.open_workbench(run)
+        (write_proposal(bench.view, "two", asking("?")) / "prompt.txt").write_text("Route it.")
+        (write_proposal(bench.view, "one", asking("!")) / "__pycache__").mkdir()
+        assert "'prompt.txt'" in run.wait(bench.check())["two"][0]
+        result = iteration.submit(run)
+    assert result.candidates == ("one",)
+    assert "'prompt.txt'" in result.rejected["two"]
+
+
+@pytest.mark.parametrize(
+    ("body", "preamble"),
+    [
+        ("pass", "import absent"),
+        ("def freeze(self):\n    raise KeyError('absent')", ""),
+        ("def solve(self, query):\n    raise KeyError('absent')", ""),
+    ],
+)
+def test_a_harness_that_does_not_run_is_off_the_frontier_and_cannot_be_promoted(folder, body, preamble):
+    folder.evaluate("ask")
+    assert folder.evaluate("broken", body, preamble)["score"] == 0
+    assert folder.sql("select candidate from frontier") == [("ask",)]
+    assert "does not run" in command(folder, "status")
+    with pytest.raises(MetaHarnessError, match=r"does not run.*absent"):
+        release.promote(Workspace(folder.root), "broken", force=True)
