@@ -20,6 +20,7 @@ lines as (
                 'error', error, 'error_site', error_site, 'feedback', feedback, 'input', trial.input
             ) end,
             'input', event.input,
+            'thinking', thinking,
             'output', if(kind in ('retrieve', 'parse_output') and json_valid(output), output::json, to_json(output)),
             'detail', try_cast(detail as json),
             'input_tokens', nullif(event.input_tokens, 0),

@@ -1,19 +1,34 @@
 -- A trial that scored less than 1, with its cause.
-with classified as (
+with endings as (
+    -- Only a trial's last call counts, since an earlier one may have been made good.
+    select
+        trial_id,
+        arg_max(detail, step) as last_detail
+    from stored_steps
+    where kind = 'model'
+    group by trial_id
+),
+classified as (
     select
         *,
+        list_has_all(dataset_labels()[dataset], predictions) as is_in_set,
+        coalesce(last_detail ->> 'stop_reason', last_detail ->> 'kind') as ending,
         case
+            when ending = 'filtered' and status in ('ok', 'error', 'invalid_output') then 'filtered'
+            when ending = 'refusal' and status in ('ok', 'error', 'invalid_output') then 'refused'
             when status = 'error' then 'crash'
             when status = 'oom' then 'out_of_memory'
             when status <> 'ok' then status
+            when ending = 'length' and not (has_labels() and is_in_set and len(predictions) > 0) then 'cut_off'
             when not has_labels() then coalesce(outcome, 'wrong_answer')
-            when not list_has_all(dataset_labels()[dataset], predictions) then 'label_outside_set'
+            when not is_in_set then 'label_outside_set'
             when retrieved_labels is null then 'wrong_label'
             when list_has_all(retrieved_labels, targets) then 'retrieved_not_chosen'
             else 'never_retrieved'
         end as cause
     from trials
     left join (select trial_id, outcome, route, retrieval from math_outcomes) using (trial_id)
+    left join endings using (trial_id)
     where score < 1
 )
 select
@@ -24,7 +39,8 @@ select
     repeat,
     -- `crash`, `timeout`, `out_of_memory`, `invalid_output`, `label_outside_set`, `never_retrieved`,
     -- `retrieved_not_chosen`, or `wrong_label` where nothing labelled was retrieved. Without labels:
-    -- `wrong_answer`, and in math also `no_answer` and `cut_off`
+    -- `wrong_answer`, and in math also `no_answer`. Where the last reply was `refused` by the model, `filtered`
+    -- by the provider or `cut_off` at its limit, that
     cause,
     -- the error with its values masked, and where it was raised; in math, the route and what retrieval did
     concat_ws(

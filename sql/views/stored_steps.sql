@@ -9,6 +9,8 @@ select
     kind,  -- such as `retrieve`, `build_context`, `model`, `parse_output`, `state`, `stdout`, `stderr`, `traceback`
     input,  -- what went in, such as the prompt
     output,  -- what came out, such as the reply
+    -- what the model thought before its reply, where the provider shows that. It is never graded
+    case when kind in ('model', 'judge') and contains(detail, '"thinking":') then detail ->> 'thinking' end as thinking,
     detail,  -- JSON with whatever else this kind of step knows
     duration_s,
     input_tokens,

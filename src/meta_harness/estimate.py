@@ -42,7 +42,8 @@ class Meter(Gateway):
 
     async def complete(self, request: ModelRequest, **_: Any) -> Completion:
         tokens = round(len(orjson.dumps(request)) / _FEWEST_BYTES_A_TOKEN)
-        reply = ModelReply(request.choices[0] if request.choices else "?", tokens, request.max_tokens)
+        answer, stop_reason = (request.choices[0], "end") if request.choices else ("?", "length")
+        reply = ModelReply(answer, tokens, self.asker.most_output_tokens(request), stop_reason)
         text = "".join([request.system or "", *(str(m.get("content") or "") for m in request.messages)])
         self.least_usd += self.pricing.cost_usd(len(text.encode()) // _MOST_BYTES_A_TOKEN, 1)
         self.most_usd += cost_of(reply, self.pricing)

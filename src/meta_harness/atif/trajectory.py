@@ -72,6 +72,7 @@ class _Dialogue:
             "tool_calls": detail.pop("tool_calls", []),
         }
         self._unrun = list(reply["tool_calls"])
+        thinking = {"reasoning_content": detail.pop("thinking")} if "thinking" in detail else {}
         extra = {**detail, "cached": step["cached"], "duration_s": step["duration_s"]}
         if "error" in detail:
             self._add("agent", "", extra=extra)
@@ -81,7 +82,7 @@ class _Dialogue:
             "completion_tokens": step["output_tokens"],
             "cost_usd": step["cost_usd"],
         }
-        self._add_reply(reply, metrics=metrics, llm_call_count=1, extra=extra)
+        self._add_reply(reply, metrics=metrics, llm_call_count=1, extra=extra, **thinking)
         self._context.append(reply)
 
     def shell_command(self, step: Json) -> None:

@@ -70,4 +70,7 @@ def load_config(root: Path) -> Config:
         raise InputError("\n".join([f"Mend these settings in {path}:", *problems])) from None
     if MAIN_DATASET in config.datasets:
         raise InputError(f"{path}: `{MAIN_DATASET}` names the dataset of [task]; rename [datasets.main].")
+    if config.task.domain in ("math", "terminal"):
+        transfer = {name: model.for_long_work() for name, model in config.transfer.items()}
+        return config.model_copy(update={"model": config.model.for_long_work(), "transfer": transfer})
     return config

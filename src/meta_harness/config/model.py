@@ -11,7 +11,9 @@ from meta_harness.config.section import Section
 _RESERVED_FIELDS = frozenset(
     {"model", "messages", "system", "tools", "stop", "stop_sequences", "stream", "n", "best_of"}
     | {"max_tokens", "max_completion_tokens", "n_predict", "response_format", "models"}
+    | {"input", "instructions", "max_output_tokens", "previous_response_id", "conversation", "background"}
 )
+_LONG_WORK_TOKENS = 8192
 
 
 def _check_url(url: str) -> str:
@@ -24,6 +26,7 @@ def _check_url(url: str) -> str:
 
 
 BaseUrl = Annotated[str, AfterValidator(_check_url)]
+WorkspaceId = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 
 
 class Price(Section):
@@ -50,10 +53,16 @@ class ModelConfig(Section):
     """The endpoint, if not the provider's own."""
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
     """The name of the variable that holds the key. A key is never stored."""
+    api: Literal["chat", "responses"] | None = None
+    """For `openai`: Chat Completions or Responses. Default: Responses only where the endpoint needs it."""
+    workspace_id: WorkspaceId | None = None
+    """For `anthropic`: the workspace to bill, for a key that can act on several."""
     concurrency: int = Field(default=16, ge=1, le=1024)
     """The most calls in flight at once."""
     max_tokens: int = Field(default=1024, ge=1)
-    """The longest reply. A harness may ask for less. A call with `choices` gets room for the longest."""
+    """The longest answer; 8,192 by default in `math` and `terminal`. A harness may ask for less."""
+    thinking_tokens: int | None = Field(default=None, ge=1)
+    """Further room for a model that thinks. Default: three times `max_tokens`, and at least 8,192."""
     settings: dict[str, Any] = Field(default_factory=dict)
     """Further fields of every request, such as `temperature`."""
     price: Price | None = None
@@ -69,8 +78,12 @@ class ModelConfig(Section):
             raise ValueError(f"`settings` may not hold {', '.join(reserved)}, which each call sets itself")
         if self.provider != "local" and "name" not in self.model_fields_set:
             raise ValueError("set `name` to the model's name at the provider")
-        if not isinstance(self.settings.get("output_config", {}), dict):
-            raise ValueError("`settings.output_config` must be a table")
+        for table in ("output_config", "text"):
+            if not isinstance(self.settings.get(table, {}), dict):
+                raise ValueError(f"`settings.{table}` must be a table")
+        for key, provider in (("api", "openai"), ("workspace_id", "anthropic")):
+            if getattr(self, key) and self.provider != provider:
+                raise ValueError(f'`{key}` has no effect unless `provider` is "{provider}"')
         sampling = sorted({"temperature", "top_p", "top_k"} & self.settings.keys())
         if sampling and self.provider == "anthropic" and self.base_url is None:
             raise ValueError(f"Anthropic's models take no {', '.join(sampling)}; remove it from `settings`")
@@ -78,7 +91,15 @@ class ModelConfig(Section):
 
     def identity(self) -> dict[str, Any]:
         """Everything that can change a reply. Results and cached calls belong to it."""
-        return self.model_dump(include={"provider", "name", "base_url", "max_tokens", "settings"})
+        identity = self.model_dump(include={"provider", "name", "base_url", "max_tokens", "settings"})
+        # Only where they are set, so that the calls cached before these existed keep their keys.
+        return identity | self.model_dump(include={"api", "thinking_tokens"}, exclude_none=True)
+
+    def for_long_work(self) -> Self:
+        """With room for a worked solution or a whole file, unless the user has set a limit."""
+        if self.provider == "local" or "max_tokens" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"max_tokens": _LONG_WORK_TOKENS})
 
 
 class BudgetConfig(Section):

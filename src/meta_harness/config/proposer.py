@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from meta_harness.config.model import BaseUrl, Price
+from meta_harness.config.model import BaseUrl, Price, WorkspaceId
 from meta_harness.config.section import Section
 
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -30,6 +30,8 @@ class ProposerConfig(Section):
     """For `claude`: the Messages endpoint, if not Anthropic's own."""
     api_key_env: VariableName | None = None
     """For `claude`: the key's variable. Default: `ANTHROPIC_API_KEY`, but required with `base_url`."""
+    workspace_id: WorkspaceId | None = None
+    """For `claude`: the workspace to bill, for a key that can act on several."""
     price: Price | None = None
     """For `claude`: overrides the price list."""
     effort: Literal["low", "medium", "high", "xhigh", "max"] = "high"

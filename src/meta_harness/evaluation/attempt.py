@@ -3,6 +3,7 @@
 import time
 import zlib
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -42,6 +43,7 @@ class TracedAttempt:
         self.steps: list[Step] = []
         self._kept = 0
         self._draws: dict[tuple[str, str], int] = {}
+        self._opaque: dict[str, str] = {}
         self.services |= run.domain.services(self)
 
     async def solve(self, query: str, terms: SolveLimits | None = None) -> Outcome:
@@ -90,7 +92,7 @@ class TracedAttempt:
         return await self._run.corpus.embed(arguments, self.record)
 
     async def _model(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        request = parse_request(arguments, self._run.config.model)
+        request = self._with_opaque(parse_request(arguments, self._run.config.model))
         prompt, options = _describe(request)
         # Asking the same again within a trial is a new draw, as voting needs.
         key = (prompt, repr(options))
@@ -108,16 +110,35 @@ class TracedAttempt:
         finally:
             self._run.calls_in_flight -= 1
         reply = completion.reply
-        options["stop_reason"] = reply.stop_reason
         if reply.tool_calls:
             options["tool_calls"] = reply.tool_calls
+            if reply.opaque:
+                self._opaque[_json(reply.tool_calls)] = reply.opaque
         self.record(_call_step("model", prompt, completion, options))
         answer = {"text": reply.text, "stop_reason": reply.stop_reason, "tool_calls": reply.tool_calls}
         return {**answer, "opaque": reply.opaque} if reply.opaque else answer
 
+    def _with_opaque(self, request: ModelRequest) -> ModelRequest:
+        """Puts back what the provider needs with its tool calls, where the harness wrote the turn itself."""
+        if not self._opaque:
+            return request
+        messages = tuple(
+            message | {"opaque": opaque}
+            if (opaque := self._opaque.get(_json(message.get("tool_calls"))))
+            else message
+            for message in request.messages
+        )
+        return replace(request, messages=messages)
+
 
 def _call_step(kind: str, prompt: str, completion: Completion, detail: dict[str, Any]) -> Step:
     reply = completion.reply
+    ending = {
+        "stop_reason": reply.stop_reason,
+        "stop_details": reply.stop_details,
+        "thinking": reply.thinking,
+    }
+    detail = detail | {name: value for name, value in ending.items() if value}
     usage = reply.input_tokens, reply.output_tokens, completion.cost_usd
     return Step(kind, prompt, reply.text, completion.duration_s, *usage, completion.cached, _json(detail))
 

@@ -76,8 +76,8 @@ class Classifier(BaseHarness):
             reply = self.model.chat(messages, system=system, choices=choices)
         else:
             reply = self.model.chat(messages, system=system, max_tokens=self._reply_tokens(), stop=["\n"])
-            if not reply.text.strip():
-                # A model that reasons first spends so short a reply, or its first line, on reasoning.
+            if reply.stop_reason == "end" and not reply.text.strip():
+                # The reply began with a line break.
                 reply = self.model.chat(messages, system=system)
         return self.parse_output(reply.text)
 

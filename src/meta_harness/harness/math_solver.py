@@ -10,6 +10,7 @@ from meta_harness.harness.text import clip, words
 _BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]", re.DOTALL)
 _STATED = re.compile(r"(?:^####|\banswer is\b:?|\banswer\*{0,2}:)(.*)", re.IGNORECASE)
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:[./]\d+)?")
+_NEXT_PROBLEM = "\nProblem:"
 
 
 def boxes(text: str) -> list[str]:
@@ -98,9 +99,20 @@ class MathSolver(BaseHarness):
         answers = Counter(self.draw(query, prompt) for _ in range(self.votes))
         return {"answer": next((answer for answer, _ in answers.most_common() if answer), "")}
 
+    def work(self, prompt: str) -> str:
+        """One reply, without the further problems that a small model goes on to make up."""
+        reply = self.model.chat([{"role": "user", "content": prompt}], stop=[_NEXT_PROBLEM])
+        if reply.stop_reason != "end" or final_answer(reply.text):
+            return reply.text
+        # The reply may have been stopped where it restated the problem.
+        raw, *rest = self.model(prompt).split(_NEXT_PROBLEM)
+        while rest and not final_answer(raw):
+            raw += _NEXT_PROBLEM + rest.pop(0)
+        return raw
+
     def draw(self, query: str, prompt: str) -> str:
         """The answer of one reply."""
-        raw = self.model(prompt, stop=["\nProblem:"])
+        raw = self.work(prompt)
         if self.concludes and not final_answer(raw):
             request = "Reply with only the final answer, in \\boxed{}."
             closing = self.model(f"Problem: {query}\n\nWork so far: {raw}\n\n{request}", max_tokens=32)

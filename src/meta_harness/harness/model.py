@@ -15,7 +15,7 @@ class RequestError(Exception):
 
 @dataclass(frozen=True)
 class Reply:
-    """One answer. Append `message` to the conversation to go on from it."""
+    """One answer, without the model's thinking. Append `message` to the conversation to go on from it."""
 
     text: str
     tool_calls: list[dict[str, Any]]

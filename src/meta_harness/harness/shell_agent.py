@@ -63,7 +63,7 @@ class ShellAgent(BaseHarness):
                     raise
                 messages = self.compact(opening, messages)
                 continue
-            cut = reply.stop_reason == "length"
+            cut = reply.stop_reason in ("length", "malformed")
             stalls = stalls + 1 if cut or not (reply.tool_calls or reply.text.strip()) else 0
             if stalls > 3 or not (stalls or reply.tool_calls):
                 return {"answer": reply.text, "turns": turn}

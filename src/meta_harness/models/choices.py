@@ -41,6 +41,8 @@ def system_prompt(request: ModelRequest) -> str | None:
 
 def read_choice(text: str, choices: tuple[str, ...]) -> str:
     """The choice that the reply states. Any other answer is left as it is: a guess would alter scores."""
+    if text in choices:
+        return text
     with suppress(ValueError, KeyError, TypeError, RecursionError):
         stated = json.loads(text.strip().removeprefix("```json").strip("`"))["choice"]
         # Encoding it refuses half a surrogate pair, which JSON can spell but no text can hold.

@@ -14,10 +14,14 @@ _OVERFLOW = re.compile(
 )
 _WINDOW = re.compile(r"context length is (?:only )?(\d{1,12})")
 _NO_CREDIT = re.compile(
-    r"insufficient_quota|billing_error|billing_hard_limit|credit balance"
-    r"|specified (workspace )?API usage limits|key limit exceeded",
+    r"insufficient_quota|billing_error|billing_hard_limit|credit balance|key limit exceeded"
+    r"|specified (workspace )?API usage limits",
     re.IGNORECASE,
 )
+_SPEND_LIMIT = re.compile(r"spend_limit_(reached|exceeded)")
+_FILTERED = re.compile(r"content_filter|content_policy_violation|invalid_prompt|content filtering policy")
+NEEDS_RESPONSES = re.compile(r"v1/responses|Responses API")
+"""Found in an endpoint's complaint if the request must go to the Responses API."""
 _UNKNOWN_MODEL = re.compile(r"is not a valid model ID|model_not_found")
 _MODERATED = re.compile(r"moderation|flagged", re.IGNORECASE)
 _KEY_ADVICE = "Check the key, and that `[model] api_key_env` names its variable."
@@ -47,11 +51,32 @@ def is_transient(status: int) -> bool:
     return status in (408, 409, 429) or (status >= 500 and status != 501)
 
 
+def account_fault(status: int, detail: str) -> ProviderRefusedError | None:
+    """The error if the account must be seen to. Its advice holds for the model and the proposer alike."""
+    said = f"HTTP {status}: {detail}"
+    if _SPEND_LIMIT.search(detail):
+        return ProviderRefusedError(
+            f"The account has reached its spend limit at the provider ({said}). Raise the limit there, or "
+            "wait until it resets, then run again. All that was paid for is kept."
+        )
+    if status == 402 or _NO_CREDIT.search(detail):
+        return ProviderRefusedError(f"The model's account has no credit ({said}). Add some, then run again.")
+    if status < 500 and status != 429 and "anthropic-workspace-id" in detail.lower():
+        return ProviderRefusedError(
+            f"The key needs the right workspace ({said}). Set `workspace_id` under [model] and [proposer]."
+        )
+    return None
+
+
 def classify(status: int, detail: str, headers: Mapping[str, str], max_tokens: int) -> Exception:
     """The exception for an HTTP error. `detail` is the endpoint's own account of it, with no key in it."""
     said = f"HTTP {status}: {detail}"
-    if status == 402 or _NO_CREDIT.search(detail):
-        return ProviderRefusedError(f"The model's account has no credit ({said}). Add some, then run again.")
+    if refusal := account_fault(status, detail):
+        return refusal
+    if status in (400, 403) and _FILTERED.search(detail):
+        return RequestError(f"The provider's content filter blocked the call ({said}).", "filtered")
+    if status in (400, 404) and NEEDS_RESPONSES.search(detail):
+        return RejectedError(said)
     if status in (401, 407) or (status == 403 and not _MODERATED.search(detail)):
         return ProviderRefusedError(f"The model's endpoint denied access ({said}). {_KEY_ADVICE}")
     if status != 429 and _OVERFLOW.search(detail):

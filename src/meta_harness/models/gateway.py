@@ -3,13 +3,16 @@
 import asyncio
 import hashlib
 import time
+from collections.abc import Awaitable
+from dataclasses import replace
 from functools import cached_property
 
 import orjson
 
 from meta_harness.config.model import ModelConfig
 from meta_harness.errors import ProviderUnavailableError
-from meta_harness.models.base import ModelRequest, Provider
+from meta_harness.models.asking import Asker, Calls
+from meta_harness.models.base import DEFAULT_MAX_TOKENS, ModelRequest, Provider
 from meta_harness.models.budget import Budget
 from meta_harness.models.dispatch import Call, Completion, Dispatcher, cost_of
 from meta_harness.models.ledger import Ledger
@@ -28,7 +31,11 @@ class Gateway:
         self._ledger = ledger
         self._budget = budget
         self._provider = provider
-        self._identity = orjson.dumps(config.identity(), option=orjson.OPT_SORT_KEYS)
+        self.asker = Asker(config.model_dump())
+        self._identities = {
+            limit: orjson.dumps(config.identity() | {"max_tokens": limit}, option=orjson.OPT_SORT_KEYS)
+            for limit in (config.max_tokens, DEFAULT_MAX_TOKENS)
+        }
         self._dispatcher: Dispatcher | None = None
         self._preparing = asyncio.Lock()
         self._closed = False
@@ -59,16 +66,37 @@ class Gateway:
         Calls that differ in `repeat` or `draw` get replies of their own; a `fresh` one neither reads nor
         writes the cache. Only RequestError is the candidate's fault. Cancelling loses no paid reply.
         """
+
+        def cached(asked: ModelRequest, limit: int) -> Completion | None:
+            return None if fresh else self._look_up(self._key(asked, repeat, draw, limit))
+
+        def send(asked: ModelRequest) -> Awaitable[Completion]:
+            key = None if fresh else self._key(asked, repeat, draw, self.config.max_tokens)
+            return self._fetch(asked, key, Call(candidate, split, role))
+
+        def probe(asked: ModelRequest) -> Awaitable[Completion]:
+            return self._fetch(
+                asked, self._key(asked, 0, 0, self.config.max_tokens), Call(None, None, "check")
+            )
+
+        completion, reply = await self.asker.ask(request, Calls(send, probe, cached))
+        return completion if reply is completion.reply else replace(completion, reply=reply)
+
+    def _key(self, request: ModelRequest, repeat: int, draw: int, limit: int) -> bytes:
+        return hashlib.sha256(self._identities[limit] + orjson.dumps((request, repeat, draw))).digest()
+
+    def _look_up(self, key: bytes) -> Completion | None:
+        started, reply = time.monotonic(), self._ledger.lookup(key)
+        return reply and Completion(reply, cost_of(reply, self.pricing), True, time.monotonic() - started)
+
+    async def _fetch(self, request: ModelRequest, key: bytes | None, call: Call) -> Completion:
+        """The reply as the provider gave it."""
         started = time.monotonic()
-        key = (
-            None if fresh else hashlib.sha256(self._identity + orjson.dumps((request, repeat, draw))).digest()
-        )
-        if key and (reply := self._ledger.lookup(key)):
-            return Completion(reply, cost_of(reply, self.pricing), True, time.monotonic() - started)
+        if key and (completion := self._look_up(key)):
+            return completion
         name = key or object()
         joined = name in self._flights
         if not joined:
-            call = Call(candidate, split, role)
             flight = asyncio.create_task(self._fly(name, request, call, key))
             # Its waiters may all be gone by the time it fails.
             flight.add_done_callback(lambda done: done.cancelled() or done.exception())

@@ -1,29 +1,35 @@
-"""The provider for an HTTP endpoint, in either dialect."""
+"""The provider for an HTTP endpoint, in any dialect."""
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 import orjson
 
 from meta_harness.config.model import ModelConfig
-from meta_harness.models.base import ModelReply, ModelRequest
-from meta_harness.models.choices import ABOUT_SCHEMA, read_choice
-from meta_harness.models.dialects import DIALECTS
-from meta_harness.models.faults import RejectedError, TransientError
+from meta_harness.errors import RequestError
+from meta_harness.models.base import SMALLEST_WINDOW, ModelReply, ModelRequest
+from meta_harness.models.dialects import REJECTIONS, Draft, Translator
+from meta_harness.models.endpoint import is_private
+from meta_harness.models.request import min_input_tokens
 from meta_harness.models.transport import Transport
 
 # Fewer than prose averages, so that an estimate errs toward spending less.
 _BYTES_A_TOKEN = 3
+_USUAL_WINDOWS = tuple(2**power for power in range(10, 21))
+_TURN_TOKENS = 16
+_OLLAMA_PORT = ":11434"
 
 
 class HostedProvider:
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self._dialect = DIALECTS[config.provider](config.name, config.base_url, config.settings, orjson)
-        self._transport = Transport(config, self._dialect.url, self._dialect.headers)
-        self._unenforceable: set[int] = set()
-        self._warned: set[str] = set()
+        self._translator = Translator(config.model_dump(), orjson)
+        self._transport = Transport(config, self._translator.url, self._translator.headers)
+        # The check for a cut prompt is a call that no budget sees, so only the user's own server gets it.
+        self._may_cut = is_private(self._translator.url)
+        self._is_ollama = _OLLAMA_PORT in self._translator.url
+        self._fitting_tokens = SMALLEST_WINDOW
+        self._has_warned = False
 
     async def prepare(self) -> None:
         """The key was checked on construction, and there is nothing to fetch."""
@@ -33,47 +39,70 @@ class HostedProvider:
         await self._transport.close()
 
     async def complete(self, request: ModelRequest) -> ModelReply:
-        body, payload = await self._send(request)
-        try:
-            reply = self._dialect.decode(payload)
-        except (LookupError, TypeError, AttributeError, ValueError):
-            raise TransientError(f"the reply was not in the `{self.config.provider}` format") from None
-        if not reply.input_tokens or (reply.text and not reply.output_tokens):
-            self._warn(
+        reply = await self._send(request)
+        if self._may_cut and (read := reply.input_tokens) and await self._was_cut(request, read):
+            raise RequestError(
+                f"The prompt does not fit the model's context window: the server cut it to {read:,} tokens. "
+                "For Ollama, a larger window is set with OLLAMA_CONTEXT_LENGTH.",
+                "context_overflow",
+            )
+        if reply.input_tokens and (reply.output_tokens or not (reply.text or reply.tool_calls)):
+            return reply
+        if not (self._has_warned or reply.thinking_tokens):
+            self._has_warned = True
+            logging.getLogger(__name__).warning(
                 "The endpoint reports no token counts, so they are estimated from the length of the text."
             )
-            written = len(reply.text.encode()) + sum(len(orjson.dumps(call)) for call in reply.tool_calls)
-            reply = replace(
-                reply,
-                input_tokens=reply.input_tokens or -(-len(orjson.dumps(body)) // _BYTES_A_TOKEN),
-                output_tokens=reply.output_tokens or min(request.max_tokens, -(-written // _BYTES_A_TOKEN)),
-            )
-        if request.choices:
-            return replace(reply, text=read_choice(reply.text, request.choices))
-        # Not every model takes stop sequences, so they are applied here too.
-        if ends := [end for stop in request.stop if (end := reply.text.find(stop)) >= 0]:
-            stop_reason = "end" if reply.stop_reason == "length" else reply.stop_reason
-            return replace(reply, text=reply.text[: min(ends)], stop_reason=stop_reason)
-        return reply
+        written = len(f"{reply.thinking}{reply.text}".encode())
+        written += sum(len(orjson.dumps(call)) for call in reply.tool_calls)
+        return replace(
+            reply,
+            estimated=True,
+            input_tokens=reply.input_tokens or -(-len(orjson.dumps(request)) // _BYTES_A_TOKEN),
+            output_tokens=reply.output_tokens or min(request.max_tokens, -(-written // _BYTES_A_TOKEN)),
+        )
 
-    async def _send(self, request: ModelRequest) -> tuple[dict[str, Any], dict[str, Any]]:
-        while True:
-            enforce = bool(request.choices) and hash(request.choices) not in self._unenforceable
-            body = self._dialect.encode(request, enforce_choices=enforce)
+    async def _send(self, request: ModelRequest) -> ModelReply:
+        draft: Draft | ModelReply = self._translator.draft(request)
+        while isinstance(draft, Draft):
             try:
-                return body, await self._transport.post(body, request.max_tokens)
-            except RejectedError as error:
-                if self._dialect.adapt(body, str(error)):
-                    continue
-                if not (enforce and ABOUT_SCHEMA.search(str(error))):
-                    raise
-                # Kept for each list, so that one candidate's odd list changes nothing for another.
-                self._unenforceable.add(hash(request.choices))
-                self._warn(
-                    "The endpoint rejects the schema for `choices`, so they are asked for but not enforced."
-                )
+                payload = await self._transport.post(draft.dialect.url, draft.body, draft.request.max_tokens)
+            except REJECTIONS as error:
+                draft = self._translator.retry(draft, error)
+            else:
+                self._is_ollama |= payload.get("system_fingerprint") == "fp_ollama"
+                return self._translator.decode(draft, payload)
+        return draft
 
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logging.getLogger(__name__).warning(message)
+    async def _was_cut(self, request: ModelRequest, read: int) -> bool:
+        """Whether the server dropped the start of the prompt, of which it says it read `read` tokens.
+
+        Without the tokenizer a count only raises a suspicion. The proof is that the count stays the same when
+        the first message is made longer.
+        """
+        # Ollama drops whole turns first, so what is left may be a turn short of the window.
+        turn = max((len(orjson.dumps(each)) + _TURN_TOKENS for each in request.messages[:-1]), default=0)
+        if not (
+            min_input_tokens(request) > max(read, SMALLEST_WINDOW)
+            or any(-1 <= read - window <= 2 for window in _USUAL_WINDOWS)
+            or (self._is_ollama and read + turn + 1 >= self._fitting_tokens)
+        ):
+            return False
+        first, *rest = request.messages
+        # Long enough that, if it fits, the calls of about this size need no check.
+        longer = first | {"content": first["content"] + " x" * (min(turn, read) + read // 8 + _TURN_TOKENS)}
+        count = await self._count(replace(request, messages=(longer, *rest)))
+        if count != read:
+            self._fitting_tokens = max(self._fitting_tokens, count, read)
+            return False
+        # Some servers report a placeholder, whatever the prompt.
+        if await self._count(ModelRequest(({"role": "user", "content": "x"},), 1)) == read:
+            self._may_cut = False
+        return self._may_cut
+
+    async def _count(self, request: ModelRequest) -> int:
+        """The prompt's tokens as the server reports them; 0 if it turns the prompt down."""
+        try:
+            return (await self._send(replace(request, max_tokens=1))).input_tokens
+        except REJECTIONS:
+            return 0

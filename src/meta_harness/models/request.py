@@ -118,8 +118,8 @@ def _message(raw: dict[str, Any]) -> dict[str, Any]:
     }
     if calls:
         message["tool_calls"] = [_tool_call(_object(call, "A tool call")) for call in calls]
-        if raw.get("opaque") is not None:
-            message["opaque"] = _text(raw["opaque"], "A message's `opaque`")
+    if role == "assistant" and raw.get("opaque") is not None:
+        message["opaque"] = _text(raw["opaque"], "A message's `opaque`")
     if role == "tool":
         message["tool_call_id"] = _text(raw.get("tool_call_id"), "`tool_call_id`")
     return message

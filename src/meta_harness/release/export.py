@@ -19,7 +19,10 @@ from meta_harness.workspace import Workspace
 
 _RUNTIME = (
     *("errors.py", "datasets/labels.py", "harness/*.py", "standalone/*.py", "models/dialects/*.py"),
-    *(f"models/{name}.py" for name in ("backoff", "base", "choices", "endpoint", "faults")),
+    *(
+        f"models/{name}.py"
+        for name in ("asking", "backoff", "base", "choices", "endpoint", "faults", "thinking")
+    ),
 )
 _INSTALLED = "needs meta-harness installed, or a function of yours"
 _NEEDS = {
@@ -82,7 +85,8 @@ def _write_task(folder: Path, origin: Workspace, name: str, dataset: Dataset) ->
         "tools": origin.domain.tools(),
         "has_labels": origin.domain.has_labels,
         "online": config.task.learning == "online",
-        "model": config.model.identity() | config.model.model_dump(include={"api_key_env", "timeout_s"}),
+        "model": config.model.identity()
+        | config.model.model_dump(include={"api_key_env", "workspace_id", "timeout_s"}),
         "corpus_is_train": not config.corpus.files,
         "embedding_model": config.corpus.embedding_model,
     }

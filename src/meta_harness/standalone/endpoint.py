@@ -2,21 +2,28 @@
 
 import json
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from meta_harness.errors import MetaHarnessError
+from meta_harness.models.asking import Asker, Calls
 from meta_harness.models.base import ModelReply, ModelRequest
-from meta_harness.models.choices import ABOUT_SCHEMA
-from meta_harness.models.dialects import DIALECTS
+from meta_harness.models.dialects import REJECTIONS, Draft, Translator
+from meta_harness.models.dialects.base import load, mend_unicode
 from meta_harness.models.endpoint import find_key, find_proxy
 from meta_harness.models.faults import RejectedError, TransientError, classify
 
-_JSON = SimpleNamespace(
-    dumps=lambda value: json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(),
-    loads=json.loads,
-)
+
+def _dumps(value: Any) -> bytes:
+    return mend_unicode(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
+
+
+_JSON = SimpleNamespace(dumps=_dumps, loads=lambda text: json.loads(_dumps(json.loads(text))))
+
+
+class _Sent(NamedTuple):
+    reply: ModelReply
 
 
 class Endpoint:
@@ -25,40 +32,45 @@ class Endpoint:
     def __init__(self, model: dict[str, Any]) -> None:
         if model["provider"] == "local":
             raise MetaHarnessError("The local model is not exported. Pass your own as `load(model=…)`.")
-        self._dialect = DIALECTS[model["provider"]](
-            model["name"], model["base_url"], model["settings"], _JSON
-        )
+        self._translator, self._asker = Translator(model, _JSON), Asker(model)
         self._key = find_key(model["provider"], model["base_url"], model["api_key_env"])
         self._timeout_s = model["timeout_s"]
 
     def ask(self, request: ModelRequest) -> ModelReply:
         """Raises RequestError for a prompt past the window, and MetaHarnessError for any other failure."""
-        enforce = bool(request.choices)
-        while True:
-            body = self._dialect.encode(request, enforce_choices=enforce)
-            try:
-                return self._dialect.decode(self._post(body, request.max_tokens))
-            except RejectedError as error:
-                if self._dialect.adapt(body, str(error)):
-                    continue
-                if not (enforce and ABOUT_SCHEMA.search(str(error))):
-                    raise MetaHarnessError(f"{self._dialect.url} rejected the request: {error}") from None
-                enforce = False
-            except (TransientError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-                raise MetaHarnessError(f"{self._dialect.url} gave no usable reply: {error}") from None
+        try:
+            # `_send` blocks and never suspends, so this needs no event loop, and works inside the caller's.
+            self._asker.ask(request, Calls(self._send, self._send, lambda *_: None)).send(None)
+        except StopIteration as done:
+            reply: ModelReply = done.value[1]
+        except RejectedError as error:
+            raise MetaHarnessError(f"{self._translator.url} rejected the request: {error}") from None
+        except (TransientError, OSError, ValueError) as error:
+            raise MetaHarnessError(f"{self._translator.url} gave no usable reply: {error}") from None
+        return reply
 
-    def _post(self, body: dict[str, Any], max_tokens: int) -> Any:
-        headers = {"Content-Type": "application/json", **self._dialect.headers}
-        request = Request(self._dialect.url, _JSON.dumps(body), headers)
+    async def _send(self, request: ModelRequest) -> _Sent:
+        draft: Draft | ModelReply = self._translator.draft(request)
+        while isinstance(draft, Draft):
+            try:
+                draft = self._translator.decode(draft, self._post(draft))
+            except REJECTIONS as error:
+                assert isinstance(draft, Draft)
+                draft = self._translator.retry(draft, error)
+        return _Sent(draft)
+
+    def _post(self, draft: Draft) -> Any:
+        headers = {"Content-Type": "application/json", **self._translator.headers}
+        request = Request(draft.dialect.url, _dumps(draft.body), headers)
         if self._key:
             request.add_unredirected_header("Authorization", f"Bearer {self._key}")
-        proxy = find_proxy(self._dialect.url)
+        proxy = find_proxy(draft.dialect.url)
         opener = build_opener(ProxyHandler({request.type: proxy} if proxy else {}))
         try:
             with opener.open(request, timeout=self._timeout_s) as reply:
-                return json.load(reply)
+                return load(reply.read(), _JSON)
         except HTTPError as error:
             with error:
                 detail = error.read().decode(errors="replace")
             detail = detail.replace(self._key, "[hidden]") if self._key else detail
-            raise classify(error.code, detail[:2000], {}, max_tokens) from None
+            raise classify(error.code, detail[:2000], {}, draft.request.max_tokens) from None

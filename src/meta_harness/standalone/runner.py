@@ -17,8 +17,9 @@ from meta_harness.errors import MetaHarnessError, RequestError
 from meta_harness.harness.base import Example, connect
 from meta_harness.harness.boot import run_source
 from meta_harness.harness.model import RequestError as HarnessRequestError
+from meta_harness.models.asking import answer_of
 from meta_harness.models.base import ModelReply, ModelRequest
-from meta_harness.models.choices import read_choice
+from meta_harness.models.thinking import split_thinking
 from meta_harness.standalone.endpoint import Endpoint
 
 # A harness finds its task on its base class, and its seed in `random`: both belong to the whole process.
@@ -128,14 +129,10 @@ class Standalone:
         else:
             texts = [request.system, *(message["content"] for message in request.messages)]
             reply = ModelReply(self._model("\n\n".join(filter(None, texts))), 0, 0)
-        text = reply.text
-        for stop in request.stop:
-            text = text.partition(stop)[0]
+            reply = answer_of(split_thinking(reply, request), request)
         return {
-            "text": read_choice(text, request.choices) if request.choices else text,
-            "stop_reason": "end"
-            if text != reply.text and reply.stop_reason == "length"
-            else reply.stop_reason,
+            "text": reply.text,
+            "stop_reason": reply.stop_reason,
             "tool_calls": list(reply.tool_calls),
             "opaque": reply.opaque,
         }

@@ -81,6 +81,8 @@ class Reader:
         for step in trial["steps"]:
             if step["kind"] in OWNER_ONLY_KINDS:
                 step.update(output=None, withheld=True)
+            elif step["kind"] == "judge":
+                step.update(thinking=None)
         return trial
 
 

@@ -6,15 +6,16 @@ from typing import Any
 
 from meta_harness.models.base import ModelReply, ModelRequest
 from meta_harness.models.choices import choice_schema, system_prompt
-from meta_harness.models.dialects.base import Dialect, Json, count
-from meta_harness.models.endpoint import ANTHROPIC_HEADERS, DEFAULT_URLS
+from meta_harness.models.dialects.base import Dialect, Json, count, is_unchanged, rejects
+from meta_harness.models.endpoint import DEFAULT_URLS
+from meta_harness.models.faults import TransientError
 
 _STOP_REASONS = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
     "tool_use": "tool_use",
     "refusal": "refusal",
-    "schema_enforcement_failed": "refusal",
+    "schema_enforcement_failed": "malformed",
 }
 _THINKING = ("thinking", "redacted_thinking")
 # A harness can rewrite what it hands back, and other blocks could have the API fetch a URL or bill more.
@@ -27,11 +28,12 @@ _REPLAYED_FIELDS = {
 
 
 class MessagesDialect(Dialect):
-    headers = ANTHROPIC_HEADERS
-
     def __init__(self, name: str, base_url: str | None, settings: Mapping[str, Any], json: Json) -> None:
         base_url = (base_url or DEFAULT_URLS["anthropic"]).removesuffix("/v1")
         super().__init__(f"{base_url}/v1/messages", name, settings, json)
+        # Unasked-for thinking multiplies what a short answer costs. An effort is a request for thinking.
+        is_asked_for = "thinking" in settings or "effort" in settings.get("output_config", {})
+        self._thinking = None if is_asked_for else {"type": "disabled"}
 
     def encode(self, request: ModelRequest, *, enforce_choices: bool) -> dict[str, Any]:
         body = {
@@ -40,6 +42,11 @@ class MessagesDialect(Dialect):
             "messages": _messages(request.messages, self._json),
             **self._settings,
         }
+        if self._thinking:
+            body["thinking"] = self._thinking
+        # Without this, newer models leave the text of their thinking out of the reply.
+        if self._name.startswith("claude-") and body.get("thinking") == {"type": "adaptive"}:
+            body["thinking"] = {"type": "adaptive", "display": "summarized"}
         if system := system_prompt(request):
             body["system"] = system
         # The API rejects a stop sequence of white space alone; those are applied to the reply.
@@ -59,25 +66,45 @@ class MessagesDialect(Dialect):
             body["output_config"] = {**body.get("output_config", {}), "format": output_format}
         return body
 
+    def adapt(self, body: dict[str, Any], complaint: str) -> bool:
+        if "thinking" not in body or "thinking" in self._settings:
+            return False
+        was_disabled = body["thinking"]["type"] == "disabled"
+        if was_disabled and "between_tools" in complaint:
+            self._thinking = {"type": "between_tools"}
+        elif rejects(complaint, "thinking") or "cannot be disabled" in complaint:
+            self._thinking = {"type": "adaptive"} if was_disabled and "adaptive" in complaint else None
+        else:
+            return False
+        return True
+
     def decode(self, payload: dict[str, Any]) -> ModelReply:
         blocks, usage = payload["content"], payload.get("usage")
+        if not (payload.get("stop_reason") or any(block["type"] not in _THINKING for block in blocks)):
+            raise TransientError("the reply had no content and no stop reason", billed=True)
         stop_reason = _STOP_REASONS.get(payload.get("stop_reason") or "", "end")
         read, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
-        thought = stop_reason == "tool_use" and any(block["type"] in _THINKING for block in blocks)
+        thoughts = [block.get("thinking") for block in blocks if block["type"] in _THINKING]
+        output_details = usage.get("output_tokens_details") if isinstance(usage, dict) else None
+        # The calls of a reply that was cut off or refused are incomplete and must not be run.
+        calls = tuple(
+            {"id": block["id"], "name": block["name"], "arguments": dict(block["input"])}
+            for block in blocks
+            if block["type"] == "tool_use" and stop_reason in ("tool_use", "end")
+        )
+        details = payload.get("stop_details")
         return ModelReply(
             text="".join(block["text"] for block in blocks if block["type"] == "text"),
             input_tokens=count(usage, "input_tokens") + read + written,
             output_tokens=count(usage, "output_tokens"),
             stop_reason=stop_reason,
-            # The calls of a reply that was cut off or refused are incomplete and must not be run.
-            tool_calls=tuple(
-                {"id": block["id"], "name": block["name"], "arguments": dict(block["input"])}
-                for block in blocks
-                if block["type"] == "tool_use" and stop_reason in ("tool_use", "end")
-            ),
+            tool_calls=calls,
             cache_read_tokens=read,
             cache_write_tokens=written,
-            opaque=self._json.dumps(blocks).decode() if thought else None,
+            opaque=self._json.dumps(blocks).decode() if thoughts and calls else None,
+            thinking="\n\n".join(filter(None, thoughts)),
+            thinking_tokens=count(output_details, "thinking_tokens") or len(thoughts),
+            stop_details=self._json.dumps(details).decode() if details else None,
         )
 
 
@@ -100,7 +127,7 @@ def _messages(messages: tuple[dict[str, Any], ...], json: Json) -> list[dict[str
             encoded.append({"role": role, "content": _replay(message, uses, json) or said + uses})
         # A model may reply with nothing, but the API does not take an empty turn back.
         elif role == "user" or text.strip():
-            encoded.append(message)
+            encoded.append({"role": role, "content": text})
         previous_role = role
     return encoded
 
@@ -113,6 +140,8 @@ def _replay(message: dict[str, Any], uses: list[dict[str, Any]], json: Json) -> 
             for block in json.loads(message["opaque"])
         ]
         text = "".join(block["text"] for block in blocks if block["type"] == "text")
-        if text == message["content"] and uses == [block for block in blocks if block["type"] == "tool_use"]:
+        if is_unchanged(text, message["content"]) and uses == [
+            block for block in blocks if block["type"] == "tool_use"
+        ]:
             return [block for block in blocks if block["type"] != "text" or block["text"].strip()]
     return None

@@ -121,7 +121,10 @@ class Agent:
         state.turns += 1
         full = reply.stop_reason == "model_context_window_exceeded"
         if not (full or reply.stop_reason in _FINISHED or reply.stop_reason in INTERRUPTIONS):
-            raise ProposerError(f"{self._settings.model} stopped with the reason `{reply.stop_reason}`.")
+            details = f": {json.dumps(reply.stop_details, ensure_ascii=False)}" if reply.stop_details else "."
+            raise ProposerError(
+                f"{self._settings.model} stopped with the reason `{reply.stop_reason}`{details}"
+            )
         if full or state.handing_over:
             for call in reply.calls:
                 await self._run_tool(call, "the conversation is full.")

@@ -13,8 +13,9 @@ from anthropic.types import Message
 
 from meta_harness.errors import BudgetExhaustedError, ProposerError, ProviderRefusedError, RequestError
 from meta_harness.models.backoff import Backoff
+from meta_harness.models.dialects.base import mend_unicode
 from meta_harness.models.endpoint import find_proxy
-from meta_harness.models.faults import TransientError, classify
+from meta_harness.models.faults import TransientError, account_fault, classify
 from meta_harness.proposer.claude.account import Account
 from meta_harness.proposer.claude.conversation import Block, Conversation, tool_calls
 from meta_harness.records import Step
@@ -42,6 +43,7 @@ class AgentReply:
     blocks: list[Block]
     stop_reason: str
     total_tokens: int
+    stop_details: Block | None = None
 
     @property
     def calls(self) -> list[Block]:
@@ -67,8 +69,15 @@ class _Attempt:
     def stop_reason(self) -> str | None:
         return self.message.stop_reason if self.message else None
 
+    @property
+    def stop_details(self) -> Block | None:
+        details = self.message and self.message.stop_details
+        return details.to_dict(exclude_none=True) if details else None
+
     def blocks(self) -> list[Block]:
-        return [block.to_dict(exclude_none=True) for block in self.message.content] if self.message else []
+        blocks = [block.to_dict(exclude_none=True) for block in self.message.content] if self.message else []
+        mended: list[Block] = json.loads(mend_unicode(json.dumps(blocks, ensure_ascii=False)))
+        return mended
 
     def usage(self) -> tuple[int, int, int, int]:
         """Tokens of all input, of output, read from the cache and written to it."""
@@ -131,10 +140,12 @@ class Caller:
         # An error in mid-stream carries the 200 with which the stream began.
         if not isinstance(error, anthropic.APIStatusError) or error.status_code == 200:
             return TransientError(said)
+        if refusal := account_fault(error.status_code, said):
+            raise refusal from None
         fault = classify(error.status_code, said, error.response.headers, max_tokens=0)
         if isinstance(fault, TransientError):
             return fault
-        if isinstance(fault, RequestError) or error.status_code == 413:
+        if (isinstance(fault, RequestError) and fault.kind == "context_overflow") or error.status_code == 413:
             raise ContextFullError from None
         # A first request holds nothing but our settings, so its rejection would recur in every iteration.
         if isinstance(fault, ProviderRefusedError) or not conversation.replies:
@@ -182,13 +193,14 @@ class Caller:
                 self._record(attempt, usage, cost_usd)
         if attempt.stop_reason is None:
             raise TransientError("the stream ended before the reply did")
-        return AgentReply(attempt.blocks(), attempt.stop_reason, usage[0] + usage[1])
+        return AgentReply(attempt.blocks(), attempt.stop_reason, usage[0] + usage[1], attempt.stop_details)
 
     async def _stream(self, conversation: Conversation, attempt: _Attempt) -> None:
         async with self._client.messages.stream(
             max_tokens=attempt.max_tokens,
             thinking={"type": "adaptive", "display": "summarized"},
             output_config={"effort": self._settings.effort},
+            workspace_id=self._settings.workspace_id or anthropic.omit,
             **conversation.request(),
         ) as stream:
             try:
@@ -198,13 +210,15 @@ class Caller:
                 raise TransientError(str(error)) from error
 
     def _record(self, attempt: _Attempt, usage: tuple[int, int, int, int], cost_usd: float) -> None:
-        detail = {
+        detail: dict[str, object] = {
             "model": self._settings.model,
             "stop_reason": attempt.stop_reason,
             "estimated": attempt.stop_reason is None and any(usage),
             "cache_read_tokens": usage[2],
             "cache_write_tokens": usage[3],
         }
+        if attempt.stop_details:
+            detail["stop_details"] = attempt.stop_details
         took_s = time.monotonic() - attempt.started
         self._bench.record(Step("model", None, None, took_s, *usage[:2], cost_usd, detail=json.dumps(detail)))
         for block in attempt.blocks():

@@ -61,7 +61,7 @@ class Rule:
 
 MISSED = ("never_retrieved",)
 MISCHOSEN = ("retrieved_not_chosen", "wrong_label")
-UNKNOWN = ("label_outside_set",)
+UNKNOWN = ("label_outside_set", "cut_off")
 BROKEN = ("crash", "invalid_output")
 SLOW = ("timeout", "out_of_memory")
 
