@@ -176,35 +176,6 @@ async def test_hashes_and_random_numbers_repeat(open_session):
 
 
 @local_only
-@pytest.mark.parametrize(
-    ("setup", "change"),
-    [
-        ("self.n = 0", "self.n += 1; seen = self.n"),
-        ("self.big = list(range(50_000))", "self.big.append(1); seen = len(self.big)"),
-        ("self.big = list(range(50_000))", "self.big.reverse(); seen = self.big[0]"),
-        ("self.by = {'a': {'n': [0]}}", "self.by['a']['n'][0] += 1; seen = self.by['a']['n'][0]"),
-        ("Harness.n = 0", "Harness.n += 1; seen = Harness.n"),
-        ("globals()['n'] = 0", "globals()['n'] += 1; seen = n"),
-        ("self.rng = random.Random(0)", "seen = self.rng.random()"),
-        ("self.ids = iter(range(9))", "seen = next(self.ids)"),
-        ("pass", "self.labels.append('c'); seen = len(self.labels)"),
-        ("pass", "kept.append(1); seen = len(kept)"),
-        ("self.x = Document('')", "self.x.text += '!'; seen = self.x.text"),
-        ("self.x = Document('')", "seen = os.getpid()  # Nothing changes, so the worker is used again."),
-    ],
-)
-async def test_a_sample_cannot_affect_a_later_one(open_session, setup, change):
-    source = harness(
-        f"def freeze(self): {setup}\ndef solve(self, q, kept=[]):\n    {change}\n    return seen"
-    )
-    async with open_session(source) as session:
-        await session.freeze(ScriptedHost())
-        first, *others = [await session.solve("q", ScriptedHost()) for _ in range(3)]
-    assert first.status == "ok"
-    assert others == [first, first]
-
-
-@local_only
 async def test_the_manuals_example_retrieves(open_session):
     manual = (Path(__file__).parents[2] / "docs/harness.md").read_text(encoding="utf-8")
     async with open_session(manual.split("```python\n")[1].split("```")[0]) as session:

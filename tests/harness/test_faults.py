@@ -141,12 +141,16 @@ async def test_learning_that_the_host_broke_off_leaves_no_trace(open_session):
 
 
 @local_only
-async def test_heavy_samples_get_few_workers_and_waiting_ones_get_many(open_session):
-    heavy = "end = time.process_time() + 0.02\nwhile time.process_time() < end: pass\nresult = os.getpid()"
+async def test_few_heavy_samples_run_at_once_but_many_that_wait(open_session):
+    heavy = (
+        "began, end = time.monotonic(), time.process_time() + 0.02\n"
+        "while time.process_time() < end: pass\nresult = [began, time.monotonic()]"
+    )
     async with open_session(OBEDIENT, concurrency=32) as session:
         session._admission.cores = 2
         outcomes, _ = await solve_all(session, [heavy] * 32)
-        assert len({outcome.output for outcome in outcomes}) <= 12
+        spans = [outcome.output for outcome in outcomes]
+        assert max(sum(start <= moment < end for start, end in spans) for moment, _ in spans) <= 12
         barrier = asyncio.Barrier(32)
 
         class Together(ScriptedHost):
@@ -223,8 +227,8 @@ async def test_malformed_messages_lose_only_their_sample(open_session):
         b'["progress",[["state",{},null,0]],0]',
         b'["progress",[["retrieve","q",[1],0]],0]',
         b'["call",[],0,1,"model",[]]',
-        b'["done",[],0,null,["ok",null,null,null],false,0]',
-        b'["done",[],0,7,null,false,"x"]',
+        b'["done",[],0,null,["ok",null,null,null]]',
+        b'["done",[],0,7,null]',
     ]
     write = "os.write(self._services._descriptor, {!r} + b'\\n'); time.sleep(99)"
     endless = "while True: os.write(self._services._descriptor, b'x' * 2**20)"

@@ -12,9 +12,9 @@ import pytest
 
 from meta_harness.config.sandbox import SandboxConfig
 from meta_harness.errors import SandboxError
+from meta_harness.harness import landlock
 from meta_harness.sandbox.choose import open_sandbox
 from meta_harness.sandbox.endpoint import engine_socket
-from meta_harness.sandbox.jail import landlock
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -1,7 +1,10 @@
 """What is particular to the local sandbox."""
 
 import errno
+import json
 import os
+import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -89,3 +92,15 @@ async def test_no_descriptor_leaks(local_sandbox):
     for _ in range(2):
         await run(local_sandbox, Command(("true",)))
     await until(lambda: psutil.Process().num_fds() <= before)
+
+
+def test_it_runs_on_a_python_with_no_pidfd_open(folder, missing):
+    python = os.environ.get("META_HARNESS_OTHER_PYTHON") or missing("needs conda's Python: source .ci/conda")
+    assert subprocess.run([python, "-c", "import os; os.pidfd_open"], capture_output=True).returncode == 1
+    packages = [path for path in sys.path if path.endswith(("site-packages", "src"))]
+    done = subprocess.run(
+        [python, *folder.command("eval", "ask.py", "--json")[1:]],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(packages)},
+        capture_output=True,
+    )
+    assert json.loads(done.stdout)["score"] == 1, done.stderr

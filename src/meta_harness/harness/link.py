@@ -45,6 +45,7 @@ class Link:
     def move(self, descriptor: int) -> None:
         """After a fork, leaves the parent's channel for this process's own."""
         os.close(self._descriptor)
+        self.trace.steps.clear()
         self._open(descriptor)
 
     def send(self, message: str, *fields: Any) -> None:

@@ -1,7 +1,7 @@
 """What passes between the host and the sandbox.
 
 The host and the supervisor exchange frames. Each belongs to a channel, which is one process: the learner or
-a worker. The DATA frames of a channel carry lines of JSON, which the supervisor never reads:
+a trial. The DATA frames of a channel carry lines of JSON, which the supervisor never reads:
 
     to the process    [0, job, ...]    [request id, value, refusal or null]
     from it           [message, steps, row, ...]    where message is call, progress, state, stuck or done
@@ -13,8 +13,10 @@ HEADER = struct.Struct(">IBI")
 """Channel, kind and payload length."""
 ENDING = struct.Struct(">id")
 """The payload of EXIT: the exit code, negative for a signal, and the CPU seconds used."""
+NOT_FORKED = 256
+"""The exit code of a trial for which no process could be started."""
 
-DATA, STDOUT, STDERR, STARTED, EXIT, INTERRUPT, KILL = range(7)
+DATA, STDOUT, STDERR, STARTED, EXIT, INTERRUPT, KILL, FORK, FORK_IN_PLACE, STOP_FORKING = range(10)
 LEARNER = 0
 JOB = 0
 QUERY = True

@@ -1,22 +1,19 @@
-"""Runs a candidate: as the learner, which imports and trains it, and as the workers forked from that."""
+"""Runs a candidate: as the learner, which imports and trains it, and as each trial forked from that."""
 
 import faulthandler
-import gc
 import os
 import random
 import signal
 import socket
 import sys
-import threading
 import time
 import traceback
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from meta_harness.harness import processes, tracing, wire
 from meta_harness.harness.base import BaseHarness, Example, connect
 from meta_harness.harness.boot import run_source
-from meta_harness.harness.fingerprint import Fingerprint
 from meta_harness.harness.link import Link, encode
 
 _PROGRESS_INTERVAL_S = 0.01
@@ -29,17 +26,16 @@ class Worker:
 
     def __init__(self, descriptor: int, control: socket.socket) -> None:
         self._link = Link(descriptor)
-        self._control = control
+        self._fork_server = processes.ForkServer(control, self._run_trial)
         self._module = sys.modules["harness"] = ModuleType("harness")
-        self._fingerprint: Fingerprint | None = None
         faulthandler.enable()
         signal.signal(signal.SIGUSR2, self._stop)
 
-    def serve(self) -> None:
+    def serve(self) -> NoReturn:
         while True:
             job, *arguments = self._link.receive(wire.JOB)
             if job == "fork":
-                self._fork(*arguments)
+                self._fork_server.serve()
             else:
                 self._run(job, arguments)
 
@@ -85,8 +81,6 @@ class Worker:
     def _run(self, job: str, arguments: list[Any]) -> None:
         self._link.trace.begin(arguments[0] if job == "solve" else None)
         self._link.row = 0
-        if job != "solve":
-            self._fingerprint = None
         result, failure = None, None
         try:
             value = getattr(self, job)(*arguments)
@@ -101,25 +95,12 @@ class Worker:
                 failure = ["invalid_output", f"The result cannot be sent as JSON: {error}", None, None]
         if os.getpid() != self._link.pid:
             os._exit(0)  # The harness forked, and its child came back here.
-        self._link.send("done", result, failure, self._is_spent(), time.process_time())
+        self._link.send("done", result, failure)
 
-    def _is_spent(self) -> bool:
-        """Whether the sample left anything behind that the next could see."""
-        return self._fingerprint is not None and (
-            self._fingerprint.changed() or threading.active_count() > 1 or processes.has_children()
-        )
-
-    def _fork(self, channel: int) -> None:
-        if self._fingerprint is None:
-            self._fingerprint = Fingerprint(self._harness, self._module)
-            gc.freeze()  # Or each worker's collector would copy every page of the index.
-        processes.start_channel(channel, self._control, self._become_worker)
-
-    def _become_worker(self, descriptor: int) -> None:
-        self._control.close()
+    def _run_trial(self, descriptor: int) -> None:
         self._link.move(descriptor)
-        processes.adopt_orphans()
-        self.serve()
+        job, *arguments = self._link.receive(wire.JOB)
+        self._run(job, arguments)
 
     def _stop(self, number: int, frame: FrameType | None) -> None:
         """Out of time: says where, which the kill that follows could not."""

@@ -17,9 +17,10 @@ from pathlib import Path
 
 from meta_harness.config.sandbox import SandboxConfig
 from meta_harness.errors import SandboxError
+from meta_harness.harness import kernel, landlock
 from meta_harness.sandbox.base import MAX_TASKS, STREAM_LIMIT, Command, Process
 from meta_harness.sandbox.grants import carve, check_grants
-from meta_harness.sandbox.jail import landlock, syscalls
+from meta_harness.sandbox.jail import syscalls
 
 _SYSTEM = """
     /usr/bin /usr/sbin /usr/lib /usr/lib64 /usr/libexec /usr/share /bin /sbin /lib /lib64
@@ -33,7 +34,15 @@ _NETWORK = """
     /etc/ssl/certs /etc/ssl/cert.pem /etc/ssl/openssl.cnf /etc/ssl/ca-bundle.pem /etc/crypto-policies
     /etc/pki/tls/certs /etc/pki/tls/openssl.cnf /etc/pki/ca-trust /etc/ca-certificates /proc
 """
-_LAUNCH = "import sys; sys.path.append(sys.argv[1]); from jail.supervisor import main; main(int(sys.argv[2]))"
+# The packages are stubbed, since importing them would double the time that a start takes.
+_LAUNCH = """
+import sys
+for package in ("meta_harness", "meta_harness.harness"):
+    sys.modules[package] = type(sys)(package)
+    sys.modules[package].__path__ = [sys.argv[1] + "/" + package.replace(".", "/")]
+from meta_harness.sandbox.jail.supervisor import main
+main(int(sys.argv[2]))
+"""
 
 
 def _landlock_abi() -> int:
@@ -87,7 +96,7 @@ class LocalSandbox:
                         "-S",
                         "-c",
                         _LAUNCH,
-                        str(Path(__file__).parent),
+                        str(Path(__file__).parents[2]),
                         str(theirs.fileno()),
                     ],
                     stdin=subprocess.PIPE,
@@ -141,7 +150,7 @@ class _LocalProcess:
         self._control = control
         self._loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
-        self._handle = os.pidfd_open(supervisor.pid)
+        self._handle = kernel.pidfd_open(supervisor.pid)
         self._loop.add_reader(self._handle, self._reap)
 
     async def start(self, plan: bytes, cleanup: ExitStack) -> None:

@@ -1,4 +1,1 @@
-"""The supervisor of one locally confined program. It runs as its own process, on the standard library alone.
-
-Imports within the package are relative because the supervisor loads it without the rest of the product.
-"""
+"""Supervises one locally confined program. It is a process of its own, on the standard library alone."""

@@ -7,9 +7,9 @@ import fcntl
 import os
 import struct
 
-from . import syscalls
-from .kernel import call
-from .tree import Tree
+from meta_harness.harness.kernel import call
+from meta_harness.sandbox.jail import syscalls
+from meta_harness.sandbox.jail.tree import Tree
 
 TUNING_CALLS = ("prlimit64", "sched_setparam", "sched_setscheduler", "sched_setaffinity", "sched_setattr")
 SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")

@@ -6,8 +6,9 @@ import os
 import socket
 import struct
 
-from . import broker, landlock, syscalls
-from .kernel import call
+from meta_harness.harness import landlock
+from meta_harness.harness.kernel import call
+from meta_harness.sandbox.jail import broker, syscalls
 
 _ALLOW, _ASK, _ERRNO, _KILL = 0x7FFF0000, 0x7FC00000, 0x00050000, 0x80000000
 _DENY, _ABSENT = _ERRNO | errno.EPERM, _ERRNO | errno.ENOSYS

@@ -14,10 +14,11 @@ import sys
 import time
 from types import SimpleNamespace
 
-from . import kernel, landlock, seccomp
-from .broker import Broker
-from .tree import Tree
-from .watchdog import Watchdog
+from meta_harness.harness import kernel, landlock, scratch
+from meta_harness.sandbox.jail import seccomp
+from meta_harness.sandbox.jail.broker import Broker
+from meta_harness.sandbox.jail.tree import Tree
+from meta_harness.sandbox.jail.watchdog import Watchdog
 
 _CHECK_EVERY_S = 0.1
 
@@ -52,7 +53,7 @@ def main(control_descriptor: int) -> None:
 def _supervise(control: socket.socket) -> int:
     control.set_inheritable(False)
     plan = Confinement(**json.loads(control.makefile("rb").readline()))
-    kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+    kernel.adopt_orphans()
     ours, theirs = socket.socketpair()
     program = os.fork()
     if program == 0:
@@ -70,10 +71,10 @@ def _supervise(control: socket.socket) -> int:
         complaint, listeners, _, _ = socket.recv_fds(ours, 4096, 1)
         control.sendall(b"\n" if listeners else (complaint or b"the program's process died") + b"\n")
         if listeners:
-            _watch(plan, tree, control.fileno(), listeners[0], os.pidfd_open(program))
+            _watch(plan, tree, control.fileno(), listeners[0], kernel.pidfd_open(program))
     finally:
         tree.end()
-        _remove(plan.temporary)
+        scratch.remove(plan.temporary)
     return tree.status or 0
 
 
@@ -104,7 +105,7 @@ def _confine(plan: Confinement, supervisor: socket.socket) -> None:
         resource.setrlimit(resource.RLIMIT_FSIZE, (plan.memory_bytes, plan.memory_bytes))
     kernel.drop_privileges()
     kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
-    landlock.restrict(plan.abi, plan.listable, plan.readable, plan.writable)
+    landlock.enforce(landlock.access_rules(plan.abi, plan.listable, plan.readable, plan.writable))
     listener = seccomp.install(plan.abi, plan.network)
     socket.send_fds(supervisor, [b"confined"], [listener])
     os.close(listener)
@@ -127,12 +128,3 @@ def _watch(plan: Confinement, tree: Tree, control: int, listener: int, program: 
             tree.reap()
             watchdog.check()
             due = time.monotonic() + _CHECK_EVERY_S
-
-
-def _remove(folder: str) -> None:
-    try:
-        os.rmdir(folder)
-    except OSError:
-        # Unlike shutil.rmtree, these cope with any depth and with folders made unreadable.
-        script = 'chmod -R u+rwx "$0"; rm -rf "$0"'
-        os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", script, folder], {"PATH": os.defpath}), 0)

@@ -1,6 +1,6 @@
 """Limits on a whole process tree, kept without control groups, which need privileges."""
 
-from .tree import PAGE_BYTES, Member, Tree
+from meta_harness.sandbox.jail.tree import PAGE_BYTES, Member, Tree
 
 _OWN_MEMORY = (b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:")
 

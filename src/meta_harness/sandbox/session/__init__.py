@@ -1,6 +1,7 @@
 """Runs one candidate in a sandbox: loads it, trains it, and has it solve samples concurrently."""
 
 import asyncio
+import re
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -17,7 +18,11 @@ __all__ = ["HarnessSession", "Host"]
 
 Job = tuple[Any, ...]
 _TICK_S = 0.025
-_OUT_OF_PROCESSES = ("BlockingIOError: [Errno 11]", "RuntimeError: can't start new thread")
+_CROWDED = re.compile("Resource temporarily unavailable|can't start new thread|No space left on device")
+_WRITE_REFUSED = re.compile(
+    "Permission denied|Bad file descriptor|cross-device link"
+    "|readonly database|unable to open database file|disk I/O error"  # In SQLite's words.
+)
 
 
 class HarnessSession:
@@ -39,7 +44,6 @@ class HarnessSession:
         self._config = config
         self._load: Job = ("load", source.removeprefix("\ufeff"), dict(task))
         self._admission = Admission(concurrency)
-        self._idle: list[Channel] = []
         self._executions: set[Execution] = set()
         self._history: list[tuple[Job, Host, Outcome]] = []
         self._restarting = asyncio.Lock()
@@ -78,12 +82,15 @@ class HarnessSession:
         job = ("solve", query, seed % 2**64)
         mode: Mode = "alone" if terms and terms.alone else "shared"
         company = deaths = 0
+        in_place = False
         while True:
             ticket = await self._admission.enter(mode)
             try:
+                if mode == "alone":
+                    await self._pipe.wait_for_trials()
                 if failure := await self._restore():
                     return failure
-                execution, outcome = await self._solve(job, host, ticket, terms)
+                execution, outcome = await self._solve(job, host, ticket, terms, in_place)
             finally:
                 self._admission.leave(ticket)
             if outcome.status == "ok":
@@ -96,6 +103,8 @@ class HarnessSession:
             elif needed := self._room_needed(execution, outcome, ticket):
                 mode = needed
                 company = ticket.company
+            elif not in_place and _WRITE_REFUSED.search(outcome.error or ""):
+                mode, in_place = "alone", True
             else:
                 return outcome
             if terms:
@@ -103,44 +112,33 @@ class HarnessSession:
             host.restart()
 
     async def _solve(
-        self, job: Job, host: Host, ticket: Ticket, terms: SolveLimits | None
+        self, job: Job, host: Host, ticket: Ticket, terms: SolveLimits | None, in_place: bool
     ) -> tuple[Execution, Outcome]:
-        if ticket.mode == "alone":
-            self._retire_workers()
-        channel = self._worker()
-        execution, outcome = await self._run(channel, job, host, ticket, terms)
+        pipe = self._pipe
+        try:
+            execution, outcome = await self._run(pipe.fork(in_place), job, host, ticket, terms)
+        except BaseException:
+            if in_place:
+                pipe.abandon()  # The next trial would start before the learner's files are restored.
+            raise
         if execution.was_lost:
-            await channel.pipe.close()
-            return execution, outcome
-        self._admission.observe(execution.cpu_s)
-        if channel.usable and len(self._idle) < self._admission.spare:
-            self._idle.append(channel)
-        elif channel.usable:
-            channel.kill()
+            await pipe.close()
+        else:
+            self._admission.observe(execution.cpu_s)
         return execution, outcome
 
     def _room_needed(self, execution: Execution, outcome: Outcome, ticket: Ticket) -> Mode | None:
         """How to run a failed sample again, if other samples may have been the cause."""
         if ticket.mode == "alone":
             return None
-        if outcome.status == "oom" or (outcome.error or "").startswith(_OUT_OF_PROCESSES):
-            return "alone" if self._pipe.forks > 1 or execution.was_reused else None
+        if outcome.status == "oom" or _CROWDED.search(outcome.error or ""):
+            return "alone" if self._pipe.forks > 1 else None
         if execution.out_of_time and ticket.mode == "shared" and ticket.crowd > self._admission.cores:
             # Near the whole limit it looped, and far under its share of the cores it slept.
             used = execution.cpu_s / self._config.timeout_s
             if self._admission.cores / ticket.crowd / 10 < used < 0.9:
                 return "core"
         return None
-
-    def _worker(self) -> Channel:
-        while self._idle:
-            if (channel := self._idle.pop()).usable:
-                return channel
-        return self._pipe.fork()
-
-    def _retire_workers(self) -> None:
-        while self._idle:
-            self._idle.pop().kill()
 
     async def _run(
         self, channel: Channel, job: Job, host: Host, ticket: Ticket | None, terms: SolveLimits | None = None
@@ -159,7 +157,8 @@ class HarnessSession:
     async def _teach(self, job: Job, host: Host) -> Outcome:
         ticket = await self._admission.enter("alone")
         try:
-            self._retire_workers()
+            await self._pipe.wait_for_trials()
+            self._pipe.stop_forking()
             for again in (False, True):
                 if failure := await self._restore():
                     return failure

@@ -12,7 +12,7 @@ _GRACE_S = 0.1
 _QUEUED_WORK_S = 0.005
 """Light samples may queue for a core up to this much work, which lets their messages travel in batches."""
 _MAX_QUEUED = 6
-_MAX_WORKERS = 256
+_MAX_TRIALS = 256
 
 
 class Ticket:
@@ -36,7 +36,7 @@ class Admission:
     def __init__(self, concurrency: int) -> None:
         affinity = getattr(os, "sched_getaffinity", None)
         self.cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-        self._capacity = min(concurrency, _MAX_WORKERS)
+        self._capacity = min(concurrency, _MAX_TRIALS)
         self._mode: Mode = "shared"
         self._running: set[Ticket] = set()
         self._computing: set[Ticket] = set()
@@ -46,11 +46,6 @@ class Admission:
         self._sample_cpu_s = _QUEUED_WORK_S
         self._queued = 1
         """Samples that may compute at once, for each core."""
-
-    @property
-    def spare(self) -> int:
-        """How many workers may be kept idle, counting that of a sample about to leave."""
-        return self._capacity - len(self._running) + 1
 
     def overfilled(self, company: int) -> None:
         """A sample that fits alone did not fit among this many."""

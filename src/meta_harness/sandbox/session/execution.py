@@ -17,7 +17,7 @@ from meta_harness.sandbox.session.pipe import Channel
 from meta_harness.sandbox.session.trace import Recorder, RecordingError, line, too_deep
 
 _LAST_WORDS_S = 0.25
-_UNRESPONSIVE_S = 5.0
+_UNRESPONSIVE_S = 20.0
 _FORK_TIMEOUT_S = 60.0
 
 
@@ -47,7 +47,6 @@ class Execution:
     ) -> None:
         self.was_lost = False
         """The whole sandbox died under it, which may be another's doing."""
-        self.was_reused = channel.started
         self.out_of_time = False
         self.cpu_s = 0.0
         self._channel = channel
@@ -66,7 +65,7 @@ class Execution:
         self._spent_s = 0.0
         self._stalled_s = 0.0
         self._verdict: Outcome | None = None
-        """Set once we have decided to end the process."""
+        """Set once the outcome is known. It is given when the process and its files are gone."""
 
     async def run(self, job: tuple[Any, ...]) -> Outcome:
         channel = self._channel
@@ -129,7 +128,7 @@ class Execution:
             self._stop(Outcome("error", error="The harness sent the host a malformed message"))
 
     def exited(self, code: int, cpu_s: float) -> None:
-        self.cpu_s = _seconds(cpu_s - self._channel.cpu_s)
+        self.cpu_s = cpu_s if 0 <= cpu_s < 1e9 else 0.0
         self._end(self._verdict or self._death(code))
 
     def lost(self, code: int | None) -> None:
@@ -185,11 +184,9 @@ class Execution:
             if not self._pending and not self._done.done():
                 self._on_wait(False)
 
-    def _finish(self, result: Any, failure: Any, spent: Any, cpu_s: float) -> None:
+    def _finish(self, result: Any, failure: Any) -> None:
         if self._verdict:
             return
-        channel = self._channel
-        self.cpu_s, channel.cpu_s = _seconds(cpu_s - channel.cpu_s), cpu_s
         if failure:
             status, error, site, stack = failure
             if status not in ("error", "oom", "invalid_output"):
@@ -198,9 +195,10 @@ class Execution:
             self._recorder.traceback(stack)
         else:
             outcome = _result(result)
-        if channel.number != wire.LEARNER and (spent or self._pending or outcome.status == "oom"):
-            channel.kill()
-        self._end(outcome)
+        if self._channel.number == wire.LEARNER:
+            self._end(outcome)
+        else:
+            self._verdict, self._stalled_s = outcome, 0.0
 
     def _stop(self, verdict: Outcome) -> None:
         if not self._verdict:
@@ -214,6 +212,8 @@ class Execution:
             return Outcome("oom", error=f"Killed; the memory limit is {self._config.memory_mb} MB")
         if code is None:
             return Outcome("error", error="The harness stopped the sandbox from answering")
+        if code == wire.NOT_FORKED:
+            return Outcome("error", error="Resource temporarily unavailable: no process could be started")
         if code >= 0:
             return Outcome("error", error=f"The process exited with status {code}")
         name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
@@ -250,7 +250,3 @@ def _result(result: Any) -> Outcome:
     except ValueError as error:
         return Outcome("invalid_output", error=f"The result cannot be read: {error}")
     return Outcome("ok", output)
-
-
-def _seconds(reported: float) -> float:
-    return reported if 0 <= reported < 1e9 else 0.0

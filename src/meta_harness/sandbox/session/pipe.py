@@ -31,7 +31,7 @@ class Listener(Protocol):
 
 
 class Channel:
-    """One process in the sandbox: the learner or a worker."""
+    """One process in the sandbox: the learner or a trial."""
 
     def __init__(self, pipe: "Pipe", number: int) -> None:
         self.pipe = pipe
@@ -39,23 +39,12 @@ class Channel:
         self.listener: Listener | None = None
         self.started = False
         self.usable = True
-        self.cpu_s = 0.0
-        self._backlog: list[bytes] = []
 
     def send(self, *message: Any) -> None:
         self.signal(wire.DATA, orjson.dumps(message, option=orjson.OPT_APPEND_NEWLINE))
 
     def signal(self, kind: int, payload: bytes = b"") -> None:
-        frame = wire.frame(self.number, kind, payload)
-        if self.started:
-            self.pipe.write(frame)
-        else:
-            self._backlog.append(frame)
-
-    def start(self) -> None:
-        self.started = True
-        self.pipe.write(b"".join(self._backlog))
-        self._backlog.clear()
+        self.pipe.write(wire.frame(self.number, kind, payload))
 
     def kill(self) -> None:
         self.usable = False
@@ -69,6 +58,9 @@ class Pipe:
         self.learner = Channel(self, wire.LEARNER)
         self.channels = {wire.LEARNER: self.learner}
         self.forks = 0
+        self._forking = False
+        self._no_trials = asyncio.Event()
+        self._no_trials.set()
         self._unsent: list[bytes] = []
         self._process: Process | None = None
         self._complaint = b""
@@ -97,11 +89,29 @@ class Pipe:
         self.abandon()
         await asyncio.shield(self._task)
 
-    def fork(self) -> Channel:
+    def fork(self, in_place: bool) -> Channel:
+        """A process for one trial. See `harness.scratch` for `in_place`."""
+        if not self._forking:
+            self._forking = True
+            self.learner.send(wire.JOB, "fork")
         self.forks += 1
+        self._no_trials.clear()
         channel = self.channels[self.forks] = Channel(self, self.forks)
-        self.learner.send(wire.JOB, "fork", channel.number)
+        channel.signal(wire.FORK_IN_PLACE if in_place else wire.FORK)
         return channel
+
+    async def wait_for_trials(self) -> None:
+        """Waits until the trials that were cancelled have been cleared away."""
+        try:
+            await asyncio.wait_for(self._no_trials.wait(), _EXIT_TIMEOUT_S)
+        except TimeoutError:
+            self.abandon()
+
+    def stop_forking(self) -> None:
+        """Frees the learner for another job. No trial may be running."""
+        if self._forking:
+            self._forking = False
+            self.learner.signal(wire.STOP_FORKING)
 
     def write(self, data: bytes) -> None:
         if not self._unsent:
@@ -111,6 +121,7 @@ class Pipe:
     def abandon(self, code: int | None = None) -> None:
         """Gives up on the sandbox and on all work in it."""
         self._ended.set()
+        self._no_trials.set()
         channels, self.channels = self.channels, {}
         self.learner.usable = False
         for channel in channels.values():
@@ -126,8 +137,8 @@ class Pipe:
     async def _run(self, sandbox: Sandbox) -> None:
         boot, package = _package()
         # The host's own packages stay out; an image's are there to be used.
-        flags = "-uBPS" if sandbox.name == "local" else "-uBP"
-        command = Command((sandbox.python, flags, "-c", boot), env={"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"})
+        arguments = ("-uBPS", "-c", boot) if sandbox.name == "local" else ("-uBP", "-c", boot, "/dev/shm")
+        command = Command((sandbox.python, *arguments), env={"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"})
         deadline = None
         try:
             async with sandbox.spawn(command) as self._process:
@@ -183,7 +194,7 @@ class Pipe:
             return
         listener = channel.listener
         if kind == wire.STARTED:
-            channel.start()
+            channel.started = True
             self._settled.set()
         elif kind == wire.EXIT:
             code, cpu_s = wire.ENDING.unpack(payload)
@@ -193,12 +204,11 @@ class Pipe:
                 listener.exited(code, cpu_s)
             if channel is self.learner:
                 self.abandon(code)
-        elif listener is None:
-            if channel is not self.learner:
-                channel.kill()  # Something of the last sample is still running.
-        elif kind == wire.DATA:
+            elif len(self.channels) == 1:
+                self._no_trials.set()
+        elif listener and kind == wire.DATA:
             listener.heard(payload)
-        elif kind in (wire.STDOUT, wire.STDERR):
+        elif listener and kind in (wire.STDOUT, wire.STDERR):
             listener.printed(kind, payload)
 
 

@@ -1,0 +1,128 @@
+"""The files of a trial: a folder of its own, and read-only use of what the harness wrote as it learned.
+
+A trial that must write anywhere else runs `in_place`: alone, in the learner's folder, which is then restored.
+"""
+
+import contextlib
+import fcntl
+import os
+import stat
+import sys
+
+from meta_harness.harness import landlock
+
+_MAX_DESCRIPTOR = 1024
+
+
+class Scratch:
+    """The supervisor's side. `shared_memory` is the sandbox's own /dev/shm, where it has one."""
+
+    def __init__(self, root: str, shared_memory: list[str]) -> None:
+        self.learner = f"{root}/learner"
+        self._trials = f"{root}/trials"
+        self._backups = {path: f"{root}/backup-{n}" for n, path in enumerate([self.learner, *shared_memory])}
+        self._abi = landlock.abi()
+        os.mkdir(self.learner)
+        os.mkdir(self._trials, 0o300)  # It cannot be listed, so no trial finds another's folder.
+
+    def open(self, in_place: bool) -> tuple[str, list[int]]:
+        """A trial's folder, and the Landlock ruleset that keeps it there, if the kernel has Landlock."""
+        if in_place:
+            folder, writable = self.learner, [self.learner, "/dev"]
+            for path, backup in self._backups.items():
+                _copy(path, backup)
+        else:
+            folder = f"{self._trials}/{os.urandom(8).hex()}"
+            writable = [folder, os.devnull]
+            os.mkdir(folder)
+            for name in os.listdir(self.learner):
+                os.symlink(f"{self.learner}/{name}", f"{folder}/{name}")
+        return folder, [landlock.write_rules(self._abi, writable)] if self._abi else []
+
+    def close(self, folder: str) -> None:
+        """Undoes all that the trial wrote."""
+        if folder != self.learner:
+            remove(folder)
+            return
+        for path, backup in self._backups.items():
+            # Files are written over and not replaced, since the harness may hold them open.
+            _remove_additions(path, backup)
+            _copy(backup, path)
+            remove(backup)
+
+
+def enter(folder: str) -> None:
+    """Makes it this process's working, home and temporary folder."""
+    os.chdir(folder)
+    os.environ["HOME"] = os.environ["TMPDIR"] = folder
+    if tempfile := sys.modules.get("tempfile"):
+        vars(tempfile)["tempdir"] = folder
+
+
+def open_files() -> list[int]:
+    """The descriptors of the regular files that this process holds open."""
+    found = []
+    for descriptor in range(3, _MAX_DESCRIPTOR):
+        try:
+            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                found.append(descriptor)
+        except OSError:
+            continue
+    return found
+
+
+def reopen(descriptor: int, in_place: bool) -> None:
+    """Gives this process a position of its own in an inherited file, and no way to change it for others."""
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+    path, status = f"/proc/self/fd/{descriptor}", os.fstat(descriptor)
+    if status.st_nlink:
+        own = os.open(path, flags if in_place else os.O_RDONLY)
+    else:
+        # A temporary file with no name, which no backup would hold.
+        name = os.urandom(8).hex()
+        with open(path, "rb") as original, open(name, "wb") as copy:
+            copy.write(original.read())
+        own = os.open(name, flags)
+        os.unlink(name)
+    os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+    os.dup2(own, descriptor, inheritable=False)
+    os.close(own)
+
+
+def remove(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        return os.rmdir(folder)
+    import shutil
+
+    with contextlib.suppress(OSError, RecursionError):
+        return shutil.rmtree(folder)
+    # Slower, but these cope with any depth and with folders made unreadable.
+    script = 'chmod -R u+rwx "$0"; rm -rf "$0"'
+    os.waitpid(os.posix_spawn("/bin/sh", ["sh", "-c", script, folder], {"PATH": os.defpath}), 0)
+    return None
+
+
+def _copy(source: str, target: str) -> None:
+    """Copies what the folder holds. The target's own mode is left, since /dev/shm belongs to root."""
+    import shutil
+
+    os.makedirs(target, exist_ok=True)
+    for entry in list(os.scandir(source)):
+        path = f"{target}/{entry.name}"
+        if entry.is_dir(follow_symlinks=False):
+            _copy(entry.path, path)
+        elif entry.is_symlink() or entry.is_file():
+            shutil.copy2(entry.path, path, follow_symlinks=False)
+
+
+def _remove_additions(folder: str, backup: str) -> None:
+    """Leaves only the folders and writable files that the backup has too."""
+    kept = {entry.name: entry for entry in os.scandir(backup) if not entry.is_symlink()}
+    for entry in list(os.scandir(folder)):
+        old, is_folder = kept.get(entry.name), entry.is_dir(follow_symlinks=False)
+        if is_folder and old and old.is_dir():
+            _remove_additions(entry.path, old.path)
+        elif is_folder:
+            remove(entry.path)
+        elif not old or old.is_dir() or entry.is_symlink() or not os.access(entry, os.W_OK):
+            os.unlink(entry)
