@@ -2,17 +2,25 @@
 with endings as (
     -- Only a trial's last call counts, since an earlier one may have been made good.
     select
+        candidate,
         trial_id,
-        arg_max(detail, step) as last_detail
+        arg_max(
+            -- Few calls end in these ways, and parsing every call's detail is slow.
+            case
+                when regexp_matches(detail, '":"(length|refusal|filtered)"')
+                    then coalesce(detail ->> 'stop_reason', detail ->> 'kind', '')
+                else ''
+            end,
+            step
+        ) as ending
     from stored_steps
     where kind = 'model'
-    group by trial_id
+    group by candidate, trial_id
 ),
 classified as (
     select
         *,
         list_has_all(dataset_labels()[dataset], predictions) as is_in_set,
-        coalesce(last_detail ->> 'stop_reason', last_detail ->> 'kind') as ending,
         case
             when ending = 'filtered' and status in ('ok', 'error', 'invalid_output') then 'filtered'
             when ending = 'refusal' and status in ('ok', 'error', 'invalid_output') then 'refused'
@@ -28,7 +36,7 @@ classified as (
         end as cause
     from trials
     left join (select trial_id, outcome, route, retrieval from math_outcomes) using (trial_id)
-    left join endings using (trial_id)
+    left join endings using (candidate, trial_id)
     where score < 1
 )
 select

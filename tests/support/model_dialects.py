@@ -1,6 +1,7 @@
-"""The two wire formats of the loopback model server. A token is four bytes."""
+"""The wire formats of the loopback model server. A token is four bytes."""
 
 import json
+from dataclasses import dataclass
 
 ERROR_TYPES = {
     400: "invalid_request_error",
@@ -11,10 +12,34 @@ ERROR_TYPES = {
     429: "rate_limit_error",
     529: "overloaded_error",
 }
+SIGNATURE = {"google": {"thought_signature": "signed"}}
 
 
 class Rejection(Exception):
     """Its arguments are a status, a message and perhaps a code."""
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """A model that thinks before each answer, and wants that thinking back in a tool loop.
+
+    `form` is how Chat Completions shows it: a field's name, `parts`, `hidden`, `signature` (on the tool
+    call), `openai` (hidden, with a 400 at the limit and no tools), or a text with `{}` for inline thinking.
+    Messages and Responses show it in their own way. With `optional`, Messages can turn it off.
+    """
+
+    form: str = "reasoning_content"
+    text: str = "Okay, is it a refund?\nOr login? Perhaps \\boxed{41}, but wait.\n" * 5
+    optional: bool = False
+
+
+def think(thinking, stops, limit):
+    """The thought as sent, the tokens left for the answer, and whether the reply ends inside the thought."""
+    if not thinking:
+        return "", limit, False
+    thought, cut = generate(thinking.text, None, stops, limit)
+    left = limit - tokens_in(thought)
+    return thought, left, cut or thought != thinking.text or left < 1
 
 
 def tokens_in(text):
@@ -65,7 +90,9 @@ class Chat:
     FIELDS |= {"tools", "tool_choice", "response_format", "reasoning_effort", "service_tier", "stream"}
 
     @classmethod
-    def read(cls, body, headers):
+    def read(cls, body, headers, thinking=None):
+        if thinking:
+            cls.check_thinking(body, thinking)
         check_common(body, cls.FIELDS, body.get("max_tokens", body.get("max_completion_tokens")))
         require(not {"max_tokens", "max_completion_tokens"} <= body.keys(), "set only one token limit")
         require(len(body.get("stop") or ()) <= 4, "stop: at most 4 sequences")
@@ -90,17 +117,40 @@ class Chat:
                 require(isinstance(call["function"]["arguments"], str), "arguments must be a string")
                 unanswered.add(call["id"])
         require(not unanswered, "tool calls must be followed by tool messages")
-        return "\n\n".join(message.get("content") or "" for message in body["messages"])
+        contents = (message.get("content") or "" for message in body["messages"])
+        return "\n\n".join(each if isinstance(each, str) else each[-1]["text"] for each in contents)
+
+    @staticmethod
+    def check_thinking(body, thinking):
+        if thinking.form == "openai":
+            require("tools" not in body, "To use function tools, use /v1/responses.")
+        for message in (message for message in body["messages"] if message.get("tool_calls")):
+            if thinking.form == "signature":
+                require(
+                    message["tool_calls"][0].get("extra_content") == SIGNATURE, "missing a thought_signature"
+                )
+            elif thinking.form.startswith("reasoning"):
+                require(message.get(thinking.form) == thinking.text, f"{thinking.form} must be passed back")
+            else:
+                require(json.dumps(thinking.text)[1:-1] in json.dumps(message["content"]), "missing thinking")
 
     @staticmethod
     def schema(body):
         return body.get("response_format", {}).get("json_schema", {}).get("schema")
 
     @classmethod
-    def respond(cls, body, prompt, answer):
-        if isinstance(answer, str):
-            limit = body.get("max_tokens", body.get("max_completion_tokens"))
-            text, cut = generate(answer, cls.schema(body), body.get("stop"), limit)
+    def respond(cls, body, prompt, answer, thinking=None):
+        limit, form = body.get("max_tokens", body.get("max_completion_tokens")), thinking and thinking.form
+        inline = bool(form) and "{}" in form
+        if inline and isinstance(answer, str):
+            answer = form.replace("{}", thinking.text) + generate(answer, cls.schema(body), None, None)[0]
+        stops = () if form in ("hidden", "signature", "openai") else body.get("stop")
+        thought, left, unfinished = think(None if inline else thinking, stops, limit)
+        if unfinished:
+            require(form != "openai", "Could not finish the message: model output limit was reached.")
+            text, message, finish = "", {"content": None}, "length" if left < 1 else "stop"
+        elif isinstance(answer, str):
+            text, cut = generate(answer, None if inline else cls.schema(body), body.get("stop"), left)
             message, finish = {"content": text}, "length" if cut else "stop"
         else:
             calls = [
@@ -112,7 +162,16 @@ class Chat:
                 for index, call in enumerate(answer)
             ]
             text, message, finish = json.dumps(answer), {"content": None, "tool_calls": calls}, "tool_calls"
-        read, written = tokens_in(prompt), tokens_in(text)
+            if form == "signature":
+                calls[0]["extra_content"] = SIGNATURE
+            elif inline:
+                message["content"] = form.replace("{}", thinking.text)
+        if form == "parts":
+            said = {"type": "text", "text": message["content"] or ""}
+            message["content"] = [{"type": "thinking", "thinking": [{"type": "text", "text": thought}]}, said]
+        elif thought and form.startswith("reasoning"):
+            message[form] = thought
+        read, written = tokens_in(prompt), tokens_in(thought + text)
         return {
             "id": "chatcmpl-0",
             "object": "chat.completion",
@@ -155,7 +214,10 @@ class Messages:
     }
 
     @classmethod
-    def read(cls, body, headers):
+    def read(cls, body, headers, thinking=None):
+        if thinking and not thinking.optional:
+            advice = '"thinking.type.disabled" is not supported for this model. Use "thinking.type.adaptive".'
+            require(body.get("thinking") != {"type": "disabled"}, advice)
         require("anthropic-version" in headers, "anthropic-version: header is required")
         check_common(body, cls.FIELDS, body.get("max_tokens", 0))
         require(
@@ -177,6 +239,8 @@ class Messages:
             answered = {block["tool_use_id"] for block in blocks if block["type"] == "tool_result"}
             require(answered == asked, "each tool_use needs a tool_result in the next message")
             asked = {block["id"] for block in blocks if block["type"] == "tool_use"}
+            if asked and thinking and body.get("thinking") != {"type": "disabled"}:
+                require(blocks[0].get("signature") == "signed", "Expected `thinking`, but found `tool_use`")
             for block in blocks:
                 require(block.get("text", "x").strip(), "text content blocks must be non-empty")
                 texts.append(block.get("text", block.get("content", "")))
@@ -187,9 +251,15 @@ class Messages:
         return body.get("output_config", {}).get("format", {}).get("schema")
 
     @classmethod
-    def respond(cls, body, prompt, answer):
-        if isinstance(answer, str):
-            text, cut = generate(answer, cls.schema(body), body.get("stop_sequences"), body["max_tokens"])
+    def respond(cls, body, prompt, answer, thinking=None):
+        mode = body.get("thinking", {})
+        thought, left, unfinished = think(mode.get("type") != "disabled" and thinking, (), body["max_tokens"])
+        shown = thought if mode.get("display") == "summarized" else ""
+        thoughts = [{"type": "thinking", "thinking": shown, "signature": "signed"}] if thought else []
+        if unfinished:
+            text, content, stop_reason = "", [], "max_tokens"
+        elif isinstance(answer, str):
+            text, cut = generate(answer, cls.schema(body), body.get("stop_sequences"), left)
             content, stop_reason = [{"type": "text", "text": text}], "max_tokens" if cut else "end_turn"
         else:
             text, stop_reason, turn = json.dumps(answer), "tool_use", len(body["messages"])
@@ -207,10 +277,10 @@ class Messages:
             "type": "message",
             "role": "assistant",
             "model": body["model"],
-            "content": content,
+            "content": thoughts + content,
             "stop_reason": stop_reason,
             "stop_sequence": None,
-            "usage": {"input_tokens": tokens_in(prompt), "output_tokens": tokens_in(text)},
+            "usage": {"input_tokens": tokens_in(prompt), "output_tokens": tokens_in(thought + text)},
         }
 
     @staticmethod
@@ -221,3 +291,62 @@ class Messages:
     def error(fault):
         kind = ERROR_TYPES.get(fault.status, "api_error")
         return {"type": "error", "error": {"type": kind, "message": fault.message}}
+
+
+class Responses(Chat):
+    FIELDS = {"model", "input", "instructions", "max_output_tokens", "store", "include", "temperature"}
+    FIELDS |= {"tools", "text", "reasoning"}
+
+    @classmethod
+    def read(cls, body, headers, thinking=None):
+        require(body.keys() <= cls.FIELDS, f"Unknown parameter: {sorted(body.keys() - cls.FIELDS)}")
+        require(body["max_output_tokens"] >= 16, "max_output_tokens: expected a value >= 16")
+        require(not (thinking and "temperature" in body), "Unsupported parameter: 'temperature'")
+        for tool in body.get("tools", ()):
+            require(tool.keys() >= {"type", "name", "parameters", "strict"}, "tools: invalid tool")
+        texts, unanswered, previous = [body["instructions"]] if "instructions" in body else [], set(), None
+        for item in body["input"]:
+            kind = item.get("type", "message")
+            if kind == "reasoning":
+                require(
+                    item.get("encrypted_content") == "sealed", "Items are not persisted when `store` is false"
+                )
+            elif kind == "function_call":
+                require(not thinking or previous in ("reasoning", kind), "missing its 'reasoning' item")
+                unanswered.add(item["call_id"])
+            elif kind == "function_call_output":
+                require(item["call_id"] in unanswered, "No tool call found for function call output")
+                unanswered.remove(item["call_id"])
+                texts.append(item["output"])
+            else:
+                content = item["content"]
+                texts.append(content if isinstance(content, str) else content[0]["text"])
+            previous = kind
+        require(not unanswered, "No tool output found for function call")
+        return "\n\n".join(texts)
+
+    @classmethod
+    def respond(cls, body, prompt, answer, thinking=None):
+        thought, left, cut = think(thinking, (), body["max_output_tokens"])
+        reasoning = {"type": "reasoning", "id": "rs_0", "summary": [], "encrypted_content": "sealed"}
+        text, output = "", [reasoning] if thought else []
+        if not cut and isinstance(answer, str):
+            text, cut = generate(answer, body.get("text", {}).get("format", {}).get("schema"), (), left)
+            content = [{"type": "output_text", "text": text, "annotations": []}]
+            output.append({"type": "message", "id": "msg_0", "status": "completed", "content": content})
+        elif not cut:
+            text = json.dumps(answer)
+            for index, call in enumerate(answer):
+                call_id, arguments = f"call_{len(body['input'])}_{index}", json.dumps(call["arguments"])
+                output.append({"type": "function_call", "call_id": call_id, **call, "arguments": arguments})
+        return {
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "error": None,
+            "output": output,
+            "usage": {
+                "input_tokens": tokens_in(prompt),
+                "output_tokens": tokens_in(thought + text),
+                "output_tokens_details": {"reasoning_tokens": len(thought) // 4},
+            },
+        }

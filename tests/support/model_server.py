@@ -1,4 +1,4 @@
-"""A scripted model on loopback that speaks Chat Completions and Messages, as strictly as the real APIs.
+"""A scripted model on loopback that speaks Chat Completions, Responses and Messages, as strictly as they do.
 
     with ModelServer(reply=lambda prompt: "billing") as server:
         ...  # base_url is server.url for `openai`, server.anthropic_url for `anthropic`
@@ -16,12 +16,12 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from tests.support.model_dialects import Chat, Messages, Rejection, tokens_in
+from tests.support.model_dialects import Chat, Messages, Rejection, Responses, tokens_in
 
 
 @dataclass(frozen=True)
 class Fault:
-    """An error response; with `body`, exactly that JSON."""
+    """An error response; with `body`, exactly that JSON or those bytes."""
 
     status: int
     message: str = "scripted failure"
@@ -40,6 +40,7 @@ class ModelServer:
     get one of `faults`. `api_key` and `model`, if given, are the only ones accepted. `capacity` is the most
     requests at once before a 429. `unsupported` names request fields that get a 400.
     `requests` and `headers` hold all that arrived, `prompts` what was answered, `peak` the most at once.
+    `thinking` is a `Thinking`, and `usages` holds what each answer is billed.
     """
 
     def __init__(
@@ -56,12 +57,14 @@ class ModelServer:
         context_tokens=200_000,
         capacity=None,
         unsupported=(),
+        thinking=None,
         port=0,
     ):
         self.reply, self.latency_s, self.fault_rate, self.faults = reply, latency_s, fault_rate, faults
         self.script, self.api_key, self.model, self.port = deque(script), api_key, model, port
         self.context_tokens, self.capacity, self.unsupported = context_tokens, capacity, unsupported
         self.requests, self.headers, self.prompts = [], [], []
+        self.thinking, self.usages = thinking, []
         self.peak = self._active = 0
         self._random = random.Random(seed)
         self._errors = []
@@ -93,13 +96,14 @@ class ModelServer:
         app = web.Application(client_max_size=32 * 2**20)
         app.router.add_post("/v1/chat/completions", self._handle)
         app.router.add_post("/v1/messages", self._handle)
+        app.router.add_post("/v1/responses", self._handle)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05, handler_cancellation=True)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=2048).start()
         self.port = self._runner.addresses[0][1]
 
     async def _handle(self, request):
-        dialect = Messages if request.path.endswith("messages") else Chat
+        dialect = {"/v1/messages": Messages, "/v1/responses": Responses}.get(request.path, Chat)
         body = json.loads(await request.read())
         self.requests.append(body)
         self.headers.append(request.headers)
@@ -116,7 +120,9 @@ class ModelServer:
             if isinstance(answer, Fault | int):
                 return await self._fail(request, dialect, answer)
             self.prompts.append(prompt)
-            return web.json_response(dialect.respond(body, prompt, answer))
+            payload = dialect.respond(body, prompt, answer, self.thinking)
+            self.usages.append(payload["usage"])
+            return web.json_response(payload)
         except Rejection as rejection:
             return await self._fail(request, dialect, Fault(*rejection.args))
         finally:
@@ -132,7 +138,7 @@ class ModelServer:
         for name in body.keys() & self.unsupported:
             hint = " Use 'max_completion_tokens' instead." if name == "max_tokens" else ""
             raise Rejection(400, f"Unsupported parameter: '{name}' is not supported with this model.{hint}")
-        prompt = dialect.read(body, headers)
+        prompt = dialect.read(body, headers, self.thinking)
         if tokens_in(prompt) > self.context_tokens:
             raise dialect.overflow(tokens_in(prompt), self.context_tokens)
         return prompt
@@ -159,4 +165,6 @@ class ModelServer:
             return web.Response(text='{"choices": [{"mess', content_type="application/json")
         fault = Fault(fault) if isinstance(fault, int) else fault
         body = dialect.error(fault) if fault.body is None else fault.body
+        if isinstance(body, bytes):
+            return web.Response(body=body, status=fault.status, content_type="application/json")
         return web.json_response(body, status=fault.status, headers=fault.headers)

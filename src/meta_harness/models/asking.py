@@ -108,18 +108,17 @@ class Asker:
                         reply = split_thinking(result.reply, again)
                         if reply.text and reply.stop_reason == "end":
                             return result, reply
-        roomy, was_starved = self._with_room(request), False
         if not (self._thinks or self._is_stored(request, calls)):
             result = await calls.send(request)
             reply = await self._read(result.reply, request, calls)
-            if not (was_starved := self._is_starved(reply, request)):
+            if not self._is_starved(reply, request):
                 return result, reply
+            # Thinking that one candidate's prompt asks for says nothing of the other candidates' calls.
+            if has_thought(reply) or _has_unseen_tokens(reply, request):
+                self._thinks |= not has_marker(prompt_of(request))
+        roomy = self._with_room(request)
         result = await calls.send(roomy)
-        reply = await self._read(result.reply, roomy, calls)
-        # Thinking that one candidate's prompt asks for says nothing of the other candidates' calls.
-        if was_starved and has_thought(reply) and not has_marker(prompt_of(request)):
-            self._thinks = True
-        return result, reply
+        return result, await self._read(result.reply, roomy, calls)
 
     def _stored_forms(self, request: ModelRequest) -> list[tuple[ModelRequest, int]]:
         """A reply that ended within the default limit is the reply under a higher one too."""
@@ -154,9 +153,10 @@ class Asker:
         if reply.stop_reason != "length":
             is_empty = reply.stop_reason == "end" and not (reply.text or reply.tool_calls)
             return is_empty and bool(request.stop) and has_thought(reply)
-        # Some endpoints neither show nor count thinking, but no text has more tokens than bytes.
-        unseen = min(reply.output_tokens, request.max_tokens) - len(reply.text.encode()) > _UNSEEN_TOKENS
-        return has_thought(reply) or (not request.tools and (unseen or not reply.text))
+        if has_thought(reply):
+            return True
+        # A tool call that was cut off leaves no text either.
+        return not request.tools and (not reply.text or _has_unseen_tokens(reply, request))
 
     def _is_spoilt(self, raw: ModelReply, request: ModelRequest) -> bool:
         """Whether 0.2.0 cached this reply with a fault that cannot be mended now."""
@@ -187,6 +187,11 @@ def answer_of(reply: ModelReply, request: ModelRequest) -> ModelReply:
     if (text, stop_reason, opaque) == (reply.text, reply.stop_reason, reply.opaque):
         return reply
     return replace(reply, text=text, stop_reason=stop_reason, opaque=opaque)
+
+
+def _has_unseen_tokens(reply: ModelReply, request: ModelRequest) -> bool:
+    """Some endpoints neither show nor count thinking, but no text has more tokens than bytes."""
+    return min(reply.output_tokens, request.max_tokens) - len(reply.text.encode()) > _UNSEEN_TOKENS
 
 
 def _may_be_thought(reply: ModelReply, request: ModelRequest) -> bool:

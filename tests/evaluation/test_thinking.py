@@ -1,0 +1,112 @@
+"""What thinking and unfinished replies do to scores, traces and estimates."""
+
+import json
+import re
+
+import pytest
+
+from meta_harness.config import load_config
+from meta_harness.estimate import estimate
+from meta_harness.evaluation.evaluate import evaluate
+from meta_harness.evaluation.registry import register_seeds
+from meta_harness.harness.math_solver import MathSolver
+from meta_harness.harness.model import Model
+from meta_harness.proposer.view import View
+from meta_harness.scaffold.folder import CLAUDE_MODEL
+from meta_harness.search import Plan
+from tests.support.custom import Desk
+from tests.support.model_dialects import Thinking
+from tests.support.model_server import Fault
+from tests.support.workspaces import oracle
+
+OWN_TURN = """
+def solve(self, query):
+    asked, tools = {"role": "user", "content": "Look it up."}, [{"name": "look"}]
+    calls = self.model.chat([asked], tools=tools).tool_calls
+    found = {"role": "tool", "tool_call_id": calls[0]["id"], "content": query}
+    said = {"role": "assistant", "tool_calls": calls}
+    return {"label": self.model.chat([asked, said, found], tools=tools).text}
+"""
+
+
+def test_thinking_is_traced_and_shown_to_the_proposer(folder, model):
+    model.thinking = Thinking("<think>{}</think>\n\n", "refund? login?")
+    assert folder.evaluate("ask")["score"] == 1
+    assert folder.sql("select distinct thinking from steps where kind = 'model'") == [("refund? login?",)]
+    with folder.run() as run:
+        trace = next((View(run).path / "candidates/ask/trajectory").glob("[!l]*")).read_text()
+    assert trace.count("refund? login?") == 1
+    assert "refund? login?" in [json.loads(line).get("thinking") for line in trace.splitlines()]
+
+
+def test_a_judges_thinking_is_no_verdict_and_is_kept_from_the_proposer(tmp_path, model):
+    model.reply = lambda p: "<think>Be warm?\n{0}: 0\n</think>\n{0}: 4".format(
+        re.search(r"GRADE-\w{12}", p)[0]
+    )
+    desk = Desk(tmp_path / "desk", model.url, [{"q": "Say hello"}], scorer="judge", rubric="Be warm.")
+    assert desk.evaluate("echo")["score"] == 1
+    assert desk.sql("select count(*) from steps where thinking like 'Be warm?%'") == [(1,)]
+    with desk.run() as run:
+        assert "Be warm?" not in str(View(run).tables.rows("from steps"))
+
+
+def test_a_turn_that_the_harness_wrote_gets_its_thinking_back(folder, model):
+    model.thinking = Thinking("signature")
+    model.reply = lambda prompt: oracle(prompt) if "ticket" in prompt else [{"name": "look", "arguments": {}}]
+    assert folder.evaluate("own", OWN_TURN)["score"] == 1
+
+
+def test_each_ending_has_its_cause(folder, model):
+    def ending(message, finish):
+        return Fault(200, body={"choices": [{"message": message, "finish_reason": finish}]})
+
+    endings = {
+        "0": ending({"content": None, "refusal": "I can't."}, "stop"),
+        "1": ending({"content": None}, "content_filter"),
+        "2": Fault(400, "The prompt triggered a content policy.", "content_filter"),
+        "3": "The label of this is " * 999,
+        "4": "other",
+    }
+    model.reply = lambda prompt: endings.get(prompt.split()[2]) or oracle(prompt)
+    folder.evaluate("ask")
+    causes = ["refused", "filtered", "filtered", "cut_off", "label_outside_set"]
+    assert folder.sql("select cause from failures order by input") == [(cause,) for cause in causes]
+
+
+@pytest.mark.parametrize("settings", [{}, {"thinking": {"type": "adaptive"}}])
+def test_the_dry_run_holds_the_default_models_bill(folder, model, settings):
+    model.thinking = Thinking(text="hm " * 900, optional=True)
+    folder.settings["search"] = {"seeds": ["zero_shot", "few_shot"]}
+    hosted = {"provider": "anthropic", "name": CLAUDE_MODEL, "price": {"input": 1, "output": 5}}
+    folder.configure(model=hosted | {"settings": settings})
+    with folder.run() as run:
+        items = estimate(run, Plan(run, more=0))
+    with folder.run() as run:
+        for seed in register_seeds(run):
+            run.wait(evaluate(run, seed))
+    assert folder.sql("select avg(score), count(*) from trials") == [(1, len(model.usages))]
+    billed = sum(usage["input_tokens"] + 5 * usage["output_tokens"] for usage in model.usages) / 1e6
+    assert sum(item.low_usd for item in items) <= billed <= sum(item.high_usd for item in items)
+
+
+@pytest.mark.parametrize(
+    ("domain", "settings", "tokens"),
+    [
+        ("math", {}, 8192),
+        ("terminal", {}, 8192),
+        ("classification", {}, 1024),
+        ("math", {"max_tokens": 9}, 9),
+    ],
+)
+def test_long_work_has_room_by_default(folder, domain, settings, tokens):
+    folder.configure(task={"domain": domain}, model=settings)
+    assert load_config(folder.root).model.max_tokens == tokens
+
+
+def test_a_math_reply_may_restate_its_problem_but_not_answer_another():
+    whole = "Restated.\nProblem: 40 + 1\nSo \\boxed{41}.\nProblem: 1 + 1\nSo \\boxed{2}."
+    solver = MathSolver()
+    solver.model = Model(
+        lambda _, stop, **__: {"text": whole.split(stop[0])[0] if stop else whole, "stop_reason": "end"}
+    )
+    assert solver.draw("40 + 1", "Problem: 40 + 1") == "41"
