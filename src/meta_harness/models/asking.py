@@ -197,8 +197,11 @@ def _has_unseen_tokens(reply: ModelReply, request: ModelRequest) -> bool:
 def _may_be_thought(reply: ModelReply, request: ModelRequest) -> bool:
     """A lone word that ended by itself, or words from the prompt such as a label, are taken for an answer."""
     text = reply.text.strip()
+    if not text:
+        # Any other empty reply is asked for again as it is.
+        return reply.stop_reason == "end" and reply.thinking is not None
     is_word = len(text.split()) == 1 and reply.stop_reason == "end" and text[-1].isalnum()
-    return not text or not (is_word or text in prompt_of(request))
+    return not (is_word or text in prompt_of(request))
 
 
 def _admit(schemas: set[tuple[str, ...]], choices: tuple[str, ...]) -> bool:
