@@ -190,3 +190,18 @@ async def test_the_terminal_domain_says_that_it_cannot_be_served(tmp_path, folde
         promote(folder, "any")
     async with served(folder) as client:
         assert "terminal domain cannot be served" in (await client.predict("ls"))[1]["error"]
+
+
+async def test_a_request_sees_nothing_of_an_earlier_one(folder):
+    body = """
+    def solve(self, query):
+        seen = [os.environ.get("LAST"), os.listdir(tempfile.gettempdir())]
+        os.environ["LAST"] = query
+        tempfile.mkstemp()
+        return {"label": "billing", "seen": seen}
+    """
+    await to_thread(folder.evaluate, "nosy", body, "import os, tempfile")
+    await to_thread(promote, folder, "nosy")
+    async with served(folder) as client:
+        replies = [await client.until(200, f"secret {n}") for n in range(3)]
+    assert [reply["seen"] for reply in replies] == [[None, []]] * 3
