@@ -7,7 +7,7 @@ with endings as (
         arg_max(
             -- Few calls end in these ways, and parsing every call's detail is slow.
             case
-                when regexp_matches(detail, '":"(length|refusal|filtered)"')
+                when regexp_matches(detail, '": ?"(length|refusal|filtered)"')
                     then coalesce(detail ->> 'stop_reason', detail ->> 'kind', '')
                 else ''
             end,
