@@ -228,7 +228,7 @@ def the_links_log_a_browser_in(service, page):
     page.wait_for_url("**/v2/dashboard*")
     for deployments in "/deployments", "/v2/deployments":
         page.goto(service.ui + deployments)
-        page.get_by_role("link", name="regression").first.wait_for()
+        page.get_by_role("link", name="compaction").first.wait_for()
     page.goto(service.links[1])
     assert page.url == f"{service.serve}/"
     page.get_by_role("link", name="framed").first.wait_for()
