@@ -19,7 +19,7 @@ from meta_harness.proposer.view.seals import make_folder, remove
 from meta_harness.proposer.workbench import Workbench, checkpoint_path
 from meta_harness.records import Step
 from meta_harness.store.files import writing
-from meta_harness.store.login import require_login
+from meta_harness.store.login import keep_from_proposer
 from meta_harness.store.tables import microseconds
 
 BY_HAND = "hand"
@@ -41,7 +41,7 @@ class Iteration:
 def prepare(run: Run) -> None:
     """Raises what would fail every iteration, such as a missing key, before anything is spent."""
     _recover(run)
-    require_login(run.workspace.layout, run.config)
+    keep_from_proposer(run.workspace.layout, run.config)
     instructions.render(run.config, run.workspace.root, run.domain)
     if check := getattr(_proposer(run), "prepare", None):
         check(run.config)
@@ -71,7 +71,7 @@ def propose(run: Run, iteration: int, target: int) -> Iteration:
     """
     _recover(run)
     if _stored_row(run, iteration) is None:
-        require_login(run.workspace.layout, run.config)
+        keep_from_proposer(run.workspace.layout, run.config)
         view = View(run)
         bench = Workbench(run, view, iteration)
         try:

@@ -47,7 +47,7 @@ def viewer_link(url: str, layout: Layout, config: ServeConfig) -> str:
     return f"{url}/" if own_token(config) else f"{url}/?token={password(layout)}"
 
 
-def require_login(layout: Layout, config: Config) -> None:
+def keep_from_proposer(layout: Layout, config: Config) -> None:
     """Raises InputError if `[proposer] env` would hand a secret to a proposer that has the network."""
     if config.proposer.kind != "command":
         return
