@@ -43,6 +43,24 @@ def test_what_counts_as_a_repeat(text, repeated):
     assert held_out.repeated_by(text) == repeated
 
 
+@pytest.mark.parametrize("form", ["{0} {1}", "{1} {0}", "{0} {1} {0}"])
+@pytest.mark.parametrize("others", [0, 20])
+def test_an_instruction_that_inputs_share_is_not_compared(form, others):
+    instruction = " ".join(f"rule{n}" for n in range(60))
+    problems = [f"q{n} asks for x{n}" for n in range(6)]
+    unrelated = [f"other{n} input{n}" for n in range(others)]
+    held_out = HeldOut([form.format(instruction, problem) for problem in problems] + unrelated)
+    assert not held_out.repeated_by(form.format(instruction, "a different problem"))
+    assert held_out.repeated_by(form.format(instruction, problems[0]))
+    assert held_out.repeated_by(problems[0])
+
+
+def test_the_parts_of_one_problem_keep_their_shared_start():
+    start = " ".join(f"given{n}" for n in range(60))
+    held_out = HeldOut([f"{start} part {n}" for n in range(3)] + [f"other{n}" for n in range(9)])
+    assert held_out.repeated_by(f"{start} one more part")
+
+
 def test_the_same_long_start_is_enough():
     start = "word " * (PREFIX_CHARS // 5)
     assert HeldOut([f"{start} one ending"]).repeated_by(f"{start.upper()} quite another")

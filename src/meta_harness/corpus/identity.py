@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from meta_harness.config.corpus import CorpusConfig
+from meta_harness.corpus.decontaminate import Instructions
 from meta_harness.datasets.load import Dataset
 from meta_harness.errors import InputError
+from meta_harness.harness.text import words
 from meta_harness.records import digest
 
 FORMAT = 1
@@ -44,9 +46,10 @@ def held_out(datasets: Iterable[Dataset]) -> Iterator[str]:
 def corpus_identity(root: Path, config: CorpusConfig, datasets: Iterable[Dataset], cleaned: bool) -> str:
     """Changes whenever a search could, the train split and the domain apart."""
     avoided = sorted(set(held_out(datasets))) if cleaned else None
-    return digest(
-        FORMAT, config.model_dump(exclude={"files"}), file_digests(corpus_files(root, config)), avoided
-    )
+    parts = [FORMAT, config.model_dump(exclude={"files"}), file_digests(corpus_files(root, config)), avoided]
+    # Only where there are any, so that other corpora keep their identity and their results.
+    instructions = Instructions(map(words, avoided or ()))
+    return digest(*parts, *instructions.openings, *instructions.endings)
 
 
 def file_digests(paths: Iterable[Path]) -> list[str]:
