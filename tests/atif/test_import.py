@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from meta_harness import Workspace
+from meta_harness.atif.credentials import Credentials
 from meta_harness.atif.document import MAX_FILE_BYTES
 from meta_harness.atif.export import export_traces
 from meta_harness.atif.importing import import_traces
@@ -232,3 +233,60 @@ def test_what_counts_as_touching_a_sealed_split(row, step, touched):
     sealed = Sealed(Sample(key, "main", split, text, "", ()) for key, split, text in held)
     trajectory = {"task": None, "split": None, **row}, [{"source": "user", "message": "", **step}]
     assert sealed.touched([trajectory]) == [touched]
+
+
+def test_a_part_of_a_sealed_input_counts_unless_open_inputs_have_it_too():
+    shared, own = (" ".join(f"{word}{n}" for n in range(60)) for word in ("rule", "fact"))
+    held = [("a", "test", f"{shared} {own}"), ("b", "search", f"{shared} and an open question")]
+    sealed = Sealed(Sample(key, "main", split, text, "", ()) for key, split, text in held)
+    quotations = [own[start : start + 125] for start in range(0, 250, 7)]
+    trajectories = [
+        ({"task": None, "split": None}, [{"source": "agent", "message": text}])
+        for text in (shared, *quotations)
+    ]
+    assert sealed.touched(trajectories) == [False] + [True] * len(quotations)
+
+
+@pytest.mark.parametrize(
+    ("form", "secret"),
+    [
+        ("the key is {}.", "sk-" + "made-up" * 4),
+        ("id {} here", "AKIA" + "X" * 16),
+        ("{}\nnext", "-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY-----"),
+        ("curl -H 'Authorization: Bearer {}' x", "made.up.value"),
+        ("postgres://ann:{}@db/shop", "pw"),
+        ("export DB_PASSWORD={}\nls", "made-up-1"),
+        ('{{"api_key": "{}"}}', "made-up-value"),
+        ("it printed {}", "from this machine"),
+    ],
+)
+def test_a_credential_is_masked(form, secret):
+    mask = Credentials({"SHOP_KEY": "from this machine"}).mask
+    assert mask([{"text": form.format(secret)}]) == [{"text": form.format("[redacted]")}]
+
+
+def test_what_only_resembles_a_credential_stays():
+    plain = [
+        "token = next_token",
+        "max_tokens=10000000",
+        "http://db:5432/a@b",
+        "task-" + "a" * 30,
+        "/home/ann",
+    ]
+    value = {"input_tokens": 12345678, "sort_key": "created_at", "texts": plain}
+    assert Credentials({"HOME": "/home/ann"}).mask(value) == value
+
+
+def test_the_proposer_is_shown_no_credential(folder, tmp_path):
+    call = {"tool_call_id": "1", "function_name": "login", "arguments": {"password": "made-up-word"}}
+    steps = [
+        {"step_id": 1, "source": "user", "message": "Log in with API_TOKEN=made-up-123"},
+        {"step_id": 2, "source": "agent", "message": "", "tool_calls": [call]},
+    ]
+    document = {"schema_version": "ATIF-v1.6", "agent": {"name": "a", "version": "1"}, "steps": steps}
+    (tmp_path / "one.json").write_text(json.dumps(document))
+    assert import_traces(Workspace(folder.root), [tmp_path / "one.json"], "failed").added == 1
+    with folder.run() as run:
+        summary = View(run).summary
+    shown = summary + "".join(path.read_text() for path in folder.root.glob("view/imported/*"))
+    assert "Log in with" in summary and "login" in shown and "made-up" not in shown

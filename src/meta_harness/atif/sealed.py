@@ -11,6 +11,7 @@ from meta_harness.records import OPEN_SPLITS, Sample
 
 # Shorter texts occur by chance.
 _QUOTED_FROM = 12
+_PIECE = 50
 _ESCAPE = re.compile(r"\\+(?:(u[0-9a-fA-F]{4})|[bfnrt])?")
 _SIGNS = re.compile(r"[\W_]+")
 _ID_DIGEST = re.compile(r"-[0-9a-f]{12}$")
@@ -20,13 +21,15 @@ class Sealed:
     """The samples of the splits that a proposer may not see."""
 
     def __init__(self, samples: Iterable[Sample]) -> None:
+        samples = list(samples)
         held = [sample for sample in samples if sample.split not in OPEN_SPLITS]
         self._inputs = {_bare(sample.input) for sample in held}
         self._long = [text for text in self._inputs if len(text) >= _QUOTED_FROM]
+        self._long += _own_pieces(self._inputs, (s.input for s in samples if s.split in OPEN_SPLITS))
         self._tasks = {_task(sample.sample_id) for sample in held}
 
     def touched(self, trajectories: list[tuple[Row, list[Row]]]) -> list[bool]:
-        """For each row of `imports` with its steps: whether it names a sealed task or quotes an input."""
+        """For each row of `imports` with its steps: whether it names a sealed task or quotes from one."""
         texts = [
             " ".join(
                 _bare(value) for each in (row, *steps) for value in each.values() if isinstance(value, str)
@@ -52,6 +55,15 @@ class Sealed:
             piece for line in lines for piece in (line, line.partition(":")[2], line.rpartition(":")[2])
         )
         return any(_bare(piece) in self._inputs for piece in pieces if piece.strip())
+
+
+def _own_pieces(sealed: Iterable[str], shown: Iterable[str]) -> list[str]:
+    """Any quotation of twice a piece's length holds one. Those that open inputs have too are left out."""
+    pieces = {text[at : at + _PIECE] for text in sealed for at in range(0, len(text) - _PIECE + 1, _PIECE)}
+    if pieces:
+        texts = pl.Series([_bare(text) for text in shown], dtype=pl.String)
+        pieces -= set(texts.str.extract_many(list(pieces), overlapping=True).explode())
+    return list(pieces)
 
 
 def _bare(text: str) -> str:

@@ -1,17 +1,21 @@
 """`imported/` in the view: the imported trajectories that touch no sealed split, and an index of them."""
 
 import json
+import os
 from collections.abc import Iterator
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
 from meta_harness.analysis.session import Row
+from meta_harness.atif.credentials import Credentials
 from meta_harness.evaluation.run import Run
 from meta_harness.proposer.view.seals import Seals, remove
 from meta_harness.records import digest
 
 IMPORTED = "imported"
+_FORMAT = 2
+"""Raised whenever less of the same trajectories may be shown."""
 _INDEX = "index.jsonl"
 _BATCH_STEPS = 10_000
 _INDEXED_CHARS = 300
@@ -24,7 +28,7 @@ def write_imported(run: Run, view: Path, seals: Seals) -> list[Row]:
     if not rows:
         remove(folder)
         return []
-    key = digest(run.sealed_scope, [(row["import_id"], row["outcome"]) for row in rows])
+    key = digest(_FORMAT, run.sealed_scope, [(row["import_id"], row["outcome"]) for row in rows])
     seals.ensure(folder, key, lambda free: _write(run, rows, free))
     return [json.loads(line) for line in (folder / _INDEX).read_bytes().splitlines()]
 
@@ -33,6 +37,7 @@ def _write(run: Run, rows: list[Row], folder: Path) -> None:
     from meta_harness.atif.sealed import Sealed
 
     sealed = Sealed(s for data in run.datasets.values() for split in data.splits.values() for s in split)
+    mask = Credentials(os.environ).mask
     folder.mkdir()
     index = []
     for batch in _batches(rows):
@@ -41,9 +46,8 @@ def _write(run: Run, rows: list[Row], folder: Path) -> None:
         whole = [(row, steps.get(row["import_id"], [])) for row in batch]
         for (row, own), touched in zip(whole, sealed.touched(whole), strict=True):
             if not touched:
-                (folder / f"{row['import_id']}.jsonl").write_bytes(
-                    b"".join(map(_line, [row, *map(_step, own)]))
-                )
+                row, *lines = mask([row, *map(_step, own)])
+                (folder / f"{row['import_id']}.jsonl").write_bytes(b"".join(map(_line, [row, *lines])))
                 index.append(
                     row | {name: row[name] and row[name][:_INDEXED_CHARS] for name in ("input", "error")}
                 )
