@@ -2,6 +2,5 @@
 select distinct input
 from stored('samples')
 where split in ('train', 'search')
-    and length(input) >= $chars
     and input in (select input from samples where split not in ('train', 'search'))
 order by length(input) desc, input

@@ -66,17 +66,20 @@ def test_a_row_that_moves_to_the_test_split_leaves_the_view(folder):
     view = folder.root / "view"
     with folder.run() as run:
         two_candidates(run)
-        run.register([(Candidate("cheat", f"# {moved[0]}", hypothesis=moved[0]), "it embeds a sample")])
+        run.register(
+            [(Candidate("cheat", f"# {moved[0]}", hypothesis="In other words"), "it embeds a sample")]
+        )
         analyze(run)
-    (view / "notes.md").write_text(f"Hard: {moved[0]}\nKeep this.")
+    (view / "notes.md").write_text(f"Hard: {moved[0]}\nIn other words")
     (view / "scratch.txt").write_text(moved[0])
     write_rows(folder.root / "search.csv", kept)
     write_rows(folder.root / "test.csv", [moved, *rows("test", 5)])
     with folder.run() as run:
         analyze(run)
     files = contents(view)
-    assert [name for name, text in files.items() if moved[0] in text] == []
-    assert "Keep this." in files["notes.md"]
+    assert [name for name, text in files.items() if moved[0] in text or "In other words" in text] == []
+    [kept_notes] = folder.root.glob("store/shown/notes-*.md")
+    assert "In other words" in kept_notes.read_text()
     assert len(os.listdir(view / "candidates/ask/trajectory")) == 29
 
 
@@ -294,6 +297,10 @@ def test_a_train_row_that_moves_to_the_test_split_leaves_the_notes(folder):
     notes.write_text(f"{moved[0]} and {kept[0][0]}")
     write_rows(folder.root / "train.csv", kept)
     write_rows(folder.root / "test.csv", [moved, *rows("test", 5)])
+    with folder.run() as run:
+        analyze(run)
+    assert notes.read_text() == ""
+    notes.write_text(f"{moved[0]} and {kept[0][0]}")
     with folder.run() as run:
         analyze(run)
     assert notes.read_text() == f"[removed] and {kept[0][0]}"

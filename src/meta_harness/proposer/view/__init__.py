@@ -15,9 +15,11 @@ from meta_harness.proposer.summary import summarize
 from meta_harness.proposer.tools.files import read_file, write_file
 from meta_harness.proposer.view.export import Export
 from meta_harness.proposer.view.imported import IMPORTED, write_imported
+from meta_harness.proposer.view.moved import Moved
 from meta_harness.proposer.view.seals import Seals, make_folder, remove
 from meta_harness.proposer.view.tables import Tables, tables_shown
-from meta_harness.store.files import writing
+from meta_harness.records import digest
+from meta_harness.store.files import write_text, writing
 
 NOTES = PurePosixPath("notes.md")
 MAX_NOTES_BYTES = 1_000_000
@@ -37,7 +39,10 @@ class View:
         with writing(self.path):
             private.mkdir(exist_ok=True)
             self._seals = Seals(private / "seals.json")
-            self._export = Export(run, self.tables, self._seals)
+            self._moved = Moved(run, private / "moved.json")
+            if self._moved.is_new:
+                self._set_notes_aside(private)
+            self._export = Export(run, self.tables, self._seals, self._moved)
             self.names, self.context = self._export.names, self._export.context
             self.summary = self._render()
             self._seals.save()
@@ -45,9 +50,9 @@ class View:
     def notes(self) -> str:
         """notes.md, or the stored copy if that is no longer a plain file."""
         if (text := self._read_notes()) is None:
-            stored = self._run.analysis.named("view_notes") if self._run.config.proposer.history else []
-            text = stored[0]["output"] if stored else ""
-        return self._export.redact(text)
+            stored = self._run.analysis.named("view_notes", after=self._moved.iteration)
+            text = stored[0]["output"] if stored and self._run.config.proposer.history else ""
+        return self._moved.redact(text)
 
     def write_notes(self, text: str) -> None:
         if (found := self._read_notes()) != text:
@@ -66,6 +71,13 @@ class View:
         """Removes scratch files, so that an iteration starts from the history and the notes alone."""
         with writing(self.path):
             make_folder(self.path, only=_ENTRIES)
+
+    def _set_notes_aside(self, private: Path) -> None:
+        self.reclaim()
+        if notes := self._read_notes():
+            write_text(private / f"notes-{digest(notes)}.md", notes)
+        self.write_notes("")
+        self._moved.save()
 
     def _read_notes(self) -> str | None:
         try:

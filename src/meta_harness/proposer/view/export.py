@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from meta_harness.analysis.session import named_query
 from meta_harness.analysis.views import SqlView, load_views, rebased
 from meta_harness.evaluation.run import Run
+from meta_harness.proposer.view.moved import Moved
 from meta_harness.proposer.view.seals import Seals, make_folder
 from meta_harness.proposer.view.tables import EARLIER, FINDINGS, SCORES, TRACES, Tables, tables_shown
 from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS, digest
@@ -23,8 +24,6 @@ _DERIVED = ("candidates", "metrics", "failure_groups", "confusions", "flips")
 # No candidate can have this name. Its file holds those with no trials, and gives an empty table its columns.
 _UNTRIED = "+untried"
 _SEED_ORIGINS = ("seed", "control")
-# Shorter texts occur by chance.
-_REDACTED_CHARS = 12
 # Planning a query costs as much as running it on thousands of trials.
 _BATCH_TRIALS = 5000
 
@@ -32,14 +31,19 @@ _BATCH_TRIALS = 5000
 class Export:
     """Brings the tables up to date with the store."""
 
-    def __init__(self, run: Run, tables: Tables, seals: Seals) -> None:
+    def __init__(self, run: Run, tables: Tables, seals: Seals, moved: Moved) -> None:
         self._analysis, self._settings = run.analysis, run.config.proposer
         self._tables, self._seals = tables, seals
         states = run.analysis.named("view_states")
         states = [row for row in states if self._settings.history or row["origin"] in _SEED_ORIGINS]
-        self._moved = [row["input"] for row in run.analysis.named("view_moved", chars=_REDACTED_CHARS)]
+        self._moved = moved
         self.context = digest(
-            run.scope, self._settings.sees, self._settings.history, self._moved, sql_digest()
+            run.scope,
+            self._settings.sees,
+            self._settings.history,
+            moved.inputs,
+            moved.iteration,
+            sql_digest(),
         )
         """Changes when what the proposer saw before may no longer be shown."""
         self.names: list[str] = [row["candidate"] for row in states]
@@ -56,12 +60,6 @@ class Export:
         self._derived: dict[str, pa.Table] = {}
         self._untried = [name for name in self.names if name not in self.keys]
         self._untried_key = digest(self.context, [row for row in states if not row["trials"]])
-
-    def redact(self, text: str) -> str:
-        """The text without inputs that were in the search split once and are held out now."""
-        for moved in self._moved:
-            text = text.replace(moved, "[removed]")
-        return text
 
     def write(self) -> None:
         make_folder(self._tables.folder, only=SCORES + FINDINGS + TRACES + EARLIER)
@@ -140,10 +138,15 @@ class Export:
         return load_views()
 
     def _redacted(self, table: pa.Table) -> pa.Table:
-        for column in ("source", "parent_source", "hypothesis", "reason", "predicate") if self._moved else ():
-            texts = pa.array([text and self.redact(text) for text in table[column].to_pylist()], pa.string())
-            table = table.set_column(table.column_names.index(column), column, texts)
-        return table
+        if not self._moved.inputs:
+            return table
+        rows = table.to_pylist()
+        for row in rows:
+            if row["origin"] not in _SEED_ORIGINS and (row["iteration"] or 0) <= self._moved.iteration:
+                row["hypothesis"] = None
+            for column in ("source", "parent_source", "hypothesis", "reason", "predicate"):
+                row[column] = row[column] and self._moved.redact(row[column])
+        return pa.Table.from_pylist(rows, table.schema)
 
 
 def _about(rows: pa.Table, candidates: list[str]) -> pa.Table:
