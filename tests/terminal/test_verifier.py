@@ -182,6 +182,17 @@ def test_a_separate_verifier_gets_only_the_artifacts(yard):
         assert len(set(yard.phases(task, "identity", "phase in ('agent_run', 'verify')"))) == 2
 
 
+def test_links_within_an_artifact_reach_a_separate_verifier(yard):
+    links = "ln a hard; ln -s ../a sub/near; ln -s sub/near chain; ln -s /app/out/a whole; ln -s a x.tmp"
+    work = f"mkdir -p out/sub; cd out; echo 1 > a; {links}; ln -s /tests/test.sh away; ln -s sub/../.. up"
+    test = {"tests/test.sh": "cd out; cat a hard chain whole; ls\n" + CHECK}
+    toml = yard.task("apart", work, '[verifier]\nenvironment_mode = "separate"\n', test) / "task.toml"
+    toml.write_text('artifacts = [{ source = "/app/out", exclude = ["*.tmp"] }]\n' + toml.read_text())
+    yard.evaluate("obey")
+    [(output,)] = yard.phases("apart", "output", "phase = 'verify'")
+    assert output.split() == [*"1111", "a", "chain", "hard", "sub", "whole"]
+
+
 def test_steps_share_a_container_and_stop_below_their_minimum(yard):
     files = {
         "instruction.md": None,

@@ -44,17 +44,20 @@ class Collector:
         """A folder with what `source` holds, empty if that is absent or too large. `home` names its files."""
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         try:
-            files = (await self._box.environment.download(source, folder)).files
+            download = await self._box.environment.download(source, folder)
         except MissingPathError:
             return folder
         except TooLargeError as error:
             self._phase.fail("error", type(error).__name__, f"{source} was left behind: {error}")
             return folder
-        for name in files:
+        for name in download.files:
             if _is_excluded(name, exclude):
                 (folder / name).unlink()
             elif len(self._phase.artifacts) < _LISTED_FILES:
                 await self._note(folder / name, str(PurePosixPath(home or source, name)))
+        for name in download.links:
+            if _is_excluded(name, exclude):
+                (folder / name).unlink()
         return folder
 
     async def _artifact(self, artifact: Artifact) -> tuple[Path, str]:

@@ -124,4 +124,6 @@ class Download:
     files: tuple[str, ...]
     """What was written, as sorted paths below the target folder."""
     skipped: tuple[str, ...]
-    """Links, devices and the like, which are never written."""
+    """Devices, links that leave the folder and the like, which are never written."""
+    links: tuple[str, ...] = ()
+    """The symbolic links that were written. Each leads to another path of the download."""

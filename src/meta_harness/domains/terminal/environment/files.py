@@ -1,6 +1,7 @@
 """Files into and out of a container, as archives. Nothing of the host is ever mounted."""
 
 import asyncio
+import posixpath
 import shutil
 import tarfile
 import tempfile
@@ -87,35 +88,56 @@ async def download(container: Container, source: str, folder: Path, max_bytes: i
             await container.inspect()
             raise MissingPathError(f"{source} does not exist in the container")
         try:
-            return await asyncio.to_thread(extract, spool, folder, max_bytes)
+            return await asyncio.to_thread(extract, spool, folder, max_bytes, source)
         except (OSError, tarfile.TarError) as error:
             raise OperationError(f"{source} could not be saved in {folder}: {error}") from error
 
 
-def extract(spool: IO[bytes], folder: Path, max_bytes: int) -> Download:
-    """Writes an untrusted archive's plain files, without their owners or special modes.
+def extract(spool: IO[bytes], folder: Path, max_bytes: int, source: str = "/") -> Download:
+    """Writes an untrusted archive's plain files and the links among them, without owners or special modes.
 
-    The engine puts a folder's content under the folder's name, which is dropped.
+    The engine puts a folder's content under the folder's name, which is dropped. `source` is its path.
     """
-    files, skipped = set(), set()
+    files, folders, skipped = set(), set(), set()
+    links: dict[str, str] = {}
     with tarfile.open(fileobj=spool, mode="r:") as archive:
         entries = list(islice(archive, MAX_DOWNLOAD_ENTRIES + 1))
-        if len(entries) > MAX_DOWNLOAD_ENTRIES or sum(entry.size for entry in entries) > max_bytes:
+        plain = {entry.name: entry for entry in entries if entry.isfile()}
+        # A hard link is written as a copy.
+        contents = [plain.get(entry.linkname, entry) if entry.islnk() else entry for entry in entries]
+        if len(entries) > MAX_DOWNLOAD_ENTRIES or sum(content.size for content in contents) > max_bytes:
             raise TooLargeError(f"A download may hold {max_bytes} bytes in {MAX_DOWNLOAD_ENTRIES} entries")
         folder.mkdir(parents=True, exist_ok=True)
         folder = folder.resolve()
         top = len(PurePosixPath(entries[0].name).parts) if entries and entries[0].isdir() else 0
-        for entry in entries:
+        for entry, content in zip(entries, contents, strict=True):
             path = PurePosixPath(*PurePosixPath(entry.name).parts[top:])
             target = folder / path
-            if not ((entry.isfile() or entry.isdir()) and _stays_inside(path, target)):
+            if not ((content.isfile() or entry.isdir() or entry.issym()) and _stays_inside(path, target)):
                 skipped.add(str(path))
             elif entry.isdir():
                 target.mkdir(parents=True, exist_ok=True)
+                folders.add(str(path))
+            elif entry.issym():
+                links[str(path)] = entry.linkname
             else:
-                _write(archive, entry, target)
+                _write(archive, content, target)
                 files.add(str(path))
-    return Download(tuple(sorted(files)), tuple(sorted(skipped)))
+    written = _link(folder, source, links, files, folders) if top else set()
+    skipped |= links.keys() - written
+    return Download(tuple(sorted(files)), tuple(sorted(skipped)), tuple(sorted(written)))
+
+
+def _link(folder: Path, source: str, links: dict[str, str], files: set[str], folders: set[str]) -> set[str]:
+    """A link lies in a real folder and names an entry by the shortest path, so no chain leads outside."""
+    written = set()
+    for name, text in links.items():
+        parent = posixpath.dirname(name) or "."
+        goal = posixpath.relpath(posixpath.join(source, parent, text), source)
+        if parent in folders and name not in folders and (goal in files or goal in folders or goal in links):
+            (folder / name).symlink_to(posixpath.relpath(f"/{goal}", f"/{parent}"))
+            written.add(name)
+    return written
 
 
 def _stays_inside(path: PurePosixPath, target: Path) -> bool:

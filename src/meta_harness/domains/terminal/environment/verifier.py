@@ -8,6 +8,7 @@ to a process that lacks one of its target's capabilities. So the tests hold one 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,7 @@ class VerifierEnvironment(Environment):
         self.workdir = task.workdir
         self._task = task
         self._joined = f"container:{task.name}"
-        self._new_mounter = lambda: Container(engine, owner, "mounts")
+        self._new_mounter = partial(Container, engine, owner, "mounts")
 
     async def _start(self) -> None:
         self._container.task_config = await self._task.config()

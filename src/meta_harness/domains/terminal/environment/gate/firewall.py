@@ -16,6 +16,11 @@ MARK = 0x6D68
 _GATE_MAC_PREFIX = b"\x06mh"
 _SET_MAC, _ETHERNET = 0x8924, 1
 _ENGINE_RESOLVER = ip_network("127.0.0.11")
+# Where clouds hand out the machine's own credentials: the link-local range, and the addresses that Alibaba
+# Cloud, AWS and Google Cloud use outside it.
+METADATA = [
+    ip_network(each) for each in ("169.254.0.0/16", "100.100.100.200", "fd00:ec2::254", "fd20:ce::254")
+]
 # For each IP version: the filter's number for it, and where the source and the destination lie.
 _LAYOUT = {4: (2, 12, 16), 6: (10, 8, 24)}
 _ACCEPT, _DROP = nft.verdict(nft.ACCEPT), nft.verdict(nft.DROP)
@@ -86,8 +91,9 @@ class Firewall:
             address = _GATE_MAC_PREFIX + os.urandom(3)
             fcntl.ioctl(handle, _SET_MAC, struct.pack("16sH22s", b"eth0", _ETHERNET, address))
 
-    def replace(self, networks: Iterable[Network]) -> None:
-        nft.commit([nft.flush("to"), nft.flush("from"), *_openings(networks)])
+    def replace(self, networks: Iterable[Network], but: Iterable[Network] = ()) -> None:
+        shut = [nft.rule("to", _within(network), _DROP) for network in but]
+        nft.commit([nft.flush("to"), nft.flush("from"), *shut, *_openings(networks)])
 
     def add(self, networks: Iterable[Network]) -> None:
         if rules := _openings(networks):

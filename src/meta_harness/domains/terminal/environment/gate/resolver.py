@@ -10,7 +10,7 @@ from contextlib import suppress
 from ipaddress import ip_network
 from pathlib import Path
 
-from .firewall import MARK, Firewall, Network
+from .firewall import MARK, METADATA, Firewall, Network
 
 ADDRESS = "127.0.0.53"
 MAX_LEARNED = 4096
@@ -91,7 +91,10 @@ class Resolver:
             public = mode == "public"
             # A client remembers the address of a name that stays allowed, and will not ask again.
             kept = self._learned if not public and set(self._patterns) <= set(patterns) else set()
-            self._firewall.replace(_EVERYWHERE if public else networks)
+            if public:
+                self._firewall.replace(_EVERYWHERE, but=METADATA)
+            else:
+                self._firewall.replace(networks)
             for network in kept:
                 self._firewall.add([network])
             self._public, self._patterns, self._learned = public, patterns, kept
