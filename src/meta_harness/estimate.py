@@ -1,6 +1,6 @@
 """What a search is likely to cost, found without calling a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import orjson
@@ -12,6 +12,7 @@ from meta_harness.evaluation.runner import TrialRunner
 from meta_harness.models.base import ModelReply, ModelRequest
 from meta_harness.models.dispatch import cost_of
 from meta_harness.models.gateway import Completion, Gateway
+from meta_harness.models.thinking import prompt_of
 from meta_harness.search import Plan, pending
 from meta_harness.serving.labels import waiting_labels
 
@@ -44,8 +45,14 @@ class Meter(Gateway):
         tokens = round(len(orjson.dumps(request)) / _FEWEST_BYTES_A_TOKEN)
         answer, stop_reason = (request.choices[0], "end") if request.choices else ("?", "length")
         reply = ModelReply(answer, tokens, self.asker.most_output_tokens(request), stop_reason)
-        text = "".join([request.system or "", *(str(m.get("content") or "") for m in request.messages)])
-        self.least_usd += self.pricing.cost_usd(len(text.encode()) // _MOST_BYTES_A_TOKEN, 1)
+        if request.tools:
+            # Keeps a tool loop going to its last turn, and runs no tool.
+            call = {"id": f"call_{len(request.messages)}", "name": "no such tool", "arguments": {}}
+            reply = replace(reply, stop_reason="tool_use", tool_calls=(call,))
+        if request.messages[-1]["role"] != "tool":
+            self.least_usd += self.pricing.cost_usd(
+                len(prompt_of(request).encode()) // _MOST_BYTES_A_TOKEN, 1
+            )
         self.most_usd += cost_of(reply, self.pricing)
         return Completion(reply, 0.0, False, 0.0)
 

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -12,11 +14,14 @@ from meta_harness.evaluation.registry import register_seeds
 from meta_harness.harness.math_solver import MathSolver
 from meta_harness.harness.model import Model
 from meta_harness.proposer.view import View
+from meta_harness.release.export import export_harness
 from meta_harness.scaffold.folder import CLAUDE_MODEL
 from meta_harness.search import Plan
+from meta_harness.workspace import Workspace
 from tests.support.custom import Desk
 from tests.support.model_dialects import Thinking
 from tests.support.model_server import Fault
+from tests.support.viewer import get, serving
 from tests.support.workspaces import oracle
 
 OWN_TURN = """
@@ -29,10 +34,24 @@ def solve(self, query):
 """
 
 
+LOOP = """
+def solve(self, query):
+    messages = [{"role": "user", "content": query}]
+    for _ in range(6):
+        reply = self.model.chat(messages, tools=[{"name": "look"}], max_tokens=20)
+        messages += [reply.message, *map(self.tools.answer, reply.tool_calls)]
+        if not reply.tool_calls:
+            break
+    return {"label": reply.text}
+"""
+
+
 def test_thinking_is_traced_and_shown_to_the_proposer(folder, model):
     model.thinking = Thinking("<think>{}</think>\n\n", "refund? login?")
     assert folder.evaluate("ask")["score"] == 1
     assert folder.sql("select distinct thinking from steps where kind = 'model'") == [("refund? login?",)]
+    with serving(folder.root) as site:
+        assert "refund? login?" in get(f"{site}/trace?candidate=ask")[1]
     with folder.run() as run:
         trace = next((View(run).path / "candidates/ask/trajectory").glob("[!l]*")).read_text()
     assert trace.count("refund? login?") == 1
@@ -54,6 +73,16 @@ def test_a_turn_that_the_harness_wrote_gets_its_thinking_back(folder, model):
     model.thinking = Thinking("signature")
     model.reply = lambda prompt: oracle(prompt) if "ticket" in prompt else [{"name": "look", "arguments": {}}]
     assert folder.evaluate("own", OWN_TURN)["score"] == 1
+
+
+@pytest.mark.parametrize("form", ["reasoning_content", "{}</think>\n\n"])
+def test_an_export_gives_thinking_room_and_leaves_it_out(folder, model, tmp_path, form):
+    model.thinking = Thinking(form)
+    body = "def solve(self, query):\n    return {'label': self.model(query, max_tokens=9, stop='\\n')}"
+    assert folder.evaluate("short", body)["score"] == 1
+    export_harness(Workspace(folder.root), "short", tmp_path / "out")
+    printed = subprocess.check_output([sys.executable, "-IS", tmp_path / "out/predict.py", "my invoice"])
+    assert json.loads(printed) == {"label": "billing"}
 
 
 def test_each_ending_has_its_cause(folder, model):
@@ -87,6 +116,18 @@ def test_the_dry_run_holds_the_default_models_bill(folder, model, settings):
     assert folder.sql("select avg(score), count(*) from trials") == [(1, len(model.usages))]
     billed = sum(usage["input_tokens"] + 5 * usage["output_tokens"] for usage in model.usages) / 1e6
     assert sum(item.low_usd for item in items) <= billed <= sum(item.high_usd for item in items)
+
+
+def test_the_dry_run_counts_every_turn_of_a_tool_loop(folder, model):
+    model.reply = lambda _: [{"name": "look", "arguments": {}}]
+    folder.write("ask", LOOP)
+    folder.configure(model={"price": {"input": 0, "output": 5}})
+    with folder.run() as run:
+        [item] = estimate(run, Plan(run, more=0))
+    folder.evaluate("ask")
+    assert (
+        item.low_usd <= 5 * sum(usage["completion_tokens"] for usage in model.usages) / 1e6 <= item.high_usd
+    )
 
 
 @pytest.mark.parametrize(

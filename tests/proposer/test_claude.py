@@ -175,6 +175,12 @@ async def test_problems_are_handed_back_a_bounded_number_of_times(start):
         ([], {"model": "claude-unheard-of"}, ProviderRefusedError, "claude-unheard-of"),
         ([Failure(400, f"echo {KEY}")], {}, ProviderRefusedError, r"echo \[key\]"),
         ([look(), Failure(400, "Your credit balance is too low")], {}, ProviderRefusedError, "credit"),
+        (
+            [look(), Failure(429, code="enforced_spend_limit_reached")],
+            {},
+            ProviderRefusedError,
+            "spend limit",
+        ),
         ([look(), Failure(400)], {}, ProposerError, "rejected a request"),
         ([Failure(529), Failure(500)] * 5, {}, ProposerError, "kept failing"),
         ([Turn(create("a", "b"), stop="refusal")], {}, ProposerError, "refusal"),
@@ -194,6 +200,15 @@ async def test_each_failure_has_its_error(start, monkeypatch, script, settings, 
         await propose(bench)
     assert not server.script
     assert not (bench.view / "a").exists()
+
+
+async def test_a_refusal_keeps_its_details_and_calls_name_the_workspace(start):
+    bench, server = await start(Turn(text("No."), stop="refusal"), workspace_id="wrkspc_1")
+    with pytest.raises(ProposerError, match=r"cyber.*Declined"):
+        await propose(bench)
+    [step] = [step for step in bench.steps if step.kind == "model"]
+    assert json.loads(step.detail)["stop_details"]["category"] == "cyber"
+    assert server.headers[0]["anthropic-workspace-id"] == "wrkspc_1"
 
 
 @pytest.mark.parametrize("fault", ["overloaded", "dropped", "ended"])

@@ -78,14 +78,15 @@ class Turn:
 class Failure(Exception):
     """An HTTP error in place of a reply."""
 
-    def __init__(self, status, message="Scripted failure", headers=None):
+    def __init__(self, status, message="Scripted failure", headers=None, code=None):
         super().__init__(message)
-        self.status, self.headers = status, headers
+        self.status, self.headers, self.code = status, headers, code
 
     def body(self):
+        error = {"type": ERROR_TYPES.get(self.status, "api_error"), "message": str(self)}
         return {
             "type": "error",
-            "error": {"type": ERROR_TYPES.get(self.status, "api_error"), "message": str(self)},
+            "error": error | ({"details": {"error_code": self.code}} if self.code else {}),
         }
 
 
@@ -290,6 +291,8 @@ class MessagesServer:
         elif turn.fault is None:
             usage["output_tokens"] = max(1, prefix.tokens - before)
             delta = {"stop_reason": turn.stop, "stop_sequence": None}
+            if turn.stop == "refusal":
+                delta["stop_details"] = {"type": "refusal", "category": "cyber", "explanation": "Declined."}
             await send("message_delta", delta=delta, usage={"output_tokens": usage["output_tokens"]})
             await send("message_stop")
         return response

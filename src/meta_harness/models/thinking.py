@@ -53,7 +53,8 @@ def has_thought(reply: ModelReply) -> bool:
 
 def split_thinking(reply: ModelReply, request: ModelRequest) -> ModelReply:
     """The reply with inline thinking moved from `text` to `thinking`. Markers that it only quotes stay."""
-    text, thoughts = reply.text, []
+    text = reply.text
+    thoughts: list[str] = []
     if has_marker(text):
         prompt, may_be_cut = prompt_of(request), reply.stop_reason != "end" or bool(request.stop)
         while found := _leading_thought(text, prompt, may_be_cut=may_be_cut, first=not thoughts):
