@@ -66,7 +66,7 @@ class Model:
             message["tool_calls"] = calls
         if reply.get("opaque"):
             message["opaque"] = reply["opaque"]
-        return Reply(text, calls, reply.get("stop_reason", ""), message)
+        return Reply(text, calls, reply.get("stop_reason", "end"), message)
 
 
 def _texts(texts: Iterable[str] | None) -> list[str] | None:
