@@ -12,7 +12,7 @@ def test_the_loop_survives_bad_calls_and_drives_an_interactive_program(yard, mod
     keys = "import os; os.isatty(0) and open('done', 'w'); print(6 * 7)\n"
     turns = iter(
         [
-            "word " * 9000,
+            "word " * 2000,
             [{"name": "nope", "arguments": {}}, {"name": "bash", "arguments": {"command": 3}}],
             [{"name": "bash", "arguments": {"command": "sleep 60", "timeout_s": 0.2}}],
             bash("seq 100000"),
@@ -23,6 +23,7 @@ def test_the_loop_survives_bad_calls_and_drives_an_interactive_program(yard, mod
         ]
     )
     model.reply = lambda prompt: next(turns) if "Use the REPL." in prompt else "ok"
+    yard.configure(model={"max_tokens": 1024})
     yard.task("repl", "Use the REPL.")
     run_seed(yard, "tool_loop")
     assert yard.trials("status, score, calls") == {"repl": ("ok", 1, 8)}
