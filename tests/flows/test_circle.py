@@ -225,7 +225,8 @@ def the_links_log_a_browser_in(service, page):
     page.locator("input[type=password]").wait_for()
     assert page.goto(f"{service.ui}/?token=wrong").status == 401
     page.goto(service.links[0])
-    page.wait_for_url("**/v2/dashboard*")
+    # The UI forgets its login if the page is left while it is checking that.
+    page.get_by_text("Logout").wait_for()
     for deployments in "/deployments", "/v2/deployments":
         page.goto(service.ui + deployments)
         page.get_by_role("link", name="compaction").first.wait_for()
