@@ -10,7 +10,9 @@ select
     place,  -- among the leaders before the last change, if it was one
     released is not null as is_live,  -- whether it is the live release
     is_live or origin in ('seed', 'user') as is_baseline,  -- whether it is scored again after every change
-    is_baseline or place is not null as is_kept  -- whether a search scores it again
+    -- whether a search scores it again, as it does one that was judged since the last change and lost its trials
+    is_baseline or place is not null
+        or (candidate, version) in (select (candidate, version) from standings where scope = current_scope()) as is_kept
 from versions
 semi join standings using (candidate, version)
 left join earlier using (candidate, version)

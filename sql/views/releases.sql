@@ -13,5 +13,6 @@ select
     release_id,  -- digest of the source, data and settings that were frozen
     version,
     "commit"  -- its commit on the branch `@live` of `store/history.git`
-from stored('releases')
+-- A row that was rebuilt from the history may be stored a second time by the next switch.
+from (select distinct on (serial) * from stored('releases'))
 order by serial

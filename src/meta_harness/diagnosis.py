@@ -11,11 +11,14 @@ from meta_harness.config import CONFIG_NAME
 from meta_harness.config.sandbox import SandboxConfig
 from meta_harness.errors import InputError, MetaHarnessError, RequestError, SandboxError
 from meta_harness.evaluation.registry import register_seeds
-from meta_harness.evaluation.run import Run
+from meta_harness.evaluation.run import LOCK_WAIT_S, Run
 from meta_harness.models.request import parse_request
 from meta_harness.proposer import iteration as proposer
+from meta_harness.release import live
 from meta_harness.sandbox.base import Command, Sandbox
 from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.store.lock import writer_lock
+from meta_harness.store.repair import repair
 from meta_harness.workspace import Workspace
 
 _LOW_DISK_BYTES = 200_000_000
@@ -36,7 +39,12 @@ def diagnose(root: Path, *, call: bool = False) -> Iterator[Finding]:
         yield Finding("workspace", True, f"none in {root.resolve()}; `init` or `demo` makes one")
         return
     try:
-        with Run(Workspace(root)) as run:
+        workspace = Workspace(root)
+        with writer_lock(workspace.layout, LOCK_WAIT_S):
+            repaired = repair(workspace.layout, thorough=True)
+        yield from (Finding("store", False, note) for note in repaired)
+        with Run(workspace) as run:
+            yield _check("release", lambda: _release(workspace))
             yield from _data(run)
             yield _check("seeds", lambda: ", ".join(seed.name for seed in register_seeds(run)))
             yield _check("sandbox", lambda: _sandbox(run.sandbox))
@@ -63,6 +71,11 @@ def _data(run: Run) -> Iterator[Finding]:
         yield Finding("data", True, f"{name}: {', '.join([*sizes, *labels])}")
         for note in dataset.notes:
             yield Finding("data", True, note)
+
+
+def _release(workspace: Workspace) -> str:
+    release = live(workspace)
+    return f"{release.harness(workspace.layout).name} is live" if release else "nothing is live"
 
 
 def _sandbox(sandbox: Sandbox) -> str:

@@ -6,21 +6,28 @@ import filecmp
 import json
 import os
 import shutil
+import sys
 import time
 from contextlib import ExitStack, suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
+from meta_harness.analysis.objective import check_measured, check_objective
 from meta_harness.analysis.session import Analysis, Parameters
 from meta_harness.config import load_config
+from meta_harness.errors import MetaHarnessError
 from meta_harness.records import digest
 from meta_harness.resources import sql_digest
+from meta_harness.store.damage import find_damage
 from meta_harness.store.files import atomic, read_index, write_text, writing
 from meta_harness.store.generations import Generations
+from meta_harness.store.images import rebuilt_images
 from meta_harness.store.layout import Layout
+from meta_harness.store.mirror import for_reading
 from meta_harness.store.sources import edited
 
 if TYPE_CHECKING:
@@ -31,6 +38,8 @@ if TYPE_CHECKING:
     from meta_harness.domains.base import Domain
 
 _KEEP_CATALOGS_S = 7 * 86400
+# How long a writer and a reader wait for the Docker engine to name an image.
+_ENGINE_WAIT_S, _READER_WAIT_S = 30.0, 1.0
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,10 @@ class Workspace:
         self.layout = Layout(self.root)
         self.layout.check_path()
         self.view_path = self.layout.view
-        self._pointer = self.layout.scopes / "current.json"
+
+    @property
+    def _pointer(self) -> Path:
+        return self.layout.scopes / "current.json"
 
     @cached_property
     def domain(self) -> Domain:
@@ -69,13 +81,36 @@ class Workspace:
             return pl.DataFrame(None if relation is None else relation.to_arrow_table())
 
     def analysis(self, *, register_edits: bool = True) -> Analysis:
-        """Opens the views. The data is read again only if it or the settings have changed."""
+        """Opens the views. The data is read again only if it or the settings have changed.
+
+        With `register_edits`, an edited harness loses its score first, and a damaged file is set aside.
+        """
+        workspace = self.for_reading()
+        if register_edits:
+            workspace._repair()
         with ExitStack() as stack:
-            analysis = stack.enter_context(Analysis(self._catalog()))
-            if register_edits and edited(self.layout, analysis):
-                self._register_edits(analysis)
+            analysis = stack.enter_context(workspace._open())
+            if register_edits and edited(workspace.layout, analysis):
+                workspace._register_edits(analysis)
             stack.pop_all()
         return analysis
+
+    def for_reading(self) -> Self:
+        """Itself; or, if it is read-only, a copy that keeps what reading writes in a temporary folder."""
+        if (layout := for_reading(self.layout)) is self.layout:
+            return self
+        other = copy(self)
+        other.layout = layout
+        return other
+
+    def image_names(self) -> list[str]:
+        """The container images that trials may run in. The data must have been read."""
+        sandbox = self.config.sandbox
+        return sorted({*[sandbox.image] * (sandbox.kind != "local"), *self.domain.images()})
+
+    def rebuilt_images(self) -> dict[str, str]:
+        """Also notes those that are seen for the first time. The data must have been read."""
+        return rebuilt_images(self.layout, self.image_names(), _ENGINE_WAIT_S)
 
     def datasets(self) -> dict[str, Dataset]:
         """The rows of the files, with the labels that have joined them."""
@@ -84,7 +119,7 @@ class Workspace:
         datasets = {name: self.domain.load(name, table) for name, table in self.config.all_datasets().items()}
         return with_joined(self.domain, datasets, read_joined(self.layout))
 
-    def load(self) -> Loaded:
+    def load(self, wait_s: float = _ENGINE_WAIT_S) -> Loaded:
         """Reads the data, and points `catalog.duckdb` at the results that belong to it."""
         from meta_harness.analysis.scope import scope_of
         from meta_harness.corpus.identity import corpus_files
@@ -93,10 +128,15 @@ class Workspace:
         files.append(str(self.layout.joined))
         stamp = self._stamp(files)
         datasets = self.datasets()
-        scope = scope_of(self.config, self.domain, datasets)
+        check_objective(self.config.objective, self.domain.metrics(datasets))
         self.layout.ensure()
+        images = self.image_names()
+        scope = scope_of(self.config, self.domain, datasets, rebuilt_images(self.layout, images, wait_s))
         catalog = self.catalog_of(scope, datasets)
-        self._publish(catalog, {"stamp": stamp, "files": files, "catalog": catalog.name})
+        if self.config.custom.own_scorer:
+            check_measured(self.config.objective, catalog)
+        pointer = {"stamp": stamp, "files": files, "catalog": catalog.name}
+        self._publish(catalog, pointer | {"images": images, "rebuilt": scope.images})
         return Loaded(datasets, scope, catalog)
 
     def catalog_of(self, scope: Scope, datasets: dict[str, Dataset]) -> Path:
@@ -107,12 +147,40 @@ class Workspace:
 
     def _catalog(self) -> Path:
         pointer = read_index(self._pointer)
-        if pointer and self.layout.catalog.exists():
+        if {
+            "stamp",
+            "files",
+            "catalog",
+            "images",
+            "rebuilt",
+        } <= pointer.keys() and self.layout.catalog.exists():
             self.layout.ensure()
             catalog: Path = self.layout.scopes / pointer["catalog"]
-            if pointer["stamp"] == self._stamp(pointer["files"]) and catalog.exists():
+            if (
+                pointer["stamp"] == self._stamp(pointer["files"])
+                and catalog.exists()
+                and pointer["rebuilt"] == rebuilt_images(self.layout, pointer["images"], _READER_WAIT_S)
+            ):
                 return catalog
-        return self.load().catalog
+        return self.load(_READER_WAIT_S).catalog
+
+    def _open(self) -> Analysis:
+        catalog = self._catalog()
+        try:
+            return Analysis(catalog)
+        except MetaHarnessError:
+            # Loading builds a damaged catalog again.
+            return Analysis(self.load(_READER_WAIT_S).catalog)
+
+    def _repair(self) -> None:
+        """Left to the next command while another writes."""
+        if find_damage(self.layout):
+            from meta_harness.store.lock import BusyError, writer_lock
+            from meta_harness.store.repair import repair
+
+            with suppress(BusyError), writer_lock(self.layout):
+                for note in repair(self.layout):
+                    print(note, file=sys.stderr)
 
     def _register_edits(self, analysis: Analysis) -> None:
         """Takes the old score from an edited file. A running writer keeps the version that it has read."""
@@ -142,6 +210,9 @@ class Workspace:
         store.create()
         splits = (split for dataset in datasets.values() for split in dataset.splits.values())
         store_samples(store, scope.samples, chain.from_iterable(splits))
+        if catalog.exists() and not _opens(catalog):
+            with writing(catalog):
+                catalog.unlink(missing_ok=True)
         if not (catalog.exists() and _for_clients(catalog).exists()):
             with writing(catalog):
                 catalog.parent.mkdir(exist_ok=True)
@@ -177,6 +248,14 @@ class Workspace:
         for old in ours:
             if not old.name.startswith(catalog.stem) and time.time() - old.stat().st_mtime > _KEEP_CATALOGS_S:
                 old.unlink(missing_ok=True)
+
+
+def _opens(catalog: Path) -> bool:
+    try:
+        with Analysis(catalog):
+            return True
+    except MetaHarnessError:
+        return False
 
 
 def _for_clients(catalog: Path) -> Path:

@@ -87,3 +87,18 @@ def test_a_test_that_could_say_nothing_is_refused_and_costs_no_look(folder, mode
     with folder.run() as run, pytest.raises(InputError, match="has no test split"):
         sealed_test(run)
     assert folder.sql("from looks") == model.requests == []
+
+
+def test_the_same_finalists_cost_another_look_only_if_their_results_differ(folder, model):
+    def look():
+        with folder.run() as run:
+            return sealed_test(run, ["good"], against="ask.py").number
+
+    with folder.run() as run:
+        propose(run, "good")
+    assert look() == 1
+    folder.configure(sandbox={"timeout_s": 99})
+    assert (look(), look()) == (1, 1)
+    folder.configure(model={"name": "another"})
+    model.reply = lambda _: "login"
+    assert look() == 2

@@ -30,7 +30,8 @@ class Handler(BaseHTTPRequestHandler):
         elif "/containers/" in self.path:
             self.reply([])
         else:
-            self.reply({}) if self.server.pulled else self.reply({"message": "No such image: x"}, 404)
+            found = ({"Id": "sha256:1"}, 200) if self.server.pulled else ({"message": "No such image"}, 404)
+            self.reply(*found)
 
     def do_POST(self):
         if self.server.behaviour == "stalls":

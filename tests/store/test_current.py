@@ -11,6 +11,7 @@ import pytest
 from meta_harness.errors import InputError
 from meta_harness.search import Plan, evaluate_candidate, pending
 from meta_harness.workspace import Workspace
+from tests.support.custom import Desk
 from tests.support.proposals import store_history
 from tests.support.workspaces import ASK, Folder, harness, rows, write_rows
 
@@ -191,3 +192,27 @@ def test_a_client_holding_the_catalog_blocks_nothing_and_keeps_its_work(folder):
     [kept] = folder.root.glob("catalog-*.duckdb")
     with duckdb.connect(kept) as connection:
         assert connection.execute("from mine").fetchall() == [(7,)]
+
+
+def test_a_copys_catalog_is_refused_beside_the_originals(folder, tmp_path):
+    folder.evaluate("ask")
+    moved = shutil.copytree(folder.root, tmp_path / "copy")
+    with duckdb.connect() as connection:
+        for name, root in (("original", folder.root), ("moved", moved)):
+            connection.execute(f"attach '{root}/catalog.duckdb' as {name} (read_only)")
+        with pytest.raises(duckdb.Error, match="moved or copied"):
+            connection.execute("use moved; from leaderboard").fetchall()
+
+
+def test_a_misspelt_constraint_is_refused_also_once_trials_exist(folder, tmp_path, model):
+    code = "def score(case, output):\n    return {'score': 1, 'metrics': {'polite': 0}}"
+    desk = Desk(tmp_path / "desk", model.url, [{"q": "a"}], code, scorer="own.py:score")
+    for each, seed, wrong, right in ((folder, "ask", "calsl", "calls"), (desk, "echo", "polit", "polite")):
+        each.evaluate(seed)
+        each.configure(objective={"constraints": [{"metric": wrong, "min": 2}]})
+        with pytest.raises(InputError, match=f"`{wrong}`. Try {right}"):
+            each.sql(SCORES)
+        with pytest.raises(InputError, match=wrong):
+            each.evaluate(seed)
+        each.configure(objective={"constraints": [{"metric": right, "min": 2}]})
+        assert each.sql("select feasible from leaderboard") == [(False,)]

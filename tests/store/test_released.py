@@ -1,31 +1,55 @@
-"""A workspace that 0.1.0 stored opens whole.
+"""Workspaces that earlier releases stored open whole. Never make the archives again with later code.
 
-`format-1.tar.xz` is a `Folder` with a scripted model after `eval`, `search`, `test` and two promotions.
-Its `views.json` holds the rows that 0.1.0 gave for each view. Never make it again with later code.
+Both are a `Folder` with a scripted model after `eval`, `search`, `test` and promoting `ask`, then `framed`.
+`format-1.tar.xz` is by 0.1.0, and its `views.json` holds the rows that 0.1.0 gave for each view.
+`searched-0.2.0.tar.xz` is by 0.2.0 (commit 9720039), and has that release's `leaderboard.json`.
 """
 
+import asyncio
 import json
-import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 
 from meta_harness import release
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.registry import resolve
-from meta_harness.evaluation.run import Run
+from meta_harness.evaluation.sealed import sealed_test
 from meta_harness.models import gateway
+from meta_harness.release.check import check_release
+from meta_harness.search import evaluate_candidate, pending
 from meta_harness.store.compaction import compact
 from meta_harness.workspace import Workspace
+from tests.support.releases import command, served
+from tests.support.workspaces import Folder
+
+# Their rows do not depend on which trials are current.
+RECORDS = ("versions", "charges", "spend", "iterations", "looks", "releases", "samples", "standings")
+
+
+@pytest.fixture(autouse=True)
+def no_call_is_paid_for(model, monkeypatch):
+    """The address in the archives' settings is part of each cache key, so it is replaced only for sending."""
+
+    def moved(config, *rest):
+        return open_provider(config.model_copy(update={"base_url": model.url}), *rest)
+
+    open_provider = gateway._open_provider
+    monkeypatch.setattr(gateway, "_open_provider", moved)
+    yield
+    assert model.requests == []
+
+
+def unpack(name, root):
+    with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
+        archive.extractall(root, filter="data")
+    folder = Folder.__new__(Folder)
+    folder.root = root
+    return folder
 
 
 @pytest.fixture
-def root(tmp_path, monkeypatch):
-    monkeypatch.setattr(gateway, "_open_provider", lambda _: pytest.fail("a stored reply was not found"))
-    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+def searched(tmp_path):
+    return unpack("searched-0.2.0", tmp_path / "searched")
 
 
 def comparable(rows, columns):
@@ -34,25 +58,76 @@ def comparable(rows, columns):
     return sorted(json.dumps([row[column] for column in columns]) for row in parsed)
 
 
+def assert_rows(folder, view, then, without=()):
+    now = [row for (row,) in folder.sql(f'select to_json(t)::text from "{view}" t')]
+    columns = [column for column in then[0] if column not in without]
+    assert comparable(now, columns) == comparable(map(json.dumps, then), columns), view
+
+
+def score_again(folder):
+    with folder.run() as run:
+        for name in pending(run):
+            evaluate_candidate(run, name)
+
+
 @pytest.mark.parametrize("compacted", [False, True])
-def test_every_view_keeps_its_rows(root, compacted):
+def test_every_record_is_kept_and_the_scores_return_with_no_call(tmp_path, compacted):
+    folder = unpack("format-1", tmp_path)
+    then = json.loads((tmp_path / "views.json").read_text())
     if compacted:
-        with Run(Workspace(root)) as run:
+        with folder.run() as run:
             result = compact(run)
         assert result.files_after < result.files_before
-    with Workspace(root).analysis() as analysis:
-        for view, then in json.loads((root / "views.json").read_text()).items():
-            now = [row["row"] for row in analysis.rows(f'select to_json(t)::text as row from "{view}" t')]
-            assert comparable(now, then[0]) == comparable(map(json.dumps, then), then[0]), view
+    for view in RECORDS:
+        assert_rows(folder, view, then[view])
+    for view in ("stored_trials", "verdicts"):
+        assert_rows(folder, view, then[view], without=["is_current"])
+    assert folder.sql("from trials") == []
+    score_again(folder)
+    for view in ("leaderboard", "flips", "effects"):
+        assert_rows(folder, view, then[view], without=["feasible"])
+    assert folder.sql("select candidate from leaderboard where not feasible") == [("broken",)]
+    assert release.rollback(Workspace(tmp_path)).candidate == "ask"
 
 
-def test_nothing_is_paid_for_again(root):
-    shutil.copy(root / "ask.py", root / "again.py")
-    with Run(Workspace(root)) as run:
-        run.wait(evaluate(run, resolve(run, "again.py")))
-        scores = {row["candidate"]: row["score"] for row in run.analysis.rows("from leaderboard")}
-    assert scores == pytest.approx({"framed": 1, "ask": 2 / 3, "again": 2 / 3, "broken": 0})
+def test_status_says_why_there_is_no_score_until_a_search_has_run(searched):
+    assert searched.sql("select count(*) > 0, bool_or(is_current) from stored_trials") == [(True, False)]
+    assert "search --iterations 0" in " ".join(command(searched, "status").split())
+    score_again(searched)
+    assert_rows(searched, "leaderboard", json.loads((searched.root / "leaderboard.json").read_text()))
+    assert "earlier version" not in command(searched, "status")
 
 
-def test_its_releases_roll_back(root):
-    assert release.rollback(Workspace(root)).candidate == "ask"
+def test_the_release_serves_and_rolls_back_and_the_same_test_costs_no_look(searched):
+    async def predict():
+        async with served(searched) as client:
+            return await client.until(200, "search ticket 1 about my password")
+
+    assert asyncio.run(predict())["label"] == "login"
+    assert release.rollback(Workspace(searched.root)).candidate == "ask"
+    score_again(searched)
+    assert "live already" in command(searched, "promote", "ask")
+    with searched.run() as run:
+        again = sealed_test(run, ["framed"])
+        assert (again.number, again.repeated) == (1, True)
+        assert sealed_test(run, ["ask_skip_when_sure_2"]).number == 2
+    judged = "select split, verdict, alpha from verdicts where is_current and candidate = 'framed'"
+    assert searched.sql(judged) == [("test", "better", pytest.approx(0.04))]
+    assert release.promote(Workspace(searched.root), "framed").candidate == "framed"
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_the_check_compares_with_the_cached_replies(searched, model, dropped):
+    if dropped:
+        model.reply = lambda _: "unknown"
+    check = check_release(Workspace(searched.root))
+    assert (check.released_score, check.dropped, len(model.requests)) == (1, dropped, 12)
+    model.requests.clear()
+
+
+def test_its_candidates_are_rebuilt_from_its_history(searched):
+    query = "select * exclude (created_at, serial) from versions order by candidate"
+    before = searched.sql(query)
+    for path in searched.root.glob("store/tables/*/candidates/*.parquet"):
+        path.write_bytes(b"")
+    assert searched.sql(query) == before

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from contextlib import suppress
 
 import pyarrow.parquet as pq
 import pytest
@@ -32,7 +33,7 @@ def test_each_candidate_is_one_commit_that_git_reads(folder):
     ]
     assert git(folder, "show", "child:harness.py") == child.source
     assert git(folder, "log", "-1", "--format=%B", "child").strip() == (
-        "child\n\nShorter prompts help.\n\nParent: ask\nOrigin: rules\nIteration: 1"
+        "child\n\nShorter prompts help.\n\nParent: ask\nOrigin: rules\nIteration: 1\nSerial: 2"
     )
     assert "Rejected: It is empty." in git(folder, "log", "-1", "bad")
     folder.write("ask", "pass")
@@ -54,12 +55,11 @@ def test_a_bad_reference_is_refused(folder, name):
         resolve(run, name)
 
 
-@pytest.mark.parametrize(("marker", "words"), [('{"version": 2}', "Upgrade"), ("{", "damaged")])
-def test_an_unknown_format_is_refused_by_readers_and_writers(folder, marker, words):
+def test_an_unknown_format_is_refused_by_readers_and_writers(folder):
     folder.sql("select 1")
-    (folder.root / "store/format.json").write_text(marker)
+    (folder.root / "store/format.json").write_text('{"version": 2}')
     for use in (lambda: folder.sql("select 1"), lambda: folder.evaluate("ask")):
-        with pytest.raises(InputError, match=words):
+        with pytest.raises(InputError, match="Upgrade"):
             use()
 
 
@@ -121,7 +121,8 @@ def small_disk(tmp_path):
 
 def fill(disk, leaving=0):
     space = os.statvfs(disk)
-    with (disk / "filler").open("ab") as file:
+    # The run under test may take some of that space first.
+    with suppress(OSError), (disk / "filler").open("ab") as file:
         file.write(bytes(max(0, space.f_bavail * space.f_frsize - leaving)))
 
 

@@ -39,8 +39,11 @@ def build_catalog(path: Path, store: Path, scope: Scope, public: Path | None = N
             # Built in memory and copied, since each statement on a file would wait for the disk.
             _define(connection, _macros(store, scope))
             if public:
-                _set(connection, {"at_home()": _guard(store.parent)})
+                mark = f"home_{digest(str(store))}"
+                connection.execute(f"create schema {mark}")
+                _set(connection, {"at_home()": _guard(store.parent, mark)})
                 _save(connection, public)
+                connection.execute(f"drop schema {mark}")
                 _set(connection, {"at_home()": "true"})
             _save(connection, path)
     except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
@@ -81,14 +84,19 @@ def _save(connection: duckdb.DuckDBPyConnection, path: Path) -> None:
         shutil.copyfile(made, temporary)
 
 
-def _guard(root: Path) -> str:
-    """Views hold absolute paths, so the catalog of a copied workspace would read the original's rows."""
+def _guard(root: Path, mark: str) -> str:
+    """Views hold absolute paths, so the catalog of a copied workspace would read the original's rows.
+
+    A macro cannot tell which database it is in, so all that have the schema `mark` must be at home.
+    """
     advice = (
         f"This catalog belongs in {root}. If the workspace was moved or copied, "
         "run `meta-harness status` in it and connect again."
     )
-    at_home = f"bool_or(parse_dirpath(path, 'forward_slash') = {literal(str(root))})"
-    return f"(select case when {at_home} then true else error({literal(advice)}) end from duckdb_databases())"
+    at_home = f"bool_and(parse_dirpath(path, 'forward_slash') = {literal(str(root))})"
+    marked = f"select database_name from duckdb_schemas() where schema_name = {literal(mark)}"
+    copies = f"duckdb_databases() where database_name in ({marked})"
+    return f"(select case when {at_home} then true else error({literal(advice)}) end from {copies})"
 
 
 def _macros(store: Path, scope: Scope) -> dict[str, str]:

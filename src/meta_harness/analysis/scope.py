@@ -1,6 +1,7 @@
 """Which stored results are current: those of the present data, model and objective."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from meta_harness.config import Config
@@ -9,6 +10,10 @@ from meta_harness.corpus.identity import corpus_identity, file_digests
 from meta_harness.datasets.load import Dataset
 from meta_harness.domains.base import Domain
 from meta_harness.records import digest
+
+REVISION = 2
+"""Raise it when a change to meta-harness itself can change a score. Stored trials then stop being current."""
+SETUP_PREFIX = f"r{REVISION}-"
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Scope:
     repeats: int
     corpus: str = ""
     """A digest of what the corpus is made from, and of the embedding model."""
+    images: dict[str, str] = field(default_factory=dict)
+    """The id of each image that was rebuilt since the workspace first saw it."""
 
     @property
     def sealed_id(self) -> str:
@@ -33,7 +40,15 @@ class Scope:
         return digest(self.id, self.samples)
 
 
-def scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset]) -> Scope:
+def is_outdated(setups: Iterable[str]) -> bool:
+    """Whether an earlier revision made all of these."""
+    return not any(setup.startswith(SETUP_PREFIX) for setup in setups)
+
+
+def scope_of(
+    config: Config, domain: Domain, datasets: dict[str, Dataset], images: dict[str, str] | None = None
+) -> Scope:
+    images = images or {}
     corpus = corpus_identity(domain.root, config.corpus, datasets.values(), domain.cleans_corpus)
     if type(domain).shape_document is not Domain.shape_document and not config.corpus.files:
         # Such a domain may put columns into its documents that are no part of a sample's id.
@@ -48,14 +63,17 @@ def scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset]) -> Sc
         config.model.identity(),
         # A trial's cost is a metric too.
         config.model.model_dump(include={"price"}),
-        config.sandbox.model_dump(include={"kind", "image", "timeout_s", "memory_mb", "max_requests"}),
+        config.sandbox.model_dump(include={"kind", "image", "memory_mb", "max_requests"}),
+        # The default is an int, and the same value read from a file is not.
+        float(config.sandbox.timeout_s),
+        images,
     ]
     ids = {
         name: {split: [sample.sample_id for sample in samples] for split, samples in dataset.splits.items()}
         for name, dataset in datasets.items()
     }
     setups = {
-        name: digest(shared, name, dataset.labels, dataset.multi_label, ids[name]["train"])
+        name: SETUP_PREFIX + digest(shared, name, dataset.labels, dataset.multi_label, ids[name]["train"])
         for name, dataset in datasets.items()
     }
     search = {name: sorted(splits["search"]) for name, splits in ids.items()}
@@ -67,4 +85,5 @@ def scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset]) -> Sc
         objective=config.objective,
         repeats=config.search.repeats,
         corpus=corpus,
+        images=images,
     )

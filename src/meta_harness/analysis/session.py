@@ -39,7 +39,7 @@ class Analysis:
         self._held: Held | None = None
         self._kept: set[str] = set()
         self._connection = duckdb.connect(config={**OFFLINE, "temp_directory": ""})
-        self._connection.execute(
+        self.rows(
             f"attach {literal(str(catalog))} as catalog (read_only); use catalog;"
             "set timezone = 'UTC'; set enable_progress_bar = false; set parquet_metadata_cache = true"
         )
@@ -109,7 +109,8 @@ def _raise_as_ours(error: BaseException | None) -> None:
     # DuckDB takes Ctrl-C itself, and leaves nothing but these words to tell it by.
     if isinstance(error, RuntimeError) and str(error) == "Query interrupted":
         raise KeyboardInterrupt from None
-    if isinstance(error, duckdb.IOException | duckdb.InvalidInputException):
+    # Bytes that are no valid Parquet inside a file raise the base class.
+    if isinstance(error, duckdb.IOException | duckdb.InvalidInputException) or type(error) is duckdb.Error:
         raise MetaHarnessError(
-            f"Could not read the store: {error}\nRestore a damaged file from a copy of the workspace."
+            f"Could not read the store: {error}\n`meta-harness doctor` finds and repairs damaged files."
         ) from error

@@ -10,7 +10,7 @@ import click
 @click.option("--call", is_flag=True, help="Also make one short call to the model, which may cost a little.")
 @click.pass_obj
 def doctor(root: Path, call: bool) -> None:
-    """Check the sandbox, settings, data, keys and prices before a search."""
+    """Check the sandbox, settings, data, keys and prices before a search. Repairs a damaged store."""
     from meta_harness.cli.console import say
     from meta_harness.diagnosis import diagnose
 

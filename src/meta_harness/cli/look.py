@@ -4,8 +4,12 @@ import json
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
+
+if TYPE_CHECKING:
+    from meta_harness.analysis.session import Analysis
 
 _SHOWN = 20
 _EXEMPLARS = 3
@@ -29,9 +33,15 @@ def status(root: Path, as_json: bool) -> None:
         analysis.keep(*STANDINGS)
         rows = analysis.named("overview")
         totals = analysis.named("totals")[0]
+        unscored = [row for row in rows if row["status"] == "pending"]
+        upgraded = bool(unscored) and _scored_before_upgrade(analysis, [row["candidate"] for row in unscored])
     release = live(workspace)
     if as_json:
-        click.echo(json.dumps({**totals, "live": release and release.candidate, "candidates": rows}))
+        click.echo(
+            json.dumps(
+                {**totals, "live": release and release.candidate, "candidates": rows} | {"upgraded": upgraded}
+            )
+        )
         return
     config = workspace.config
     say(f"{config.task.domain} with {config.model.name}; proposer {config.proposer.kind}", style="bold")
@@ -54,9 +64,14 @@ def status(root: Path, as_json: bool) -> None:
             if index < _SHOWN or row["on_frontier"]
         ],
     )
-    unscored = [row for row in rows if row["status"] == "pending"]
+    if upgraded:
+        say(
+            "\nAn earlier version of meta-harness scored this workspace, and this one runs and grades trials "
+            "differently. Those trials are still stored, but do not count.\n"
+            "`meta-harness search --iterations 0` scores the leaders again, from the call cache."
+        )
     if waiting := [row["candidate"] for row in unscored if not row["reason"]]:
-        say(f"\nNo score under the present source, data and model: {', '.join(waiting[:_SHOWN])}.")
+        say(f"\nNo score under the present source, data, model and image: {', '.join(waiting[:_SHOWN])}.")
         say("`search` evaluates them.")
     if left := [row["candidate"] for row in unscored if row["reason"]]:
         say(f"\nNot among the leaders when the data, model or objective changed: {', '.join(left[:_SHOWN])}.")
@@ -64,6 +79,14 @@ def status(root: Path, as_json: bool) -> None:
     counts = ", ".join(f"{n} {state}" for state, n in Counter(row["status"] for row in rows).items())
     say(f"\nIterations: {totals['iterations']}. Candidates: {counts}.")
     say(f"Spent in all: {dollars(totals['spent_usd'])} and {totals['spent_tokens']:,} tokens.")
+
+
+def _scored_before_upgrade(analysis: "Analysis", names: list[str]) -> bool:
+    from meta_harness.analysis.scope import is_outdated
+
+    due = [row["candidate"] for row in analysis.named("pending") if row["candidate"] in names]
+    setups = [row["setup"] for row in analysis.named("scored_setups", candidates=due)]
+    return bool(setups) and is_outdated(setups)
 
 
 def _remark(state: str) -> str:

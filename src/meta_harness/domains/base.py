@@ -107,6 +107,10 @@ class Domain(ABC):
             if name
         ]
 
+    def images(self) -> list[str]:
+        """The container images that decide a score, besides the sandbox's. Asked once the data is loaded."""
+        return []
+
     def identity(self) -> Any:
         """JSON that changes whenever the same answer would be graded differently."""
         return 1

@@ -6,7 +6,6 @@ import time
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -14,7 +13,6 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from meta_harness.analysis.scope import scope_of
 from meta_harness.analysis.session import Analysis
 from meta_harness.config.model import ModelConfig
-from meta_harness.errors import InputError
 from meta_harness.evaluation.observer import Observer
 from meta_harness.garbage import collected_rarely
 from meta_harness.models.budget import Budget
@@ -26,6 +24,7 @@ from meta_harness.sandbox.choose import open_sandbox
 from meta_harness.store.candidates import register
 from meta_harness.store.charges import store_charges
 from meta_harness.store.lock import writer_lock
+from meta_harness.store.repair import repair
 from meta_harness.store.sources import edited
 from meta_harness.store.tables import Store
 from meta_harness.workspace import Workspace
@@ -37,7 +36,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # A reader holds the lock for a moment when it registers an edited file.
-_LOCK_WAIT_S = 2.0
+LOCK_WAIT_S = 2.0
 
 
 def new_run_id() -> str:
@@ -66,10 +65,13 @@ class Run:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            stack.enter_context(writer_lock(self.workspace.layout, _LOCK_WAIT_S))
+            stack.enter_context(writer_lock(self.workspace.layout, LOCK_WAIT_S))
             stack.enter_context(collected_rarely())
+            for note in repair(self.workspace.layout):
+                self.observer.note(note)
             catalog = self._load()
-            self._check_objective()
+            # Trials may pull an image that was not there to be seen at the start.
+            stack.callback(self.workspace.rebuilt_images)
             for dataset in self.datasets.values():
                 for note in dataset.notes:
                     self.observer.note(note)
@@ -88,8 +90,8 @@ class Run:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
 
     @cached_property
     def sandbox(self) -> Sandbox:
@@ -137,7 +139,7 @@ class Run:
         # Both are made on first use, and would otherwise be made again for each model.
         other.sandbox, other.corpus = self.sandbox, self.corpus
         other.config, other.gateway = self.config.model_copy(update={"model": model}), self.gateway_to(model)
-        scope = scope_of(other.config, self.domain, self.datasets)
+        scope = scope_of(other.config, self.domain, self.datasets, self.images)
         other.setups, other.scope, other.sealed_scope = scope.setups, scope.id, scope.sealed_id
         with Analysis(self.workspace.catalog_of(scope, self.datasets)) as other.analysis:
             yield other
@@ -173,7 +175,7 @@ class Run:
         """Reads the data, and returns its catalog."""
         loaded = self.workspace.load()
         self.datasets, self.setups, self.scope = loaded.datasets, loaded.scope.setups, loaded.scope.id
-        self.sealed_scope = loaded.scope.sealed_id
+        self.sealed_scope, self.images = loaded.scope.sealed_id, loaded.scope.images
         self._corpus_id = loaded.scope.corpus
         return loaded.catalog
 
@@ -189,16 +191,6 @@ class Run:
     async def _close(self) -> None:
         gateways = (self.gateway, *self._gateways.values())
         await asyncio.gather(self.domain.close(), *(gateway.close() for gateway in gateways))
-
-    def _check_objective(self) -> None:
-        objective = self.config.objective
-        known = self.domain.metrics(self.datasets)
-        for metric in (objective.metric, *(constraint.metric for constraint in objective.constraints)):
-            if metric not in known:
-                likely = get_close_matches(metric, known, n=5) or sorted(m for m in known if ":" not in m)
-                raise InputError(f"[objective] names no known metric: `{metric}`. Try {', '.join(likely)}.")
-        if objective.metric in ("tokens", "cost_usd", "calls"):
-            raise InputError(f"[objective] metric is maximized; bound `{objective.metric}` in a constraint.")
 
 
 async def _result(task: asyncio.Task[T]) -> T:

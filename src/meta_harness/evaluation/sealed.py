@@ -1,8 +1,11 @@
 """The sealed test: finalists against the incumbent, on samples that the search never saw."""
 
+import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from operator import itemgetter
 
 from meta_harness.analysis.session import Row
 from meta_harness.errors import InputError
@@ -10,10 +13,11 @@ from meta_harness.evaluation.evaluate import evaluate, samples_of
 from meta_harness.evaluation.registry import as_candidate, registered, resolve, stored_candidate
 from meta_harness.evaluation.run import Run
 from meta_harness.records import Candidate, digest
-from meta_harness.release import Release, live
+from meta_harness.release import Release, has_setups, live
 from meta_harness.release.run import served_terms
 from meta_harness.statistics.comparison import FALSE_ALARM_RATE, compare, levels
 from meta_harness.statistics.load import load_terms
+from meta_harness.store.repair import restore_looks
 from meta_harness.store.tables import microseconds
 
 _FINALISTS = 3
@@ -39,7 +43,7 @@ def sealed_test(run: Run, names: Sequence[str] = (), against: str | None = None)
     incumbent = resolve(run, against) if against else _released(run, release) if release else _incumbent(run)
     # Its source is scored under today's data and model, which need not be those that it is served with.
     served = release if release and release.version == incumbent.version else None
-    served = served if served and served.setups != run.setups else None
+    served = served if served and not has_setups(run.workspace, served, run.setups, run.images) else None
     if names:
         chosen = [resolve(run, name) for name in names]
     else:
@@ -53,11 +57,12 @@ def sealed_test(run: Run, names: Sequence[str] = (), against: str | None = None)
     for candidate in (incumbent, *finalists):
         for split in splits:
             run.wait(evaluate(run, candidate, split))
+    look = _same_as_earlier(run, look, incumbent, finalists) or look
     rows = [row for finalist in finalists for row in _judge(run, look, finalist, incumbent, splits)]
     if rows and served:
         rows += _judge_as_served(run, served, [row for row in rows if row["split"] == "test"])
-    if rows:
-        run.store.append("verdicts", rows, name=look.look_id)
+    if rows and not run.analysis.rows("select 1 from verdicts where look_id = ?", [look.look_id]):
+        run.store.append("verdicts", rows)
     return look
 
 
@@ -117,19 +122,47 @@ def _log_look(run: Run, incumbent: Candidate, finalists: list[Candidate], served
     identities = [(c.name, c.version) for c in (incumbent, *sorted(finalists, key=lambda c: c.name))]
     look_id = digest(run.sealed_scope, identities, *([served.release_id] if served else []))
     ids = [sample.sample_id for sample in samples_of(run, "test")]
+    restore_looks(run.store)
     earlier = run.analysis.rows(
-        "select look_id, look, candidates from looks where list_has_any(sample_ids, ?)", [ids]
+        "select look_id, look, candidates, told_nothing_new from looks where list_has_any(sample_ids, ?)",
+        [ids],
     )
     for row in earlier:
         if row["look_id"] == look_id:
             # In the logged order, or reordering the names would be a free second chance.
             return Look(look_id, row["look"], incumbent.name, tuple(row["candidates"][1:]), repeated=True)
     # A look at the incumbent alone gave no verdict, so it had no chance of a false one.
-    number = 1 + sum(len(row["candidates"]) > 1 for row in earlier)
+    number = 1 + sum(len(row["candidates"]) > 1 and not row["told_nothing_new"] for row in earlier)
     look = Look(look_id, number, incumbent.name, tuple(c.name for c in finalists), repeated=False)
     row = {"look_id": look_id, "look": number, "at": microseconds(time.time()), "sample_ids": ids}
     run.store.append("looks", [{**row, "candidates": [look.incumbent, *look.finalists]}], name=look_id)
     return look
+
+
+def _same_as_earlier(run: Run, look: Look, incumbent: Candidate, finalists: list[Candidate]) -> Look | None:
+    """The look with an earlier one's number and order, if the same sources give that one's results again.
+
+    That follows an upgrade or a change of settings which altered no outcome. It has shown nothing new.
+    """
+    ids, metric = [sample.sample_id for sample in samples_of(run, "test")], run.config.objective.metric
+    earlier = run.analysis.named("alike_looks", number=look.number, ids=ids, metric=metric)
+    sources = {(finalist.name, finalist.version, incumbent.version) for finalist in finalists}
+
+    def is_same(row: Row) -> bool:
+        terms = load_terms(run.analysis, [row["candidate"], incumbent.name], "test", metric, ids)
+        own, other = terms[row["candidate"]], terms[incumbent.name]
+        now = asdict(compare(own, other, row["alpha"])) | {"score": own.value, "incumbent_score": other.value}
+        figures = ("score", "incumbent_score", "gain", "low", "high")
+        return all(math.isclose(now[key], row[key], abs_tol=1e-9) for key in figures)
+
+    for _, group in groupby(earlier, itemgetter("look_id")):
+        rows = list(group)
+        then = {(row["candidate"], row["version"], row["incumbent_version"]) for row in rows}
+        if then == sources and all(map(is_same, rows)):
+            return replace(
+                look, number=rows[0]["look"], finalists=tuple(rows[0]["candidates"][1:]), repeated=True
+            )
+    return None
 
 
 def _judge(run: Run, look: Look, finalist: Candidate, incumbent: Candidate, splits: list[str]) -> list[Row]:

@@ -12,7 +12,6 @@ from meta_harness.release.standby import warmed
 from meta_harness.release.state import LiveState, Release, promote_to, step_back
 
 if TYPE_CHECKING:
-    from meta_harness.analysis.scope import Scope
     from meta_harness.analysis.session import Analysis, Row
     from meta_harness.workspace import Workspace
 
@@ -47,9 +46,12 @@ def promote(
         loaded, replaced = workspace.load(), live(workspace)
         with Analysis(loaded.catalog) as analysis:
             row = _evaluated(analysis, name)
-            verdict = _verdict(analysis, loaded.scope, name, replaced) if replaced else None
+            unchanged = bool(
+                replaced and has_setups(workspace, replaced, loaded.scope.setups, loaded.scope.images)
+            )
+            verdict = _verdict(analysis, name, replaced, unchanged) if replaced else None
             same = replaced and (replaced.candidate, replaced.version) == (name, row["version"])
-            if replaced and same and replaced.setups == loaded.scope.setups and not force:
+            if replaced and same and unchanged and not force:
                 return replaced
             if replaced and verdict != "better" and not force:
                 raise NotBetterError(_refusal(name, replaced, verdict, bool(same)))
@@ -63,6 +65,22 @@ def promote(
 def rollback(workspace: Workspace) -> Release:
     """Makes the release before the live one live again, and returns it. Reads no data."""
     return step_back(workspace.layout)
+
+
+def has_setups(
+    workspace: Workspace, release: Release, setups: dict[str, str], images: dict[str, str]
+) -> bool:
+    """Whether the release's frozen data and settings are those of `setups`.
+
+    Neither meta-harness nor an image is frozen, so those that the release was made under do not matter.
+    """
+    from meta_harness.analysis.scope import scope_of
+    from meta_harness.workspace import Workspace
+
+    if release.setups == setups:
+        return True
+    frozen = Workspace(release.workspace_path(workspace.layout))
+    return scope_of(frozen.config, frozen.domain, frozen.datasets(), images).setups == setups
 
 
 def require_servable(workspace: Workspace) -> None:
@@ -92,8 +110,8 @@ def _evaluated(analysis: Analysis, name: str) -> Row:
     return row
 
 
-def _verdict(analysis: Analysis, scope: Scope, name: str, replaced: Release) -> str | None:
-    served = None if replaced.setups == scope.setups else replaced.served_split
+def _verdict(analysis: Analysis, name: str, replaced: Release, unchanged: bool) -> str | None:
+    served = None if unchanged else replaced.served_split
     rows = analysis.named("release_verdict", candidate=name, version=replaced.version, served=served)
     return rows[0]["verdict"] if rows else None
 

@@ -3,9 +3,11 @@
 import asyncio
 import time
 from dataclasses import asdict, dataclass
+from zipfile import BadZipFile
 
 import numpy as np
 
+from meta_harness.analysis.scope import is_outdated
 from meta_harness.errors import InputError
 from meta_harness.evaluation.evaluate import samples_of
 from meta_harness.evaluation.observer import Observer
@@ -52,12 +54,10 @@ def check_release(workspace: Workspace, observer: Observer | None = None) -> Rel
         raise InputError("Nothing is live, so there is nothing to check. Run `promote NAME` first.")
     store, run_id = Store(workspace.layout.store), new_run_id()
     store.create()
-    with np.load(release.terms_path(workspace.layout)) as arrays:
-        before = Terms(**arrays)
     with Ledger(workspace.layout.ledger) as ledger:
         budget = Budget(workspace.config.budget, ledger, run_id)
         try:
-            now = asyncio.run(_score(workspace, release, ledger, budget, observer or Observer()))
+            before, now = asyncio.run(_score(workspace, release, ledger, budget, observer or Observer()))
         finally:
             store_charges(ledger, store)
     found = compare(now, before, _ALPHA)
@@ -71,8 +71,26 @@ def check_release(workspace: Workspace, observer: Observer | None = None) -> Rel
 
 async def _score(
     workspace: Workspace, release: Release, ledger: Ledger, budget: Budget, observer: Observer
-) -> Terms:
+) -> tuple[Terms, Terms]:
+    """At release, and now."""
     async with open_release(workspace, release, ledger, budget, observer) as run:
         samples = samples_of(run, "search")
-        trials = await try_samples(run, samples, run.config.search.repeats, fresh=True)
-    return terms_of(run.candidate, trials, samples, run.frozen_scope)
+
+        async def terms(fresh: bool) -> Terms:
+            trials = await try_samples(run, samples, run.config.search.repeats, fresh)
+            return terms_of(run.candidate, trials, samples, run.frozen_scope)
+
+        # From the cached replies of that time, so that a change in scoring is not taken for a drop.
+        before = _stored_terms(workspace, release) or await terms(fresh=False)
+        return before, await terms(fresh=True)
+
+
+def _stored_terms(workspace: Workspace, release: Release) -> Terms | None:
+    """None if they are damaged, or an earlier revision scored them."""
+    if is_outdated(release.setups.values()):
+        return None
+    try:
+        with np.load(release.terms_path(workspace.layout)) as arrays:
+            return Terms(**arrays)
+    except (OSError, EOFError, ValueError, BadZipFile):
+        return None

@@ -55,7 +55,7 @@ def export_harness(workspace: Workspace, name: str, out: Path) -> list[str]:
             _write_runtime(draft)
             (draft / "harness.py").write_bytes(source.encode())
             _write_task(draft, origin, name, datasets[MAIN_DATASET])
-            _write_corpus(draft, origin, datasets, workspace.layout.corpora)
+            _write_corpus(draft, origin, datasets, workspace.for_reading().layout.corpora)
             draft.rename(out)
     notes = [f"Wrote {name} to {out}, {how}. Try: python {out / 'predict.py'} TEXT"]
     notes += [f"It uses {_NEEDS[service]}." for service in used]

@@ -88,7 +88,8 @@ def _copy(workspace: Workspace, loaded: Loaded, settings: dict[str, Any], target
             else:
                 shutil.copyfile(path, copy)
         again = Workspace(root)
-        if scope_of(again.config, again.domain, again.datasets()).sealed_id != loaded.scope.sealed_id:
+        scope = scope_of(again.config, again.domain, again.datasets(), loaded.scope.images)
+        if scope.sealed_id != loaded.scope.sealed_id:
             raise MetaHarnessError("The data or settings changed while they were copied. Promote again.")
         # Whatever the copy lacks must show now, not when a server needs it.
         Workspace(draft).datasets()

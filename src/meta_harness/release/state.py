@@ -2,7 +2,7 @@
 
 import json
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,10 +11,8 @@ from filelock import FileLock
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.records import Candidate
 from meta_harness.store.files import write_text
+from meta_harness.store.generations import Generations
 from meta_harness.store.layout import Layout
-
-BRANCH = "@live"
-"""No candidate can have this name."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +62,34 @@ class LiveState:
 
     @classmethod
     def read(cls, layout: Layout) -> Self:
+        """From the history if the file is damaged or lost. The next switch writes it again."""
         try:
-            fields = json.loads(layout.live.read_bytes())
-            return cls(tuple(Release(**each) for each in fields["stack"]), fields["event"])
+            saved = json.loads(layout.live.read_bytes())
+            return cls(tuple(Release(**each) for each in saved["stack"]), saved["event"])
         except FileNotFoundError:
-            return cls()
+            # The table has an empty file before its first row.
+            if len(list(Generations(layout.store).current.glob("releases/*.parquet"))) < 2:
+                return cls()
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{layout.live} is damaged. Restore it from a copy of the workspace.") from None
+            pass
+        return cls._replay(layout)
+
+    @classmethod
+    def _replay(cls, layout: Layout) -> Self:
+        from meta_harness.store.history import release_events
+
+        events = release_events(layout.history)
+        if not events and layout.live.exists():
+            raise InputError(
+                f"{layout.live} is damaged, and no release is on record. Delete it, and promote again."
+            )
+        stack: list[Release] = []
+        for event in events:
+            if event["action"] == "promote":
+                stack.append(Release(**{field.name: event[field.name] for field in fields(Release)}))
+            else:
+                stack.pop()
+        return cls(tuple(stack), events[-1] if events else None)
 
     @property
     def live(self) -> Release | None:
@@ -107,7 +126,7 @@ def _switching(layout: Layout) -> FileLock:
 
 
 def _switch(layout: Layout, state: LiveState, stack: tuple[Release, ...], details: dict[str, Any]) -> None:
-    from meta_harness.store.history import commit_files
+    from meta_harness.store.history import LIVE_BRANCH, commit_files
     from meta_harness.store.tables import Store, microseconds
 
     release, last, store = stack[-1], state.event, Store(layout.store)
@@ -126,7 +145,7 @@ def _switch(layout: Layout, state: LiveState, stack: tuple[Release, ...], detail
         "serial": last["serial"] + 1 if last else 1,
         "at": microseconds(time.time()),
         "previous": previous,
-        "commit": commit_files(layout.history, BRANCH, files, paragraphs, trailers, base),
+        "commit": commit_files(layout.history, LIVE_BRANCH, files, paragraphs, trailers, base),
     }
     store.create()
     if last:

@@ -43,7 +43,8 @@ class DockerSandbox:
         self._hidden = [path.resolve() for path in (*hidden, socket)]
         self._engine = DockerEngine(socket)
         self._engine.sweep()
-        require_image(self._engine, config.image)
+        # By id, so that a run keeps to one image even if its name is given to another meanwhile.
+        self._image = require_image(self._engine, config.image)
 
     @asynccontextmanager
     async def spawn(self, command: Command) -> AsyncIterator[Process]:
@@ -78,7 +79,7 @@ class DockerSandbox:
         user, group = self._user(command)
         with failing_as("Docker could not start the sandbox. Check the engine with `docker info`"):
             self._engine.create(
-                self._config.image,
+                self._image,
                 name,
                 self._owner,
                 self._host_config(command, user),

@@ -23,12 +23,11 @@ def pull(image: str) -> Request:
     return lambda api: api.pull(image, stream=True, decode=True)
 
 
-def require_image(engine: DockerEngine, image: str) -> None:
-    """Pulls the image unless the engine holds it. Raises SandboxError, also if the pull stalls."""
+def require_image(engine: DockerEngine, image: str) -> str:
+    """Its id. Pulls it unless the engine holds it. Raises SandboxError, also if the pull stalls."""
     with failing_as(f"the image {image} could not be had"):
         with suppress(ImageNotFound):
-            engine.api.inspect_image(image)  # type: ignore[no-untyped-call]
-            return
+            return str(engine.api.inspect_image(image)["Id"])  # type: ignore[no-untyped-call]
         news: queue.SimpleQueue[Event | str] = queue.SimpleQueue()
         with ImageJob(engine, pull(image), news.put, news.put):
             try:
@@ -38,7 +37,7 @@ def require_image(engine: DockerEngine, image: str) -> None:
                 problem = f"the pull made no progress for {PULL_STALL_S:g} s"
         if problem:
             raise DockerException(problem)
-        engine.api.inspect_image(image)  # type: ignore[no-untyped-call]
+        return str(engine.api.inspect_image(image)["Id"])  # type: ignore[no-untyped-call]
 
 
 class ImageJob:

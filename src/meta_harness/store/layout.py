@@ -16,10 +16,12 @@ class Layout:
     """The paths of one workspace."""
 
     root: Path
+    mirror: Path | None = None
+    """A folder that takes what a reader writes, where the workspace is read-only."""
 
     @property
     def store(self) -> Path:
-        return self.root / "store"
+        return (self.mirror or self.root) / "store"
 
     @property
     def view(self) -> Path:
@@ -27,7 +29,7 @@ class Layout:
 
     @property
     def catalog(self) -> Path:
-        return self.root / "catalog.duckdb"
+        return (self.mirror or self.root) / "catalog.duckdb"
 
     @property
     def scopes(self) -> Path:
@@ -48,6 +50,14 @@ class Layout:
     @property
     def sources(self) -> Path:
         return self.store / "sources.json"
+
+    @property
+    def images(self) -> Path:
+        return self.store / "images.json"
+
+    @property
+    def damaged(self) -> Path:
+        return self.store / "damaged"
 
     @property
     def live(self) -> Path:
@@ -93,7 +103,9 @@ class Layout:
         try:
             version = json.loads(marker.read_bytes())["version"]
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{marker} is damaged. Restore it from a copy of the workspace.") from None
+            # No release has written another format.
+            version = FORMAT_VERSION
+            write_text(marker, json.dumps({"version": version}))
         if version != FORMAT_VERSION:
             raise InputError(
                 f"This workspace has format {version}, and this release reads format {FORMAT_VERSION}. "

@@ -52,6 +52,7 @@ def parquet_writer(file: BinaryIO, schema: pa.Schema, *, small: bool = False) ->
             name for name in schema.names if (name in _KEYS if small else name not in _FREE_TEXT)
         ],
         store_schema=False,
+        write_page_checksum=True,
     )
 
 

@@ -1,5 +1,6 @@
 """What has been paid up to this moment. A running search has it in the ledger before it is in Parquet."""
 
+import os
 import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
@@ -37,8 +38,12 @@ def read_cost(reader: Reader) -> Cost:
 def _latest_run(ledger: Path) -> tuple[str, float, float]:
     if not ledger.exists():
         return "", 0, 0
+    # SQLite makes a file beside one in WAL mode, unless a writer has or it is told that nobody writes.
+    is_frozen = not os.access(ledger.parent, os.W_OK) and not Path(f"{ledger}-shm").exists()
     try:
-        with closing(sqlite3.connect(f"{ledger.as_uri()}?mode=ro", uri=True)) as connection:
+        with closing(
+            sqlite3.connect(f"{ledger.as_uri()}?mode=ro&immutable={is_frozen:d}", uri=True)
+        ) as connection:
             # A run that is only now making the file has no tables yet.
             ready = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'starts'").fetchone()
             return (ready and connection.execute(_LATEST_RUN, [SERVING]).fetchone()) or ("", 0, 0)

@@ -11,6 +11,7 @@ from meta_harness.datasets.load import Dataset
 from meta_harness.domains.base import Attempt, Domain
 from meta_harness.domains.terminal.site import Site, open_site
 from meta_harness.domains.terminal.splits import load_splits, task_folders
+from meta_harness.domains.terminal.task.dockerfile import base_images
 from meta_harness.domains.terminal.trial import grade
 from meta_harness.records import Grade, Sample
 
@@ -44,6 +45,15 @@ class Terminal(Domain):
         """A split may be a folder of links to tasks that lie elsewhere."""
         splits = super().files()
         return splits + [task for split in splits for task in task_folders(split) if task.is_symlink()]
+
+    def images(self) -> list[str]:
+        specs = [spec for task in self.tasks.values() for spec in task.containers]
+        arguments = self.config.terminal.build_args
+        return [
+            name
+            for spec in specs
+            for name in ([spec.image] if spec.image else base_images(spec.context, arguments))
+        ]
 
     def identity(self) -> Any:
         settings = self.config.terminal.model_dump(mode="json", exclude={"concurrency", "hooks"})

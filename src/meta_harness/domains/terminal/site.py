@@ -31,13 +31,14 @@ async def open_site(root: Path, config: Config) -> "Site":
 
 
 class Site:
-    """Shared by all trials of a run, and changed by none."""
+    """Shared by all trials of a run."""
 
     def __init__(self, engine: "TaskEngine", config: Config, hooks: Sequence[Hook]) -> None:
         self.engine = engine
         self.config = config
         self.settings = config.terminal
         self.hooks = hooks
+        self._image_ids: dict[str, str] = {}
         self._env = self.resolve(self.settings.env)
         allowed = {name: os.environ[name] for name in self.settings.host_variables if name in os.environ}
         self._secrets = secret_values(allowed)
@@ -86,7 +87,11 @@ class Site:
 
     async def image(self, spec: EnvironmentSpec) -> base.Image:
         if spec.image:
-            return await self.engine.fetch(spec.image, timeout_s=spec.build_timeout_s)
+            # A run keeps to one image, even if its name is given to another meanwhile.
+            name = self._image_ids.get(spec.image, spec.image)
+            image = await self.engine.fetch(name, timeout_s=spec.build_timeout_s)
+            self._image_ids[spec.image] = image.id
+            return image
         return await self.engine.build(
             spec.context, timeout_s=spec.build_timeout_s, args=self.settings.build_args
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from meta_harness.proposer.claude.conversation import Conversation
-from meta_harness.store.files import write_text
+from meta_harness.store.files import read_index, write_text
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Progress:
 
     @classmethod
     def load(cls, path: Path) -> Self | None:
-        if not path.exists():
+        """None if it is absent or damaged."""
+        if not (saved := read_index(path)):
             return None
-        saved = json.loads(path.read_bytes())
         return cls(Conversation(**saved.pop("conversation")), **saved)

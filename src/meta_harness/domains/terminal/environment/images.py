@@ -19,6 +19,7 @@ from meta_harness.domains.terminal.environment.base import MAX_OUTPUT_BYTES, Bui
 from meta_harness.domains.terminal.environment.capture import Capture
 from meta_harness.domains.terminal.environment.container import engine_lost
 from meta_harness.domains.terminal.secrets import Redactor, secret_values
+from meta_harness.domains.terminal.task.dockerfile import base_images
 from meta_harness.sandbox.engine import DockerEngine, explain
 from meta_harness.sandbox.image_job import Event, ImageJob, Request, pull
 
@@ -53,7 +54,9 @@ class Images:
 
     async def build(self, folder: Path, args: Mapping[str, str], timeout_s: float) -> Image:
         try:
-            tag = f"{REPOSITORY}:{await asyncio.to_thread(content_key, folder, args)}"
+            # With the ids of its bases, so that it is built again when one of them was.
+            bases = {f"FROM {name}": await self._find(name) or "" for name in base_images(folder, args)}
+            tag = f"{REPOSITORY}:{await asyncio.to_thread(content_key, folder, {**args, **bases})}"
         except (OSError, UnicodeError) as error:
             raise BuildError(f"{folder} cannot be read: {error}") from error
 
