@@ -19,7 +19,8 @@ async def test_scattered_failures_change_nothing(open_gateway, echo_server, call
     echo_server.faults = (408, 409, 429, 500, 529, DROP, GARBLE, Fault(200), Fault(200, body={}))
     completions = await ask_many(open_gateway(provider=provider, outage_s=20), 300)
     assert [each.reply.text for each in completions] == [f"p{n}" for n in range(300)]
-    assert len(charges_in(call_ledger)) == 300 < len(echo_server.requests)
+    answered = [each for each in charges_in(call_ledger) if each.output_tokens < 1024]
+    assert len(answered) == 300 < len(echo_server.requests)
 
 
 async def test_a_timed_out_attempt_is_charged_in_full(open_gateway, echo_server, call_ledger):

@@ -47,7 +47,12 @@ class Backoff:
         used_up = self._attempts >= MIN_ATTEMPTS and (timed_out or self._waited_s >= self._outage_s / 3)
         if used_up or self.too_long(retry_after_s):
             return None
+        delay_s = self.delay_s(retry_after_s)
+        self._waited_s += delay_s
+        return delay_s
+
+    def delay_s(self, retry_after_s: float | None) -> float:
+        """The seconds to wait after a failure that uses up none of the retries."""
         delay_s = (retry_after_s or 0) + self._step_s * random.uniform(0.5, 1)
         self._step_s = min(2 * self._step_s, self._outage_s / 12)
-        self._waited_s += delay_s
         return delay_s

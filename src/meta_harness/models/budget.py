@@ -11,7 +11,7 @@ from meta_harness.errors import BudgetExhaustedError
 from meta_harness.models.base import ModelReply
 from meta_harness.models.ledger import Charge, Ledger
 
-_ROUNDING_USD = 1e-12
+ROUNDING_USD = 1e-12
 
 
 @dataclass(slots=True)
@@ -31,7 +31,7 @@ class _Account:
 
     def passed_cap(self, usd: float, tokens: int) -> str | None:
         """The cap that this much more would pass, if any."""
-        if usd and self.cap_usd is not None and self.usd + usd > self.cap_usd + _ROUNDING_USD:
+        if usd and self.cap_usd is not None and self.usd + usd > self.cap_usd + ROUNDING_USD:
             return "usd"
         if tokens and self.cap_tokens is not None and self.tokens + tokens > self.cap_tokens:
             return "tokens"
@@ -113,8 +113,9 @@ class Budget:
         self._holds += 1
         self._held_usd += usd
         self._held_tokens += tokens
+        hold = Hold(self, self.iteration, usd)
         try:
-            yield Hold(self, self.iteration)
+            yield hold
         finally:
             self._holds -= 1
             self._held_usd = self._held_usd - usd if self._holds else 0.0
@@ -122,6 +123,7 @@ class Budget:
             for waiter in self._waiting:
                 waiter.set()
             self._waiting.clear()
+            hold.forfeit()
 
     def _fits(self, usd: float, tokens: int) -> bool:
         self.check_time()
@@ -131,12 +133,15 @@ class Budget:
         beside_others = usd and usd + self._held_usd, tokens and tokens + self._held_tokens
         return not any(account.passed_cap(*beside_others) for account in self._accounts)
 
-    def _charge(self, charge: Charge, entry: tuple[bytes, ModelReply] | None) -> None:
+    def _hold(self, worst: Charge) -> int:
+        return self._ledger.hold(worst)
+
+    def _charge(self, charge: Charge, entry: tuple[bytes, ModelReply] | None, hold: int | None) -> None:
         # Counted before it is stored: the money is gone even if the disk is full.
         for account in self._accounts if charge.iteration == self.iteration else self._accounts[:1]:
             account.usd += charge.cost_usd
             account.tokens += charge.input_tokens + charge.output_tokens
-        self._ledger.record(charge, entry)
+        self._ledger.record(charge, entry, hold)
 
     def _open(
         self, scope: str, iteration: int | None, usd: float | None, tokens: int | None, time_s: float | None
@@ -145,26 +150,56 @@ class Budget:
         return _Account(scope, usd, tokens, time_s, spent_usd, spent_tokens, time.monotonic() - elapsed_s)
 
 
-@dataclass(slots=True)
 class Hold:
-    """A reservation. Left unsettled, it costs nothing."""
+    """A reservation. Once sent, its call is charged in full unless settled or waived, even after a kill."""
 
-    budget: Budget
-    iteration: int
+    def __init__(self, budget: Budget, iteration: int, usd: float) -> None:
+        self.capped = usd > 0 or any(account.cap_tokens is not None for account in budget._accounts)
+        """Whether the call counts against any cap. If not, a lost reply leaves no record."""
+        self._budget = budget
+        self._iteration = iteration
+        self._usd = usd
+        self._worst: Charge | None = None
+        self._stored: int | None = None
 
-    def settle(
+    def send(
         self,
-        *,
         role: str,
         model: str,
         input_tokens: int,
         output_tokens: int,
-        cost_usd: float,
+        *,
         candidate: str | None = None,
         split: str | None = None,
+    ) -> None:
+        """Call it just before the request leaves, with the most tokens that it can use."""
+        span = time.time(), self._budget.run_id, self._iteration
+        worst = Charge(*span, role, candidate, split, model, input_tokens, output_tokens, self._usd)
+        self._stored = self._budget._hold(worst) if self.capped else None
+        self._worst = worst
+
+    def settle(
+        self,
+        input_tokens: int,
+        output_tokens: int,
+        cost_usd: float,
         entry: tuple[bytes, ModelReply] | None = None,
     ) -> None:
         """Records what the call really used, and with it `entry`, a cache key and its reply."""
-        span = time.time(), self.budget.run_id, self.iteration
-        charge = Charge(*span, role, candidate, split, model, input_tokens, output_tokens, cost_usd)
-        self.budget._charge(charge, entry)
+        worst, self._worst = self._worst, None
+        assert worst
+        charge = worst._replace(
+            at=time.time(), input_tokens=input_tokens, output_tokens=output_tokens, cost_usd=cost_usd
+        )
+        self._budget._charge(charge, entry, self._stored)
+
+    def forfeit(self, entry: tuple[bytes, ModelReply] | None = None) -> None:
+        """Charges the whole reservation for a call whose use is not known."""
+        if self._worst and self.capped:
+            self.settle(self._worst.input_tokens, self._worst.output_tokens, self._usd, entry)
+
+    def waive(self) -> None:
+        """For a call that the endpoint never got, or turned down."""
+        self._worst = None
+        if self._stored:
+            self._budget._ledger.release(self._stored)

@@ -2,10 +2,8 @@
 
 import asyncio
 import copy
-import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from meta_harness.config.model import ModelConfig
 from meta_harness.errors import MetaHarnessError, ProviderRefusedError, ProviderUnavailableError, RequestError
@@ -16,7 +14,7 @@ from meta_harness.models.faults import RejectedError, TransientError
 from meta_harness.models.ledger import LedgerError
 from meta_harness.models.prices import Pricing
 from meta_harness.models.request import max_input_tokens, min_input_tokens
-from meta_harness.models.traffic import OutageClock, Throttle
+from meta_harness.models.traffic import OutageClock, Pace, Throttle
 
 _CONTROL_TOOL = {"name": "wait", "description": "Waits.", "parameters": {"type": "object", "properties": {}}}
 _RESUME = "Nothing paid for is lost; run again to go on."
@@ -57,12 +55,20 @@ class Dispatcher:
         self._outage = OutageClock(config.outage_s)
         self._verdict: MetaHarnessError | None = None
         self._halted = asyncio.Event()
+        self._now = asyncio.get_running_loop().time
+        self._pace = Pace(config.outage_s / 12)
+        self._queue = asyncio.Lock()
+        self._pace_changed = asyncio.Event()
+        self._on_wire: set[int] = set()
+        self._excess = 0, 0
+        """Room for the input and output tokens that this endpoint has billed beyond a request's limits."""
 
     def halt(self, verdict: MetaHarnessError) -> MetaHarnessError:
         """Fails every call that is not yet on the wire. A refusal outranks an outage."""
         if self._verdict is None or isinstance(self._verdict, ProviderUnavailableError):
             self._verdict = verdict
         self._halted.set()
+        self._pace_changed.set()
         return copy.copy(self._verdict)
 
     def recover(self, *, refused: bool = False) -> None:
@@ -91,52 +97,67 @@ class Dispatcher:
             raise self.halt(error) from None
 
     async def _retry(self, request: ModelRequest, call: Call, key: bytes | None) -> Completion:
-        backoff, started = Backoff(self._config.outage_s), None
+        backoff, started, number = Backoff(self._config.outage_s), None, None
         while True:
             self._check(call)
             await self.throttle.acquire(urgent=started is not None)
-            started = started or time.monotonic()
             try:
-                return await self._attempt(request, call, key)
+                number = await self._turn(call, number)
+                started = self._now() if started is None else started
+                return await self._attempt(request, call, key, number)
             except TransientError as failure:
-                delay_s = self._judge(failure, backoff, started)
+                assert started is not None and number is not None
+                delay_s = self._judge(failure, backoff, started, number)
             finally:
                 self.throttle.release()
-            remaining_s = self._budget.remaining_s()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(delay_s if remaining_s is None else min(delay_s, remaining_s)):
-                    await self._halted.wait()
+            await self._pause(delay_s, self._halted)
 
-    async def _attempt(self, request: ModelRequest, call: Call, key: bytes | None) -> Completion:
-        most = self._billable_input(request), request.max_tokens
-        most_usd = self._pricing.max_cost_usd(*most)
-        async with self._budget.reserve(usd=most_usd, tokens=sum(most)) as hold:
+    async def _turn(self, call: Call, retries: int | None) -> int:
+        """Waits, in order of arrival, until the pace allows an attempt. Returns the attempt's number."""
+        async with self._queue:
+            while (wait_s := self._pace.next_start - self._now()) > 0:
+                self._check(call)
+                self._budget.check_time()
+                self._pace_changed.clear()
+                await self._pause(wait_s, self._pace_changed)
+            return self._pace.start(self._now(), retries)
+
+    async def _pause(self, seconds: float, unless: asyncio.Event) -> None:
+        remaining_s = self._budget.remaining_s()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds if remaining_s is None else min(seconds, remaining_s)):
+                await unless.wait()
+
+    async def _attempt(self, request: ModelRequest, call: Call, key: bytes | None, number: int) -> Completion:
+        limits = self._billable_input(request), request.max_tokens
+        most = limits[0] + self._excess[0], limits[1] + self._excess[1]
+        async with self._budget.reserve(usd=self._pricing.max_cost_usd(*most), tokens=sum(most)) as hold:
             self._check(call)
-            settle = partial(
-                hold.settle,
-                role=call.role,
-                candidate=call.candidate,
-                split=call.split,
-                model=self._config.name,
-            )
-            started = time.monotonic()
+            hold.send(call.role, self._config.name, *most, candidate=call.candidate, split=call.split)
+            started = self._now()
+            self._on_wire.add(number)
             try:
                 reply = await self._complete(request)
             except TransientError as failure:
-                # The endpoint may finish, and bill, a reply that nobody waits for.
-                if failure.kind == "timeout" and most_usd:
-                    settle(input_tokens=most[0], output_tokens=most[1], cost_usd=most_usd)
+                if not failure.billed:
+                    hold.waive()
                 raise
-            except (RequestError, RejectedError):
+            except (RequestError, RejectedError, ProviderRefusedError):
+                hold.waive()
                 self._outage.answered()
                 raise
-            completion = Completion(reply, cost_of(reply, self._pricing), False, time.monotonic() - started)
-            settle(
-                input_tokens=reply.input_tokens,
-                output_tokens=reply.output_tokens,
-                cost_usd=completion.cost_usd,
-                entry=(key, reply) if key else None,
-            )
+            finally:
+                self._on_wire.remove(number)
+            completion = Completion(reply, cost_of(reply, self._pricing), False, self._now() - started)
+            entry = (key, reply) if key else None
+            if reply.estimated and hold.capped:
+                hold.forfeit(entry)
+            else:
+                hold.settle(reply.input_tokens, reply.output_tokens, completion.cost_usd, entry)
+        self._excess = (
+            max(self._excess[0], 2 * (reply.input_tokens - limits[0])),
+            max(self._excess[1], 2 * (reply.output_tokens - limits[1])),
+        )
         self._outage.answered()
         self.throttle.observe(failed=False)
         return completion
@@ -159,7 +180,8 @@ class Dispatcher:
             async with asyncio.timeout(self._config.outage_s):
                 return await self.provider.complete(request)
         except TimeoutError:
-            raise TransientError("no reply within `[model] timeout_s`, nor since", "timeout") from None
+            message = "no reply within `[model] timeout_s`, nor since"
+            raise TransientError(message, "timeout", billed=True) from None
 
     def _check(self, call: Call) -> None:
         if self._verdict:
@@ -168,15 +190,28 @@ class Dispatcher:
         if not call.waiters:
             raise asyncio.CancelledError
 
-    def _judge(self, failure: TransientError, backoff: Backoff, started: float) -> float:
+    def _judge(self, failure: TransientError, backoff: Backoff, started: float, number: int) -> float:
         """The seconds until the next attempt. Raises ProviderUnavailableError if there is to be none."""
-        self.throttle.observe(failed=True)
-        down = self._outage.failed(started, unreachable=failure.kind == "unreachable")
+        limited = failure.kind == "rate_limit"
+        if limited:
+            self._pace.refused(number, self._now(), failure.retry_after_s)
+            self._pace_changed.set()
+        else:
+            self.throttle.observe(failed=True)
+        # An endpoint that refuses more work while it does earlier work is busy, and not down.
+        busy = limited and any(other < number for other in self._on_wire)
+        down = self._outage.failed(started, failure.kind) and not busy
         if down or self._outage.down_s >= self._config.timeout_s + self._config.outage_s:
+            failing_s = self._outage.down_s + self._outage.limited_s
+            advice = (
+                "the account's rate limits"
+                if limited
+                else "that the endpoint is up and `[model] base_url` right"
+            )
             raise self.halt(
                 ProviderUnavailableError(
-                    f"Every call to {self._config.name} has failed for {self._outage.down_s:.0f} s "
-                    f"({failure}). Check that the endpoint is up and `[model] base_url` right. {_RESUME}"
+                    f"Every call to {self._config.name} has failed for {failing_s:.0f} s "
+                    f"({failure}). Check {advice}. {_RESUME}"
                 )
             ) from None
         if backoff.too_long(failure.retry_after_s):
@@ -186,6 +221,8 @@ class Dispatcher:
                     "To sit through such waits, raise `[model] outage_s`."
                 )
             ) from None
+        if limited:
+            return backoff.delay_s(failure.retry_after_s)
         delay_s = backoff.next_delay_s(failure.retry_after_s, timed_out=failure.kind == "timeout")
         if delay_s is None or failure.kind == "final":
             raise ProviderUnavailableError(

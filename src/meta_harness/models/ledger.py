@@ -5,10 +5,12 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import orjson
+from filelock import FileLock, Timeout
 
 from meta_harness.errors import MetaHarnessError
 from meta_harness.models.base import ModelReply
@@ -29,6 +31,11 @@ CREATE INDEX IF NOT EXISTS unwritten ON batches (last) WHERE NOT written;
 CREATE TABLE IF NOT EXISTS starts (
     run_id TEXT, iteration INTEGER, at REAL, last_charge INTEGER, PRIMARY KEY (run_id, iteration)
 );
+CREATE TABLE IF NOT EXISTS holders (holder TEXT PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS holds (
+    id INTEGER PRIMARY KEY, holder TEXT, at REAL, run_id TEXT, iteration INTEGER, role TEXT, candidate TEXT,
+    split TEXT, model TEXT, input_tokens INTEGER, output_tokens INTEGER, cost_usd REAL
+);
 """
 _WHOLE_RUN = -1
 
@@ -36,7 +43,7 @@ Statement = tuple[str, tuple[Any, ...]]
 
 
 class Charge(NamedTuple):
-    """One paid call at `at`, in epoch seconds. `role` is `model`, `judge` or `proposer`."""
+    """One paid call at `at`, in epoch seconds. `role` is `model`, `judge`, `proposer` or `check`."""
 
     at: float
     run_id: str
@@ -55,17 +62,24 @@ class LedgerError(MetaHarnessError):
 
 
 class Ledger:
-    """Usable from any thread. Every method raises LedgerError if the file fails."""
+    """Usable from any thread. Every method raises LedgerError if the file fails.
+
+    A call's worst case is stored as a hold before it is sent. A ledger that has made holds keeps a file
+    locked. Once that lock is free, its process is gone, and its holds become charges.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = threading.Lock()
+        self._holder = uuid.uuid4().hex
+        self._alive = self._lock_of(self._holder)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(path, timeout=30, check_same_thread=False)
             self._db.executescript(_SCHEMA)
         except (sqlite3.Error, OSError) as error:
             raise self._explain(error) from None
+        self._charge_abandoned()
 
     def __enter__(self) -> Self:
         return self
@@ -74,6 +88,11 @@ class Ledger:
         self.close()
 
     def close(self) -> None:
+        if self._alive.is_locked:
+            self._alive.release()
+            # If it fails now, the next to open the ledger does it.
+            with suppress(LedgerError):
+                self._charge_abandoned()
         with self._lock:
             self._db.close()
 
@@ -85,9 +104,35 @@ class Ledger:
         fields["tool_calls"] = tuple(fields["tool_calls"])
         return ModelReply(**fields)
 
-    def record(self, charge: Charge, entry: tuple[bytes, ModelReply] | None = None) -> None:
-        """Stores a charge and, under its cache key, the reply that it bought: both or neither."""
+    def hold(self, worst: Charge) -> int:
+        """Stores what is to be charged unless the hold is released, and returns its id."""
+        if not self._alive.is_locked:
+            try:
+                self._alive.acquire()
+            except OSError as error:
+                raise self._explain(error) from None
+        [(number,)] = self._run(
+            ("INSERT OR IGNORE INTO holders VALUES (?)", (self._holder,)),
+            ("INSERT INTO holds VALUES (NULL,?,?,?,?,?,?,?,?,?,?,?)", (self._holder, *worst)),
+            ("SELECT last_insert_rowid()", ()),
+        )
+        return int(number)
+
+    def release(self, hold: int) -> None:
+        self._run(("DELETE FROM holds WHERE id = ?", (hold,)))
+
+    def held_usd(self, run_id: str, since: float) -> float:
+        """What all processes hold for this run's calls that began after `since`."""
+        query = "SELECT total(cost_usd) FROM holds WHERE run_id = ? AND at > ?"
+        return float(self._run((query, (run_id, since)))[0][0])
+
+    def record(
+        self, charge: Charge, entry: tuple[bytes, ModelReply] | None = None, hold: int | None = None
+    ) -> None:
+        """Stores a charge in place of its hold, and the reply that it bought under its key: all or none."""
         statements: list[Statement] = [("INSERT INTO charges VALUES (NULL,?,?,?,?,?,?,?,?,?,?)", charge)]
+        if hold:
+            statements.append(("DELETE FROM holds WHERE id = ?", (hold,)))
         if entry:
             statements.append(
                 ("INSERT OR IGNORE INTO replies VALUES (?, ?)", (entry[0], orjson.dumps(entry[1])))
@@ -121,11 +166,33 @@ class Ledger:
 
         A batch's name and rows are fixed before it is written, so after a crash the same batch comes again.
         """
+        self._charge_abandoned()
         while batch := self._next_batch(prefix):
             name, first, last = batch
             rows = self._run(("SELECT * FROM charges WHERE id BETWEEN ? AND ? ORDER BY id", (first, last)))
             write(name, [Charge(*row[1:]) for row in rows])
             self._run(("UPDATE batches SET written = 1 WHERE last = ?", (last,)))
+
+    def _lock_of(self, holder: str) -> FileLock:
+        return FileLock(self.path.parent / "holders" / holder, blocking=False, thread_local=False)
+
+    def _charge_abandoned(self) -> None:
+        move = f"INSERT INTO charges SELECT NULL, {', '.join(Charge._fields)} FROM holds WHERE holder = ?"
+        for (holder,) in self._run(("SELECT holder FROM holders", ())):
+            if holder == self._holder and self._alive.is_locked:
+                continue
+            try:
+                with (lock := self._lock_of(holder)):
+                    self._run(
+                        (move, (holder,)),
+                        ("DELETE FROM holds WHERE holder = ?", (holder,)),
+                        ("DELETE FROM holders WHERE holder = ?", (holder,)),
+                    )
+                    Path(lock.lock_file).unlink(missing_ok=True)
+            except Timeout:
+                continue
+            except OSError as error:
+                raise self._explain(error) from None
 
     def _next_batch(self, prefix: str) -> tuple[str, int, int] | None:
         unwritten: Statement = (

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import re
 import time
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -17,6 +19,17 @@ if TYPE_CHECKING:
 
 # What writing to the five-minute cache costs there, as a multiple of plain input.
 _ANTHROPIC_WRITE = 1.25
+# Nobody can host these, so a private endpoint that serves one is a proxy. It may put a route before the name.
+_CLOSED_WEIGHTS = re.compile(
+    r"(?:^|[/.])((?:claude-|gpt-[3-9]|chatgpt-|o[134](?:-|$)|gemini-|grok-[3-9])[^/]*)$", re.IGNORECASE
+)
+# The listed families whose weights are public, without the names that only their makers' services use.
+_OPEN_WEIGHTS = re.compile(
+    r"(?!.*(?:latest$|highspeed|turbo|mistral-(?:medium|saba|tiny)|magistral-medium))"
+    r"(?:gpt-oss|deepseek(?!-(?:chat|reasoner|flash))|(?:mi|code|dev|magi|mini)stral|mixtral|pixtral|voxtral"
+    r"|kimi-k|glm-|minimax-|command-[ra])",
+    re.IGNORECASE,
+)
 
 
 class Pricing:
@@ -44,11 +57,19 @@ class Pricing:
         self._cost_at = lru_cache(maxsize=8192)(self._calculate)
         if override is None and provider != "local":
             url = base_url or DEFAULT_URLS[provider]
-            self._listed = _look_up(name, url)
-            if self._listed is None and not is_private(url):
+            private, closed = is_private(url), _CLOSED_WEIGHTS.search(name)
+            self._listed = _look_up(name, url) or (_look_up(closed[1], url) if closed and private else None)
+            if self._listed and private and _OPEN_WEIGHTS.match(name):
+                self._listed = None
+                logging.getLogger(__name__).warning(
+                    f"{name} at {url} counts as your own server, and free. "
+                    f"If that forwards to a paid service, set `[{table}] price`."
+                )
+            elif self._listed is None and (closed or not private):
                 raise InputError(
                     f"No price is known for {name} at {url}, so no budget could hold. Check the name, or "
-                    f"set `[{table}] price = {{ input = 3, output = 15 }}` (dollars a million tokens)."
+                    f"set `[{table}] price = {{ input = 3, output = 15 }}` (dollars a million tokens; "
+                    "zeros for a model that you host yourself)."
                 )
 
     @property

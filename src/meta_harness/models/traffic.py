@@ -1,13 +1,82 @@
 """Paces calls by how the endpoint has been answering."""
 
 import asyncio
-import time
+import math
 from collections import deque
 
 _WINDOW = 20
 _OVERLOAD_SHARE = 0.3
 _MIN_STREAK = 5
 _NEVER_REACHED_S = 2.0
+# A limit by the minute may refuse everything for a whole one, which is the default `outage_s`.
+_RATE_LIMIT_PATIENCE = 3
+# Tuned against the simulated limits in the tests.
+_SHORTEST_GAP_S = 0.001
+_FIRST_GAP_S = 1.0
+_FIRST_WAIT_SHARE = 0.06
+_WAIT_GROWTH = 1.5
+_LOST_SHARE = 0.7
+_GAP_GROWTH = 0.07
+_SPEED_UP = 0.002
+
+
+class Pace:
+    """Spaces attempts to fit a limit on requests or tokens that is known only by its refusals.
+
+    A refusal is followed by short, growing waits until an attempt gets through. The time so lost, shared
+    among the attempts admitted since the last such spell, widens the gap between attempts. The gap then
+    shrinks ever faster, so a limit that has lifted is soon forgotten. With no refusal there is no gap.
+    """
+
+    def __init__(self, longest_wait_s: float) -> None:
+        self.next_start = -math.inf
+        """The earliest time for the next attempt."""
+        self._longest_wait_s = longest_wait_s
+        self._gap_s = self._widest_s = self._wait_s = self._last_start = 0.0
+        self._started = self._refused = self._admitted_before = 0
+        self._spell_until = -1
+        """The number of the first attempt after the latest refusal."""
+        self._refusals_in_a_row = 0
+        self._admitted = 1
+        self._growth = _GAP_GROWTH
+
+    def start(self, now: float, retries: int | None) -> int:
+        """Notes an attempt, and returns its number. `retries` is the number of the one that it repeats."""
+        number = self._started
+        if number == self._spell_until:
+            self._widen(now - self._last_start, stray=self._refusals_in_a_row == 1 and retries != number - 1)
+        self._gap_s *= max(0.0, 1 - _SPEED_UP * (number - self._spell_until))
+        if self._gap_s < _SHORTEST_GAP_S:
+            self._gap_s = 0.0
+        self._last_start, self.next_start = now, now + self._gap_s
+        self._started += 1
+        return number
+
+    def refused(self, number: int, now: float, retry_after_s: float | None) -> None:
+        self._refused += 1
+        if number < self._spell_until:
+            return
+        if number == self._spell_until:
+            self._refusals_in_a_row += 1
+            self._wait_s = min(_WAIT_GROWTH * self._wait_s, self._longest_wait_s)
+            # Now `retry-after` holds for every call, less the second that it may have been rounded up by.
+            self.next_start = now + max(self._wait_s, (retry_after_s or 0) - 1)
+        else:
+            self._refusals_in_a_row = 1
+            self._wait_s = max(_FIRST_WAIT_SHARE * self._gap_s, 2 * _SHORTEST_GAP_S)
+            self.next_start = now + self._wait_s
+        self._spell_until = self._started
+
+    def _widen(self, lost_s: float, *, stray: bool) -> None:
+        """A lone refusal that another call follows may be `stray`: it can adjust a gap, but sets none."""
+        if self._refusals_in_a_row == 1:
+            admitted = self._started - self._refused
+            self._admitted, self._admitted_before = max(1, admitted - self._admitted_before), admitted
+            # A long spell says little about the pace after it. Only a gap that keeps failing may double.
+            self._growth = min(2 * self._growth, 1) if self._admitted == 1 else _GAP_GROWTH
+            self._widest_s = (1 + self._growth) * self._gap_s
+        widest_s = self._widest_s if stray else max(self._widest_s, _FIRST_GAP_S / self._admitted)
+        self._gap_s = min(self._gap_s + _LOST_SHARE * lost_s / self._admitted, widest_s)
 
 
 class Throttle:
@@ -68,20 +137,23 @@ class OutageClock:
         self.reset()
 
     def reset(self) -> None:
-        self.down_s = 0.0
+        self.down_s = self.limited_s = 0.0
         self._streak = 0
-        self._counted_until = time.monotonic()
+        self._counted_until = asyncio.get_running_loop().time()
 
     def answered(self) -> None:
         self._reached = True
         self.reset()
 
-    def failed(self, call_started: float, *, unreachable: bool) -> bool:
+    def failed(self, call_started: float, kind: str) -> bool:
         """Notes a failure of a call first sent at `call_started`. Returns whether the endpoint is down."""
-        now = time.monotonic()
-        self.down_s += now - max(self._counted_until, call_started)
-        self._counted_until = now
+        now = asyncio.get_running_loop().time()
+        elapsed_s, self._counted_until = now - max(self._counted_until, call_started), now
         self._streak += 1
-        self._reached |= not unreachable
+        self._reached |= kind != "unreachable"
+        if kind == "rate_limit":
+            self.limited_s += elapsed_s
+            return self._streak >= _MIN_STREAK and self.limited_s >= _RATE_LIMIT_PATIENCE * self._outage_s
+        self.down_s += elapsed_s
         patience_s = self._outage_s if self._reached else min(self._outage_s, _NEVER_REACHED_S)
         return self._streak >= _MIN_STREAK and self.down_s >= patience_s

@@ -6,8 +6,8 @@ from collections import deque
 from meta_harness.config.model import BudgetConfig
 from meta_harness.config.serve import ServeConfig
 from meta_harness.errors import BudgetExhaustedError
-from meta_harness.models.budget import Budget
-from meta_harness.models.ledger import Ledger
+from meta_harness.models.budget import ROUNDING_USD, Budget
+from meta_harness.models.ledger import Charge, Ledger
 
 RUN_ID = "serve"
 _BUCKETS = 1000
@@ -28,11 +28,25 @@ class RollingBudget(Budget):
         try:
             return super()._fits(usd, tokens)
         except BudgetExhaustedError:
-            cap = self._serve
-            raise BudgetExhaustedError(
-                f"The spend cap is reached: ${spent:.4f} of ${cap.usd:g} in {cap.window_s:g} seconds, and "
-                f"the next call could cost ${usd:.4f}. Try later, or raise `[serve] usd` and restart."
-            ) from None
+            raise self._reached(spent, usd) from None
+
+    def _hold(self, worst: Charge) -> int:
+        """Stored before it is checked, so that of two servers which reserve at once, one sees both."""
+        hold = super()._hold(worst)
+        # Holds are read first: one that becomes a charge in between then counts twice, and never not at all.
+        held = self._ledger.held_usd(RUN_ID, time.time() - self._serve.window_s)
+        taken = held + self._spent_lately()
+        if worst.cost_usd and taken > self._serve.usd + ROUNDING_USD:
+            self._ledger.release(hold)
+            raise self._reached(taken - worst.cost_usd, worst.cost_usd)
+        return hold
+
+    def _reached(self, spent: float, usd: float) -> BudgetExhaustedError:
+        cap = self._serve
+        return BudgetExhaustedError(
+            f"The spend cap is reached: ${spent:.4f} of ${cap.usd:g} in {cap.window_s:g} seconds, and "
+            f"the next call could cost ${usd:.4f}. Try later, or raise `[serve] usd` and restart."
+        )
 
     def _spent_lately(self) -> float:
         now, window_s, recent = time.time(), self._serve.window_s, self._recent

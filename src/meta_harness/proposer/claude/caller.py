@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
 import anthropic
+import httpx2
 from anthropic.types import Message
 
 from meta_harness.errors import BudgetExhaustedError, ProposerError, ProviderRefusedError, RequestError
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
 # Longer than the gateway's, since giving up loses a whole conversation.
 OUTAGE_S = 300.0
 _SHORTEST_USEFUL_REPLY = 4_096
-# A broken stream never reports its output, and thinking arrives only as a summary, so time stands in for it.
-_ASSUMED_TOKENS_A_SECOND = 100
 
 
 class CapReachedError(Exception):
@@ -58,12 +57,12 @@ class AgentReply:
 class _Attempt:
     """What is known of a call so far, from which it is charged however it ends."""
 
-    likely_input_tokens: int
+    most_input_tokens: int
     max_tokens: int
     started: float = field(default_factory=time.monotonic)
     message: Message | None = None
-    abandoned: bool = False
-    """We stopped waiting, so the provider may have read the prompt without telling us."""
+    turned_down: bool = False
+    """The provider never got the request, or answered it with an error, and so bills nothing."""
 
     @property
     def stop_reason(self) -> str | None:
@@ -79,17 +78,22 @@ class _Attempt:
         mended: list[Block] = json.loads(mend_unicode(json.dumps(blocks, ensure_ascii=False)))
         return mended
 
+    @property
+    def counted(self) -> bool:
+        """Whether the provider has said what the whole call used."""
+        usage = self.message and self.message.usage
+        return bool(self.stop_reason and usage and usage.output_tokens and usage.input_tokens is not None)
+
     def usage(self) -> tuple[int, int, int, int]:
-        """Tokens of all input, of output, read from the cache and written to it."""
-        if self.message is None:
-            return self.likely_input_tokens if self.abandoned else 0, 0, 0, 0
-        usage = self.message.usage
-        read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
-        output = usage.output_tokens
-        if self.stop_reason is None:
-            by_time = int((time.monotonic() - self.started) * _ASSUMED_TOKENS_A_SECOND)
-            output = min(self.max_tokens, max(output, by_time, len(json.dumps(self.blocks())) // 3))
-        return usage.input_tokens + read + written, output, read, written
+        """Tokens of all input, of output, read from the cache and written to it. The most, where unknown."""
+        if self.turned_down:
+            return 0, 0, 0, 0
+        usage = self.message and self.message.usage
+        if usage:
+            read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+            if total := (usage.input_tokens or 0) + read + written:
+                return total, (self.stop_reason and usage.output_tokens) or self.max_tokens, read, written
+        return self.most_input_tokens, self.max_tokens, 0, self.most_input_tokens
 
 
 class Caller:
@@ -172,24 +176,23 @@ class Caller:
         async with self._bench.budget.reserve(
             usd=self.worst_usd(conversation, max_tokens), tokens=conversation.most_tokens + max_tokens
         ) as hold:
-            attempt = _Attempt(conversation.likely_tokens, max_tokens)
+            attempt = _Attempt(conversation.most_tokens, max_tokens)
+            hold.send("proposer", self._settings.model, conversation.most_tokens, max_tokens)
             try:
                 await self._stream(conversation, attempt)
-            except (asyncio.CancelledError, anthropic.APITimeoutError):
-                attempt.abandoned = True
+            except anthropic.APIError as error:
+                unsent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+                refused = isinstance(error, anthropic.APIStatusError)
+                attempt.turned_down = attempt.message is None and (unsent or refused)
                 raise
             finally:
                 usage = attempt.usage()
                 cost_usd = self._account.pricing.cost_usd(*usage)
-                if any(usage):
-                    self.spent_usd += cost_usd
-                    hold.settle(
-                        role="proposer",
-                        model=self._settings.model,
-                        input_tokens=usage[0],
-                        output_tokens=usage[1],
-                        cost_usd=cost_usd,
-                    )
+                self.spent_usd += cost_usd
+                if attempt.turned_down:
+                    hold.waive()
+                else:
+                    hold.settle(usage[0], usage[1], cost_usd)
                 self._record(attempt, usage, cost_usd)
         if attempt.stop_reason is None:
             raise TransientError("the stream ended before the reply did")
@@ -206,14 +209,14 @@ class Caller:
             try:
                 async for _ in stream:
                     attempt.message = stream.current_message_snapshot
-            except (ValueError, RuntimeError, IndexError) as error:
+            except (ValueError, RuntimeError, IndexError, AttributeError, TypeError) as error:
                 raise TransientError(str(error)) from error
 
     def _record(self, attempt: _Attempt, usage: tuple[int, int, int, int], cost_usd: float) -> None:
         detail: dict[str, object] = {
             "model": self._settings.model,
             "stop_reason": attempt.stop_reason,
-            "estimated": attempt.stop_reason is None and any(usage),
+            "estimated": not (attempt.counted or attempt.turned_down),
             "cache_read_tokens": usage[2],
             "cache_write_tokens": usage[3],
         }
