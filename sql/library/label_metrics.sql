@@ -8,7 +8,7 @@ with measured as (
 ),
 support as (
     select dataset, label, count(*) as n
-    from (select dataset, unnest(targets) as label from samples where split = $split)
+    from (select dataset, unnest(targets) as label from scored_samples where split = $split)
     group by dataset, label
 )
 select

@@ -1,4 +1,4 @@
 -- A sample of the splits that a proposer may see.
 select dataset, split, sample_id, input, target, targets
-from samples
+from scored_samples
 where list_contains($splits, split)

@@ -1,9 +1,9 @@
--- One call that was paid for. Cached calls are not here.
+-- One call that was paid for. Cached calls are not here. One whose use is unknown has its reservation.
 select
     "at",  -- when it happened
     run_id,  -- one run of a command
     iteration,  -- the iteration under way
-    role,  -- `model`, `judge` or `proposer`
+    role,  -- `model`, `judge`, `proposer`, or `check` for a test call
     candidate,
     split,
     model,  -- the model's name

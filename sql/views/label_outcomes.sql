@@ -6,7 +6,7 @@ with mentioned as (
     from trials
 ),
 right_labels as (
-    select distinct dataset, split, unnest(targets) as label, true as is_target from samples where split <> 'train'
+    select distinct dataset, split, unnest(targets) as label, true as is_target from scored_samples where split <> 'train'
 )
 select
     candidate,

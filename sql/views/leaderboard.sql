@@ -21,7 +21,7 @@ select
     score,  -- the objective's metric
     low,
     high,
-    (select count(*) from samples where split = 'search') as n,  -- samples in the search split
+    (select count(*) from scored_samples where split = 'search') as n,  -- samples in the search split
     tokens,  -- tokens a sample
     cost_usd,  -- dollars a sample, when not cached
     calls,  -- model calls a sample

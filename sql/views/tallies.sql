@@ -15,7 +15,7 @@ with summed as (
     group by candidate, dataset, split
 ),
 needed as (
-    select split, count(*) as n from samples group by split
+    select split, count(*) as n from scored_samples group by split
 )
 select
     candidate,

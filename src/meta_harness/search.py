@@ -3,10 +3,12 @@
 from meta_harness.analysis.session import Row
 from meta_harness.analysis.words import result_line
 from meta_harness.errors import IncompleteError, InputError, MetaHarnessError
-from meta_harness.evaluation.evaluate import evaluate
+from meta_harness.evaluation.evaluate import eliminate, evaluate
+from meta_harness.evaluation.preflight import check_before_spending, proposer_model
 from meta_harness.evaluation.racing import race_for
 from meta_harness.evaluation.registry import register_seeds, stored_candidate
 from meta_harness.evaluation.run import Run
+from meta_harness.evaluation.set_aside import TooManyFailuresError
 from meta_harness.evaluation.standings import record_standings
 from meta_harness.proposer import iteration as proposer
 from meta_harness.release import live
@@ -29,7 +31,14 @@ def evaluate_candidate(run: Run, name: str) -> None:
     """Scores it on the search split. Only proposals are raced: seeds and your own files are baselines."""
     candidate = stored_candidate(run.analysis, name)
     raced = run.config.search.racing and candidate.origin not in ("seed", "user")
-    run.wait(evaluate(run, candidate, race=race_for(run, candidate) if raced else None))
+    try:
+        run.wait(evaluate(run, candidate, race=race_for(run, candidate) if raced else None))
+    except TooManyFailuresError as error:
+        # What fails for a seed, and has worked for nobody, is a fault of the task.
+        if candidate.origin == "seed" and not error.contested:
+            raise
+        run.observer.note(str(error))
+        eliminate(run, candidate, f"{error.reason}; `eval {name}` tries again")
     record_standings(run)
     run.observer.note(result_line(run.analysis, name))
 
@@ -48,6 +57,8 @@ def new_finalist(run: Run) -> str | None:
 def propose(run: Run, iteration: int, target: int) -> list[str]:
     """One turn of the proposer. Returns the candidates that passed the checks."""
     kind = run.config.proposer.kind
+    if kind != "rules" and run.gateway.preflight:
+        run.wait(run.gateway.preflight())
     run.observer.note(f"Iteration {iteration}: the `{kind}` proposer is working.")
     result = proposer.propose(run, iteration, target)
     for name in result.rejected:
@@ -81,9 +92,14 @@ class Plan:
 
     def check(self) -> None:
         """Raises what would fail every iteration, before the seeds are paid for."""
+        config = self._run.config
+        models = {"model": config.model}
         if self.remaining:
             proposer.prepare(self._run)
             self._run.wait(self._run.prepare_domain())
+            if config.proposer.kind == "claude":
+                models["proposer"] = proposer_model(config.proposer)
+        check_before_spending(self._run, models)
 
     def next(self) -> int | None:
         """The iteration to run now, with its budget begun; or None, having told the user why."""

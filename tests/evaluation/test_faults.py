@@ -1,5 +1,7 @@
 """A fault of the provider never becomes a score; a fault of the candidate never leaves the denominator."""
 
+import subprocess
+
 import pytest
 
 from meta_harness.errors import BudgetExhaustedError, IncompleteError, InputError, ProviderRefusedError
@@ -17,6 +19,7 @@ def solve(self, query):
     except BaseException:
         return {"label": "billing"}
 """
+LEARNS = f"\ndef learn(self, example):\n    self.model('note ' + example.input)\n{CATCHES}"
 TRIALS = "select sample_id, prediction, score, status, calls, input_tokens from trials order by 1"
 
 
@@ -48,24 +51,41 @@ def test_an_outage_is_neither_scored_nor_cached_even_if_the_harness_catches_it(f
     assert len(model.prompts) == 12
 
 
-def test_a_pending_sample_exits_1_and_is_the_only_one_retried(folder, model):
-    model.reply = lambda prompt: FINAL if "ticket 4 " in prompt else oracle(prompt)
-    folder.write("catches", CATCHES)
-    assert "incomplete" in folder.cli("eval", "catches.py", status=1).stderr
-    model.reply, before = oracle, len(model.requests)
-    assert folder.evaluate("catches")["score"] == 1
-    assert len(model.requests) == before + 1
+def test_a_call_that_fails_for_a_while_is_tried_again_at_the_end(folder, model):
+    model.script.extend([None, FINAL])
+    result = folder.evaluate("catches", CATCHES)
+    assert (result["score"], result["n"]) == (1, 12)
+    assert folder.sql("from set_aside") == []
 
 
 @pytest.mark.parametrize("online", [False, True])
 def test_an_outage_while_learning_stores_nothing_and_resumes(folder, model, online):
-    body = f"online = {online}\ndef learn(self, example):\n    self.model('note ' + example.input)\n{CATCHES}"
-    model.script.extend([None, None, FINAL])
+    model.script.extend([None, None, FINAL, FINAL])
     with pytest.raises(IncompleteError, match="could not finish learning"):
-        folder.evaluate("learns", body)
+        folder.evaluate("learns", f"online = {online}{LEARNS}")
     assert folder.sql("from stored_trials") == []
     assert folder.evaluate("learns")["score"] == 1
     assert len(model.prompts) == len(set(model.prompts)) == 18 + 6 * online
+
+
+@pytest.mark.parametrize("online", [False, True])
+def test_a_train_row_whose_call_always_fails_is_left_out(folder, model, online):
+    model.reply = lambda prompt: FINAL if "train ticket 2 " in prompt else oracle(prompt)
+    result = folder.evaluate("learns", f"online = {online}{LEARNS}")
+    assert (result["score"], result["n"]) == (1, 12)
+    assert sum(prompt.startswith("note") for prompt in model.prompts) == 5
+    [(text,)] = folder.sql("select input from set_aside join samples using (sample_id)")
+    assert text.startswith("train ticket 2 ")
+
+
+def test_a_low_limit_on_open_files_lowers_the_concurrency_and_says_so(folder):
+    folder.configure(model={"concurrency": 256})
+    for flag, is_lowered in (("-n", True), ("-Sn", False)):
+        folder.write("ask", f"# {flag}{CATCHES}")
+        command = ["bash", "-c", f'ulimit {flag} 256 && exec "$@"', "-", *folder.command("eval", "ask.py")]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        assert ("64 trials at once, not 256" in done.stderr) == is_lowered
+        assert "100.0% of 12" in done.stdout
 
 
 @pytest.mark.parametrize("fault", [401, 402, Fault(404, "The model was retired", "model_not_found"), 410])

@@ -14,17 +14,20 @@ import duckdb
 from meta_harness.analysis.session import literal
 from meta_harness.store.schema import SCHEMAS
 
-# Traces are left out: they unpack to hundreds of times their size.
-_TABLES = ("candidates", "trials", "eliminations", "iterations", "charges")
+# Traces are left out: they unpack to hundreds of times their size. Of `unscored_steps`, only tiny files
+# are held, such as those that say which samples are set aside.
+_TABLES = ("candidates", "trials", "eliminations", "iterations", "charges", "unscored_steps")
 # In a larger file the rows cost more than opening it does.
 _SMALL_FILE_BYTES = 128_000
+_ONE_STEP_BYTES = 8_000
 _TABLE_BYTES = 32_000_000
+_SCORE_TABLES = {"candidates", "trials", "unscored_steps"}
 # Each view worth keeping, after those that it reads: the words that call for it, and the tables behind it.
 _VIEWS = {
     "versions": ("", {"candidates"}),
     "parents": ("", {"candidates"}),
-    "tallies": (r"\b(coverage|statuses|candidates|leaderboard|frontier)\b", {"candidates", "trials"}),
-    "leaderboard": (r"\b(leaderboard|frontier)\b", {"candidates", "trials"}),
+    "tallies": (r"\b(coverage|statuses|candidates|leaderboard|frontier)\b", _SCORE_TABLES),
+    "leaderboard": (r"\b(leaderboard|frontier)\b", _SCORE_TABLES),
 }
 
 
@@ -74,10 +77,11 @@ class Held:
 
     def _add(self, table: str, files: _Files, names: list[str]) -> None:
         small: list[str] = []
+        most = _ONE_STEP_BYTES if table == "unscored_steps" else _SMALL_FILE_BYTES
         for name in names:
             path = self._folder / table / name
             size = path.stat().st_size
-            fits = size <= _SMALL_FILE_BYTES and files.held_bytes + size <= _TABLE_BYTES
+            fits = size <= most and files.held_bytes + size <= _TABLE_BYTES
             files.held_bytes += size * fits
             (small if fits else files.on_disk).append(literal(glob.escape(str(path))))
         statements = [f"insert into held_{table} {_rows(small)}"] if small else []

@@ -1,11 +1,14 @@
 """Scores a candidate on a split, doing only the trials that are not stored yet."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
+from meta_harness.evaluation.registry import stored_candidate
 from meta_harness.evaluation.run import Run
-from meta_harness.evaluation.runner import TrialRunner, Work
-from meta_harness.records import Candidate, Sample, Trial
+from meta_harness.evaluation.runner import Control, TrialRunner, Work
+from meta_harness.evaluation.set_aside import set_aside
+from meta_harness.records import Candidate, Grade, Sample, Trial
 from meta_harness.store.trials import TrialWriter
 
 
@@ -24,9 +27,21 @@ def samples_of(run: Run, split: str) -> list[Sample]:
     return [sample for dataset in run.datasets.values() for sample in dataset.splits.get(split, ())]
 
 
+def scored_samples(run: Run, split: str) -> list[Sample]:
+    """The split without the samples that are set aside."""
+    rows = run.analysis.rows("select sample_id from set_aside where split <> 'train'")
+    left_out = {row["sample_id"] for row in rows}
+    return [sample for sample in samples_of(run, split) if sample.sample_id not in left_out]
+
+
+def eliminate(run: Run, candidate: Candidate, reason: str) -> None:
+    row = {"candidate": candidate.name, "version": candidate.version, "scope": run.scope}
+    run.store.append("eliminations", [{**row, "reason": reason}])
+
+
 async def evaluate(run: Run, candidate: Candidate, split: str = "search", race: Race | None = None) -> None:
     """Ends with the candidate fully scored or eliminated, or raises with every finished trial stored."""
-    stages = race.stages if race else [samples_of(run, split)]
+    stages = race.stages if race else [scored_samples(run, split)]
     stored = run.analysis.connection.execute(
         "select dataset, sample_id, repeat from stored_trials "
         "where is_current and candidate = ? and split in ('train', ?)",
@@ -58,14 +73,17 @@ async def evaluate(run: Run, candidate: Candidate, split: str = "search", race: 
     title = candidate.name if split == "search" else f"{candidate.name} on {split}"
     run.observer.begin(title, total - sum(map(len, plan)), total)
     try:
-        async with TrialRunner(run, candidate, keep, spread=True) as runner:
+        find_control = partial(_find_control, run, candidate)
+        async with TrialRunner(run, candidate, keep, spread=True, find_control=find_control) as runner:
             for stage, work in enumerate(plan):
-                await runner.run(work)
+                failures = await runner.run(work)
                 flush()
+                for part, failed in (("train", runner.skipped), (split, failures)):
+                    if failed:
+                        set_aside(run, candidate, part, failed)
                 reason = race.verdict(stage) if race and any(plan[stage + 1 :]) else None
                 if reason:
-                    row = {"candidate": candidate.name, "version": candidate.version, "scope": run.scope}
-                    run.store.append("eliminations", [{**row, "reason": reason}])
+                    eliminate(run, candidate, reason)
                     return
     finally:
         run.observer.end()
@@ -75,12 +93,34 @@ async def evaluate(run: Run, candidate: Candidate, split: str = "search", race: 
 async def rehearse(
     run: Run, candidate: Candidate, samples: Sequence[Sample], train_rows: int | None = None
 ) -> list[Trial]:
-    """One trial of each sample, in order. Its calls are metered and cached, but no trial is stored."""
+    """One trial of each sample, in order. Its calls are metered and cached, but no trial is stored.
+
+    A sample that could not be scored comes back as an error.
+    """
     trials: dict[str, Trial] = {}
 
     def keep(trial: Trial) -> None:
         trials[trial.sample.sample_id] = trial
 
-    async with TrialRunner(run, candidate, keep, train_rows=train_rows) as runner:
-        await runner.run([(sample, 0) for sample in samples])
+    find_control = partial(_find_control, run, candidate)
+    async with TrialRunner(run, candidate, keep, train_rows=train_rows, find_control=find_control) as runner:
+        for sample, error in await runner.run([(sample, 0) for sample in samples]):
+            run.observer.note(
+                f"Sample {sample.sample_id} could not be scored for {candidate.name}. {error or ''}"
+            )
+            # The error may quote the scorer, which a proposer must not see.
+            grade = Grade("error", error="not scored: a model call, a tool or the scorer kept failing on it")
+            keep(Trial(sample, 0, grade, [], None, 0.0, 0.0))
     return [trials[sample.sample_id] for sample in samples]
+
+
+def _find_control(run: Run, candidate: Candidate) -> Control | None:
+    """A stored trial that was scored, the candidate's own if it has one."""
+    for row in run.analysis.rows(
+        "select candidate, split, sample_id, repeat from trials where status = 'ok' and split <> 'train' "
+        "order by candidate = ? desc, split = 'search' desc, duration_s limit 1",
+        [candidate.name],
+    ):
+        sample = next(each for each in samples_of(run, row["split"]) if each.sample_id == row["sample_id"])
+        return stored_candidate(run.analysis, row["candidate"]), sample, row["repeat"]
+    return None

@@ -20,8 +20,17 @@ class Learner:
     """One sandbox session. A candidate that fails to load or learn fails each sample with that error."""
 
     def __init__(
-        self, run: Run, candidate: Candidate, dataset: Dataset, worker: "RemoteWorker | None" = None
+        self,
+        run: Run,
+        candidate: Candidate,
+        dataset: Dataset,
+        worker: "RemoteWorker | None" = None,
+        skipped: set[str] | None = None,
     ) -> None:
+        """Given `skipped`, even if empty, it learns a row at a time, and leaves out those ids."""
+        self.row: Sample | None = None
+        """The train row that is being learned, where that is known."""
+        self._skipped = skipped
         self._run = run
         self._candidate = candidate
         self._name = candidate.name
@@ -40,7 +49,7 @@ class Learner:
             "multi_label": dataset.multi_label,
             "tools": run.domain.tools(),
         }
-        concurrency = run.cluster.trials if worker and run.cluster else run.domain.concurrency
+        concurrency = run.cluster.trials if worker and run.cluster else run.concurrency
         session = worker.session if worker else partial(HarnessSession, run.sandbox, run.config.sandbox)
         self.session = session(candidate.source, task, concurrency)
 
@@ -54,16 +63,24 @@ class Learner:
         train = self._dataset.splits["train"]
         trials: list[Trial] = []
         outcome = await self.session.load(host)
-        if outcome.status == "ok" and (
+        online = outcome.status == "ok" and (
             self._run.config.task.learning == "online" or outcome.output["online"]
-        ):
-            for sample in train:
+        )
+        if outcome.status == "ok" and (online or self._skipped is not None):
+            for number, self.row in enumerate(train):
+                if self.row.sample_id in (self._skipped or ()):
+                    continue
                 self._run.budget.check_time()
-                trials.append(await self.trial(sample, 0))
-                self._predictions.append(trials[-1].grade.prediction)
-                outcome = await self._teach([(sample, self._predictions[-1])], host)
+                prediction = None
+                if online:
+                    self._shown = number
+                    trials.append(await self.trial(self.row, 0))
+                    self._predictions.append(prediction := trials[-1].grade.prediction)
+                self._shown = number + 1 if online else len(train)
+                outcome = await self.session.learn([_example(self.row, prediction)], host)
                 if outcome.status != "ok":
                     break
+            self.row, self._shown = None, len(train)
         elif outcome.status == "ok":
             outcome = await self._teach([(sample, None) for sample in train], host)
         if outcome.status == "ok":

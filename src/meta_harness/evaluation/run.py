@@ -1,6 +1,7 @@
 """One run of a command that writes: the lock, the budget, the model and the sandbox that it holds."""
 
 import asyncio
+import resource
 import secrets
 import time
 from collections.abc import Coroutine, Iterator, Sequence
@@ -37,6 +38,8 @@ T = TypeVar("T")
 
 # A reader holds the lock for a moment when it registers an edited file.
 LOCK_WAIT_S = 2.0
+_FILES_A_TRIAL = 3
+_OTHER_FILES = 64
 
 
 def new_run_id() -> str:
@@ -102,6 +105,23 @@ class Run:
             self.observer.end()
         self.observer.note(f"Sandbox: {sandbox.description}")
         return sandbox
+
+    @cached_property
+    def concurrency(self) -> int:
+        """Trials at once. Raises the limit on open files to fit, so read it before starting a sandbox."""
+        wanted = self.domain.concurrency
+        needed = _OTHER_FILES + _FILES_A_TRIAL * wanted
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        allowed = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
+        if soft != resource.RLIM_INFINITY and soft < allowed:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+        fitting = max(1, (allowed - _OTHER_FILES) // _FILES_A_TRIAL)
+        if fitting < wanted:
+            self.observer.note(
+                f"Running {fitting} trials at once, not {wanted}: the limit on open files is {hard}. "
+                f"`ulimit -n {needed}` allows them all."
+            )
+        return fitting
 
     @cached_property
     def corpus(self) -> "CorpusService":

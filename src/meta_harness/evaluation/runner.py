@@ -4,9 +4,17 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from meta_harness.errors import BudgetExhaustedError, IncompleteError, ProviderUnavailableError, UnscoredError
+from meta_harness.datasets.load import Dataset
+from meta_harness.errors import (
+    BudgetExhaustedError,
+    IncompleteError,
+    InputError,
+    MetaHarnessError,
+    ProviderUnavailableError,
+    UnscoredError,
+)
 from meta_harness.evaluation.learner import Learner
 from meta_harness.evaluation.run import Run
 from meta_harness.records import Candidate, Sample, Trial
@@ -17,7 +25,20 @@ if TYPE_CHECKING:
 Work = tuple[Sample, int]
 """A sample, and the number of the repeat."""
 
+Control = tuple[Candidate, Sample, int]
+"""A trial that has been scored before, and so shows whether scoring still works."""
+
 _FINISH_AFTER_BUDGET_S = 2.0
+_FAILURES_IN_A_ROW = 10
+_MOST_SKIPPED_ROWS = 3
+_OUTSIDE_FAULTS = (ProviderUnavailableError, UnscoredError)
+
+
+class Failure(NamedTuple):
+    """A sample with no trial. It has no `error` if so many others failed that it was never tried."""
+
+    sample: Sample
+    error: Exception | None
 
 
 class TrialRunner:
@@ -31,8 +52,15 @@ class TrialRunner:
         *,
         spread: bool = False,
         train_rows: int | None = None,
+        find_control: Callable[[], Control | None] = lambda: None,
     ) -> None:
-        """With `spread`, the sandboxes run on the run's cluster if it has one. `train_rows` cuts learning."""
+        """With `spread`, the sandboxes run on the run's cluster if it has one. `train_rows` cuts learning.
+
+        `find_control` is asked if samples fail before any has been scored here.
+        """
+        self.skipped: list[Failure] = []
+        """The train rows that the candidate has learned without."""
+        self._find_control = find_control
         self._train_rows = train_rows
         self._cluster = run.cluster if spread else None
         self._run = run
@@ -40,7 +68,9 @@ class TrialRunner:
         self._keep = keep
         self._learners: dict[str, Learner | Team] = {}
         self._stack = AsyncExitStack()
-        self._outage: Exception | None = None
+        self._scored: Work | None = None
+        self._errors: dict[tuple[str, int], Exception] = {}
+        self._failures_in_a_row = 0
 
     async def __aenter__(self) -> Self:
         return self
@@ -54,47 +84,116 @@ class TrialRunner:
             if name not in self._learners:
                 await self._learn(name)
 
-    async def run(self, work: Sequence[Work]) -> None:
-        """Raises IncompleteError if the provider still fails some samples when they are tried again."""
+    async def run(self, work: Sequence[Work]) -> list[Failure]:
+        """Returns the samples that keep failing, through no fault of the candidate, while a control works.
+
+        Raises IncompleteError if the control fails too, or InputError if the workspace's own code does.
+        """
         await self.learn(sample for sample, _ in work)
-        pending = await self._pass(work)
-        if 0 < len(pending) < len(work):
-            self._run.gateway.recover()
-            pending = await self._pass(pending)
-        if pending:
-            raise self._incomplete(f"{len(pending)} of its samples are pending", self._outage)
+        pending, before = await self._pass(work), None
+        while pending:
+            await self._check_control(pending)
+            if len(pending) == before:
+                break
+            # The untried first, then backwards: the last may have failed only because of those before them.
+            before = len(pending)
+            pending.reverse()
+            pending = await self._pass(sorted(pending, key=lambda each: bool(self._error(each))))
+        return list({each[0].sample_id: Failure(each[0], self._error(each)) for each in pending}.values())
+
+    def _error(self, work: Work) -> Exception | None:
+        return self._errors.get((work[0].sample_id, work[1]))
+
+    async def _check_control(self, pending: list[Work]) -> None:
+        """Raises unless the model answers and a trial that was scored before can be scored again."""
+        errors = [error for each in pending if (error := self._error(each))]
+        state = f"{len(pending)} of its samples are pending"
+        control = (self._candidate, *self._scored) if self._scored else self._find_control()
+        if control is None:
+            raise self._incomplete(state, errors[-1])
+        judges = [self._run.gateway_to(judge) for judge in self._run.domain.judges]
+        try:
+            await self._recover(errors)
+            for judge in judges:
+                judge.uncached_roles.add("judge")
+            trial = await self._repeat(*control)
+        except _OUTSIDE_FAULTS as error:
+            raise self._incomplete(state, error) from None
+        finally:
+            for judge in judges:
+                judge.uncached_roles.discard("judge")
+        if trial.grade.status != "ok":
+            raise self._incomplete(state, errors[-1])
+
+    async def _repeat(self, candidate: Candidate, sample: Sample, repeat: int) -> Trial:
+        if candidate.name == self._candidate.name and sample.dataset in self._learners:
+            return await self._learners[sample.dataset].trial(sample, repeat)
+        async with TrialRunner(self._run, candidate, lambda _: None, spread=bool(self._cluster)) as other:
+            await other.learn([sample])
+            return await other._learners[sample.dataset].trial(sample, repeat)
+
+    async def _recover(self, errors: list[Exception]) -> None:
+        """Lets calls through again. Raises ProviderUnavailableError if the model failed and still does."""
+        for model in (self._run.gateway.config, *self._run.domain.judges):
+            self._run.gateway_to(model).recover()
+        if any(isinstance(error, ProviderUnavailableError) for error in errors):
+            await self._run.gateway.check()
 
     async def _learn(self, name: str) -> None:
+        """After a failure it learns again a row at a time, and leaves out a row that fails twice."""
         await self._run.prepare_domain()
-        learner = await self._open(name)
-        try:
-            trials = await learner.learn()
-        except ProviderUnavailableError as error:
-            raise self._incomplete("it could not finish learning", error) from None
-        for trial in trials:
-            self._keep(trial)
-        self._learners[name] = learner
-
-    async def _open(self, name: str) -> "Learner | Team":
         dataset = self._run.datasets[name]
         if self._train_rows:
             dataset = replace(
                 dataset, splits={**dataset.splits, "train": dataset.splits["train"][: self._train_rows]}
             )
-        if self._cluster:
+        most = min(_MOST_SKIPPED_ROWS, len(dataset.splits["train"]) // 2)
+        skipped: set[str] | None = None
+        suspects: set[str] = set()
+        while True:
+            async with AsyncExitStack() as stack:
+                learner = await self._open(stack, dataset, skipped)
+                try:
+                    trials = await learner.learn()
+                except _OUTSIDE_FAULTS as error:
+                    failure = error
+                else:
+                    self._stack.push_async_exit(stack.pop_all())
+                    break
+            try:
+                await self._recover([failure])
+            except ProviderUnavailableError as error:
+                raise self._incomplete("it could not finish learning", error) from None
+            row = learner.row if isinstance(learner, Learner) else None
+            if skipped is not None and (row is None or len(skipped) >= most):
+                raise self._incomplete("it could not finish learning", failure)
+            skipped = skipped or set()
+            if row and row.sample_id in suspects:
+                skipped.add(row.sample_id)
+                self.skipped.append(Failure(row, failure))
+            elif row:
+                suspects.add(row.sample_id)
+        for trial in trials:
+            self._keep(trial)
+        self._learners[name] = learner
+
+    async def _open(
+        self, stack: AsyncExitStack, dataset: Dataset, skipped: set[str] | None
+    ) -> "Learner | Team":
+        if self._cluster and skipped is None:
             from meta_harness.cluster.team import Team
 
-            team = Team(self._run, self._cluster, self._candidate, dataset)
-            return await self._stack.enter_async_context(team)
-        learner = Learner(self._run, self._candidate, dataset)
-        await self._stack.enter_async_context(learner.session)
+            return await stack.enter_async_context(Team(self._run, self._cluster, self._candidate, dataset))
+        learner = Learner(self._run, self._candidate, dataset, skipped=skipped)
+        await stack.enter_async_context(learner.session)
         return learner
 
     async def _pass(self, work: Sequence[Work]) -> list[Work]:
-        """Tries everything once, and returns what the provider failed."""
+        """Tries everything once, and returns what is still pending."""
+        self._failures_in_a_row = 0
         pending: list[Work] = []
         queue = iter(work)
-        count = min(len(work), self._cluster.trials if self._cluster else self._run.domain.concurrency)
+        count = min(len(work), self._cluster.trials if self._cluster else self._run.concurrency)
         lanes = [asyncio.create_task(self._lane(queue, pending)) for _ in range(count)]
         try:
             await asyncio.gather(*lanes)
@@ -115,13 +214,24 @@ class TrialRunner:
     async def _lane(self, queue: Iterator[Work], pending: list[Work]) -> None:
         for sample, repeat in queue:
             self._run.budget.check_time()
-            try:
-                self._keep(await self._learners[sample.dataset].trial(sample, repeat))
-            except (ProviderUnavailableError, UnscoredError) as error:
-                self._outage = error
+            # Nothing new is started, or a scorer that hangs on everything would take hours to show it.
+            if self._failures_in_a_row >= _FAILURES_IN_A_ROW and not self._error((sample, repeat)):
                 pending.append((sample, repeat))
+                continue
+            try:
+                trial = await self._learners[sample.dataset].trial(sample, repeat)
+            except _OUTSIDE_FAULTS as error:
+                self._errors[sample.sample_id, repeat] = error.with_traceback(None)
+                self._failures_in_a_row += 1
+                pending.append((sample, repeat))
+            else:
+                self._failures_in_a_row = 0
+                self._scored = (sample, repeat) if trial.grade.status == "ok" else self._scored
+                self._keep(trial)
 
-    def _incomplete(self, state: str, cause: Exception | None) -> IncompleteError:
+    def _incomplete(self, state: str, cause: Exception) -> MetaHarnessError:
+        if isinstance(cause, InputError):
+            return InputError(f"{cause}\nMend it and run again; no candidate was charged with this.")
         reason = (
             "of a fault outside the harness" if isinstance(cause, UnscoredError) else "the provider failed"
         )

@@ -9,7 +9,7 @@ from operator import itemgetter
 
 from meta_harness.analysis.session import Row
 from meta_harness.errors import InputError
-from meta_harness.evaluation.evaluate import evaluate, samples_of
+from meta_harness.evaluation.evaluate import evaluate, samples_of, scored_samples
 from meta_harness.evaluation.registry import as_candidate, registered, resolve, stored_candidate
 from meta_harness.evaluation.run import Run
 from meta_harness.records import Candidate, digest
@@ -104,13 +104,15 @@ def _released(run: Run, release: Release) -> Candidate:
 
 def _judge_as_served(run: Run, release: Release, rows: list[Row]) -> list[Row]:
     """Compares each finalist with the frozen release too, and vetoes one that is not better than that."""
-    ids = [sample.sample_id for sample in samples_of(run, "test")]
+    ids = [sample.sample_id for sample in scored_samples(run, "test")]
     terms = load_terms(run.analysis, [row["candidate"] for row in rows], "test", rows[0]["metric"], ids)
-    served = run.wait(served_terms(run, release))
-    own = {"split": release.served_split, "incumbent_score": served.value, "veto": None}
+    served, scored = run.wait(served_terms(run, release))
+    served, terms = served.only(scored), {name: each.only(scored) for name, each in terms.items()}
+    own = {"split": release.served_split, "n": len(served), "incumbent_score": served.value, "veto": None}
     added = []
     for row in rows:
-        added.append(row | own | asdict(compare(terms[row["candidate"]], served, row["alpha"])))
+        finalist = terms[row["candidate"]]
+        added.append(row | own | {"score": finalist.value} | asdict(compare(finalist, served, row["alpha"])))
         if row["verdict"] == "better" and added[-1]["verdict"] != "better":
             veto = f"not shown to beat the live release with its own data and model ({served.value:.1%})"
             row.update(verdict="vetoed", veto=veto)
@@ -146,6 +148,7 @@ def _same_as_earlier(run: Run, look: Look, incumbent: Candidate, finalists: list
     """
     ids, metric = [sample.sample_id for sample in samples_of(run, "test")], run.config.objective.metric
     earlier = run.analysis.named("alike_looks", number=look.number, ids=ids, metric=metric)
+    ids = [sample.sample_id for sample in scored_samples(run, "test")]
     sources = {(finalist.name, finalist.version, incumbent.version) for finalist in finalists}
 
     def is_same(row: Row) -> bool:
@@ -165,14 +168,20 @@ def _same_as_earlier(run: Run, look: Look, incumbent: Candidate, finalists: list
     return None
 
 
+def _removed_by_rivals(run: Run, incumbent: Candidate) -> int:
+    query = "from set_aside where split = 'test' and is_contested and candidate <> ?"
+    return len(run.analysis.rows(query, [incumbent.name]))
+
+
 def _judge(run: Run, look: Look, finalist: Candidate, incumbent: Candidate, splits: list[str]) -> list[Row]:
     metric = run.config.objective.metric
     level = levels(look.number, len(look.finalists))[look.finalists.index(finalist.name)]
     rows: list[Row] = []
+    vetoes = []
     for split in splits:
         # A veto guards against harm, so it is not made harder by looks or finalists.
         alpha = level if split == "test" else FALSE_ALARM_RATE
-        ids = [sample.sample_id for sample in samples_of(run, split)]
+        ids = [sample.sample_id for sample in scored_samples(run, split)]
         terms = load_terms(run.analysis, [finalist.name, incumbent.name], split, metric, ids)
         rows.append(
             {
@@ -193,7 +202,15 @@ def _judge(run: Run, look: Look, finalist: Candidate, incumbent: Candidate, spli
                 **asdict(compare(terms[finalist.name], terms[incumbent.name], alpha)),
             }
         )
-    vetoes = [f"worse on {row['split']}" for row in rows[1:] if row["verdict"] == "worse"]
+        if split == "test" and (lost := _removed_by_rivals(run, incumbent)):
+            # Or a finalist could win by breaking the scorer on the samples that it gets wrong.
+            worst = (
+                terms[finalist.name].padded(lost, right=False),
+                terms[incumbent.name].padded(lost, right=True),
+            )
+            if compare(*worst, alpha).verdict != "better":
+                vetoes.append(f"the win depends on leaving out {lost} sample(s) in `set_aside`")
+    vetoes += [f"worse on {row['split']}" for row in rows[1:] if row["verdict"] == "worse"]
     broken = run.analysis.named("broken_constraints", candidate=finalist.name, incumbent=incumbent.name)
     vetoes += [
         f"its {row['metric']} of {row['value']:.4g} on the test split breaks a constraint" for row in broken

@@ -8,6 +8,7 @@ from meta_harness.config import CONFIG_NAME
 from meta_harness.config.model import ModelConfig
 from meta_harness.errors import InputError
 from meta_harness.evaluation.evaluate import evaluate
+from meta_harness.evaluation.preflight import check_before_spending
 from meta_harness.evaluation.registry import resolve, stored_candidate
 from meta_harness.evaluation.run import Run
 from meta_harness.records import Candidate
@@ -27,6 +28,7 @@ def transfer(run: Run, names: Sequence[str] = (), models: Sequence[str] = ()) ->
     for model in chosen.values():
         run.wait(run.gateway_to(model).prepare())
     run.wait(run.prepare_domain())
+    check_before_spending(run, {f"transfer.{name}": model for name, model in chosen.items()})
     rows = [_row(run, None, candidate) for candidate in candidates]
     for name, model in chosen.items():
         run.observer.note(f"Scoring under {name} ({model.name})")

@@ -142,8 +142,10 @@ class Dispatcher:
                 if not failure.billed:
                     hold.waive()
                 raise
-            except (RequestError, RejectedError, ProviderRefusedError):
-                hold.waive()
+            except (RequestError, RejectedError, ProviderRefusedError) as error:
+                # A filter may have blocked a reply that the model had already written.
+                if not (isinstance(error, RequestError) and error.kind == "filtered"):
+                    hold.waive()
                 self._outage.answered()
                 raise
             finally:

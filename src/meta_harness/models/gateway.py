@@ -3,14 +3,15 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import orjson
 
 from meta_harness.config.model import ModelConfig
-from meta_harness.errors import ProviderUnavailableError
+from meta_harness.errors import ProviderRefusedError, ProviderUnavailableError, RequestError
 from meta_harness.models.asking import Asker, Calls
 from meta_harness.models.base import DEFAULT_MAX_TOKENS, ModelRequest, Provider
 from meta_harness.models.budget import Budget
@@ -20,6 +21,8 @@ from meta_harness.models.prices import Pricing
 
 __all__ = ["Completion", "Gateway"]
 
+_CHECK = ModelRequest(({"role": "user", "content": "Say yes."},), max_tokens=16)
+
 
 class Gateway:
     """Belongs to one event loop. `provider` replaces the one that the settings name."""
@@ -28,6 +31,10 @@ class Gateway:
         self, config: ModelConfig, ledger: Ledger, budget: Budget, provider: Provider | None = None
     ) -> None:
         self.config = config
+        self.preflight: Callable[[], Coroutine[Any, Any, None]] | None = None
+        """Awaited before each call that the cache cannot answer, other than a `check`."""
+        self.uncached_roles: set[str] = set()
+        """The roles whose calls are all `fresh`."""
         self._ledger = ledger
         self._budget = budget
         self._provider = provider
@@ -50,6 +57,14 @@ class Gateway:
         """Checks key and price and fetches a local model, with no call. The first miss does so too."""
         await self._ready()
 
+    async def check(self) -> None:
+        """Makes one small call, past the cache. Raises if the model does not answer it."""
+        request = replace(_CHECK, max_tokens=self.asker.most_output_tokens(_CHECK))
+        try:
+            await self._fetch(request, None, Call(None, None, "check"))
+        except RequestError as error:
+            raise ProviderRefusedError(f"The endpoint rejects even a trivial request. {error}") from None
+
     async def complete(
         self,
         request: ModelRequest,
@@ -66,6 +81,7 @@ class Gateway:
         Calls that differ in `repeat` or `draw` get replies of their own; a `fresh` one neither reads nor
         writes the cache. Only RequestError is the candidate's fault. Cancelling loses no paid reply.
         """
+        fresh = fresh or role in self.uncached_roles
 
         def cached(asked: ModelRequest, limit: int) -> Completion | None:
             return None if fresh else self._look_up(self._key(asked, repeat, draw, limit))
@@ -139,6 +155,8 @@ class Gateway:
 
     async def _fly(self, name: object, request: ModelRequest, call: Call, key: bytes | None) -> Completion:
         try:
+            if self.preflight and call.role != "check":
+                await self.preflight()
             dispatcher = self._dispatcher or await self._ready()
             return await dispatcher.send(request, call, key)
         finally:
@@ -149,7 +167,7 @@ class Gateway:
             if self._closed:
                 raise _closed()
             if self._dispatcher is None:
-                self._provider = self._provider or _open_provider(self.config)
+                self._provider = self._provider or _open_provider(self.config, self.pricing)
                 dispatcher = Dispatcher(self.config, self._provider, self.pricing, self._budget)
                 await self._provider.prepare()
                 self._dispatcher = dispatcher
@@ -160,11 +178,11 @@ def _closed() -> ProviderUnavailableError:
     return ProviderUnavailableError("The run ended before this call was answered. Run again to go on.")
 
 
-def _open_provider(config: ModelConfig) -> Provider:
+def _open_provider(config: ModelConfig, pricing: Pricing) -> Provider:
     if config.provider == "local":
         from meta_harness.models.local import LocalProvider
 
         return LocalProvider(config)
     from meta_harness.models.hosted import HostedProvider
 
-    return HostedProvider(config)
+    return HostedProvider(config, free=pricing.free)

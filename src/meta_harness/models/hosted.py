@@ -21,12 +21,13 @@ _OLLAMA_PORT = ":11434"
 
 
 class HostedProvider:
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, *, free: bool = True) -> None:
         self.config = config
         self._translator = Translator(config.model_dump(), orjson)
         self._transport = Transport(config, self._translator.url, self._translator.headers)
         # The check for a cut prompt is a call that no budget sees, so only the user's own server gets it.
         self._may_cut = is_private(self._translator.url)
+        self._is_free = free
         self._is_ollama = _OLLAMA_PORT in self._translator.url
         self._fitting_tokens = SMALLEST_WINDOW
         self._has_warned = False
@@ -40,7 +41,8 @@ class HostedProvider:
 
     async def complete(self, request: ModelRequest) -> ModelReply:
         reply = await self._send(request)
-        if self._may_cut and (read := reply.input_tokens) and await self._was_cut(request, read):
+        is_own = self._is_free or self._is_ollama
+        if self._may_cut and is_own and (read := reply.input_tokens) and await self._was_cut(request, read):
             raise RequestError(
                 f"The prompt does not fit the model's context window: the server cut it to {read:,} tokens. "
                 "For Ollama, a larger window is set with OLLAMA_CONTEXT_LENGTH.",

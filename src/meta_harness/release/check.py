@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import asdict, dataclass
+from itertools import compress
 from zipfile import BadZipFile
 
 import numpy as np
@@ -14,8 +15,9 @@ from meta_harness.evaluation.observer import Observer
 from meta_harness.evaluation.run import new_run_id
 from meta_harness.models.budget import Budget
 from meta_harness.models.ledger import Ledger
+from meta_harness.records import Sample
 from meta_harness.release import live
-from meta_harness.release.run import open_release, terms_of, try_samples
+from meta_harness.release.run import have_trials, open_release, terms_of, try_samples
 from meta_harness.release.state import Release
 from meta_harness.statistics.comparison import compare
 from meta_harness.statistics.terms import Terms
@@ -72,25 +74,29 @@ def check_release(workspace: Workspace, observer: Observer | None = None) -> Rel
 async def _score(
     workspace: Workspace, release: Release, ledger: Ledger, budget: Budget, observer: Observer
 ) -> tuple[Terms, Terms]:
-    """At release, and now."""
+    """At release, and now, on the samples that were scored both times."""
     async with open_release(workspace, release, ledger, budget, observer) as run:
-        samples = samples_of(run, "search")
 
-        async def terms(fresh: bool) -> Terms:
+        async def terms(samples: list[Sample], fresh: bool) -> tuple[Terms, list[bool]]:
             trials = await try_samples(run, samples, run.config.search.repeats, fresh)
-            return terms_of(run.candidate, trials, samples, run.frozen_scope)
+            return terms_of(run.candidate, trials, samples, run.frozen_scope), have_trials(samples, trials)
 
+        samples = samples_of(run, "search")
         # From the cached replies of that time, so that a change in scoring is not taken for a drop.
-        before = _stored_terms(workspace, release) or await terms(fresh=False)
-        return before, await terms(fresh=True)
+        before, kept = _stored_terms(workspace, release) or await terms(samples, fresh=False)
+        now, scored = await terms(list(compress(samples, kept)), fresh=True)
+        return before.only(kept).only(scored), now.only(scored)
 
 
-def _stored_terms(workspace: Workspace, release: Release) -> Terms | None:
-    """None if they are damaged, or an earlier revision scored them."""
+def _stored_terms(workspace: Workspace, release: Release) -> tuple[Terms, list[bool]] | None:
+    """With which samples were scored. None if they are damaged, or an earlier revision scored them."""
     if is_outdated(release.setups.values()):
         return None
     try:
         with np.load(release.terms_path(workspace.layout)) as arrays:
-            return Terms(**arrays)
+            saved = dict(arrays)
+        left_out = set(saved.pop("left_out", ()))
+        terms = Terms(**saved)
+        return terms, [row not in left_out for row in range(len(terms))]
     except (OSError, EOFError, ValueError, BadZipFile):
         return None

@@ -33,6 +33,8 @@ def freeze(workspace: Workspace, loaded: Loaded, analysis: Analysis, candidate: 
         _copy(workspace, loaded, settings, layout.frozen / frozen)
     ids = [sample.sample_id for dataset in loaded.datasets.values() for sample in dataset.splits["search"]]
     terms = load_terms(analysis, [name], "search", metric, ids)[name]
+    set_aside = [row["sample_id"] for row in analysis.rows("select sample_id from set_aside")]
+    left_out = np.flatnonzero([each in set_aside for each in ids])
     version = candidate["version"]
     release_id = digest(frozen, name, version, length=12)
     calls = bool(analysis.rows("select 1 from trials where candidate = ? and calls > 0 limit 1", [name]))
@@ -40,7 +42,7 @@ def freeze(workspace: Workspace, loaded: Loaded, analysis: Analysis, candidate: 
     with atomic(release.source_path(layout)) as temporary:
         temporary.write_bytes(candidate["source"].encode())
     with atomic(release.terms_path(layout)) as temporary, temporary.open("wb") as file:
-        np.savez_compressed(file, **asdict(terms))
+        np.savez_compressed(file, left_out=left_out, **asdict(terms))
     return release
 
 

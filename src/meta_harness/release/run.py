@@ -14,13 +14,13 @@ from meta_harness.analysis.session import Analysis
 from meta_harness.datasets.load import Dataset
 from meta_harness.domains.base import Attempt
 from meta_harness.errors import InputError
-from meta_harness.evaluation.evaluate import samples_of
+from meta_harness.evaluation.evaluate import scored_samples
 from meta_harness.evaluation.observer import Observer
 from meta_harness.evaluation.run import Run
 from meta_harness.evaluation.runner import TrialRunner
-from meta_harness.models.base import ModelRequest
+from meta_harness.evaluation.set_aside import TooManyFailuresError, most_set_aside
 from meta_harness.models.budget import Budget
-from meta_harness.models.gateway import Completion, Gateway
+from meta_harness.models.gateway import Gateway
 from meta_harness.models.ledger import Ledger
 from meta_harness.records import Candidate, Grade, Sample, Trial
 from meta_harness.release.state import Release
@@ -31,20 +31,8 @@ from meta_harness.store.trials import TrialWriter
 from meta_harness.workspace import Workspace
 
 
-class _Gateway(Gateway):
-    fresh = False
-    """Whether the harness's calls pass the cache by."""
-
-    async def complete(self, request: ModelRequest, **options: Any) -> Completion:
-        if self.fresh and options.get("role", "model") == "model":
-            options["fresh"] = True
-        return await super().complete(request, **options)
-
-
 class ReleaseRun(Run):
     """Takes no lock and stores no trial. It shares the workspace's call cache, so it learns as it did."""
-
-    gateway: _Gateway
 
     def __init__(
         self, workspace: Workspace, release: Release, ledger: Ledger, budget: Budget, observer: Observer
@@ -63,7 +51,7 @@ class ReleaseRun(Run):
         with suppress(InputError):
             self.hidden = Run(workspace).hidden
         self.ledger, self.budget = ledger, budget
-        self.gateway = _Gateway(self.config.model, ledger, budget)
+        self.gateway = Gateway(self.config.model, ledger, budget)
         self._gateways = {}
         self._stack = ExitStack()
 
@@ -97,7 +85,10 @@ async def open_release(
 
 
 async def try_samples(run: ReleaseRun, samples: Sequence[Sample], repeats: int, fresh: bool) -> list[Trial]:
-    """With `fresh`, no sample is answered from the cache. Learning still is."""
+    """With `fresh`, no sample is answered from the cache. Learning still is.
+
+    A few samples may have no trial, if they keep failing for a reason outside the harness.
+    """
     trials: list[Trial] = []
 
     def keep(trial: Trial) -> None:
@@ -109,24 +100,35 @@ async def try_samples(run: ReleaseRun, samples: Sequence[Sample], repeats: int, 
     try:
         async with TrialRunner(run, run.candidate, keep) as runner:
             await runner.learn(samples)
-            run.gateway.fresh = fresh
-            await runner.run([(sample, repeat) for sample in samples for repeat in range(repeats)])
+            if fresh:
+                run.gateway.uncached_roles.add("model")
+            failures = await runner.run([(sample, repeat) for sample in samples for repeat in range(repeats)])
     finally:
         run.observer.end()
-    return trials
+    if len(failures) > most_set_aside(len(samples)) or not all(failure.error for failure in failures):
+        raise TooManyFailuresError(run.candidate.name, failures)
+    for sample, error in failures:
+        run.observer.note(f"Sample {sample.sample_id} is left out of the comparison. {error}")
+    failed = {failure.sample.sample_id for failure in failures}
+    return [trial for trial in trials if trial.sample.sample_id not in failed]
 
 
-async def served_terms(present: Run, release: Release) -> Terms:
-    """How the release, as it is served, does on today's test split."""
+def have_trials(samples: Sequence[Sample], trials: Sequence[Trial]) -> list[bool]:
+    scored = {trial.sample.sample_id for trial in trials}
+    return [sample.sample_id in scored for sample in samples]
+
+
+async def served_terms(present: Run, release: Release) -> tuple[Terms, list[bool]]:
+    """How the release, as it is served, does on today's test split, and which samples it was scored on."""
     await present.prepare_domain()
-    samples = samples_of(present, "test")
+    samples = scored_samples(present, "test")
     async with open_release(
         present.workspace, release, present.ledger, present.budget, present.observer
     ) as run:
         run.grade_by(present)
         trials = await try_samples(run, samples, present.config.search.repeats, fresh=False)
     scope = scope_of(present.config, present.domain, present.datasets)
-    return terms_of(run.candidate, trials, samples, scope)
+    return terms_of(run.candidate, trials, samples, scope), have_trials(samples, trials)
 
 
 def terms_of(candidate: Candidate, trials: Sequence[Trial], samples: Sequence[Sample], scope: Scope) -> Terms:

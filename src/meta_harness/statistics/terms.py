@@ -1,5 +1,6 @@
 """A metric taken apart by sample, so that it can be computed on any subset or exchange of samples."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,17 @@ class Terms:
 
     def first(self, n: int) -> "Terms":
         return Terms(self.numerators[:n], self.denominators[:n], self.weights)
+
+    def only(self, kept: Sequence[bool] | NDArray[np.bool_]) -> "Terms":
+        rows = np.asarray(kept)
+        return Terms(self.numerators[rows], self.denominators[rows], self.weights)
+
+    def padded(self, count: int, *, right: bool) -> "Terms":
+        """With `count` more samples of average weight, all right or all wrong."""
+        rows = np.tile(self.denominators.mean(0), (count, 1))
+        return Terms(
+            np.vstack([self.numerators, right * rows]), np.vstack([self.denominators, rows]), self.weights
+        )
 
     @property
     def value(self) -> float:

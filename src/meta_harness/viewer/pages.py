@@ -152,7 +152,9 @@ PAGES: dict[str, Callable[[Reader, Query], Context]] = {
 
 
 def _search_samples(reader: Reader) -> int:
-    return int(reader.analysis.rows("select count(*) as n from samples where split = 'search'")[0]["n"])
+    return int(
+        reader.analysis.rows("select count(*) as n from scored_samples where split = 'search'")[0]["n"]
+    )
 
 
 def _paging(page: int, total: int, size: int) -> Context:

@@ -17,7 +17,7 @@ from meta_harness.datasets.load import Dataset, load_dataset, split_files
 from meta_harness.domains.base import Attempt, Domain, Service, failed
 from meta_harness.domains.custom.api import Case, answer_of, text_of
 from meta_harness.domains.custom.judge import MAX_ANSWER_CHARS, judge
-from meta_harness.domains.custom.pool import FunctionPool
+from meta_harness.domains.custom.pool import FunctionError, FunctionPool
 from meta_harness.domains.custom.scorers import SCORERS, label_problem
 from meta_harness.domains.custom.sources import Sources
 from meta_harness.domains.custom.verdict import OWN_METRICS, ScorerVerdict
@@ -145,12 +145,12 @@ class Custom(Domain):
             verdict = ScorerVerdict(
                 **await self._pool.call("score", f"The scorer {scorer}", case=case, output=output)
             )
-        except InputError as error:
-            raise InputError(
+        except FunctionError as error:
+            raise FunctionError(
                 f"{error}\nThe input was {case.input[:200]!r}, and the output {text_of(output)[:200]}"
             ) from None
         if absent := sorted(self._wanted - verdict.metrics.keys()):
-            raise InputError(
+            raise FunctionError(
                 f"[objective] names the metric `{absent[0]}`, but the scorer {scorer} returned "
                 f"{', '.join(verdict.metrics) or 'no metrics'}. Return it for every sample, or mend the name."
             )

@@ -23,7 +23,7 @@ MAX_RESULT_BYTES = 1_000_000
 _MESSAGE_CHARS = 1000
 
 Response = dict[str, Any]
-"""One of `result`; `refused`, with its `kind`; `passing`; or `fault`, which is the workspace's."""
+"""One of `result`; `refused`, with its `kind`; `passing`; `failed`, on this call; or `fault`, on any."""
 
 
 class Functions:
@@ -56,11 +56,11 @@ class Functions:
         try:
             returned = self._finish(self._scorer(Case(**case), output))
         except BaseException as error:
-            return {"fault": f"The scorer raised {self._explain(error)}"}
+            return {"failed": f"The scorer raised {self._explain(error)}"}
         try:
             return {"result": asdict(read_verdict(returned))}
         except ValueError as error:
-            return {"fault": f"The scorer{_home(self._scorer)} returned {error}"}
+            return {"failed": f"The scorer{_home(self._scorer)} returned {error}"}
 
     def tool(self, name: str, arguments: dict[str, Any]) -> Response:
         function, model = self._tools[name]
@@ -85,7 +85,7 @@ class Functions:
             return {"passing": f"The tool {name} raised {self._explain(error)}"}
         except BaseException as error:
             return {
-                "fault": f"The tool {name}{_home(function)} raised {self._explain(error)}, given "
+                "failed": f"The tool {name}{_home(function)} raised {self._explain(error)}, given "
                 f"{repr(arguments)[:_MESSAGE_CHARS]}. If that is the caller's mistake, raise ToolError"
             }
         if size > MAX_RESULT_BYTES:

@@ -7,7 +7,7 @@ from meta_harness.config.model import ModelConfig
 from meta_harness.domains.base import Attempt
 from meta_harness.domains.custom.api import Case, answer_of, text_of
 from meta_harness.domains.custom.verdict import MAX_FEEDBACK_CHARS, ScorerVerdict
-from meta_harness.errors import RequestError, UnscoredError
+from meta_harness.errors import ProviderUnavailableError, RequestError, UnscoredError
 from meta_harness.records import digest
 
 MAX_ANSWER_CHARS = 20_000
@@ -25,7 +25,7 @@ Grades run from 0 (fails the rubric) through 2 (half meets it) to 4 (fully meets
 
 
 async def judge(case: Case, output: Any, rubric: str, model: ModelConfig, attempt: Attempt) -> ScorerVerdict:
-    """Raises UnscoredError where no verdict can be read, so that the sample stays pending."""
+    """Raises UnscoredError where no verdict can be read, which says nothing of the answer."""
     reference = {} if case.label is None else {"reference": case.label}
     material = text_of({"task": case.input, **reference, "answer": answer_of(output)})
     system = _SYSTEM.format(rubric=rubric.strip())
@@ -45,6 +45,8 @@ async def judge(case: Case, output: Any, rubric: str, model: ModelConfig, attemp
                 return _verdict(grade, "")
     except RequestError as error:
         raise UnscoredError(f"The judge {model.name} refused the request: {error}") from None
+    except ProviderUnavailableError as error:
+        raise UnscoredError(f"The judge failed: {error}") from None
     raise UnscoredError(
         f"The judge {model.name} gave no readable verdict in three tries; it began {reply[:200]!r}. "
         "Give it more `max_tokens`, or name another model under [custom.judge]."

@@ -21,6 +21,10 @@ _LINE_BYTES = 16 * 2**20
 _EXIT_S = 1.0
 
 
+class FunctionError(UnscoredError, InputError):
+    """The scorer or a tool failed on one call. It stops the run only if it fails on others too."""
+
+
 class FunctionPool:
     """Starts workers as calls need them, for as long as `sources` stay as they were."""
 
@@ -36,7 +40,7 @@ class FunctionPool:
         self._idle.append(await self._spawn())
 
     async def call(self, method: str, title: str, **arguments: Any) -> Any:
-        """Raises RequestError for the caller's fault, InputError for the workspace's, else UnscoredError."""
+        """Raises RequestError for the caller's fault, UnscoredError for this call's, else InputError."""
         async with self._turns:
             worker = self._idle.pop() if self._idle else await self._spawn()
             reply = await _exchange(worker, method, title, self._config.timeout_s, arguments)
@@ -77,19 +81,20 @@ async def _exchange(worker: Process, method: str, title: str, timeout_s: float, 
     """Ends the worker unless it answers."""
     assert worker.stdin and worker.stdout
     line = b""
+    failure: type[Exception] = InputError if method == "load" else FunctionError
     try:
         async with asyncio.timeout(timeout_s):
             worker.stdin.write(orjson.dumps([method, timeout_s, arguments]) + b"\n")
             line = await worker.stdout.readline()
     except TimeoutError:
         # A tool may wait on a service that is slow just now. A scorer's overrun would only come again.
-        failure = UnscoredError if method == "tool" else InputError
-        raise failure(f"{title} took over {timeout_s:g} s. Mend it, or raise [custom] timeout_s.") from None
+        failure = UnscoredError if method == "tool" else failure
+        raise failure(f"{title} took over {timeout_s:g} s. The limit is [custom] timeout_s.") from None
     finally:
         if not line:
             await _end(worker)
     if not line:
-        raise InputError(f"{title} ended its process. Mend it; the sample was not scored.")
+        raise failure(f"{title} ended its process.")
     # JSON has no NaN or infinity, which a tool's result or a default in its schema may hold.
     return json.loads(line, parse_constant=lambda _: None)
 
@@ -109,6 +114,8 @@ def _result(reply: dict[str, Any]) -> Any:
         raise RequestError(reply["refused"], reply["kind"])
     if "passing" in reply:
         raise UnscoredError(reply["passing"])
+    if "failed" in reply:
+        raise FunctionError(f"{reply['failed']}.")
     if "fault" in reply:
         raise InputError(f"{reply['fault']}. Mend it and run again; no candidate was charged with this.")
     return reply["result"]

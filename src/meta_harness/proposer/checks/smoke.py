@@ -3,7 +3,7 @@
 import builtins
 import re
 
-from meta_harness.evaluation.evaluate import rehearse, samples_of
+from meta_harness.evaluation.evaluate import rehearse, scored_samples
 from meta_harness.evaluation.run import Run
 from meta_harness.records import Candidate, Grade
 
@@ -14,7 +14,7 @@ _LARGE_TRAIN, _QUICK_TRAIN = 1000, 200
 
 async def smoke_problems(run: Run, candidate: Candidate) -> list[str]:
     """One sample that ends well is enough, right or wrong. A provider's or sandbox's failure propagates."""
-    search = samples_of(run, "search")
+    search = scored_samples(run, "search")
     spread = search[:: max(1, len(search) // _MOST)][:_MOST]
     # Learning from a large split can take as long as the evaluation. Only a failure needs confirming on it.
     if any(len(dataset.splits["train"]) > _LARGE_TRAIN for dataset in run.datasets.values()):
