@@ -39,7 +39,8 @@ RESULTS = (
     "select candidate, sample_id, repeat, prediction, score, status, calls from trials order by all",
     "select candidate, sample_id, count(*) from steps where split = 'search' group by all order by all",
     "select iteration, status, accepted, rejected from iterations order by iteration",
-    "select sum(calls), sum(input_tokens), sum(output_tokens), round(sum(cost_usd), 9) from spend",
+    "select sum(calls), sum(input_tokens), sum(output_tokens), round(sum(cost_usd), 9) from spend "
+    "where role <> 'check'",
 )
 
 

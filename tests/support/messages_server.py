@@ -210,6 +210,8 @@ class MessagesServer:
 
     async def _handle(self, request):
         body = await request.json()
+        if not body.get("stream"):
+            return self._answer_check(request.headers, body)
         self.requests.append(body)
         self.headers.append(request.headers)
         self.targets.append(request.raw_path)
@@ -228,6 +230,15 @@ class MessagesServer:
             return web.json_response(turn.body(), status=turn.status, headers=turn.headers)
         self.usage.append(usage)
         return await self._stream(request, body, turn, prefix, usage)
+
+    def _answer_check(self, headers, body):
+        """The test call before a search, which is no part of the script."""
+        try:
+            check_settings(headers, body)
+        except Failure as failure:
+            return web.json_response(failure.body(), status=failure.status)
+        usage = {"input_tokens": 3, "output_tokens": 1}
+        return web.json_response({"content": [text("yes")], "stop_reason": "end_turn", "usage": usage})
 
     def _read(self, body):
         """Verifies signatures, and reads and writes the cache."""
