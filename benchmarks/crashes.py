@@ -33,14 +33,16 @@ from tests.support.workspaces import LABELS, Folder, write_rows
 
 CONCURRENCY = 4
 PRELOADED = ["meta_harness.cli", "meta_harness.flows.search", "tests.support.workspaces", "polars", "psutil"]
+# A call lost to a kill is charged for the longest reply, which the scripted model never gives.
+ANSWERED = "output_tokens < 16"
 RESULTS = (
     "select candidate, version, parent, status, iteration, origin from candidates order by serial",
     "select candidate, score, tokens from leaderboard order by candidate",
     "select candidate, sample_id, repeat, prediction, score, status, calls from trials order by all",
     "select candidate, sample_id, count(*) from steps where split = 'search' group by all order by all",
     "select iteration, status, accepted, rejected from iterations order by iteration",
-    "select sum(calls), sum(input_tokens), sum(output_tokens), round(sum(cost_usd), 9) from spend "
-    "where role <> 'check'",
+    "select count(*), sum(input_tokens), sum(output_tokens), round(sum(cost_usd), 9) from charges "
+    f"where role <> 'check' and {ANSWERED}",
 )
 
 
@@ -153,7 +155,7 @@ def wait_until(condition, complaint):
 
 def recorded_calls(folder):
     with closing(sqlite3.connect(f"file:{folder.root}/store/calls.sqlite?mode=ro", uri=True)) as ledger:
-        return ledger.execute("select count(*) from charges").fetchone()[0]
+        return ledger.execute(f"select count(*) from charges where {ANSWERED}").fetchone()[0]
 
 
 def read_every_file(folder):
@@ -188,7 +190,8 @@ def break_search(folder, server, environment, durations, count, draw):
         print(f"killed in {search.stage}, replies lost: {in_flight}", flush=True)
     else:
         Search(folder, environment).finish()
-    assert folder.sql("select sum(calls) from spend") == [(len(server.prompts) - lost,)]
+    [(answered, charged)] = folder.sql(f"select count(*) filter ({ANSWERED}), count(*) from charges")
+    assert answered == len(server.prompts) - lost and charged >= len(server.prompts)
     return kills
 
 

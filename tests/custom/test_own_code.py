@@ -99,6 +99,14 @@ def test_results_belong_to_the_code_its_imports_its_files_and_the_columns_but_re
     assert not (folder.root / "ran").exists()
 
 
+def test_results_belong_to_the_versions_of_imported_packages(desk, monkeypatch):
+    folder = desk("import orjson\ndef score(sample, output):\n    return 1\n")
+    folder.evaluate("echo")
+    assert len(folder.sql("from trials")) == 2
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "999")
+    assert folder.sql("from trials") == []
+
+
 def test_an_edit_during_a_run_stops_it(desk):
     folder = desk("def score(sample, output):\n    return 1\n")
     with folder.run() as run, pytest.raises(InputError, match="changed during the run"):

@@ -33,7 +33,7 @@ def test_a_resume_after_failed_proposals_goes_on_and_does_not_pay_for_the_seed(f
     said = folder.cli("search", "--iterations", 1, env=prefect_env).stderr
     assert folder.sql("select status from iterations") == [("failed",), ("proposed",)]
     assert folder.sql("select sum(calls) from spend where candidate = 'ask'") == [(12,)]
-    assert len(model.prompts) == 24
+    assert sum("ticket" in prompt for prompt in model.prompts) == 24
     assert "+66.7 points" in said
 
 

@@ -23,9 +23,10 @@ def test_the_frontier_is_scored_apart_and_once(folder, other):
     own, moved = first["results"]
     assert (own["transfer"], own["score"], moved["transfer"], moved["n"]) == (None, 1, "cheap", 12)
     assert moved["low"] < moved["score"] == pytest.approx(1 / 3) and moved["score"] < moved["high"]
-    assert first["spent_usd"] == pytest.approx(12 * moved["cost_usd"]) and moved["tokens"] > 0
+    [(check_usd,)] = folder.sql("select cost_usd from spend where role = 'check'")
+    assert first["spent_usd"] == pytest.approx(12 * moved["cost_usd"] + check_usd) and moved["tokens"] > 0
     assert "cheap: small" in folder.cli("transfer").stdout
-    assert len(other.prompts) == 12 and all("search ticket" in prompt for prompt in other.prompts)
+    assert len(other.prompts) == 1 + 12 and all("search ticket" in prompt for prompt in other.prompts[1:])
     assert [folder.sql(f"from {view}") for view in ("leaderboard", "trials order by trial_id")] == before
     assert folder.sql("select transfer, model, candidate from transfers") == [("cheap", "small", "ask")]
     folder.write("ask", ASK + "# edited")
@@ -63,4 +64,4 @@ def test_the_judge_stays_the_same(tmp_path, model, other):
     desk.configure(transfer={"cheap": other.table})
     with desk.run() as run:
         assert [row["score"] for row in transfer(run, ["zero_shot"])] == [1]
-    assert len(other.prompts) == 1 and "Be warm." in model.prompts[0]
+    assert len(other.prompts) == 2 and "Be warm." in model.prompts[1]

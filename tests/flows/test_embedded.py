@@ -44,7 +44,7 @@ def test_seeds_are_scored_while_it_starts_and_it_ends_with_the_search(folder, mo
     with FileLock(home / "meta-harness-migration.lock"):
         process, server = start(folder, home)
         settings = server.environ()
-        eventually(lambda: len(model.prompts) == 12)
+        eventually(lambda: sum("ticket" in prompt for prompt in model.prompts) == 12)
     errors = process.communicate()[1]
     assert process.returncode == 0, errors
     assert (settings["DO_NOT_TRACK"], settings["PREFECT_SERVER_ANALYTICS_ENABLED"]) == ("1", "false")

@@ -101,4 +101,4 @@ def test_a_signal_says_how_to_resume_and_keeps_what_was_paid_for(
     assert lines[0].endswith(f"-C {folder.root} search --iterations 2")
     assert [run["state_type"] for run in prefect_api.flow_runs(folder.root)] == ["CRASHED"]
     assert folder.evaluate("ask")["score"] == 1
-    assert len(model.prompts) == 12
+    assert sum("ticket" in prompt for prompt in model.prompts) == 12

@@ -59,7 +59,13 @@ class Custom(Domain):
 
     def identity(self) -> Any:
         settings = self.settings.model_dump(mode="json", exclude={"workers", "timeout_s", "judge"})
-        return [1, settings, self._sources.contents, [model.identity() for model in self.judges]]
+        return [
+            1,
+            settings,
+            self._sources.contents,
+            [model.identity() for model in self.judges],
+            *sorted(self._sources.packages.items()),
+        ]
 
     def load(self, name: str, table: DatasetConfig) -> Dataset:
         from meta_harness.domains.custom.rows import read_whole_rows
