@@ -187,8 +187,8 @@ def test_a_failed_clean_up_replaces_neither_the_reward_nor_the_first_error(yard,
     monkeypatch.setattr(Environment, "stop", failing)
     yard.task("passes")
     yard.task("unhealthy", toml=HEALTH.format("false", 30))
-    with pytest.raises(IncompleteError, match="health_check"):
-        yard.evaluate("obey")
+    yard.evaluate("obey")
+    assert "health_check" in yard.sql("select reason from set_aside")[0][0]
     assert yard.trials("status, score, error") == {"passes": ("ok", 1, None)}
     for task in ("passes", "unhealthy"):
         phase, status, error = yard.phases(task, "phase, status, error")[-1]
