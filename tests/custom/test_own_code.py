@@ -104,7 +104,8 @@ def test_results_belong_to_the_versions_of_imported_packages(desk, monkeypatch):
     folder.evaluate("echo")
     assert len(folder.sql("from trials")) == 2
     monkeypatch.setattr("importlib.metadata.version", lambda _: "999")
-    assert folder.sql("from trials") == []
+    with folder.run() as run:
+        assert run.analysis.rows("from trials") == []
 
 
 def test_an_edit_during_a_run_stops_it(desk):

@@ -33,13 +33,15 @@ def status(root: Path, as_json: bool) -> None:
         analysis.keep(*STANDINGS)
         rows = analysis.named("overview")
         totals = analysis.named("totals")[0]
+        set_aside = analysis.rows("from set_aside order by split, sample_id")
         unscored = [row for row in rows if row["status"] == "pending"]
         upgraded = bool(unscored) and _scored_before_upgrade(analysis, [row["candidate"] for row in unscored])
     release = live(workspace)
     if as_json:
         click.echo(
             json.dumps(
-                {**totals, "live": release and release.candidate, "candidates": rows} | {"upgraded": upgraded}
+                {**totals, "live": release and release.candidate, "candidates": rows}
+                | {"upgraded": upgraded, "set_aside": set_aside}
             )
         )
         return
@@ -64,6 +66,11 @@ def status(root: Path, as_json: bool) -> None:
             if index < _SHOWN or row["on_frontier"]
         ],
     )
+    if set_aside:
+        say("\nSet aside, because they could not be scored (the view `set_aside` has all):")
+    for row in set_aside[:_SHOWN]:
+        reason = row["reason"].partition("\n")[0][:200]
+        say(f"  {row['split']} sample {row['sample_id']}, under {row['candidate']}: {reason}")
     if upgraded:
         say(
             "\nAn earlier version of meta-harness scored this workspace, and this one runs and grades trials "
