@@ -55,7 +55,7 @@ async def test_a_prompt_past_the_window_and_the_budget_is_the_candidates(open_ga
         (400, "Your input exceeds the context window of this model", "does not fit"),
         (400, "This endpoint's maximum context length is 131072 tokens.", "does not fit"),
         (400, "the input length exceeds the context length", "does not fit"),
-        (400, "You have reached your specified workspace API usage limits", "no credit"),
+        (400, "You have reached your specified workspace API usage limits", "spend limit"),
         (403, "Key limit exceeded", "no credit"),
         (400, "a/b is not a valid model ID", "does not serve"),
         (404, 'model "a" not found, try pulling it first', "does not serve"),

@@ -192,6 +192,6 @@ def trace(root: Path, name: str, sample: str | None, repeat: int, as_json: bool)
         say(
             f"\n{step['step']}. {step['kind']} ({step['duration_s']:.3f} s{usage}{cached})", style="bold cyan"
         )
-        for field, style in (("input", "dim"), ("detail", "dim"), ("output", "")):
+        for field, style in (("input", "dim"), ("detail", "dim"), ("thinking", "dim"), ("output", "")):
             if step[field]:
                 say(f"{field}: {step[field]}", style=style)

@@ -14,11 +14,10 @@ _OVERFLOW = re.compile(
 )
 _WINDOW = re.compile(r"context length is (?:only )?(\d{1,12})")
 _NO_CREDIT = re.compile(
-    r"insufficient_quota|billing_error|billing_hard_limit|credit balance|key limit exceeded"
-    r"|specified (workspace )?API usage limits",
+    r"insufficient_quota|billing_error|billing_hard_limit|credit balance|key limit exceeded",
     re.IGNORECASE,
 )
-_SPEND_LIMIT = re.compile(r"spend_limit_(reached|exceeded)")
+_SPEND_LIMIT = re.compile(r"spend_limit_(reached|exceeded)|specified (workspace )?API usage limits")
 _FILTERED = re.compile(r"content_filter|content_policy_violation|invalid_prompt|content filtering policy")
 NEEDS_RESPONSES = re.compile(r"v1/responses|Responses API")
 """Found in an endpoint's complaint if the request must go to the Responses API."""

@@ -103,7 +103,9 @@ class Gateway:
 
     def _look_up(self, key: bytes) -> Completion | None:
         started, reply = time.monotonic(), self._ledger.lookup(key)
-        return reply and Completion(reply, cost_of(reply, self.pricing), True, time.monotonic() - started)
+        if reply is None:
+            return None
+        return Completion(reply, cost_of(reply, self.pricing), True, time.monotonic() - started)
 
     async def _fetch(self, request: ModelRequest, key: bytes | None, call: Call) -> Completion:
         """The reply as the provider gave it."""
