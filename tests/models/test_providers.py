@@ -130,7 +130,7 @@ async def test_keys_stay_where_they_belong(open_gateway, echo_server, provider, 
     echo_server.api_key = "another"
     with pytest.raises(ProviderRefusedError, match=r"Bearer \[hidden\]"):
         await ask(open_gateway(provider=provider, api_key_env=variable), "denied")
-    assert not any(key.encode() in path.read_bytes() for path in tmp_path.iterdir())
+    assert not any(key.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
 async def test_an_absent_key_is_found_before_any_call(open_gateway):
