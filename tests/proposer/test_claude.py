@@ -15,6 +15,7 @@ from meta_harness.errors import (
     SandboxError,
 )
 from meta_harness.proposer.claude import agent, caller, prepare, propose
+from meta_harness.proposer.claude.account import account
 from tests.support.messages_server import (
     KEY,
     Failure,
@@ -221,7 +222,25 @@ async def test_a_broken_stream_is_charged_and_asked_again(start, fault):
     assert server.requests[0] == server.requests[1] == server.requests[2]
     assert [step.cost_usd > 0 for step in bench.recorded("model")] == [False, True, True, True]
     assert [detail["estimated"] for detail in bench.details("model")] == [False, True, False, False]
+    assert bench.recorded("model")[1].output_tokens == server.requests[1]["max_tokens"]
     assert bench.budget.spent_usd == pytest.approx(sum(step.cost_usd for step in bench.steps))
+
+
+async def test_a_server_that_bills_broken_streams_in_full_stays_under_the_cap(start):
+    bench, server = await start(*[Turn(text("Partly"), fault="dropped")] * 10, budget={"usd": 1.5})
+    with pytest.raises(BudgetExhaustedError):
+        await propose(bench)
+    billed = sum(request["max_tokens"] for request in server.requests)
+    assert 0 < account(bench.config.proposer).pricing.cost_usd(0, billed) <= bench.budget.spent_usd <= 1.5
+
+
+async def test_an_endpoint_that_cannot_be_reached_costs_nothing(start):
+    async with MessagesServer() as stopped:
+        pass
+    bench, _ = await start(base_url=stopped.url)
+    with pytest.raises(ProposerError, match="kept failing"):
+        await propose(bench)
+    assert bench.budget.spent_usd == 0
 
 
 async def test_a_cancelled_stream_is_charged(start):
