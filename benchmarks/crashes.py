@@ -33,8 +33,8 @@ from tests.support.workspaces import LABELS, Folder, write_rows
 
 CONCURRENCY = 4
 PRELOADED = ["meta_harness.cli", "meta_harness.flows.search", "tests.support.workspaces", "polars", "psutil"]
-# A call lost to a kill is charged for the longest reply, which the scripted model never gives.
-ANSWERED = "output_tokens < 16"
+# The scripted replies have two tokens at most. A call lost to a kill is charged for its longer limit.
+ANSWERED = "output_tokens <= 2"
 RESULTS = (
     "select candidate, version, parent, status, iteration, origin from candidates order by serial",
     "select candidate, score, tokens from leaderboard order by candidate",
