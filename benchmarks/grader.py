@@ -1,6 +1,7 @@
 """How often the math grader accepts a restated reference, and another problem's different answer.
 
     python benchmarks/grader.py olympiadbench/problems.jsonl [--half tuning] [--misses]
+    python benchmarks/grader.py gsm8k/test.jsonl
 
 The restatements are text edits that keep the value. They share no code with the grader. Even rows are the
 tuning half, whose misses may be read; odd rows are held out.
@@ -16,12 +17,28 @@ from collections import Counter
 from decimal import Decimal
 from pathlib import Path
 
-from meta_harness.domains.math.answers import read_cell
+from meta_harness.domains.math.answers import given_answer, read_cell
 from meta_harness.domains.math.grader import Grader
 
 FRACTION = r"\\frac\{(\d+)\}\{(\d+)\}"
 INTEGER = r"(?<![\w.^{])(?<![\^_] )\d+(?![\w.}%]| ?[\\!^(a-zA-Z])"
 OTHERS = 3
+REPLIES = (
+    "So the result is **{a}**.",
+    "**Final Answer:** {a}",
+    "### Final Answer\n\n$$\n{bare}\n$$\n\nLet me know if anything is unclear!",
+    "The answer is {a}, because each of the 2 cases was checked.",
+    "Step 1 gives \\boxed{{987654}}.\n\n**Final answer:** $\\boxed{{{bare}}}$",
+    "Thus we get \\(\\boxed{{{bare}}}\\).\n\n**Answer:** {a}",
+)
+HEDGES = (
+    "**{a}** or **987654**",
+    "It is 987654 or **{a}**.",
+    "The answer is {a}. It could also be 987654.",
+    "Answer: 987654\nAnswer: {a}",
+    "The answer is not {a}.",
+    "$\\boxed{{{bare}}}$ or 987654",
+)
 
 
 def split(text, marks):
@@ -128,7 +145,13 @@ def near_misses(reference):
     return [answer for answer in (bumped, f"{text}, 987654") if answer != text]
 
 
-async def measure(grader, references, show):
+def replies(templates, reference):
+    bare = plain(reference)
+    written = bare if re.fullmatch(r"-?\d+", bare) else f"${bare}$"
+    return [template.format(a=written, bare=bare) for template in templates]
+
+
+async def measure(grader, references, solutions, show):
     rng, tried, passed = random.Random(0), Counter(), Counter()
 
     def count(kind, accepted):
@@ -136,9 +159,12 @@ async def measure(grader, references, show):
         passed[kind] += accepted
 
     async def check(kind, reference, answer, wanted):
-        accepted = readable[reference] and await grader.compare(reference, answer) == "yes"
+        read = given_answer(answer)
+        accepted = (
+            readable.get(reference, True) and bool(read) and await grader.compare(reference, read) == "yes"
+        )
         if show and accepted != wanted:
-            print(f"  {kind}: {reference}   |   {answer}")
+            print(f"  {kind}: {reference}   |   {answer[-150:]!r}   |   {read[-60:]!r}")
         count(kind, accepted)
         return accepted
 
@@ -155,6 +181,13 @@ async def measure(grader, references, show):
             await check("OTHER problems' answers", reference, other, False)
         for answer in near_misses(reference):
             await check("NEAR misses", reference, answer, False)
+        for reply in replies(REPLIES, reference):
+            await check("REPLIES in Markdown", reference, reply, True)
+        for reply in replies(HEDGES, reference):
+            await check("HEDGED replies", reference, reply, False)
+    for reference, solution in zip(references, solutions, strict=False):
+        await check("SOLUTIONS, unmarked, for the next number", near_misses(reference)[0], solution, False)
+        await check("SOLUTIONS, unmarked", reference, solution, True)
     for kind in sorted(tried):
         print(f"{kind:45}{passed[kind]:6} of {tried[kind]:5}  {passed[kind] / tried[kind]:7.2%}")
 
@@ -166,13 +199,20 @@ def main():
     parser.add_argument("--misses", action="store_true", help="print the misses of the tuning half")
     options = parser.parse_args()
     rows = [json.loads(line) for line in options.problems.read_text(encoding="utf-8").splitlines()]
-    references = [read_cell(json.dumps(row["final_answer"])).answer for row in rows]
+    cells = [read_cell(row.get("answer") or json.dumps(row["final_answer"])) for row in rows]
+    references = [cell.answer for cell in cells]
+    # GSM8K's are by people, and end in a sentence with the answer once the `####` line is gone.
+    solutions = [cell.solution for cell in cells] if "answer" in rows[0] else []
     grader = Grader()
     for start, half in enumerate(["tuning", "held-out"]):
         if options.half in (None, half):
             started = time.monotonic()
             print(f"\nThe {half} half")
-            asyncio.run(measure(grader, references[start::2], options.misses and half == "tuning"))
+            asyncio.run(
+                measure(
+                    grader, references[start::2], solutions[start::2], options.misses and half == "tuning"
+                )
+            )
             print(f"{time.monotonic() - started:.0f} s")
 
 

@@ -152,7 +152,7 @@ def reply(prompt):
         return rf"\boxed{{{6 if shown else 1}}}"
     if "prime" in problem:
         return rf"\boxed{{{1 if shown else 7}}}"
-    return "It makes 8." if "apples" in problem else "6 and on " * 200
+    return "It makes 8 and" if "apples" in problem else "6 and on " * 200
 
 
 def test_seeds_failure_groups_and_rules(problems, model):
@@ -186,7 +186,7 @@ def test_a_corpus_file_is_shaped_and_decontaminated(problems):
     body = """
     def solve(self, query):
         (found,) = self.corpus.search("prime sealed", 10)
-        return {"answer": f"{found.label}|{found.metadata['solution'][:12]}"}
+        return {"answer": f"{found.label}|{found.metadata['solution'][:11]}"}
     """
     problems.evaluate("peek", body)
-    assert problems.sql("select distinct prediction from trials") == [("2|Two is even.",)]
+    assert problems.sql("select distinct prediction from trials") == [("2|Two is even",)]

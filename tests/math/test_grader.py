@@ -24,7 +24,10 @@ PLAIN = [
     ("18", "18 months"),
     (r"4 \text{ p.m.}", "4"),
     ("18", r"x = 18 \text{ eggs}"),
-    (r"18 \text{ km}", "18 cm"),
+    (r"18 \text{ km}", "18 kilometres"),
+    ("18", r"18, x = 18 \text{ eggs}"),
+    (r"90 \text{ minutes}", "1.5 hours"),
+    (r"2 \text{ m}^2", r"20000 \text{ square centimeters}"),
     ("2125", "2,125"),
     ("1,000", "1 000"),
     ("100,200", "200, 100"),
@@ -47,6 +50,20 @@ SYMBOLIC = [
     (r"[1, \infty)", r"x \ge 1"),
     (r"k \geqslant 2", r"2 \le k"),
     ("(1,100]", r"1 < x \le 100"),
+    (r"\frac{1}{\sqrt{2}}", r"\sqrt{1/2}"),
+    (r"\frac{2}{7} \sqrt{53}", r"0.28571429 \sqrt{53}"),
+    ("R - r", "-r + R"),
+    ("B", "b"),
+    (r"\{x \mid x > 1\}", r"\{y : 1 < y\}"),
+    (r"\{x | x \geq 1\}", r"\left\{ x \in \mathbb{R} \,\middle|\, x \ge 1 \right\}"),
+    (r"(1, 3]", r"\{x \mid x > 1 \text{ and } x \le 3\}"),
+    (r"\{x \mid -1 < x < 1\}", r"|x| < 1"),
+    (r"\{x \mid x < 0 \text{ or } x > 1\}", r"(-\infty, 0) \cup (1, \infty)"),
+    (r"(-\infty, 0) \cup \{1\}", r"\{a \mid a = 1 \text{ or } a < 0\}"),
+    (r"(-\infty, 0) \cup [1, \infty)", r"x \ge 1 \text{ or } x < 0"),
+    (r"\{2k + 1 \mid k \in \mathbb{Z}\}", r"\{1 + 2n : n \in \mathbb Z\}"),
+    (r"\{x \mid x = k\pi, k \in \mathbb{Z}\}", r"\{t \mid t = \pi n, n \in \mathbb{Z}\}"),
+    (r"\{(x, y) \mid x + y = 1\}", r"\{(a, b) : b = 1 - a\}"),
     (r"8\%", "0.08"),
     ("8", "8%"),
     (r"8\%", "8"),
@@ -85,15 +102,31 @@ DIFFERENT = [
     ("0", "0.0000001"),
     (r"\sqrt{2}", "1.41"),
     ("1", "1/0"),
+    (r"18 \text{ km}", "18 cm"),
+    (r"18 \text{ km}", "18 m"),
+    ("18 hours", r"18 \text{ kg}"),
+    (r"18 \text{ cm}^2", r"18 \text{ cm}^3"),
+    ("2R", "2r"),
+    ("R - r", "r - R"),
+    ("R - r", "0"),
+    ("0", "not 0"),
+    ("0", "maybe 0"),
+    (r"\{x \mid x > 1\}", r"\{x \mid x \ge 1\}"),
+    (r"\{x \mid x > 1\}", r"\{x \in \mathbb{Z} \mid x > 1\}"),
+    (r"\{x \mid x > 1\}", "1"),
+    (r"\{x \mid x > 1\}", r"x > 1 \text{ or } x > 2"),
+    (r"\{x \mid x < 0 \text{ or } x > 1\}", r"\{x \mid x < 0 \text{ and } x > 1\}"),
+    (r"\{2k \mid k \in \mathbb{Z}\}", r"\{2k \mid k \in \mathbb{N}\}"),
+    (r"\{(x, y) \mid x < y\}", r"\{(y, x) \mid x < y\}"),
 ]
 
 
 @pytest.mark.parametrize(("reference", "answer"), PLAIN)
-async def test_plain_cases_need_no_worker(reference, answer, monkeypatch):
+async def test_plain_cases_need_no_worker(grader, reference, answer, monkeypatch):
+    assert await grader.compare(reference, f"{answer}, 7, 8, 9") == "no"
     monkeypatch.setattr(module, "_Worker", None)
     assert Grader().is_readable(reference)
     assert await Grader().compare(reference, answer) == "yes"
-    assert await Grader().compare(reference, f"{answer}, 7, 8, 9") == "no"
 
 
 @pytest.mark.parametrize(("reference", "answer"), SYMBOLIC)
@@ -149,7 +182,7 @@ async def test_a_lost_worker_leaves_the_sample_unscored(grader):
 def test_a_list_matches_in_any_order_and_never_with_one_more(numbers, rng):
     reference, answer = (", ".join(map(str, each)) for each in (numbers, rng.sample(numbers, len(numbers))))
     assert notation.equivalent(reference, answer, None)
-    assert not notation.equivalent(reference, f"{answer}, 1", None)
+    assert not notation.equivalent(reference, f"{answer}, 1/51", None)
 
 
 @given(st.lists(st.sampled_from([*"{}()[],=.$ 019/-^x\\", r"\pm", r"\frac", r"\text{", "٣"]), max_size=30))

@@ -1,6 +1,9 @@
 """When two texts are the same label. Standard library only."""
 
 import unicodedata
+from collections.abc import Collection
+
+from meta_harness.harness.answers import json_values, stated_text
 
 _CLOSERS = {
     **{mark: mark for mark in "\"'`*"},
@@ -49,3 +52,15 @@ def normalize(text: str) -> str:
             break
     core = text[start:end]
     return text if core in _CLOSERS or not core.strip() else core
+
+
+def read_label(reply: str, known: Collection[str]) -> str:
+    """The normal form of the one `known` label that a reply states, or else of the whole reply."""
+    whole = normalize(reply)
+    if whole in known or not known:
+        return whole
+    objects = [value for value in json_values(reply) if isinstance(value, dict)]
+    fields = {normalize(each) for value in objects for each in value.values() if isinstance(each, str)}
+    if named := [label for label in fields if label in known]:
+        return named[0] if len(named) == 1 else whole
+    return stated_text(reply, normalize, known) or whole

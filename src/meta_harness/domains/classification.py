@@ -1,14 +1,15 @@
 """Text in, one label or several out."""
 
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from meta_harness.datasets.labels import normalize
+from meta_harness.datasets.labels import normalize, read_label
 from meta_harness.datasets.load import Dataset
 from meta_harness.domains.base import Attempt, Domain, failed
 from meta_harness.records import Grade, Sample
 
+_GRADING = 2
+"""Raised whenever an answer would be graded differently."""
 _RATIOS = ("precision", "recall", "f1")
 _LONGEST_ANSWER = 2000
 
@@ -27,6 +28,9 @@ class Classification(Domain):
     def seeds(self) -> dict[str, Path]:
         # The control goes first: it is free, and shows at once that data and sandbox work.
         return dict(sorted(super().seeds().items(), key=lambda seed: seed[0] != self.control))
+
+    def identity(self) -> Any:
+        return _GRADING
 
     def metrics(self, datasets: dict[str, Dataset]) -> set[str]:
         labels = {
@@ -59,11 +63,7 @@ def grade(output: Any, targets: tuple[str, ...], spellings: dict[str, str]) -> G
 
 
 def _spell(label: str, spellings: dict[str, str]) -> str:
-    normal = _normal(label) if len(label) <= _LONGEST_ANSWER else normalize(label)
-    return spellings.get(normal, label.strip()[:_LONGEST_ANSWER])
-
-
-_normal = lru_cache(maxsize=4096)(normalize)
+    return spellings.get(read_label(label, spellings), label.strip()[:_LONGEST_ANSWER])
 
 
 def _problem(output: Any) -> str | None:

@@ -4,38 +4,17 @@ import re
 from collections import Counter
 from typing import Any
 
+from meta_harness.harness.answers import boxes, stated_value
 from meta_harness.harness.base import BaseHarness, Document, Example
 from meta_harness.harness.text import clip, words
 
-_BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]", re.DOTALL)
-_STATED = re.compile(r"(?:^####|\banswer is\b:?|\banswer\*{0,2}:)(.*)", re.IGNORECASE)
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:[./]\d+)?")
 _NEXT_PROBLEM = "\nProblem:"
 
 
-def boxes(text: str) -> list[str]:
-    """What each closed, outermost `\\boxed{}` holds."""
-    found, depth, start = [], 0, 0
-    for mark in _BOX_OR_BRACE.finditer(text):
-        if not depth:
-            depth, start = int(bool(mark[1])), mark.end()
-        elif mark[1] or mark[0] == "{":
-            depth += 1
-        elif mark[0] == "}":
-            depth -= 1
-            if not depth:
-                found.append(text[start : mark.start()].strip())
-    return list(filter(None, found))
-
-
 def final_answer(text: str) -> str:
-    """The last box, or else the rest of the line after `####` or "answer is". Empty if there is neither."""
-    if boxed := boxes(text):
-        return boxed[-1]
-    for line in reversed(text.splitlines()):
-        if stated := _STATED.search(line):
-            return stated[1].strip(" *").removesuffix(".")
-    return ""
+    """The last box, or else the value that a reply states. Empty if there is none, or it is hedged."""
+    return stated_value(text, last_box=True) or ""
 
 
 def last_number(text: str) -> str:

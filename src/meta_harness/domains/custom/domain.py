@@ -18,7 +18,7 @@ from meta_harness.domains.base import Attempt, Domain, Service, failed
 from meta_harness.domains.custom.api import Case, answer_of, text_of
 from meta_harness.domains.custom.judge import MAX_ANSWER_CHARS, judge
 from meta_harness.domains.custom.pool import FunctionError, FunctionPool
-from meta_harness.domains.custom.scorers import SCORERS, label_problem
+from meta_harness.domains.custom.scorers import SCORERS, VERSION, label_problem
 from meta_harness.domains.custom.sources import Sources
 from meta_harness.domains.custom.verdict import OWN_METRICS, ScorerVerdict
 from meta_harness.errors import InputError, RequestError
@@ -60,7 +60,7 @@ class Custom(Domain):
     def identity(self) -> Any:
         settings = self.settings.model_dump(mode="json", exclude={"workers", "timeout_s", "judge"})
         return [
-            1,
+            VERSION if self.settings.scorer in SCORERS else 1,
             settings,
             self._sources.contents,
             [model.identity() for model in self.judges],

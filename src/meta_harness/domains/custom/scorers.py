@@ -1,6 +1,7 @@
 """The built-in scorers that call no model."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
@@ -8,7 +9,10 @@ from meta_harness.config.custom import CustomConfig
 from meta_harness.datasets.labels import fold
 from meta_harness.domains.custom.api import Case, answer_of, parsed, text_of
 from meta_harness.domains.custom.verdict import ScorerVerdict
+from meta_harness.harness.answers import json_values, stated_text, stated_value
 
+VERSION = 2
+"""Raised whenever a built-in scorer would grade an answer differently."""
 _NUMBER = re.compile(
     r"(?<![\w.])[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
 )
@@ -18,9 +22,10 @@ _SHOWN_CHARS = 200
 def exact(case: Case, output: Any, config: CustomConfig) -> ScorerVerdict:
     given = answer_of(output)
     if isinstance(given, str) and not isinstance(case.expected, dict | list):
-        right = _same(given, case.label)
+        right = _same(given, case.label) or _states(given, case.label or "")
     else:
-        right = _same(parsed(given), case.expected) or _same(text_of(given), case.label)
+        offered = _offered(given, lambda value: isinstance(value, type(case.expected)))
+        right = _same(offered, [case.expected]) or _same(text_of(given), case.label)
     return (
         ScorerVerdict(1.0)
         if right
@@ -29,7 +34,11 @@ def exact(case: Case, output: Any, config: CustomConfig) -> ScorerVerdict:
 
 
 def numeric(case: Case, output: Any, config: CustomConfig) -> ScorerVerdict:
-    (wanted,), found = _numbers(case.label or ""), _numbers(text_of(answer_of(output)))
+    text = text_of(answer_of(output))
+    stated = stated_value(text)
+    if stated == "":
+        return ScorerVerdict(0.0, "the answer is hedged; give one number")
+    (wanted,), found = _numbers(case.label or ""), _numbers(_results(stated or text))
     if len(found) != 1:
         return ScorerVerdict(
             0.0, "the answer holds " + ("several numbers; give one" if found else "no number")
@@ -44,7 +53,12 @@ def numeric(case: Case, output: Any, config: CustomConfig) -> ScorerVerdict:
 
 def json_fields(case: Case, output: Any, config: CustomConfig) -> ScorerVerdict:
     expected = case.expected
-    given = parsed(answer_of(output))
+    offered = _offered(
+        answer_of(output), lambda value: isinstance(value, dict) and bool(value.keys() & expected.keys())
+    )
+    if len(offered) > 1:
+        return ScorerVerdict(0.0, "the answer holds several JSON objects; give one", {"all_fields": 0.0})
+    given = offered[0] if offered else None
     if not isinstance(given, dict) and "answer" in expected:
         given = output
     if not isinstance(given, dict):
@@ -80,6 +94,24 @@ def label_problem(label: str, config: CustomConfig) -> str | None:
     return None
 
 
+def _offered(answer: Any, fits: Callable[[Any], bool]) -> list[Any]:
+    """The answer as JSON, or else the JSON values among its prose that could be meant as the answer."""
+    value = parsed(answer)
+    return list(filter(fits, json_values(value))) if isinstance(value, str) else [value]
+
+
+def _states(reply: str, label: str) -> bool:
+    """Whether the label is the one answer in a reply, apart from quotes and a full stop that it lacks."""
+
+    def key(text: str) -> str:
+        text, wanted = fold(text), fold(label)
+        bare = text.removesuffix(".")
+        forms = [bare, re.sub(r"^[\"'“](.*?)\.?[\"'”]$", r"\1", bare)]
+        return wanted if wanted in forms else text
+
+    return stated_text(reply, key) == fold(label)
+
+
 def _same(given: Any, wanted: Any) -> bool:
     """Equal as JSON, with texts compared regardless of case and spacing."""
     if isinstance(given, str) and isinstance(wanted, str):
@@ -91,8 +123,15 @@ def _same(given: Any, wanted: Any) -> bool:
     return bool(given == wanted) and isinstance(given, bool) == isinstance(wanted, bool)
 
 
+def _results(text: str) -> str:
+    """Without the sums that lead up to them, as in `20 + 21 = 41`."""
+    return re.sub(
+        r"(?<![\d.])\$?[\d.]+(?: ?(?:[-+*/×÷x]|\\times|\\cdot|\\div) ?\$?[\d.]+){1,20} ?=", "", text
+    )
+
+
 def _numbers(text: str) -> set[Decimal]:
-    plain = re.sub("[$€£¥]", "", text.replace("\N{MINUS SIGN}", "-"))
+    plain = re.sub(r"\\?[$€£¥]", "", text.replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
     return {Decimal(number.replace(",", "")) for number in _NUMBER.findall(plain) if len(number) < 1000}
 
 

@@ -3,9 +3,11 @@
 import re
 from typing import NamedTuple
 
-from meta_harness.harness.math_solver import boxes, final_answer
+from meta_harness.domains.math import notation
+from meta_harness.harness.answers import boxes, stated_value
 
 _PROSE = re.compile(r"(?<![\\a-zA-Z])(?:[a-zA-Z]{2,},? ){5}|[\u4e00-\u9fff]{8}")
+_MARK = re.compile(r"(?:^####|\banswer is\b:?|\banswer\*{0,2}:)(.*)", re.IGNORECASE)
 _CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 _GROUPED = re.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")
 
@@ -17,9 +19,10 @@ class Solved(NamedTuple):
     solution: str
 
 
-def stated(text: str) -> str:
-    """The answer that a text marks as such. Different boxes are a list, so that no guess is free."""
-    return ", ".join(dict.fromkeys(boxes(text))) or final_answer(text)
+def given_answer(text: str) -> str:
+    """The answer in what a harness returned, which may be a whole reply. Several are a list."""
+    stated = stated_value(text)
+    return text if stated is None else stated
 
 
 def read_cell(cell: str) -> Solved:
@@ -38,7 +41,7 @@ def first_solution(cell: str) -> str:
 
 def as_text(solved: Solved) -> str:
     """What `read_cell` reads back, with the answer in a box if there is a solution."""
-    if not (solved.solution and solved.answer) or stated(solved.solution) == solved.answer:
+    if not (solved.solution and solved.answer) or _marked(solved.solution) == solved.answer:
         return solved.solution or solved.answer
     unboxed = re.sub(r"\\(?:boxed|fbox)\b", "", solved.solution)
     return f"{unboxed}\nThe answer is \\boxed{{{solved.answer}}}."
@@ -60,5 +63,22 @@ def _read(text: str) -> Solved:
     if mark and "\n" not in answer and not boxes(answer):
         plain = answer.replace(",", "") if _GROUPED.fullmatch(answer) else answer
         return Solved(plain, _CALCULATOR_NOTE.sub("", worked).strip())
-    answer = stated(text)
+    answer = _marked(text)
+    if not boxes(text) and "answer" in text.lower():
+        answer = answer if _is_formula(answer) else stated_value(text) or answer
     return Solved(answer, text) if answer or _PROSE.search(text) else Solved(text, "")
+
+
+def _marked(solution: str) -> str:
+    """Its boxes, each value once, or else the rest of the last line that announces the answer."""
+    distinct: dict[str, str] = {}
+    for box in boxes(solution):
+        tidy = notation.tidy(box)
+        if not any(notation.equivalent(other, tidy, lambda *_: False) for other in distinct):
+            distinct[tidy] = box
+    marks = [mark[1] for mark in map(_MARK.search, solution.splitlines()) if mark]
+    return ", ".join(distinct.values()) or "".join(marks[-1:]).strip(" *").removesuffix(".")
+
+
+def _is_formula(text: str) -> bool:
+    return bool(text) and not re.search(r"\*\*|[a-zA-Z]{2,}[,.]? [a-zA-Z]{2,}|\. [A-Z]", text)

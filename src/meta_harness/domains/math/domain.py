@@ -16,7 +16,7 @@ from meta_harness.corpus.decontaminate import HeldOut
 from meta_harness.corpus.identity import Entry, held_out
 from meta_harness.datasets.load import Dataset, split_files
 from meta_harness.domains.base import Attempt, Domain, failed
-from meta_harness.domains.math.answers import as_text, first_solution, read_cell, stated
+from meta_harness.domains.math.answers import as_text, first_solution, given_answer, read_cell
 from meta_harness.domains.math.data import load_problems
 from meta_harness.domains.math.grader import MAX_ANSWER_CHARS, Grader
 from meta_harness.errors import InputError
@@ -24,7 +24,7 @@ from meta_harness.records import Grade, Sample, Step, digest
 from meta_harness.store.files import read_index, write_text, writing
 from meta_harness.store.layout import Layout
 
-_GRADING = 2
+_GRADING = 3
 """Raised whenever an answer would be graded differently, or a document shaped differently."""
 _SEEDS = ("no_retrieval", "bm25", "router")
 
@@ -93,8 +93,7 @@ class Math(Domain):
             return failed(outcome)
         if problem := _problem(outcome.output):
             return Grade("invalid_output", error=problem)
-        text = _written(outcome.output["answer"])
-        answer = stated(text) or text
+        answer = given_answer(_written(outcome.output["answer"]))
         reference = sample.targets[0]
         verdict = await self._grader.compare(reference, answer) if answer and reference else "no"
         attempt.record(_verdict_step(attempt.steps, answer, verdict == "yes"))
