@@ -1,23 +1,27 @@
 import functools
 import hashlib
 import http.server
+import json
 import threading
 from collections import Counter
 from dataclasses import replace
 
 import polars as pl
 import pytest
+import xlsxwriter
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meta_harness.cli.init import init
 from meta_harness.config import load_config
+from meta_harness.config.task import DatasetConfig
 from meta_harness.datasets import examples
 from meta_harness.datasets.load import load_dataset
 from meta_harness.datasets.split import Sizes, carve
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.scaffold.examples import create_example
+from meta_harness.workspace import Workspace
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +80,61 @@ def test_large_files_are_capped_and_sizes_obeyed(tmp_path):
 def test_search_is_carved_from_train_and_a_given_test_is_whole(tmp_path):
     (tmp_path / "test.csv").write_text(rows({"a": 7}, "other"))
     assert "80 train, 20 search, 7 test" in run("w", "--train", "all.csv", "--test", "test.csv")
+
+
+SPLITS = {
+    key: [[f"{key} row {n}", "ab"[n % 2]] for n in range(count)]
+    for key, count in {"val": 4, "train": 6, "test": 8, "spare": 2}.items()
+}
+
+
+@pytest.mark.parametrize("form", ["pairs", "objects", "columns", "sheets"])
+def test_a_file_of_splits_gives_each_its_own(tmp_path, form):
+    name = "d.xlsx" if form == "sheets" else "d.json"
+    if form == "sheets":
+        with xlsxwriter.Workbook(tmp_path / name) as book:
+            for key, pairs in SPLITS.items():
+                sheet = book.add_worksheet(key.title())
+                for number, pair in enumerate(pairs):
+                    sheet.write_row(number, 0, pair)
+    else:
+        frames = {key: pl.DataFrame(pairs, ["text", "label"], orient="row") for key, pairs in SPLITS.items()}
+        write = {"pairs": pl.DataFrame.rows, "objects": pl.DataFrame.to_dicts}.get(
+            form, lambda frame: frame.to_dict(as_series=False)
+        )
+        (tmp_path / name).write_text(json.dumps({key: write(frame) for key, frame in frames.items()}))
+    output = run("w", "--data", name).lower()
+    assert "6 train, 4 search, 8 test" in output and "'val' is search" in output
+    by_hand = load_dataset(tmp_path, "main", DatasetConfig(train=name, search=name, test=name))
+    assert by_hand == load(tmp_path / "w")
+    assert [[each.input, each.target] for each in by_hand.splits["search"]] == SPLITS["val"]
+
+
+@pytest.mark.parametrize("domain", ["classification", "custom"])
+def test_a_file_with_no_header_joins_one_that_has_one(tmp_path, domain):
+    (tmp_path / "test.tsv").write_text("other one\ta\nother two\ta\n")
+    run("w", "--train", "all.csv", "--test", "test.tsv", "--domain", domain)
+    test = Workspace(tmp_path / "w").load().datasets["main"].splits["test"]
+    assert [(each.input, each.target) for each in test] == [("other one", "a"), ("other two", "a")]
+
+
+@pytest.mark.parametrize(
+    ("label", "scorer"),
+    [("word {}", "exact"), ("00{}", "exact"), ("{}.5", "numeric"), ('{{"n": {}}}', "json_fields")],
+)
+def test_the_custom_domain_says_which_scorer_it_picked(tmp_path, label, scorer):
+    (tmp_path / "d.json").write_text(json.dumps([[f"task {n}", label.format(n)] for n in range(20)]))
+    output = run("w", "--data", "d.json", "--domain", "custom")
+    assert f'The scorer is "{scorer}"' in output and "`scorer` under [custom]" in output
+    assert load_config(tmp_path / "w").custom.scorer == scorer
+    assert sum(map(len, Workspace(tmp_path / "w").load().datasets["main"].splits.values())) == 20
+
+
+def test_init_stops_when_no_search_label_is_in_train(tmp_path):
+    (tmp_path / "search.csv").write_text(rows({"0": 3, "1": 3}))
+    with pytest.raises(InputError, match="none of its labels"):
+        run("w", "--train", "all.csv", "--search", "search.csv")
+    assert not (tmp_path / "w").exists()
 
 
 def test_awkward_settings_reach_the_workspace(tmp_path):

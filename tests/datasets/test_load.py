@@ -39,7 +39,7 @@ def test_labels_come_from_train_and_the_settings(load):
 
 
 def test_the_test_split_changes_nothing_that_a_search_sees(load):
-    files = {"train": "a,x", "search": "b,new"}
+    files = {"train": "a,x", "search": "b,new/h,x"}
     without, sealed = load(**files), load(**files, test="a,y/c,NEW/d,NEW/e,X/f,X/g,['p' 'q']")
     assert [s.target for s in sealed.splits.pop("test")] == ["new", "new", "x", "x", "p; q"]
     assert (sealed.splits, sealed.labels, sealed.multi_label) == (without.splits, without.labels, False)
@@ -50,7 +50,7 @@ def test_overlap_leaves_the_sealed_splits_and_is_reported(load):
         train="a b,x", search="c,x/A B,x", test="A  b,x/d,x", far="C,x/d,x", settings={"ood": ("far.csv",)}
     )
     inputs = {split: [s.input for s in samples] for split, samples in data.splits.items()}
-    assert inputs == {"train": ["a b"], "search": ["c", "A B"], "test": ["d"], "ood:far": ["d"]}
+    assert inputs == {"train": ["a b"], "search": ["c"], "test": ["d"], "ood:far": ["d"]}
     assert [note.split(":")[0] for note in data.notes if "overlap" in note] == [
         "search.csv",
         "test.csv",
@@ -69,9 +69,9 @@ def test_repeats_are_kept_under_ids_that_ignore_position(load):
 
 
 def test_several_labels(load):
-    files = {"train": "a,x;y/b,x/c,y", "search": "d,Y;x;y"}
+    files = {"train": "a,x;y/b,x/c,y", "search": "d,Y;x;y/e,x"}
     data = load(**files, settings={"label_separator": ";"})
-    [sample] = data.splits["search"]
+    sample = data.splits["search"][0]
     assert (data.multi_label, data.labels, sample.targets, sample.target) == (
         True,
         ("x", "y"),
@@ -93,6 +93,13 @@ def test_free_text_targets_are_left_alone(load):
 def test_a_scored_split_needs_rows(load, files, message):
     with pytest.raises(InputError, match=message):
         load(**files)
+
+
+def test_a_search_split_that_no_harness_could_get_right_is_refused(load):
+    files = {"train": "a,billing/b,login", "search": "c,0/d,1"}
+    with pytest.raises(InputError, match=r"search.csv: none of its labels \('0', '1'\) occurs in train"):
+        load(**files)
+    assert len(load(**files, settings={"labels": ("0", "1")}).splits["search"]) == 2
 
 
 def test_plain_and_unusual_inputs_are_compared_alike(load):

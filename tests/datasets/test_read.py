@@ -85,6 +85,46 @@ def test_every_form_gives_the_same_rows(pairs, name, settings):
     assert pairs(name, FORMS[name], **settings) == ROWS
 
 
+PAIRS = [*ROWS, *((f"{text} again", label) for text, label in ROWS)]
+HEADERLESS = {
+    "a.tsv": delimited(PAIRS, "\t"),
+    "a.csv": "sep=;\n" + delimited(PAIRS, ";"),
+    "label_first.csv": delimited([row[::-1] for row in PAIRS]),
+    "ids.csv": delimited([(f"T-{n}", *row) for n, row in enumerate(PAIRS)]),
+    "a.json": json.dumps(PAIRS),
+    "headed.json": json.dumps({"range": "A:B", "values": [HEADER, *PAIRS]}),
+    "train.json": json.dumps({"train": PAIRS}, indent=1),
+    "pandas.json": json.dumps({"columns": HEADER, "index": list(range(10)), "data": PAIRS}),
+    "a.jsonl": "\n".join(map(json.dumps, PAIRS)),
+    "lines.json": "\n".join(map(json.dumps, PAIRS)),
+    "a.parquet": parquet(pl.DataFrame(PAIRS, orient="row")),
+    "a.xlsx": workbook(rows=[[], *PAIRS]),
+}
+
+
+@pytest.mark.parametrize("name", HEADERLESS)
+@pytest.mark.parametrize("settings", [{}, {"input": "text", "label": "label"}])
+def test_rows_with_no_header_are_all_read(pairs, name, settings):
+    assert pairs(name, HEADERLESS[name], **settings) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "first"),
+    [
+        ("how do I pay,question\nit broke,bug\nwhere is it,question\n", {}, ("how do I pay", "question")),
+        ("Who wrote it?,Ann\nWhere is it?,Rome\n", {}, ("Who wrote it?", "Ann")),
+        ("2 + 2,4\n2 + 3,5\n", {}, ("2 + 2", "4")),
+        ("cat,chat\ndog,chien\n", {"header": False}, ("cat", "chat")),
+        ("cat,chat\ndog,chien\n", {"input": "column_2", "label": "column_1"}, ("chat", "cat")),
+        ("What broke?,Which team?\nit,x\nmail,x\n", {"header": True}, ("it", "x")),
+        ("0,1\nit broke,1\nno mail,1\n", {"input": "0", "label": "1"}, ("it broke", "1")),
+        ("message,spam\nbuy it,spam\nhi you,ham\nwin it,spam\n", {}, ("buy it", "spam")),
+    ],
+)
+def test_the_first_row_of_data(pairs, content, settings, first):
+    assert pairs("a.csv", content, **settings)[0] == first
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
 def test_chinese(pairs, encoding):
     rows = [("我的订单在哪里，请尽快发货", "物流"), ("这个商品有质量问题，我要退款", "退款")]
@@ -178,7 +218,7 @@ def test_cells(pairs, name, content, settings, expected):
 @pytest.mark.parametrize(
     ("name", "content", "settings", "message"),
     [
-        ("a.csv", "text,label\na,x\nb, c,y\n", {}, "row 3: 3 cells under a header of 2"),
+        ("a.csv", "text,label\na,x\nb, c,y\n", {}, "row 3: 3 cells in a table of 2"),
         ("a.csv", 'text,label\na,x\n"b,y\nc,z\n', {}, "row 3: a cell cannot be read"),
         ("a.csv", "text,label\n" + "a,x\n" * 300 + '"b,y\n', {}, "row 302: a cell cannot be read"),
         ("a.csv", "Title\n\ntext,label\na,x\nb,\n", {}, "row 5: the label is empty"),
@@ -186,7 +226,12 @@ def test_cells(pairs, name, content, settings, expected):
         ("a.csv", "subject,body,label\na,b,x\n", {}, "cannot tell .*'subject', 'body', 'label'"),
         ("a.csv", "id,label\n1,x\n2,x\n", {}, "cannot tell"),
         ("a.csv", "id,text\n1,a\n2,b\n", {}, "cannot tell"),
-        ("a.csv", "a,x\nb,x\nc,x\nd,x\n", {}, "put a header row"),
+        ("a.csv", "cat,chat\ndog,chien\n", {}, "first row .*'cat', 'chat'.*--no-header"),
+        ("a.csv", "What went wrong?,Which team?\n" + "it broke,x\nno mail,x\n" * 2, {}, "--header"),
+        ("a.tsv", "it broke\tx\tp\nno mail\tx\tq\n", {}, r"'column_2' \('x'.*--input"),
+        ("a.tsv", "it broke\t\nno mail\tx\nno card\tx\n", {}, "row 1: the label is empty"),
+        ("a.json", '[["a","x"], {"text": "b"}]', {}, "record 2: not a list"),
+        ("a.json", '{"old": [["a","x"]], "new": [["b","y"]]}', {}, "keys .*'old', 'new'.*--sheet"),
         ("a.csv", "text,label\na,x\n", {"label": "queue"}, "no column 'queue'.*'text', 'label'"),
         ("a.csv", "text,label,label\na,x,y\n", {"label": "label"}, "2 columns named"),
         ("a.csv", "text,label\na,x\n", {"input": "text", "label": "Text"}, "each column once"),
@@ -194,7 +239,7 @@ def test_cells(pairs, name, content, settings, expected):
         ("a.csv", b"text,label\ncaf\xe9,x\n", {"encoding": "utf-8"}, "line 2: not valid utf-8"),
         ("a.jsonl", '{"text":"a","label":"x"}\n\n{"text":', {}, "line 3, column .*not valid JSON"),
         ("a.jsonl", '{"text":"a","label":{"x":1}}\n', {}, "1: a label is an object"),
-        ("a.json", '[["a","x"]]', {}, "record 1: not an object"),
+        ("a.json", '[{"text":"a"}, 7]', {}, "record 2: not an object"),
         ("a.json", "[" * 5000, {}, "not valid JSON"),
         ("a.parquet", FORMS["odd[1].parquet"][:-20], {}, "cannot be read as Parquet"),
         ("a.xlsx", "text,label", {}, "cannot be read as a workbook"),

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _FILE: dict[str, Any] = {"type": click.Path(path_type=Path), "metavar": "FILE"}
 _SIZE: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
-_READING = ("input", "label", "label_separator", "label_prefix", "encoding", "sheet")
+_READING = ("input", "label", "label_separator", "label_prefix", "encoding", "sheet", "header")
 
 
 @click.command()
@@ -37,7 +37,10 @@ _READING = ("input", "label", "label_separator", "label_prefix", "encoding", "sh
 @click.option("--label-separator", help="What stands between labels where a row has several.")
 @click.option("--label-prefix", help="Fixed text before every label cell, which is removed.")
 @click.option("--encoding", help="The encoding of text files, such as cp1252. Default: UTF-8 or UTF-16.")
-@click.option("--sheet", help="The sheet of a workbook.")
+@click.option("--sheet", help="The sheet of a workbook, or the key of a JSON document.")
+@click.option(
+    "--header/--no-header", default=None, help="Whether the first row names the columns. Default: detected."
+)
 @click.option("--skip-incomplete", is_flag=True, help="Leave out rows with an empty input or label.")
 @click.option("--description", default="", help="What the task is, in your words.")
 @click.option("--train-size", **_SIZE, help="Inputs to keep in train. Default: all that are left.")
@@ -47,7 +50,7 @@ _READING = ("input", "label", "label_separator", "label_prefix", "encoding", "sh
 def init(directory: Path, example: str | None, description: str, **options: Any) -> None:
     """Make a workspace from your files or from an example."""
     files = {name: options[name] for name in ("data", "train", "search", "test") if options[name]}
-    reading = {name: options[name] for name in _READING if options[name]}
+    reading = {name: options[name] for name in _READING if options[name] not in (None, "", ())}
     if example and (files or reading or options["domain"]):
         raise InputError("--example brings its own files and columns. Leave out the options for yours.")
     if "data" in files:

@@ -1,8 +1,8 @@
 """The `[task]` and `[datasets.NAME]` tables."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from meta_harness.config.section import Section
 
@@ -21,7 +21,20 @@ class ReadingConfig(Section):
     encoding: str | None = None
     """The encoding of text files, such as `cp1252` or `gb18030`. Default: UTF-8 or UTF-16."""
     sheet: str | None = None
-    """The sheet of a workbook. Default: the only one that has the columns."""
+    """The sheet of a workbook, or the key of a JSON document. Default: the only one, or the split's."""
+    header: bool | None = None
+    """Whether the first row names the columns, or they are `column_1` and so on. Default: detected."""
+    _split: str | None = PrivateAttr(default=None)
+
+    @property
+    def split(self) -> str | None:
+        """The split being read, which picks its table out of a file that has several."""
+        return self._split
+
+    def for_split(self, split: str) -> Self:
+        copy = self.model_copy()
+        copy._split = split
+        return copy
 
 
 class DatasetConfig(ReadingConfig):

@@ -10,8 +10,9 @@ import fastexcel
 import polars as pl
 
 from meta_harness.config.task import ReadingConfig
-from meta_harness.datasets.columns import HEADER_ROWS, find_header, has_columns
-from meta_harness.datasets.table import MAX_CELLS, MAX_FILE_BYTES, Table, as_text, check_size
+from meta_harness.datasets.columns import HEADER_ROWS, has_columns
+from meta_harness.datasets.grid import SAMPLE_ROWS, read_header
+from meta_harness.datasets.table import MAX_CELLS, MAX_FILE_BYTES, Table, as_text, check_size, choose_table
 from meta_harness.errors import InputError
 
 _PARQUET_ROWS = 4000
@@ -56,16 +57,22 @@ def read_workbook(path: Path, config: ReadingConfig) -> Iterator[Table]:
         if config.sheet is not None and config.sheet not in book.sheet_names:
             raise InputError(f"{path} has no sheet {config.sheet!r}. Choose among {book.sheet_names}.")
         names = book.sheet_names if config.sheet is None else [config.sheet]
-        sheets = {name: _sheet(path, book, name, config) for name in names}
+        frames = {name: _sheet(path, book, name) for name in names}
     except _DAMAGED as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"{path} cannot be read as a workbook ({cause}). Save it again as xlsx.") from None
-    filled = [name for name in names if sheets[name].columns]
-    fitting = [name for name in filled if has_columns([c.name for c in sheets[name].columns], config)]
-    choices = fitting or filled or names[:1]
-    if len(choices) != 1:
-        raise InputError(f"{path} has the sheets {choices}. Choose one with `sheet` (--sheet).")
-    yield sheets[choices[0]]
+    heads = {name: frame.head(SAMPLE_ROWS).rows() for name, frame in frames.items() if not frame.is_empty()}
+    if not heads:
+        yield Table([], [])
+        return
+    fitting = [
+        name for name, rows in heads.items() if any(has_columns(row, config) for row in rows[:HEADER_ROWS])
+    ]
+    sheet = choose_table(path, "sheets", fitting or list(heads), config)
+    header, start = read_header(path, heads[sheet], config)
+    header += [""] * (frames[sheet].width - len(header))
+    columns = [column[start:].alias(name) for name, column in zip(header, frames[sheet], strict=True)]
+    yield Table(columns, range(start + 1, frames[sheet].height + 1))
 
 
 def _check_unpacked_size(path: Path) -> None:
@@ -88,12 +95,7 @@ def _check_unpacked_size(path: Path) -> None:
                     )
 
 
-def _sheet(path: Path, book: fastexcel.ExcelReader, name: str, config: ReadingConfig) -> Table:
+def _sheet(path: Path, book: fastexcel.ExcelReader, name: str) -> pl.DataFrame:
     sheet = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
     check_size(path, rows=sheet.height, columns=sheet.width)
-    frame = sheet.to_polars().fill_null("")
-    if frame.is_empty():
-        return Table([], [])
-    top = find_header(frame.head(HEADER_ROWS).rows(), config)
-    columns = [column[top + 1 :].alias(column[top]) for column in frame]
-    return Table(columns, range(top + 2, frame.height + 1))
+    return sheet.to_polars().fill_null("")

@@ -45,9 +45,9 @@ def inspect(
     file: str, split: str, rows: Rows, frame: pl.DataFrame, seen: list[pl.Series], *, repeats: str = "kept"
 ) -> list[str]:
     """Notes on one file. `frame` is from `with_keys`; `seen` holds the keys of the open splits before it."""
-    overlap = "train too, which flatters search scores (kept)"
-    if split not in OPEN_SPLITS:
-        overlap = "train or search too (dropped from the test)"
+    overlap = "train or search too (dropped from the test)"
+    if split in OPEN_SPLITS:
+        overlap = "train too (dropped from search)"
     shared = frame.filter(pl.col("key").is_duplicated())
     findings = {
         f"a duplicate of an earlier row ({repeats})": shared.filter(is_repeat()),
@@ -62,8 +62,22 @@ def inspect(
 
 def require_rows(path: Path, split: str, rows: Rows, kept: pl.DataFrame) -> None:
     if kept.is_empty():
-        cause = "has only inputs that are in train or search too" if rows.frame.height else "has no rows"
+        earlier = "train" if split == "search" else "train or search"
+        cause = f"has only inputs that are in {earlier} too" if rows.frame.height else "has no rows"
         raise InputError(f"{path} {cause}. The {split} split needs rows of its own.")
+
+
+def require_known_label(path: Path, found: set[str], offered: set[str]) -> None:
+    """Raises InputError if no label of the search split is offered to harnesses: all would score 0."""
+    if offered and not set(map(normalize, found)) & set(map(normalize, offered)):
+        some, others = (
+            ", ".join(repr(label[:40]) for label in sorted(each)[:3]) for each in (found, offered)
+        )
+        raise InputError(
+            f"{path}: none of its labels ({some}) occurs in train ({others}), so no harness could be right. "
+            "Check `label` (--label) and `label_separator`, and that both files name their labels alike. "
+            "If these are meant to be new labels, list them as `labels` under [task]."
+        )
 
 
 def unknown_labels(

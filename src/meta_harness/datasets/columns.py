@@ -1,5 +1,6 @@
 """Which row is the header, and which columns hold the input and the label."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,6 +32,19 @@ def has_columns(names: Sequence[str], config: ReadingConfig) -> bool:
     return has_label and (inputs <= keys if inputs else bool(keys & _INPUTS))
 
 
+def is_customary(name: str) -> bool:
+    return normalize(name) in _INPUTS | _LABELS
+
+
+def positional_names(count: int) -> list[str]:
+    """For a table with no header."""
+    return [f"column_{at + 1}" for at in range(count)]
+
+
+def is_positional(name: str) -> bool:
+    return bool(re.fullmatch(r"column \d+", normalize(name)))
+
+
 def width(row: Sequence[str]) -> int:
     """The number of cells up to the last one that is filled."""
     return next((n for n in range(len(row), 0, -1) if row[n - 1].strip()), 0)
@@ -51,6 +65,8 @@ def choose_columns(
     path: Path, columns: Sequence[pl.Series], config: ReadingConfig
 ) -> tuple[list[pl.Series], pl.Series]:
     """The input columns and the label column. Raises InputError unless there is one sensible reading."""
+    if all(is_positional(column.name) for column in columns) and (pair := _unnamed_pair(columns, config)):
+        return [pair[0]], pair[1]
     inputs = [named_column(path, columns, name) for name in input_names(config)]
     labels = [named_column(path, columns, config.label)] if config.label else []
     taken = [column.name for column in inputs + labels]
@@ -66,7 +82,7 @@ def choose_columns(
     if not taken and len(rest) == 2:
         few, many = sorted(rest, key=pl.Series.n_unique)
         # A first row whose label comes again further down is data, not a header.
-        if 2 * few.n_unique() <= many.n_unique() and not (few == few.name).any() and _short(many.name):
+        if 2 * few.n_unique() <= many.n_unique() and not (few == few.name).any() and is_short(many.name):
             return [many], few
     if len(rest) == 1:
         # The column that is left over must look the part, or a column of ids would be taken.
@@ -76,14 +92,38 @@ def choose_columns(
         return inputs, labels[0]
     raise InputError(
         f"{path}: cannot tell the input and the label among {_listed(columns)}. Name them with `input` and "
-        "`label` (--input, --label). If that row is data, put a header row above it."
+        "`label` (--input, --label)."
+        + ("" if is_positional(columns[0].name) else " If that row is data, give --no-header.")
     )
+
+
+def _unnamed_pair(columns: Sequence[pl.Series], config: ReadingConfig) -> tuple[pl.Series, pl.Series] | None:
+    """The input and the label of a table with no header, unless the settings give their places.
+
+    Other names in the settings are those of the dataset's files that do have a header.
+    """
+    if len(input_names(config)) > 1 or any(map(is_positional, (*input_names(config), config.label or ""))):
+        return None
+    if len(columns) > 2:
+        ids = r"^[\w-]*\d[\w-]*$"
+        columns = [each for each in columns if not (each.is_unique().all() and each.str.contains(ids).all())]
+    if len(columns) != 2:
+        return None
+    is_text = [2 * column.str.contains(r"\S \S|\p{Han}{8}").sum() > len(column) for column in columns]
+    counts = [column.n_unique() for column in columns]
+    if 2 * counts[0] <= counts[1] and is_text[1] >= is_text[0]:
+        return columns[1], columns[0]
+    # A pair is written input first. But a word before a sentence may be a label, an id or a term to define.
+    return (columns[0], columns[1]) if is_text[0] >= is_text[1] or 2 * counts[1] <= counts[0] else None
 
 
 def choose_inputs(
     path: Path, columns: Sequence[pl.Series], config: ReadingConfig
 ) -> tuple[list[pl.Series], pl.Series | None]:
     """The same where a label is optional: beside named inputs, only a customary name is taken for one."""
+    unnamed = all(is_positional(column.name) for column in columns)
+    if unnamed and not any(map(is_positional, input_names(config))):
+        return choose_columns(path, columns, config)
     inputs = [named_column(path, columns, name) for name in input_names(config)]
     customary = {column.name for column in columns if normalize(column.name) in _LABELS}
     if inputs and not config.label and customary <= {column.name for column in inputs}:
@@ -91,7 +131,7 @@ def choose_inputs(
     return choose_columns(path, columns, config)
 
 
-def _short(name: str) -> bool:
+def is_short(name: str) -> bool:
     return len(name) <= 24 and len(name.split()) <= 2
 
 
@@ -107,5 +147,9 @@ def named_column(path: Path, columns: Sequence[pl.Series], name: str) -> pl.Seri
 
 
 def _listed(columns: Sequence[pl.Series]) -> str:
-    names = ", ".join(repr(column.name[:60]) for column in columns[:40])
+    names = ", ".join(
+        repr(column.name[:60])
+        + (f" ({column[0][:30]!r}…)" if is_positional(column.name) and len(column) else "")
+        for column in columns[:40]
+    )
     return f"its columns {names}" + (f" and {len(columns) - 40} more" if len(columns) > 40 else "")

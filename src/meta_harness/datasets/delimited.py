@@ -8,14 +8,13 @@ import csv
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, count, islice
+from itertools import count, islice
 from pathlib import Path
-
-import polars as pl
 
 from meta_harness.config.task import ReadingConfig
 from meta_harness.datasets.columns import HEADER_ROWS, find_header, has_columns, width
-from meta_harness.datasets.table import MAX_CELL_CHARS, Table, check_size, in_parts
+from meta_harness.datasets.grid import read_grid
+from meta_harness.datasets.table import MAX_CELL_CHARS, Table
 from meta_harness.datasets.text import read_lines
 from meta_harness.errors import InputError
 
@@ -31,22 +30,15 @@ def read_delimited(path: Path, config: ReadingConfig) -> Iterator[Table]:
     quoted = separator != "\t" or not _is_bare(lines)
     numbers = count(1)
     try:
-        yield from _parts(path, zip(numbers, _rows(lines(), separator, quoted=quoted), strict=False), config)
+        yield from read_grid(
+            path, zip(numbers, _rows(lines(), separator, quoted=quoted), strict=False), config
+        )
     except csv.Error as error:
         cause = f"a cell has over {MAX_CELL_CHARS:,} characters" if "field limit" in str(error) else error
         raise InputError(
             f"{path}, row {next(numbers) - 1}: a cell cannot be read ({cause}). "
             "Close the quote, and write each quote inside a quoted cell twice."
         ) from None
-
-
-def _parts(path: Path, rows: Iterator[tuple[int, list[str]]], config: ReadingConfig) -> Iterator[Table]:
-    head = list(islice(rows, HEADER_ROWS))
-    top = find_header([row for _, row in head], config)
-    header = head[top][1] if head else []
-    names = header[: width(header)]
-    check_size(path, columns=len(names))
-    return in_parts(path, chain(head[top + 1 :], rows), partial(_table, path, names))
 
 
 def _rows(
@@ -79,22 +71,3 @@ def _is_bare(lines: _Lines) -> bool:
     except csv.Error:
         return len({line.count("\t") for line in lines() if line.strip()}) == 1
     return False
-
-
-def _table(path: Path, names: list[str], rows: list[tuple[int, list[str]]]) -> Table:
-    size = len(names)
-    cells: list[str] = []
-    numbers: list[int] = []
-    for number, row in rows:
-        if len(row) != size:
-            if not any(row):
-                continue
-            if width(row) > size:
-                raise InputError(
-                    f"{path}, row {number}: {width(row)} cells under a header of {size}. "
-                    "Put quotes around a cell that holds the separator, or name the further column."
-                )
-            row = (row + [""] * size)[:size]
-        cells += row
-        numbers.append(number)
-    return Table([pl.Series(name, cells[at::size], pl.String) for at, name in enumerate(names)], numbers)

@@ -38,9 +38,13 @@ def load_dataset(
     config: DatasetConfig,
     *,
     categorical: bool = True,
+    cleans_train: bool = False,
     read: "Callable[[Path, ReadingConfig], Rows] | None" = None,
 ) -> Dataset:
-    """Reads every split. Raises InputError naming the file, the row and the cause."""
+    """Reads every split. Raises InputError naming the file, the row and the cause.
+
+    A search row whose input is in train is left out, unless the caller `cleans_train` of such inputs.
+    """
     from meta_harness.datasets import checks
     from meta_harness.datasets.read import read_rows
 
@@ -50,8 +54,9 @@ def load_dataset(
     spellings = _spell((label.strip(), 1) for label in config.labels) if categorical else {}
     labels = set(spellings.values())
     seen: list[pl.Series] = []
+    train_keys: list[pl.Series] = []
     for split, file in split_files(config).items():
-        inputs = _Inputs()
+        inputs, reading = _Inputs(), reading.for_split(split)
         if read:
             rows = read(root / file, reading)
             rows = replace(rows, frame=inputs.take(rows.frame))
@@ -61,15 +66,23 @@ def load_dataset(
         known, targets = _unify(rows, spellings) if categorical else ({}, rows.targets)
         frame = checks.with_meanings(rows, categorical=categorical)
         notes += checks.inspect(file, split, rows, frame, seen)
+        frame = frame.filter(~checks.is_seen(seen))
         if split in OPEN_SPLITS:
             spellings = known
-            seen.append(frame["key"])
-        else:
-            frame = frame.filter(~checks.is_seen(seen))
+            if split == "search" or not cleans_train:
+                seen.append(frame["key"])
+            else:
+                train_keys.append(frame["key"])
+        if split == "search":
+            seen += train_keys
         if split == "train":
             labels = set(known.values())
         else:
             checks.require_rows(root / file, split, rows, frame)
+            if split == "search":
+                checks.require_known_label(
+                    root / file, {each for cell in frame["cell"].unique() for each in targets[cell]}, labels
+                )
             notes += checks.unknown_labels(file, rows.unit, frame, targets, labels)
         splits[split] = _samples(name, split, frame, inputs.texts, targets)
     several = any(len(sample.targets) > 1 for split in OPEN_SPLITS for sample in splits[split])

@@ -17,7 +17,14 @@ from meta_harness.datasets.columns import choose_columns, has_columns, input_nam
 from meta_harness.datasets.delimited import read_delimited
 from meta_harness.datasets.json_records import read_json
 from meta_harness.datasets.labels import normalize
-from meta_harness.datasets.table import MAX_CELL_CHARS, MAX_FILE_BYTES, Table, as_text, whole
+from meta_harness.datasets.table import (
+    MAX_CELL_CHARS,
+    MAX_FILE_BYTES,
+    SeveralTablesError,
+    Table,
+    as_text,
+    whole,
+)
 from meta_harness.errors import InputError
 
 _READERS: dict[str, Callable[[Path, ReadingConfig], Iterator[Table]]] = {
@@ -106,6 +113,15 @@ def read_rows(
 
 def read_table(path: Path, config: ReadingConfig) -> Table:
     return whole(_read_parts(path, config))
+
+
+def tables_in(path: Path, config: ReadingConfig) -> Sequence[str]:
+    """The names of a file's sheets or lists of rows, if it has several and `sheet` does not choose."""
+    try:
+        next(_read_parts(path, config))
+    except SeveralTablesError as error:
+        return error.names
+    return ()
 
 
 def _read_parts(path: Path, config: ReadingConfig) -> Iterator[Table]:

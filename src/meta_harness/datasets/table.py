@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import orjson
 import polars as pl
 
+from meta_harness.config.task import ReadingConfig
+from meta_harness.datasets.labels import normalize
 from meta_harness.errors import InputError
 
 MAX_FILE_BYTES = 2**30
@@ -19,6 +21,12 @@ MAX_CELL_CHARS = 1_000_000
 FIRST_PART_ROWS = 500
 _PART_BYTES = 4_000_000
 _PART_CELLS = 100_000
+
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "search": ("search", "validation", "valid", "val", "dev", "development", "eval"),
+    "test": ("test", "testing"),
+}
 
 Row = TypeVar("Row")
 
@@ -31,6 +39,36 @@ class Table:
     numbers: Sequence[int]
     """Where each row is in the file, counted as the user's editor does."""
     unit: str = "row"
+
+
+class SeveralTablesError(InputError):
+    """A file has several sheets or lists of rows, and nothing says which to read."""
+
+    names: Sequence[str] = ()
+
+
+def split_tables(names: Iterable[str]) -> dict[str, str]:
+    """Which of a file's tables are named after a split, by that split."""
+    known = {normalize(name).removesuffix(" set").removesuffix(" data"): name for name in names}
+    return {
+        split: found[0]
+        for split, customary in SPLIT_NAMES.items()
+        if (found := [known[name] for name in customary if name in known])
+    }
+
+
+def choose_table(path: Path, kind: str, names: Sequence[str], config: ReadingConfig) -> str:
+    """The only one, or that of the split being read."""
+    if len(names) == 1:
+        return names[0]
+    if name := split_tables(names).get("test" if "ood:" in (config.split or "") else config.split or ""):
+        return name
+    unnamed = f", none of them named after the {config.split} split" if config.split else ""
+    error = SeveralTablesError(
+        f"{path} has the {kind} {list(names[:40])}{unnamed}. Choose one with `sheet` (--sheet)."
+    )
+    error.names = names
+    raise error
 
 
 def in_parts(path: Path, rows: Iterator[Row], build: Callable[[list[Row]], Table]) -> Iterator[Table]:

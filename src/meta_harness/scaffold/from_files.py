@@ -1,19 +1,24 @@
 """A workspace from the user's own files."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import orjson
 import polars as pl
 
 from meta_harness.config import CONFIG_NAME
+from meta_harness.config.custom import CustomConfig
 from meta_harness.config.task import ReadingConfig
 from meta_harness.datasets import checks
-from meta_harness.datasets.columns import input_names
+from meta_harness.datasets.columns import input_names, is_positional
 from meta_harness.datasets.labels import normalize
-from meta_harness.datasets.read import Rows, read_rows
+from meta_harness.datasets.read import Rows, read_rows, tables_in
 from meta_harness.datasets.split import CAPS, Sizes, carve
+from meta_harness.datasets.table import split_tables
 from meta_harness.domains.custom.rows import all_columns, read_whole_rows
+from meta_harness.domains.custom.scorers import label_problem
 from meta_harness.domains.math import data as math_data
 from meta_harness.errors import InputError
 from meta_harness.scaffold.folder import (
@@ -43,23 +48,34 @@ def create_workspace(
     With no search file, the search split is carved out of train, and so is the test split if it has no file.
     """
     refuse_overwrite(root)
+    files, found = _with_own_splits(files, reading)
     carved = [] if "search" in files else [name for name in ("search", "test") if name not in files]
     for name in ("train", "search", "test"):
         if getattr(sizes, name) is not None and not (carved and name in ("train", *carved)):
             raise InputError(f"--{name}-size has no use here: only a split carved out of train can be sized.")
     categorical = domain == "classification"
     if domain == "math":
-        reading = math_data.with_label(files.get("search") or files["train"], reading)
+        first = "search" if "search" in files else "train"
+        reading = math_data.with_label(files[first], reading.for_split(first))
     reader = read_whole_rows if domain == "custom" else partial(read_rows, categorical=categorical)
     read = partial(reader, skip_incomplete=skip_incomplete)
-    splits, sources, notes = _prepare(files, reading, sizes, carved, read, categorical)
+    splits, sources, notes = _prepare(files, reading, sizes, carved, read, domain)
+    notes = found + notes
     reading = sources["search"].config
     train = (
         {label for cell in splits["train"]["cell"].unique() for label in sources["train"].targets[cell]}
         if "train" in splits and categorical
         else set()
     )
+    cells = splits["search"]["cell"].unique()
+    if "search" in files:
+        labels = {label for cell in cells for label in sources["search"].targets[cell]}
+        checks.require_known_label(files["search"], labels, train)
     notes += checks.joined_labels(train)
+    if is_positional(reading.label or ""):
+        text, cell = splits["search"].select("input", "cell").row(0)
+        label = orjson.loads(cell)["label"] if domain == "custom" else cell
+        notes.append(f"There is no header, so every row is data, such as {text[:40]!r} with {label[:40]!r}.")
     if categorical and not train:
         notes.append(f"No train rows give the label set: list it as `labels` under [task] in {CONFIG_NAME}.")
     paid = is_paid(free)
@@ -69,12 +85,57 @@ def create_workspace(
     }
     if domain == "math" and "train" in splits:
         records["train"] = records["train"].hstack(
-            math_data.side_columns(files["train"], reading, splits["train"])
+            math_data.side_columns(files["train"], sources["train"].config, splits["train"])
         )
     settings = settings_text(_task_table(domain, list(splits), reading), description, paid)
+    if domain == "custom":
+        table, note = _scorer(splits["search"])
+        settings += table
+        notes.append(note)
     write_workspace(root, partial(_write_rows, records, credit), settings)
     counts = {name: frame.height for name, frame in splits.items()}
     return Created(root, counts, len(set(map(normalize, train))), paid, tuple(notes))
+
+
+def _with_own_splits(files: dict[str, Path], reading: ReadingConfig) -> tuple[dict[str, Path], list[str]]:
+    """With the splits that the train file has sheets or keys for, unless they have a file, and a note."""
+    path = files.get("train")
+    names = tables_in(path, reading) if path else ()
+    if not (path and (tables := split_tables(names))):
+        return files, []
+    given = {split: file for split, file in files.items() if split != "train"}
+    used = {split: name for split, name in tables.items() if given.get(split, path) == path}
+    roles = ", ".join(f"{name!r} is {split}" for split, name in used.items())
+    note = f"{path.name} has its own splits: {roles}."
+    if unused := [name for name in names if name not in used.values()]:
+        note += f" Not read: {', '.join(map(repr, unused))}."
+    return dict.fromkeys(used, path) | given, [note]
+
+
+def _scorer(search: pl.DataFrame) -> tuple[str, str]:
+    """The `[custom]` table with the built-in scorer that suits the labels, and a note that says so."""
+    labels = [orjson.loads(cell)["label"] for cell in search["cell"]]
+    if all(not label_problem(label, CustomConfig(scorer="json_fields")) for label in labels):
+        scorer, reason = (
+            "json_fields",
+            "every label is a JSON object, and an answer scores its share of right fields",
+        )
+    elif all(
+        re.fullmatch(r"-?[$€£]?(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?", label) for label in labels
+    ):
+        scorer, reason = "numeric", "every label is a number, and an answer must have its value"
+    elif all(labels):
+        scorer, reason = "exact", "an answer must be the label, apart from case, spacing and Markdown"
+    else:
+        scorer, reason = "exact", "it needs a label in every row, so choose another before a search"
+    choices = (
+        '"exact", "numeric", "json_fields", "judge" (with a `rubric`), or your own as "FILE.py:FUNCTION"'
+    )
+    return (
+        f'\n[custom]\n# How an answer is scored: {choices}.\nscorer = "{scorer}"\n',
+        f'The scorer is "{scorer}": {reason}. To change it, set `scorer` under [custom] in {CONFIG_NAME} '
+        f"to {choices}.",
+    )
 
 
 def _prepare(
@@ -83,19 +144,19 @@ def _prepare(
     sizes: Sizes,
     carved: list[str],
     read: Callable[[Path, ReadingConfig], Rows],
-    categorical: bool,
+    domain: str,
 ) -> tuple[dict[str, pl.DataFrame], dict[str, Rows], list[str]]:
     """Each split's rows, the file that they are from, and notes."""
+    categorical = domain == "classification"
     splits: dict[str, pl.DataFrame] = {}
     sources: dict[str, Rows] = {}
     notes: list[str] = []
     for name in (name for name in ("train", "search", "test") if name in files):
-        rows = read(files[name], reading)
+        rows = read(files[name], reading.for_split(name))
         reading, frame = rows.config, checks.with_keys(rows, categorical=categorical)
-        seen = [earlier["key"] for earlier in splits.values()]
-        checks.require_rows(
-            files[name], name, rows, frame.filter(~checks.is_seen(seen)) if name == "test" else frame
-        )
+        # The math domain keeps a search problem that is in train too, and takes it out of train.
+        seen = [] if (domain, name) == ("math", "search") else [earlier["key"] for earlier in splits.values()]
+        checks.require_rows(files[name], name, rows, frame.filter(~checks.is_seen(seen)))
         carving = name == "train" and bool(carved)
         notes += checks.inspect(
             files[name].name, name, rows, frame, seen, repeats="left out" if carving else "kept"

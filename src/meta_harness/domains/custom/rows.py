@@ -1,13 +1,14 @@
 """Reads a file's rows whole, since a scorer sees every column and a label is optional."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import orjson
 import polars as pl
 
 from meta_harness.config.task import ReadingConfig
-from meta_harness.datasets.columns import choose_inputs, input_names
+from meta_harness.datasets.columns import choose_inputs, input_names, is_positional
 from meta_harness.datasets.read import Rows, input_frame, read_table
 from meta_harness.datasets.table import MAX_CELL_CHARS
 from meta_harness.errors import InputError
@@ -25,6 +26,14 @@ def read_whole_rows(path: Path, config: ReadingConfig, *, skip_incomplete: bool 
     if not table.columns:
         return Rows(pl.DataFrame(schema={"number": int, "input": str, "cell": str}), {}, config, "row", ())
     inputs, label = choose_inputs(path, table.columns, config)
+    if label is not None and is_positional(label.name) and not any(map(is_positional, input_names(config))):
+        # A file with no header takes the names that the dataset's other files have.
+        known = dict(zip((inputs[0].name, label.name), (*input_names(config), config.label), strict=False))
+        known = known if config.input and config.label else {}
+        table = replace(
+            table, columns=[each.alias(known.get(each.name) or each.name) for each in table.columns]
+        )
+        inputs, label = choose_inputs(path, table.columns, config)
     named = [column for column in table.columns if column.name.strip()]
     names = [column.name.strip() for column in named]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:

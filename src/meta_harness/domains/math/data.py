@@ -49,14 +49,18 @@ def side_columns(path: Path, reading: ReadingConfig, rows: "pl.DataFrame") -> "p
 
 def load_problems(root: Path, name: str, table: DatasetConfig) -> tuple[Dataset, dict[str, dict[str, str]]]:
     """The dataset, and each train row's metadata by its id. A sample with no answer has an empty target."""
-    table = with_label(root / table.search, table)
-    dataset = load_dataset(root, name, table, categorical=False)
+    table = with_label(root / table.search, table.for_split("search"))
+    dataset = load_dataset(root, name, table, categorical=False, cleans_train=True)
     splits = {
         split: [_graded(sample) for sample in samples]
         for split, samples in dataset.splits.items()
         if split != "train"
     }
-    train = list(_train(root / table.train, table, dataset.splits["train"])) if table.train else []
+    train = (
+        list(_train(root / table.train, table.for_split("train"), dataset.splits["train"]))
+        if table.train
+        else []
+    )
     metadata = {sample.sample_id: fields for sample, fields in train}
     return replace(dataset, splits={"train": [sample for sample, _ in train], **splits}), metadata
 
