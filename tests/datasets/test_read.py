@@ -98,7 +98,7 @@ HEADERLESS = {
     "a.jsonl": "\n".join(map(json.dumps, PAIRS)),
     "lines.json": "\n".join(map(json.dumps, PAIRS)),
     "a.parquet": parquet(pl.DataFrame(PAIRS, orient="row")),
-    "a.xlsx": workbook(rows=[[], *PAIRS]),
+    "a.xlsx": workbook(cover=[["Read me"], ["From the help desk"]], rows=[[], *PAIRS]),
 }
 
 
@@ -113,6 +113,7 @@ def test_rows_with_no_header_are_all_read(pairs, name, settings):
     [
         ("how do I pay,question\nit broke,bug\nwhere is it,question\n", {}, ("how do I pay", "question")),
         ("Who wrote it?,Ann\nWhere is it?,Rome\n", {}, ("Who wrote it?", "Ann")),
+        ("Hi, it broke;bug\nHi, no mail;bug\n", {}, ("Hi, it broke", "bug")),
         ("2 + 2,4\n2 + 3,5\n", {}, ("2 + 2", "4")),
         ("cat,chat\ndog,chien\n", {"header": False}, ("cat", "chat")),
         ("cat,chat\ndog,chien\n", {"input": "column_2", "label": "column_1"}, ("chat", "cat")),
@@ -228,7 +229,7 @@ def test_cells(pairs, name, content, settings, expected):
         ("a.csv", "id,text\n1,a\n2,b\n", {}, "cannot tell"),
         ("a.csv", "cat,chat\ndog,chien\n", {}, "first row .*'cat', 'chat'.*--no-header"),
         ("a.csv", "What went wrong?,Which team?\n" + "it broke,x\nno mail,x\n" * 2, {}, "--header"),
-        ("a.tsv", "it broke\tx\tp\nno mail\tx\tq\n", {}, r"'column_2' \('x'.*--input"),
+        ("a.tsv", "it broke\tx\tp\nno mail\tx\tq\nno card\ty\tq\n", {}, r"'column_2' \('x'.*--input"),
         ("a.tsv", "it broke\t\nno mail\tx\nno card\tx\n", {}, "row 1: the label is empty"),
         ("a.json", '[["a","x"], {"text": "b"}]', {}, "record 2: not a list"),
         ("a.json", '{"old": [["a","x"]], "new": [["b","y"]]}', {}, "keys .*'old', 'new'.*--sheet"),

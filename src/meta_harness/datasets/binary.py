@@ -10,7 +10,7 @@ import fastexcel
 import polars as pl
 
 from meta_harness.config.task import ReadingConfig
-from meta_harness.datasets.columns import HEADER_ROWS, has_columns
+from meta_harness.datasets.columns import HEADER_ROWS, has_columns, width
 from meta_harness.datasets.grid import SAMPLE_ROWS, read_header
 from meta_harness.datasets.table import MAX_CELLS, MAX_FILE_BYTES, Table, as_text, check_size, choose_table
 from meta_harness.errors import InputError
@@ -68,7 +68,8 @@ def read_workbook(path: Path, config: ReadingConfig) -> Iterator[Table]:
     fitting = [
         name for name, rows in heads.items() if any(has_columns(row, config) for row in rows[:HEADER_ROWS])
     ]
-    sheet = choose_table(path, "sheets", fitting or list(heads), config)
+    tables = [name for name, rows in heads.items() if sum(width(row) > 1 for row in rows) > 1]
+    sheet = choose_table(path, "sheets", fitting or tables or list(heads), config)
     header, start = read_header(path, heads[sheet], config)
     header += [""] * (frames[sheet].width - len(header))
     columns = [column[start:].alias(name) for name, column in zip(header, frames[sheet], strict=True)]

@@ -107,6 +107,8 @@ def _unnamed_pair(columns: Sequence[pl.Series], config: ReadingConfig) -> tuple[
     if len(columns) > 2:
         ids = r"^[\w-]*\d[\w-]*$"
         columns = [each for each in columns if not (each.is_unique().all() and each.str.contains(ids).all())]
+    if len(columns) > 2:
+        columns = [each for each in columns if each.n_unique() > 1]
     if len(columns) != 2:
         return None
     is_text = [2 * column.str.contains(r"\S \S|\p{Han}{8}").sum() > len(column) for column in columns]

@@ -53,7 +53,7 @@ def _rows(
     )
 
 
-def _fit(lines: _Lines, separator: str, config: ReadingConfig) -> tuple[bool, bool, int]:
+def _fit(lines: _Lines, separator: str, config: ReadingConfig) -> tuple[bool, bool, int, int]:
     """How well a separator explains the start of the file; greater is better."""
     try:
         rows = list(islice(_rows(lines(), separator, strict=False), HEADER_ROWS))
@@ -61,7 +61,9 @@ def _fit(lines: _Lines, separator: str, config: ReadingConfig) -> tuple[bool, bo
         short = (line[:MAX_CELL_CHARS] for line in lines())
         rows = list(islice(_rows(short, separator, quoted=False), HEADER_ROWS))
     header = rows[find_header(rows, config)] if rows else []
-    return has_columns(header, config), width(header) > 1, Counter(map(len, rows))[len(header)]
+    # A comma with a space after it is more likely part of a sentence.
+    spaced = sum(f"{separator} " in line for line in islice(lines(), HEADER_ROWS))
+    return has_columns(header, config), width(header) > 1, Counter(map(len, rows))[len(header)], -spaced
 
 
 def _is_bare(lines: _Lines) -> bool:
