@@ -84,6 +84,7 @@ WRONG = [
     "It is not \\boxed{41}.",
     "She had **41** apples and ate one, so she has **40**.",
     "First she has 41",
+    "$" + "\\text{a}" * 60 + " with no end",
     "It is 20 + 22 = 42 or 20 + 21 = 41.",
 ]
 

@@ -69,7 +69,7 @@ _ANSWER = _marker("answers?")
 _LABEL = _marker("answer|label|category|class|classification|intent|sentiment|topic|verdict|result|output")
 _MATH = (
     r"\$\$.+?\$\$|\\\[.+?\\\]|\\\(.+?\\\)"
-    r"|(?<!\\)\$(?:\\text\w*\s*\{[^{}]*\}|\\[a-zA-Z]++|\\.|(?![a-zA-Z]{3,} [a-z]{2})[^$\\])+\$(?!\d)"
+    r"|(?<!\\)\$(?:\\text\w*\s*\{[^{}]*\}|\\[a-zA-Z]++|\\.|(?![a-zA-Z]{3,} [a-z]{2})[^$\\])++\$(?!\d)"
 )
 _WORD = (
     r"(?<![\\\w^{+])(?!(?:sqrt|sin|cos|tan|log|exp|mod|inf)\b)"
