@@ -6,11 +6,12 @@ Nothing here sees the reference, so a reply cannot gain by offering several answ
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 _LONGEST_SENTENCE = 2000
-_MOST_SENTENCES = 400
+_READ_CHARS = 30_000
+"""So much of the end of a reply is read."""
 _MOST_JSON_STARTS = 200
 
 
@@ -201,8 +202,9 @@ def _sentences(reply: str) -> list[str]:
                 sentences[-1] += f" {part}"
             else:
                 sentences.append(part)
-    filled = [each.strip() for each in sentences if each.strip(" \t-*_=|")]
-    return [each[-_LONGEST_SENTENCE:] for each in filled[-_MOST_SENTENCES:]]
+    filled = [each.strip()[-_LONGEST_SENTENCE:] for each in sentences if each.strip(" \t-*_=|")]
+    count = sum(total <= _READ_CHARS for total in accumulate(map(len, reversed(filled))))
+    return filled[len(filled) - count :]
 
 
 def _emphasised(text: str) -> list[str]:
