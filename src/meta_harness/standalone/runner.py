@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from meta_harness.datasets.labels import clean, normalize, read_label
+from meta_harness.datasets.labels import clean, normalize
 from meta_harness.errors import MetaHarnessError, RequestError
 from meta_harness.harness.base import Example, connect
 from meta_harness.harness.boot import run_source
@@ -62,9 +62,7 @@ class Standalone:
             return output if isinstance(output, dict) else {"answer": output}
         given = output["label"]
         labels = [given] if isinstance(given, str) else given
-        spelt = sorted(
-            {self._spellings.get(read_label(label, self._spellings), label.strip()) for label in labels}
-        )
+        spelt = sorted({self._spellings.get(normalize(label), label.strip()) for label in labels})
         return {**output, "label": spelt[0] if isinstance(given, str) else spelt}
 
     def request(self, service: str, /, **arguments: Any) -> Any:
