@@ -136,3 +136,63 @@ def test_embeddings_and_dense_search_work_where_the_package_is_installed(folder,
     assert "`self.embed`" in command(folder, "export", "harness", "dense", tmp_path / "out")
     assert run(tmp_path / "out", texts, flags="-I") == predictions
     assert set(predictions) == {"billing 384", "login 384", "shipping 384"}
+
+
+def test_no_prediction_sees_what_an_earlier_one_left_and_sets_keep_their_order(folder, tmp_path):
+    body = """
+    def freeze(self):
+        self.seen = []
+        Path("learned").write_text("kept")
+
+    def solve(self, query):
+        left = [len(self.seen), "LEFT" in os.environ, Path("left").exists(), Path("learned").read_text()]
+        self.seen.append(query)
+        os.environ["LEFT"] = "1"
+        Path("left").touch()
+        return {"label": f"{left} {''.join(set('abcdefghijklmnop'))}"}
+    """
+    folder.evaluate("untidy", body, "import os\nfrom pathlib import Path")
+    texts, predictions = scored(folder, "untidy")
+    command(folder, "export", "harness", "untidy", tmp_path / "out")
+    assert run(tmp_path / "out", texts) == predictions
+    assert predictions[-1].lower().startswith("[0, false, false, 'kept']")
+    assert not (tmp_path / "left").exists()
+
+
+FAULTS = """
+import sys
+sys.path.insert(0, sys.argv[1])
+from predict import load
+
+def model(prompt):
+    if prompt == "interrupt":
+        raise KeyboardInterrupt
+    return "login"
+
+harness = load(model)
+for text in "key", "own", "exit", "interrupt":
+    try:
+        harness.predict(text)
+    except BaseException as error:
+        print(type(error).__name__, harness.predict("fine")["label"])
+"""
+
+
+def test_a_prediction_that_fails_or_is_interrupted_leaves_the_next_unharmed(folder, tmp_path):
+    body = """
+    def solve(self, query):
+        if query == "exit":
+            os._exit(3)
+        if query in ("key", "own"):
+            raise KeyError(query) if query == "key" else type("Own", (Exception,), {})()
+        try:
+            return {"label": self.model(query)}
+        except BaseException:
+            while True:
+                pass
+    """
+    folder.evaluate("moody", body, "import os")
+    command(folder, "export", "harness", "moody", tmp_path / "out")
+    said = subprocess.check_output([sys.executable, "-IS", "-c", FAULTS, tmp_path / "out"], text=True)
+    errors = "KeyError", "RuntimeError", "ChildProcessError", "KeyboardInterrupt"
+    assert said.splitlines() == [f"{error} login" for error in errors]

@@ -1,29 +1,22 @@
-"""Trains and runs an exported harness in the caller's own process."""
+"""Trains an exported harness, has it predict, and answers its requests."""
 
 import json
-import random
-import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from meta_harness.datasets.labels import clean, normalize
 from meta_harness.errors import MetaHarnessError, RequestError
-from meta_harness.harness.base import Example, connect
-from meta_harness.harness.boot import run_source
+from meta_harness.harness.base import Example
 from meta_harness.harness.model import RequestError as HarnessRequestError
 from meta_harness.models.asking import answer_of
 from meta_harness.models.base import ModelReply, ModelRequest
 from meta_harness.models.thinking import split_thinking
 from meta_harness.standalone.endpoint import Endpoint
-
-# A harness finds its task on its base class, and its seed in `random`: both belong to the whole process.
-_TURN = threading.RLock()
+from meta_harness.standalone.process import HarnessProcess
 
 
 class Standalone:
@@ -39,25 +32,21 @@ class Standalone:
         self._task = json.loads((folder / "task.json").read_bytes())
         self._spellings = {normalize(label): label for label in self._task["labels"]}
         self._shown = 0
-        self._missing: MetaHarnessError | None = None
+        self._turn, self._process = threading.Lock(), HarnessProcess()
         rows = [json.loads(line) for line in (folder / "train.jsonl").read_bytes().splitlines()]
-        module = sys.modules["exported_harness"] = ModuleType("exported_harness")
-        with self._turn(0):
-            run_source((folder / "harness.py").read_text("utf-8-sig"), module)
-            self._harness = module.Harness()
-            online = self._task["online"] or self._harness.online
-            self._shown = 0 if online else len(rows)
-            for row in rows:
-                prediction = self._guess(row["input"]) if online else None
-                self._shown += bool(online)
-                self._harness.learn(Example(row["input"], row["label"], tuple(row["labels"]), prediction))
-            self._harness.freeze()
+        source = (folder / "harness.py").read_text("utf-8-sig")
+        online = self._call("load", source, self._task) or self._task["online"]
+        self._shown = 0 if online else len(rows)
+        for row in rows:
+            prediction = self._guess(row["input"]) if online else None
+            self._shown += bool(online)
+            self._call("learn", Example(row["input"], row["label"], tuple(row["labels"]), prediction))
+        self._call("freeze")
 
     def predict(self, text: str) -> dict[str, Any]:
         """The harness's result, with labels spelt as in the data."""
         text = clean(text)
-        with self._turn(zlib.crc32(text.encode())):
-            output = self._harness.solve(text)
+        output = self._call("solve", text, zlib.crc32(text.encode()))
         if not self._task["has_labels"]:
             return output if isinstance(output, dict) else {"answer": output}
         given = output["label"]
@@ -65,7 +54,11 @@ class Standalone:
         spelt = sorted({self._spellings.get(normalize(label), label.strip()) for label in labels})
         return {**output, "label": spelt[0] if isinstance(given, str) else spelt}
 
-    def request(self, service: str, /, **arguments: Any) -> Any:
+    def _call(self, job: str, *arguments: Any) -> Any:
+        with self._turn:
+            return self._process.call(self._answer, job, *arguments)
+
+    def _answer(self, service: str, /, **arguments: Any) -> Any:
         try:
             if service in self._services:
                 return self._services[service](**arguments)
@@ -80,26 +73,6 @@ class Standalone:
             )
         except RequestError as error:
             raise HarnessRequestError(str(error), error.kind) from None
-        except MetaHarnessError as error:
-            self._missing = error
-            raise
-
-    def log(self, name: str, value: Any) -> None:
-        """There is no trace to add it to."""
-
-    @contextmanager
-    def _turn(self, seed: int) -> Iterator[None]:
-        with _TURN:
-            connect(self, self._task)
-            state, self._missing = random.getstate(), None
-            random.seed(seed)
-            try:
-                yield
-            finally:
-                random.setstate(state)
-            # A harness that caught it would answer differently from the one that was tested.
-            if self._missing:
-                raise self._missing
 
     def _guess(self, text: str) -> str | None:
         """What an online harness is told that it predicted."""
