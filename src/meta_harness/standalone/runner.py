@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from meta_harness.datasets.labels import clean, normalize
+from meta_harness.datasets.labels import clean, normalize, read_label
 from meta_harness.errors import MetaHarnessError, RequestError
 from meta_harness.harness.base import Example
 from meta_harness.harness.model import RequestError as HarnessRequestError
@@ -51,7 +51,9 @@ class Standalone:
             return output if isinstance(output, dict) else {"answer": output}
         given = output["label"]
         labels = [given] if isinstance(given, str) else given
-        spelt = sorted({self._spellings.get(normalize(label), label.strip()) for label in labels})
+        spelt = sorted(
+            {self._spellings.get(read_label(label, self._spellings), label.strip()) for label in labels}
+        )
         return {**output, "label": spelt[0] if isinstance(given, str) else spelt}
 
     def _call(self, job: str, *arguments: Any) -> Any:
