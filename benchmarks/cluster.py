@@ -14,9 +14,6 @@ from distributed.comm.tcp import TCP
 
 from benchmarks.instant_model import instant_model
 from benchmarks.throughput import make_workspace
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.registry import resolve
-from meta_harness.evaluation.run import Run
 from meta_harness.workspace import Workspace
 
 moved = {"out": 0, "in": 0}
@@ -48,10 +45,10 @@ def totals(server):
 def measure(root, server, samples):
     source = (root / "ask.py").read_text()
     (root / "other.py").write_text(source.replace("return query", "return '!' + query"))
-    with Run(Workspace(root)) as run:
-        run.wait(evaluate(run, resolve(run, "ask.py")))
-        candidate, before = resolve(run, "other.py"), totals(server)
-        run.wait(evaluate(run, candidate))
+    with Workspace(root).open() as run:
+        run.loop.wait(run.evaluator.evaluate(run.results.resolve("ask.py")))
+        candidate, before = run.results.resolve("other.py"), totals(server)
+        run.loop.wait(run.evaluator.evaluate(candidate))
         return [(after - first) / samples for first, after in zip(before, totals(server), strict=True)]
 
 

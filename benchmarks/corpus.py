@@ -16,13 +16,13 @@ from time import perf_counter, process_time
 import numpy as np
 import orjson
 
-from meta_harness.config.corpus import CorpusConfig
-from meta_harness.corpus.decontaminate import HeldOut
-from meta_harness.corpus.documents import write_documents
-from meta_harness.corpus.embedding import Embedder
-from meta_harness.corpus.files import read_entries
-from meta_harness.corpus.library import Library
-from meta_harness.corpus.request import Search
+from meta_harness.core.config.corpus import CorpusConfig
+from meta_harness.inputs.corpus.decontaminate import HeldOut
+from meta_harness.inputs.corpus.documents import write_documents
+from meta_harness.inputs.corpus.embedding import Embedder
+from meta_harness.inputs.corpus.files import read_entries
+from meta_harness.inputs.corpus.library import Library
+from meta_harness.inputs.corpus.request import Search
 
 VOCABULARY = 200_000
 PROBLEM_WORDS, SOLUTION_WORDS = 50, 120

@@ -6,8 +6,8 @@ from itertools import pairwise
 import duckdb
 import pyarrow as pa
 
+from meta_harness.evaluation.statistics.forecast import stage_ends
 from meta_harness.records import Candidate
-from meta_harness.statistics.forecast import stage_ends
 from meta_harness.store.schema import SCHEMAS
 from meta_harness.store.tables import microseconds, parquet_writer
 
@@ -66,15 +66,19 @@ def add_history(run, numbers, accuracy, raced=False):
     `raced` ends a file at each stage of a race, as a search does until its store is compacted.
     """
     with duckdb.connect() as connection:
-        samples = run.analysis.connection.sql("from samples where split = 'search'").to_arrow_table()
+        samples = run.results.analysis.connection.sql("from samples where split = 'search'").to_arrow_table()
         connection.register("samples", samples)
         connection.execute(SAMPLES)
         ends = stage_ends(len(samples)) if raced else [len(samples)]
         cuts = sorted({*ends, *range(0, len(samples), TRIALS_A_FILE)})
         for number in numbers:
             candidate = _register(run, number, f"c{number - 1}" if number - 1 in numbers else None)
-            shared = {"name": candidate.name, "version": candidate.version, "setup": run.setups["main"]}
-            shared |= {"labels": list(run.datasets["main"].labels), "accuracy": accuracy}
+            shared = {
+                "name": candidate.name,
+                "version": candidate.version,
+                "setup": run.results.task.scope.setups["main"],
+            }
+            shared |= {"labels": list(run.results.task.datasets["main"].labels), "accuracy": accuracy}
             shared["tokens"] = 600 + number * 37 % 100
             connection.execute(f"create or replace table made as {TRIALS}", shared)
             for table, query, values, each in (
@@ -84,19 +88,23 @@ def add_history(run, numbers, accuracy, raced=False):
             ):
                 rows = connection.sql(query, params=values).to_arrow_table()
                 for first, end in pairwise(cuts):
-                    _write(run.store, table, f"{candidate.name}-{first}", rows[first * each : end * each])
+                    _write(
+                        run.results.store, table, f"{candidate.name}-{first}", rows[first * each : end * each]
+                    )
 
 
 def _register(run, number, parent):
     hypothesis = "Closer examples should help the model tell the two commonest confusions apart."
     origin = "rules" if number else "seed"
     candidate = Candidate(f"c{number}", SOURCE.format(number=number), parent, hypothesis, origin, number)
-    run.register([(candidate, None)])
+    run.results.register([(candidate, None)])
     if number:
         now, row = microseconds(time.time()), {"iteration": number, "run_id": "simulated", "duration_s": 1.0}
         turn = {**row, "proposer": origin, "status": "proposed", "started_at": now}
-        run.store.append("iterations", [turn], name=f"{number:06}")
-        run.store.append("proposer_steps", [{**row, "step": 0, "at": now, "kind": "notes", "output": ""}])
+        run.results.store.append("iterations", [turn], name=f"{number:06}")
+        run.results.store.append(
+            "proposer_steps", [{**row, "step": 0, "at": now, "kind": "notes", "output": ""}]
+        )
     return candidate
 
 

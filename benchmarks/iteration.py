@@ -21,8 +21,7 @@ import tomli_w
 from benchmarks.history import SOURCE, add_history
 from benchmarks.instant_model import instant_model
 from benchmarks.throughput import make_workspace
-from meta_harness.evaluation.observer import Observer
-from meta_harness.evaluation.run import Run
+from meta_harness.core.observer import Observer
 from meta_harness.workspace import Workspace
 
 
@@ -46,14 +45,12 @@ async def propose(bench):
 
 def measure(root, rounds):
     """The first iteration is not counted: it pays for imports, and renders what was added to the store."""
-    from meta_harness.flows.runs import lent_run
-    from meta_harness.flows.search import search
+    from meta_harness.flows.search import continue_as_flow
 
     watch = Stopwatch()
-    with Run(Workspace(root), watch) as run, patch("meta_harness.proposer.rules.propose", propose):
-        lent_run.set(run)
-        search(str(root), more=rounds + 2)
-        rows = run.analysis.rows("from candidates order by serial")[-rounds - 2 :]
+    with Workspace(root, watch).open() as run, patch("meta_harness.proposer.rules.propose", propose):
+        continue_as_flow(run, None, rounds + 2)
+        rows = run.results.analysis.rows("from candidates order by serial")[-rounds - 2 :]
     assert all(row["status"] == "evaluated" and row["origin"] == "rules" for row in rows), rows
     spans = [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(watch.marks[1:])]
     wall_s, cpu_s = map(statistics.median, zip(*spans, strict=True))
@@ -74,7 +71,7 @@ def main(options, scratch):
         with prefect_server(Workspace(root).layout) as ready:
             ready.result()
             early_s = measure(root, options.rounds)
-            with Run(Workspace(root)) as run:
+            with Workspace(root).open() as run:
                 # These score less than the instant model, so that every race runs to its end.
                 add_history(run, range(options.rounds + 3, options.late - 1), accuracy=0.1, raced=True)
             late_s = measure(root, options.rounds)

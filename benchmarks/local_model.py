@@ -18,7 +18,7 @@ from pathlib import Path
 
 import ctranslate2
 
-from meta_harness.config.model import ModelConfig
+from meta_harness.core.config.model import ModelConfig
 from meta_harness.models.base import ModelRequest
 from meta_harness.models.local import LocalProvider
 from meta_harness.models.local.chat import ChatFormat

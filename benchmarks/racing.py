@@ -13,8 +13,8 @@ from statistics import NormalDist
 import numpy as np
 
 from benchmarks.sealed import mean_of
-from meta_harness.statistics.forecast import balanced_order, forecast, stage_ends
-from meta_harness.statistics.terms import Array
+from meta_harness.evaluation.statistics.forecast import balanced_order, forecast, stage_ends
+from meta_harness.evaluation.statistics.terms import Array
 
 SAMPLES, CANDIDATES = 500, 40
 STAGES = stage_ends(SAMPLES)[:-1]

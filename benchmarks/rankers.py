@@ -11,14 +11,14 @@ from pathlib import Path
 from statistics import mean
 from time import process_time
 
-from meta_harness.config.corpus import CorpusConfig
-from meta_harness.config.task import ReadingConfig
-from meta_harness.corpus.embedding import Embedder
-from meta_harness.datasets.read import read_rows
+from meta_harness.core.config.corpus import CorpusConfig
+from meta_harness.core.config.task import ReadingConfig
 from meta_harness.harness import Example
 from meta_harness.harness.linear import Blend, Centroid, EachLabel, Linear
 from meta_harness.harness.retrieval import Bm25, Index, TfIdf
 from meta_harness.harness.text import char_grams, phrases_and_grams, words
+from meta_harness.inputs.corpus.embedding import Embedder
+from meta_harness.inputs.datasets.read import read_rows
 
 Fold = tuple[list[Example], list[Example]]
 JSONL = ("train.jsonl", "search.jsonl")

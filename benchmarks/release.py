@@ -28,7 +28,6 @@ import tomli_w
 from benchmarks.history import add_history
 from benchmarks.instant_model import ANSWER, instant_model
 from benchmarks.throughput import ENVIRONMENT, LABELS, make_workspace
-from meta_harness.evaluation.run import Run
 from meta_harness.store.tables import Store
 from meta_harness.workspace import Workspace
 
@@ -49,7 +48,7 @@ def build(folder, url, candidates, samples):
     settings["task"]["test"] = "test.jsonl"
     settings["search"] = {"seeds": ["ask.py"]}
     (root / "meta-harness.toml").write_text(tomli_w.dumps(settings))
-    with Run(Workspace(root)) as run:
+    with Workspace(root).open() as run:
         # Under the simulated model's quarter, so that `check` finds no drop.
         add_history(run, range(candidates), accuracy=0.2)
     return root

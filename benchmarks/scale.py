@@ -27,8 +27,7 @@ from benchmarks.history import STEPS, add_history
 from benchmarks.throughput import ENVIRONMENT, make_workspace
 from meta_harness.analysis.library import answer, library
 from meta_harness.analysis.lookup import find_trajectory
-from meta_harness.evaluation.run import Run
-from meta_harness.store.compaction import compact
+from meta_harness.store.compaction import compact_tables
 from meta_harness.store.generations import Generations
 from meta_harness.workspace import Workspace
 from tests.support.viewer import get, serving
@@ -65,7 +64,7 @@ def build(folder, candidates, samples):
     if not root.exists():
         started = time.perf_counter()
         draft = make_workspace(folder, "http://127.0.0.1:9", samples, input_bytes=120)
-        with Run(Workspace(draft)) as run:
+        with Workspace(draft).open() as run:
             add_history(run, range(candidates), accuracy=0.7)
         draft.rename(root)
         trials = candidates * samples
@@ -176,8 +175,8 @@ def upkeep(options):
 
 
 def compact_workspace(root):
-    with Run(Workspace(root)) as run:
-        compact(run)
+    with Workspace(root).open() as run:
+        compact_tables(run.results.store.generations)
 
 
 def init(options):

@@ -9,8 +9,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from meta_harness.statistics.comparison import compare, levels
-from meta_harness.statistics.terms import Array, Terms
+from meta_harness.evaluation.statistics.comparison import compare, levels
+from meta_harness.evaluation.statistics.terms import Array, Terms
 
 SAMPLES, CANDIDATES, LABELS = 400, 15, 10
 

@@ -11,10 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from meta_harness.evaluation.run import Run
-from meta_harness.proposer.iteration import analyze
 from meta_harness.proposer.summary import estimate_tokens
 from meta_harness.records import Candidate, Grade, Step, Trial
+from meta_harness.search import Search
 from meta_harness.store.trials import TrialWriter
 from meta_harness.workspace import Workspace
 
@@ -41,14 +40,14 @@ def write_workspace(root: Path, samples: int) -> None:
         (root / f"{split}.csv").write_text("\n".join(["text,label", *lines]))
 
 
-def add_candidate(run: Run, number: int) -> None:
+def add_candidate(run: Search, number: int) -> None:
     draws = random.Random(number)
     parent = f"candidate_{draws.randrange(number)}" if number else None
     hypothesis = "Closer examples should help the model tell the two commonest confusions apart."
     candidate = Candidate(f"candidate_{number}", f"K = {number}\n", parent, hypothesis, "rules", number)
-    run.register([(candidate, None)])
-    writer = TrialWriter(run.store, candidate, run.setups)
-    for index, sample in enumerate(run.datasets["main"].splits["search"]):
+    run.results.register([(candidate, None)])
+    writer = TrialWriter(run.results.store, candidate, run.results.task.scope.setups)
+    for index, sample in enumerate(run.results.task.datasets["main"].splits["search"]):
         answer = sample.target if index % 20 and draws.random() < 0.8 else draws.choice(LABELS)
         prompt = f"Examples {draws.random()}: {sample.input * 12}"
         steps = [
@@ -62,19 +61,19 @@ def add_candidate(run: Run, number: int) -> None:
 
 
 @contextmanager
-def long_history(candidates: int, samples: int) -> Iterator[Run]:
+def long_history(candidates: int, samples: int) -> Iterator[Search]:
     """An open run on a temporary workspace of this size."""
     with tempfile.TemporaryDirectory() as folder:
         write_workspace(Path(folder), samples)
-        with Run(Workspace(folder)) as run:
+        with Workspace(folder).open() as run:
             for number in range(candidates):
                 add_candidate(run, number)
             yield run
 
 
-def timed(title: str, run: Run) -> float:
+def timed(title: str, run: Search) -> float:
     wall, cpu = time.perf_counter(), time.process_time()
-    summary = analyze(run)
+    summary = run.analyze().summary
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     print(f"{title}: {wall:.2f} s, {cpu:.2f} s of CPU; summary of at most {estimate_tokens(summary)} tokens")
     return wall

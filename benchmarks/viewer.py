@@ -41,7 +41,7 @@ def measure(root: Path, last: int) -> None:
 
 def main(candidates: int = 100, samples: int = 1000) -> None:
     with long_history(candidates, samples) as run:
-        root = run.workspace.root
+        root = run.project.root
         measure(root, candidates - 1)
         cpu, report = time.process_time(), root / "report.html"
         pages = write_report(root, report)

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from meta_harness.cli import cli
-from meta_harness.config import CONFIG_NAME, Config
+from meta_harness.core.config import CONFIG_NAME, Config
 from meta_harness.workspace import Workspace
 
 _NOTICE = "<!-- Written by docs/generate.py. Change the source, then run `make docs`. -->"

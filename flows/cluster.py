@@ -12,10 +12,10 @@ from prefect.cache_policies import NO_CACHE
 from prefect.settings import get_current_settings
 from pydantic import BaseModel, SecretStr
 
-from meta_harness.cluster.connector import Connector
-from meta_harness.cluster.pool import Cluster
-from meta_harness.cluster.station import host_sandboxes
-from meta_harness.evaluation.run import Run
+from meta_harness.core.event_loop import EventLoop
+from meta_harness.evaluation.cluster.connector import Connector
+from meta_harness.evaluation.cluster.pool import Cluster
+from meta_harness.evaluation.cluster.station import host_sandboxes
 from meta_harness.flows.embedded import flush_reports
 from meta_harness.models.endpoint import host_of, is_loopback
 
@@ -28,14 +28,14 @@ def sandboxes(worker: str, ticket: str) -> None:
 
 
 @contextmanager
-def spread(run: Run, cluster: Cluster) -> Iterator[None]:
+def spread(loop: EventLoop, cluster: Cluster) -> Iterator[None]:
     """The workers' tasks belong to the current flow run, and end before it does."""
     earlier, cluster.connector = cluster.connector, _PrefectConnector()
     try:
         yield
     finally:
         cluster.connector = earlier
-        run.wait(cluster.close())
+        loop.wait(cluster.close())
 
 
 class _PrefectConnector(Connector):

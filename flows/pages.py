@@ -2,41 +2,41 @@
 
 from base64 import b64encode
 
+from meta_harness.analysis.connection import Analysis, Row
+from meta_harness.analysis.formatting import SCORE_HEADERS, dollars, percent, score_cells, shortcoming
 from meta_harness.analysis.lookup import find_candidate, parent_source
-from meta_harness.analysis.session import Analysis, Row
-from meta_harness.analysis.words import SCORE_HEADERS, dollars, percent, score_cells, shortcoming
-from meta_harness.evaluation.run import Run
 from meta_harness.flows.markdown import fenced, table, text
 from meta_harness.proposer.diff import source_diff
+from meta_harness.search import Search
 from meta_harness.viewer.charts import progress_svg
 
 _LEADERS = 15
 _GROUPS = 10
 
 
-def spend(run: Run) -> str:
+def spend(search: Search) -> str:
     """This run's, against its budget."""
-    caps = run.config.budget
-    tokens = "" if caps.tokens is None else f" and {run.budget.spent_tokens:,} of {caps.tokens:,} tokens"
-    return f"{dollars(run.budget.spent_usd)} of {dollars(caps.usd)}{tokens}"
+    caps = search.project.config.budget
+    tokens = "" if caps.tokens is None else f" and {search.budget.spent_tokens:,} of {caps.tokens:,} tokens"
+    return f"{dollars(search.budget.spent_usd)} of {dollars(caps.usd)}{tokens}"
 
 
-def report(run: Run, board: list[Row]) -> str:
+def report(search: Search, board: list[Row]) -> str:
     """From the rows of `leaderboard`, of which there is at least one."""
-    leader, totals = board[0], run.analysis.named("totals")[0]
-    chart = b64encode(progress_svg(run.analysis).encode()).decode()
+    leader, totals = board[0], search.results.analysis.named("totals")[0]
+    chart = b64encode(progress_svg(search.results.analysis).encode()).decode()
     rows = [score_cells(row) for row in board[:_LEADERS]]
     for cells, row in zip(rows, board, strict=False):
         cells[0] += "" if row["feasible"] else f" ({shortcoming(row)})"
     shown = f"The first {_LEADERS} of {len(board)}, by" if len(board) > _LEADERS else "By"
-    groups = run.analysis.named("summary_failures", candidate=leader["candidate"])[:_GROUPS]
+    groups = search.results.analysis.named("summary_failures", candidate=leader["candidate"])[:_GROUPS]
     failures = [[g["cause"], g["signature"], g["n"], percent(g["share"]), g["sample_ids"][0]] for g in groups]
     return "\n\n".join(
         [
-            f"**This run has spent** {text(spend(run))}. All runs: {text(dollars(totals['spent_usd']))}.",
+            f"**This run has spent** {text(spend(search))}. All runs: {text(dollars(totals['spent_usd']))}.",
             f"![Score by iteration](data:image/svg+xml;base64,{chart})",
             "### Leaderboard",
-            f"{shown} {text(run.config.objective.metric)} on {leader['n']} "
+            f"{shown} {text(search.project.config.objective.metric)} on {leader['n']} "
             "search samples. The search chose on these, so only the sealed test shows that a gain is real.",
             table(SCORE_HEADERS, rows),
             f"### Failure groups of {text(leader['candidate'])}",

@@ -1,10 +1,9 @@
-"""What all flows share: their server, their `Run`, which cannot be a parameter, and names for endings."""
+"""What all flows share: their server, their hold on the workspace, and names for endings."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -17,18 +16,15 @@ from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled, Completed, Failed
 
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
-from meta_harness.evaluation.run import Run
 from meta_harness.flows.embedded import prefect_server
+from meta_harness.flows.locking import SkippedError, take_turn
 from meta_harness.flows.publisher import Publisher, announce
-from meta_harness.flows.reporter import FlowObserver, Reporter
-from meta_harness.flows.turns import SkippedError, take_turn
+from meta_harness.flows.reporter import Progress, Reporter, RunLog
+from meta_harness.search import Search
 from meta_harness.store.layout import Layout
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-lent_run: ContextVar[Run | None] = ContextVar("lent_run", default=None)
-"""A run that the caller has opened already, so that it could work while Prefect was starting."""
 
 
 class RegressionError(MetaHarnessError):
@@ -92,11 +88,9 @@ def _is_cancelled() -> bool:
     return False
 
 
-def announce_budget(run: Run, error: BudgetExhaustedError) -> None:
-    scope = "iteration" if error.scope == "iteration" else "run"
-    announce(
-        "budget-reached", run.workspace.root, scope=scope, spent_usd=run.budget.spent_usd, message=str(error)
-    )
+def announce_budget(search: Search, error: BudgetExhaustedError) -> None:
+    scope, spent_usd = "iteration" if error.scope == "iteration" else "run", search.budget.spent_usd
+    announce("budget-reached", search.project.root, scope=scope, spent_usd=spent_usd, message=str(error))
 
 
 def _absolute(workspace: str | Path) -> Path:
@@ -120,24 +114,29 @@ def open_publisher(workspace: str | Path) -> Publisher:
 
 
 @contextmanager
-def open_run(workspace: str | Path, *, report: bool = True) -> Iterator[tuple[Run, Reporter]]:
-    """With `report`, the artifacts are brought up to date at the end, also after a failure."""
+def open_search(workspace: str | Path, *, labels: bool = False) -> Iterator[tuple[Search, Reporter]]:
+    """Opens the workspace when it is free, and reports on it. `labels` is as in `Workspace.open`."""
+    with (
+        open_publisher(workspace) as publisher,
+        take_turn(Path(workspace), lambda free: free.open(labels=labels), RunLog()) as search,
+        reporting(search, publisher) as reporter,
+    ):
+        yield search, reporter
+
+
+@contextmanager
+def reporting(search: Search, publisher: Publisher) -> Iterator[Reporter]:
+    """Shows the search in the current flow run. Artifacts are updated at the end, even after a failure."""
     with ExitStack() as stack:
-        publisher = stack.enter_context(open_publisher(workspace))
-        run = lent_run.get() or stack.enter_context(take_turn(Path(workspace), Run))
-        stack.callback(setattr, run, "observer", run.observer)
-        run.observer = FlowObserver(run.observer, publisher, run)
-        if run.cluster:
+        stack.enter_context(search.observer.including(Progress(publisher, search)))
+        if search.evaluator.cluster:
             from meta_harness.flows.cluster import spread
 
-            stack.enter_context(spread(run, run.cluster))
-        reporter = Reporter(run, publisher)
-        if report:
-            stack.push(
-                lambda kind, *_: reporter.update() if issubclass(kind or Exception, Exception) else None
-            )
+            stack.enter_context(spread(search.loop, search.evaluator.cluster))
+        reporter = Reporter(search, publisher)
+        stack.push(lambda kind, *_: reporter.update() if issubclass(kind or Exception, Exception) else None)
         try:
-            yield run, reporter
+            yield reporter
         except BudgetExhaustedError as error:
-            announce_budget(run, error)
+            announce_budget(search, error)
             raise

@@ -7,65 +7,67 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from meta_harness import release
-from meta_harness.analysis.words import percent
-from meta_harness.evaluation.observer import Observer
-from meta_harness.evaluation.run import Run
-from meta_harness.evaluation.sealed import sealed_test
+from meta_harness.analysis.formatting import percent
+from meta_harness.core.observer import Observers
 from meta_harness.flows import pages
+from meta_harness.flows.locking import SkippedError, holding_lock, take_turn
 from meta_harness.flows.markdown import text
 from meta_harness.flows.publisher import announce
-from meta_harness.flows.reporter import FlowObserver, Reporter
-from meta_harness.flows.runs import RegressionError, open_publisher, open_run, workspace_flow
+from meta_harness.flows.reporter import Progress, Reporter, RunLog
+from meta_harness.flows.runs import RegressionError, open_publisher, open_search, workspace_flow
 from meta_harness.flows.search import iterate
-from meta_harness.flows.turns import SkippedError, holding_lock, take_turn
-from meta_harness.release.check import check_release
-from meta_harness.search import Plan, new_finalist
-from meta_harness.store.compaction import compact
+from meta_harness.release_check import check_release
+from meta_harness.search import Search
+from meta_harness.store.compaction import compact_tables
+from meta_harness.store.generations import Generations
+from meta_harness.store.repair import repair
 
 
 @task(name="test", task_run_name="test {candidate}", cache_policy=NO_CACHE, persist_result=False)
-def judge(run: Run, reporter: Reporter, candidate: str) -> str:
+def judge(search: Search, reporter: Reporter, candidate: str) -> str:
     """Takes one look at the test split, and returns the verdict."""
-    look = sealed_test(run, [candidate])
-    rows = run.analysis.rows("from verdicts where look_id = ? order by split <> 'test'", [look.look_id])
+    look, _ = search.test([candidate])
+    rows = search.results.analysis.rows(
+        "from verdicts where look_id = ? order by split <> 'test'", [look.look_id]
+    )
     line = f"Sealed test of {candidate} against {look.incumbent}: {rows[0]['verdict']}."
-    run.observer.note(line)
+    search.observer.note(line)
     reporter.publisher.put("sealed-test", "markdown", pages.sealed(rows), text(line))
     return str(rows[0]["verdict"])
 
 
 @task(name="promote", task_run_name="promote {candidate}", cache_policy=NO_CACHE, persist_result=False)
-def promote(run: Run, candidate: str) -> None:
-    before = release.live(run.workspace)
-    release.promote(run.workspace, candidate, observer=run.observer)
-    run.observer.note(f"{candidate} is live. `meta-harness rollback` undoes that.")
-    announce("promotion", run.workspace.root, candidate=candidate, previous=before and before.candidate)
+def promote(search: Search, candidate: str) -> None:
+    before = release.live(search.project)
+    release.promote(search.project, candidate, observer=search.observer)
+    search.observer.note(f"{candidate} is live. `meta-harness rollback` undoes that.")
+    announce("promotion", search.project.root, candidate=candidate, previous=before and before.candidate)
 
 
 @workspace_flow
 def nightly(workspace: str | Path = "", more: int | None = None) -> None:
     """Searches for `more` iterations, then tests and promotes a new leader as far as `[schedule]` says."""
-    with open_run(workspace) as (run, reporter):
-        schedule = run.config.schedule
+    with open_search(workspace, labels=True) as (search, reporter):
+        schedule = search.project.config.schedule
         if schedule.promote:
-            release.require_servable(run.workspace)
-        iterate(run, reporter, Plan(run, more=schedule.more if more is None else more))
+            release.require_servable(search.project)
+        iterate(search, reporter, search.plan(more=schedule.more if more is None else more))
         if not schedule.test:
             return
-        finalist = new_finalist(run)
+        finalist = search.new_finalist()
         if finalist is None:
-            run.observer.note("There is no new leader, so the test split stays sealed.")
-        elif judge(run, reporter, finalist) == "better" and schedule.promote:
-            promote(run, finalist)
+            search.observer.note("There is no new leader, so the test split stays sealed.")
+        elif judge(search, reporter, finalist) == "better" and schedule.promote:
+            promote(search, finalist)
 
 
 @workspace_flow
 def regression(workspace: str | Path = "") -> None:
     """Scores the live harness with no cached reply, and fails if its score has dropped beyond noise."""
-    with open_publisher(workspace) as publisher, take_turn(Path(workspace), holding_lock) as opened:
+    with open_publisher(workspace) as publisher, take_turn(Path(workspace), holding_lock, RunLog()) as opened:
         if release.live(opened) is None:
             raise SkippedError("Nothing is live, so there is nothing to check.")
-        observer = FlowObserver(Observer(), publisher)
+        observer = Observers(RunLog(), Progress(publisher))
         check = check_release(opened, observer)
         line = (
             f"{check.candidate} scores {percent(check.score)} on {check.n} samples, and scored "
@@ -83,6 +85,11 @@ def regression(workspace: str | Path = "") -> None:
 @workspace_flow
 def compaction(workspace: str | Path = "") -> None:
     """Merges small Parquet files."""
-    with open_run(workspace, report=False) as (run, _):
-        done = compact(run)
-        run.observer.note(f"Parquet files: {done.files_before:,} before, {done.files_after:,} after.")
+    with open_publisher(workspace), take_turn(Path(workspace), holding_lock, RunLog()) as opened:
+        for note in repair(opened.layout):
+            opened.observer.note(note)
+        # Opening the views makes the tables of a new workspace, and then points them at the merged files.
+        opened.analysis(register_edits=False).close()
+        done = compact_tables(Generations(opened.layout.store))
+        opened.analysis(register_edits=False).close()
+        opened.observer.note(f"Parquet files: {done.files_before:,} before, {done.files_after:,} after.")

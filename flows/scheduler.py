@@ -15,7 +15,7 @@ from prefect.schedules import Cron
 from prefect.states import Crashed
 from prefect.types.entrypoint import EntrypointType
 
-from meta_harness.config import load_config
+from meta_harness.core.config import load_config
 from meta_harness.flows.deployments import deployments
 
 

@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from meta_harness.analysis.session import Row
-from meta_harness.evaluation.run import Run
-from meta_harness.flows.reporter import Reporter
-from meta_harness.flows.runs import lent_run, open_run, workspace_flow
+from meta_harness.analysis.connection import Row
+from meta_harness.flows.reporter import Reporter, RunLog
+from meta_harness.flows.runs import open_publisher, open_search, reporting, workspace_flow
 from meta_harness.flows.stages import analyze_history, evaluate_pending, propose_candidates
-from meta_harness.search import Plan
+from meta_harness.search import Plan, Search
 
 
 @workspace_flow
@@ -16,20 +15,32 @@ def search(workspace: str | Path = "", iterations: int | None = None, more: int 
 
     Everything finished is stored, so running it again resumes.
     """
-    with open_run(workspace) as (run, reporter):
-        iterate(run, reporter, Plan(run, iterations, more))
-        return run.analysis.rows("select candidate, score, low, high, tokens, cost_usd from frontier")
+    with open_search(workspace, labels=True) as (opened, reporter):
+        iterate(opened, reporter, opened.plan(iterations, more))
+        return opened.frontier()
 
 
-def iterate(run: Run, reporter: Reporter, plan: Plan) -> None:
-    # The lender of a run has joined them already, before the trials that it began with.
-    if not lent_run.get():
-        run.join_labels()
+def iterate(search: Search, reporter: Reporter, plan: Plan) -> None:
     plan.check()
-    evaluate_pending(run)
+    evaluate_pending(search)
     while iteration := plan.next():
         reporter.update()
-        analyze_history(run, iteration)
-        propose_candidates(run, iteration, plan.target)
-        evaluate_pending(run)
+        findings = analyze_history(search, iteration)
+        propose_candidates(search, findings, iteration, plan.target)
+        evaluate_pending(search)
     plan.finish()
+
+
+def continue_as_flow(opened: Search, iterations: int | None, more: int | None) -> None:
+    """The same flow, for a caller that has the workspace open already."""
+
+    @workspace_flow
+    def search(workspace: str, iterations: int | None, more: int | None) -> None:
+        with (
+            open_publisher(workspace) as publisher,
+            opened.observer.including(RunLog()),
+            reporting(opened, publisher) as reporter,
+        ):
+            iterate(opened, reporter, opened.plan(iterations, more))
+
+    search(str(opened.project.root), iterations, more)

@@ -1,21 +1,20 @@
 """The three stages as tasks, and as flows that run one alone."""
 
+from functools import partial
 from pathlib import Path
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from meta_harness import search
-from meta_harness.errors import BudgetExhaustedError
-from meta_harness.evaluation.registry import resolve
-from meta_harness.evaluation.run import Run
-from meta_harness.flows.runs import announce_budget, open_run, workspace_flow
+from meta_harness.flows.runs import announce_budget, open_search, workspace_flow
 from meta_harness.proposer import iteration as proposer
+from meta_harness.proposer.view import View
+from meta_harness.search import Search
 
 
 @task(name="evaluate", task_run_name="evaluate {candidate}", cache_policy=NO_CACHE, persist_result=False)
-def evaluate_candidate(run: Run, candidate: str) -> None:
-    search.evaluate_candidate(run, candidate)
+def evaluate_candidate(search: Search, candidate: str) -> None:
+    search.evaluate(candidate)
 
 
 @task(
@@ -24,47 +23,39 @@ def evaluate_candidate(run: Run, candidate: str) -> None:
     cache_policy=NO_CACHE,
     persist_result=False,
 )
-def analyze_history(run: Run, iteration: int) -> str:
-    return proposer.analyze(run)
+def analyze_history(search: Search, iteration: int) -> View:
+    return search.analyze()
 
 
 @task(
     name="propose", task_run_name="propose iteration {iteration}", cache_policy=NO_CACHE, persist_result=False
 )
-def propose_candidates(run: Run, iteration: int, target: int) -> list[str]:
-    run.observer.begin(f"Proposing for iteration {iteration}", 0, 0)
-    run.observer.end()
-    return search.propose(run, iteration, target)
+def propose_candidates(search: Search, findings: View, iteration: int, target: int) -> list[str]:
+    search.observer.begin(f"Proposing for iteration {iteration}", 0, 0)
+    search.observer.end()
+    return search.propose(findings, iteration, target)
 
 
-def evaluate_pending(run: Run) -> None:
-    """What an iteration's budget cannot pay for waits for the next iteration."""
-    for candidate in search.pending(run):
-        try:
-            evaluate_candidate(run, candidate)
-        except BudgetExhaustedError as error:
-            if error.scope != "iteration":
-                raise
-            run.observer.note(str(error))
-            announce_budget(run, error)
-            return
+def evaluate_pending(search: Search) -> None:
+    if stop := search.evaluate_pending(partial(evaluate_candidate, search)):
+        announce_budget(search, stop)
 
 
 @workspace_flow
 def evaluate(workspace: str | Path = "", candidate: str | None = None) -> None:
     """Scores one harness file or candidate on the search split; by default, all that are pending."""
-    with open_run(workspace) as (run, _):
+    with open_search(workspace) as (search, _):
         if candidate:
-            evaluate_candidate(run, resolve(run, candidate).name)
+            evaluate_candidate(search, search.results.resolve(candidate).name)
         else:
-            evaluate_pending(run)
+            evaluate_pending(search)
 
 
 @workspace_flow
 def analyze(workspace: str | Path = "") -> str:
     """Groups the failures, renders the proposer's view, and returns its summary."""
-    with open_run(workspace) as (run, _):
-        return analyze_history(run, proposer.next_iteration(run))
+    with open_search(workspace) as (search, _):
+        return analyze_history(search, proposer.next_iteration(search.results)).summary
 
 
 @workspace_flow
@@ -73,11 +64,11 @@ def propose(workspace: str | Path = "") -> list[str]:
 
     If nothing has a score yet, it evaluates first, so that no proposer is paid to work without evidence.
     """
-    with open_run(workspace) as (run, _):
-        proposer.prepare(run)
-        if not run.analysis.rows("select candidate from leaderboard limit 1"):
-            evaluate_pending(run)
-        iteration = proposer.next_iteration(run)
-        run.budget.begin_iteration(iteration)
-        analyze_history(run, iteration)
-        return propose_candidates(run, iteration, iteration)
+    with open_search(workspace) as (search, _):
+        proposer.prepare(search.evaluator)
+        if not search.results.analysis.rows("select candidate from leaderboard limit 1"):
+            evaluate_pending(search)
+        iteration = proposer.next_iteration(search.results)
+        search.budget.begin_iteration(iteration)
+        findings = analyze_history(search, iteration)
+        return propose_candidates(search, findings, iteration, iteration)

@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from meta_harness.config import CONFIG_NAME
-from meta_harness.config.sandbox import SandboxConfig
+from meta_harness.core.config import CONFIG_NAME
+from meta_harness.core.config.sandbox import SandboxConfig
 from meta_harness.errors import InputError, MetaHarnessError, RequestError, SandboxError
-from meta_harness.evaluation.registry import register_seeds
-from meta_harness.evaluation.run import LOCK_WAIT_S, Run
+from meta_harness.evaluation.evaluator import Evaluator
+from meta_harness.evaluation.task import Task
+from meta_harness.evaluation.trial import Runner
 from meta_harness.models.request import parse_request
 from meta_harness.proposer import iteration as proposer
 from meta_harness.release import live
 from meta_harness.sandbox.base import Command, Sandbox
 from meta_harness.sandbox.choose import open_sandbox
-from meta_harness.store.lock import writer_lock
+from meta_harness.store.lock import LOCK_WAIT_S, writer_lock
 from meta_harness.store.repair import repair
 from meta_harness.workspace import Workspace
 
@@ -43,14 +44,16 @@ def diagnose(root: Path, *, call: bool = False) -> Iterator[Finding]:
         with writer_lock(workspace.layout, LOCK_WAIT_S):
             repaired = repair(workspace.layout, thorough=True)
         yield from (Finding("store", False, note) for note in repaired)
-        with Run(workspace) as run:
+        with workspace.open() as search:
+            runner, wait = search.evaluator.runner, search.loop.wait
+            domain = runner.task.domain
             yield _check("release", lambda: _release(workspace))
-            yield from _data(run)
-            yield _check("seeds", lambda: ", ".join(seed.name for seed in register_seeds(run)))
-            yield _check("sandbox", lambda: _sandbox(run.sandbox))
-            yield _check("domain", lambda: " ".join(run.wait(run.domain.prepare())) or run.domain.name)
-            yield _check("model", lambda: run.wait(_model(run, call)))
-            yield _check("proposer", lambda: _proposer(run))
+            yield from _data(runner.task)
+            yield _check("seeds", lambda: ", ".join(seed.name for seed in search.results.register_seeds()))
+            yield _check("sandbox", lambda: _sandbox(runner.runtime.sandbox))
+            yield _check("domain", lambda: " ".join(wait(domain.prepare())) or domain.name)
+            yield _check("model", lambda: wait(_model(runner, call)))
+            yield _check("proposer", lambda: _proposer(search.evaluator))
             free = shutil.disk_usage(root).free
             yield Finding("disk", free > _LOW_DISK_BYTES, f"{free / 1e9:.1f} GB free")
     except MetaHarnessError as error:
@@ -64,8 +67,8 @@ def _check(subject: str, probe: Callable[[], str]) -> Finding:
         return Finding(subject, False, str(error))
 
 
-def _data(run: Run) -> Iterator[Finding]:
-    for name, dataset in run.datasets.items():
+def _data(task: Task) -> Iterator[Finding]:
+    for name, dataset in task.datasets.items():
         sizes = [f"{len(samples):,} {split}" for split, samples in dataset.splits.items()]
         labels = [f"{len(dataset.labels)} labels"] if dataset.labels else []
         yield Finding("data", True, f"{name}: {', '.join([*sizes, *labels])}")
@@ -90,17 +93,17 @@ def _sandbox(sandbox: Sandbox) -> str:
     return sandbox.description
 
 
-async def _model(run: Run, call: bool) -> str:
-    model = run.config.model
-    await run.gateway.prepare()
-    price = "free" if run.gateway.pricing.free else f"at most ${run.config.budget.usd:g} a run"
+async def _model(runner: Runner, call: bool) -> str:
+    model = runner.model.config
+    await runner.model.prepare()
+    price = "free" if runner.model.pricing.free else f"at most ${runner.task.config.budget.usd:g} a run"
     if not call:
         return f"{model.name} through `{model.provider}`, {price}; --call tries it"
     request = parse_request({"messages": [{"role": "user", "content": "Say ok."}], "max_tokens": 16}, model)
-    completion = await run.gateway.complete(request, fresh=True)
+    completion = await runner.model.complete(request, fresh=True)
     return f"{model.name} answered in {completion.duration_s:.2f} s; {price}"
 
 
-def _proposer(run: Run) -> str:
-    proposer.prepare(run)
-    return run.config.proposer.kind
+def _proposer(evaluator: Evaluator) -> str:
+    proposer.prepare(evaluator)
+    return evaluator.results.task.config.proposer.kind

@@ -5,16 +5,18 @@ from typing import Any
 
 import orjson
 
-from meta_harness.evaluation.evaluate import samples_of
-from meta_harness.evaluation.registry import stored_candidate
-from meta_harness.evaluation.run import Run
-from meta_harness.evaluation.runner import TrialRunner
+from meta_harness.core.config.model import ModelConfig
+from meta_harness.evaluation.labels import waiting_labels
+from meta_harness.evaluation.results import Results
+from meta_harness.evaluation.scheduler import TrialScheduler
+from meta_harness.evaluation.trial import Runner
 from meta_harness.models.base import ModelReply, ModelRequest
-from meta_harness.models.dispatch import cost_of
-from meta_harness.models.gateway import Completion, Gateway
+from meta_harness.models.client import ModelClient
+from meta_harness.models.dispatch import Completion, cost_of
+from meta_harness.models.gateway import Gateway
 from meta_harness.models.thinking import prompt_of
-from meta_harness.search import Plan, pending
-from meta_harness.serving.labels import waiting_labels
+from meta_harness.records import Candidate
+from meta_harness.search import Plan, Search
 
 _PROBED_SAMPLES = 8
 # Plain English is near the first; code, numbers and other scripts are nearer the second.
@@ -32,7 +34,7 @@ class Item:
     basis: str
 
 
-class Meter(Gateway):
+class Meter(ModelClient):
     """Sizes requests instead of sending them. Each reply is a placeholder, and counted at its longest."""
 
     least_usd = 0.0
@@ -57,70 +59,71 @@ class Meter(Gateway):
         return Completion(reply, 0.0, False, 0.0)
 
 
-def estimate(run: Run, plan: Plan) -> list[Item]:
-    """The run must not be used for anything else afterwards."""
-    meter = run.gateway = Meter(run.config.model, run.ledger, run.budget)
-    samples = samples_of(run, "search")
-    trials = len(samples) * run.config.search.repeats
-    board = run.analysis.rows("select cost_usd from leaderboard")
+class _MeteredGateway(Gateway):
+    def _open(self, model: ModelConfig) -> ModelClient:
+        return Meter(model, self.ledger, self.budget)
+
+
+def estimate(search: Search, plan: Plan) -> list[Item]:
+    results, real = search.results, search.evaluator.runner
+    runner = real.variant(gateway=_MeteredGateway(real.gateway.ledger, search.budget))
+    samples = results.task.samples("search")
+    trials = len(samples) * results.task.config.search.repeats
+    board = results.analysis.rows("select cost_usd from leaderboard")
     # A trial's cost leaves out its judge's, which is nothing for an answer that was judged before.
-    judge_usd = _judge_usd(run)
+    judge_usd = _judge_usd(results)
     whole = [(row["cost_usd"] * trials, (row["cost_usd"] + judge_usd) * trials) for row in board]
     items = []
-    for name in pending(run):
-        if run.domain.open_ended:
-            whole.append((0, run.config.budget.usd))
+    for name in search.pending():
+        if results.task.domain.open_ended:
+            whole.append((0, results.task.config.budget.usd))
             basis = "the budget: an agent's cost is unknown until it has run"
         else:
-            whole.append(_probe(run, meter, name, trials))
+            whole.append(search.loop.wait(_probe(runner, results.candidate(name), trials)))
             basis = "the size of its requests"
         items.append(Item(f"evaluate {name}", *whole[-1], basis))
-    if board and (labels := len(waiting_labels(run.workspace, run.analysis))):
-        scored = len(run.analysis.named("rescored"))
+    if board and (labels := len(waiting_labels(search.project, results.analysis))):
+        scored = len(results.analysis.named("rescored"))
         what = f"score {scored} candidates again, once {labels:,} label(s) join"
         items.append(Item(what, 0, scored * max(costs[1] for costs in whole), "the dearest so far"))
     if plan.remaining and whole:
-        count = plan.remaining * run.config.search.candidates
-        raced = 1 / 3 if run.config.search.racing else 1
+        count = plan.remaining * results.task.config.search.candidates
+        raced = 1 / 3 if results.task.config.search.racing else 1
         low = count * raced * min(costs[0] for costs in whole)
         high = count * max(costs[1] for costs in whole)
         items.append(Item(f"evaluate up to {count} proposals", low, high, "the cheapest and dearest so far"))
-        items.append(_proposer(run, plan.remaining))
+        items.append(_proposer(results, plan.remaining))
     return items
 
 
-def _judge_usd(run: Run) -> float:
+def _judge_usd(results: Results) -> float:
     """What judging one trial has cost on average."""
-    if not run.domain.judges:
+    if not results.task.domain.judges:
         return 0.0
     query = "select fsum(cost_usd) / count(distinct trial_id) as usd from steps where kind = 'judge'"
-    return float(run.analysis.rows(query)[0]["usd"] or 0)
+    return float(results.analysis.rows(query)[0]["usd"] or 0)
 
 
-def _probe(run: Run, meter: Meter, name: str, trials: int) -> tuple[float, float]:
+async def _probe(runner: Runner, candidate: Candidate, trials: int) -> tuple[float, float]:
     """Learning is paid once, and the probed samples stand for the split."""
-    samples = samples_of(run, "search")
+    samples, meter = runner.task.samples("search"), runner.model
+    assert isinstance(meter, Meter)
     probed = samples[:: max(1, len(samples) // _PROBED_SAMPLES)]
-    candidate = stored_candidate(run.analysis, name)
-
-    async def measure() -> tuple[float, float]:
-        meter.least_usd = meter.most_usd = 0.0
-        async with TrialRunner(run, candidate, lambda _: None) as runner:
-            await runner.learn(samples)
-            least, most = meter.least_usd, meter.most_usd
-            await runner.run([(sample, 0) for sample in probed])
-        scale = trials / len(probed)
-        return least + (meter.least_usd - least) * scale, most + (meter.most_usd - most) * scale
-
-    return run.wait(measure())
+    meter.least_usd = meter.most_usd = 0.0
+    async with TrialScheduler(runner, candidate, lambda _: None) as scheduler:
+        await scheduler.learn(samples)
+        least, most = meter.least_usd, meter.most_usd
+        await scheduler.run([(sample, 0) for sample in probed])
+    scale = trials / len(probed)
+    return least + (meter.least_usd - least) * scale, most + (meter.most_usd - most) * scale
 
 
-def _proposer(run: Run, iterations: int) -> Item:
-    config = run.config.proposer
+def _proposer(results: Results, iterations: int) -> Item:
+    config = results.task.config.proposer
     what = f"{iterations} iterations of `{config.kind}`"
     if config.kind != "claude":
         return Item(what, 0, 0, "free" if config.kind == "rules" else "its own spend is not metered")
-    paid = run.analysis.rows(
+    paid = results.analysis.rows(
         "select sum(cost_usd) / count(distinct iteration) as usd from spend where role = 'proposer'"
     )[0]["usd"]
     basis = "its cap" if paid is None else "earlier iterations, and its cap"

@@ -7,15 +7,25 @@ from typing import Any, Literal, NamedTuple
 
 import orjson
 
+from meta_harness.core.text import fold
+
 Status = Literal["ok", "error", "timeout", "oom", "invalid_output"]
 MAIN_DATASET = "main"
 OPEN_SPLITS = ("train", "search")
 """The splits that are not held out."""
+REVISION = 2
+"""Raise it when a change to meta-harness itself can change a score. Stored trials then stop being current."""
+SETUP_PREFIX = f"r{REVISION}-"
 
 
 def digest(*parts: Any, length: int = 16) -> str:
     """A stable hexadecimal identity for JSON-like values."""
     return hashlib.sha256(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS)).hexdigest()[:length]
+
+
+def input_key(text: str) -> str:
+    """The same for inputs that count as the same."""
+    return digest(fold(text))
 
 
 LazyText = str | Callable[[], str]

@@ -1,73 +1,123 @@
-"""The decisions of a search: what to evaluate next, and when to stop. They follow from the store alone."""
+"""The steps of a search, and when it stops. Every decision follows from the store alone."""
 
-from meta_harness.analysis.session import Row
-from meta_harness.analysis.words import result_line
-from meta_harness.errors import IncompleteError, InputError, MetaHarnessError
-from meta_harness.evaluation.evaluate import eliminate, evaluate
-from meta_harness.evaluation.preflight import check_before_spending, proposer_model
+from collections.abc import Callable, Sequence
+
+from meta_harness.analysis.connection import STANDINGS, Row
+from meta_harness.analysis.formatting import result_line
+from meta_harness.core.event_loop import EventLoop
+from meta_harness.core.observer import Observers
+from meta_harness.errors import BudgetExhaustedError, IncompleteError, InputError, MetaHarnessError
+from meta_harness.evaluation.evaluator import Evaluator
+from meta_harness.evaluation.project import Project
 from meta_harness.evaluation.racing import race_for
-from meta_harness.evaluation.registry import register_seeds, stored_candidate
-from meta_harness.evaluation.run import Run
+from meta_harness.evaluation.sealed import Look, sealed_test
 from meta_harness.evaluation.set_aside import TooManyFailuresError
-from meta_harness.evaluation.standings import record_standings
+from meta_harness.evaluation.transfer import transfer
 from meta_harness.proposer import iteration as proposer
-from meta_harness.release import live
+from meta_harness.proposer.claude.account import as_model
+from meta_harness.proposer.view import View
+from meta_harness.store.releases import live_release
 
 _FAILURES_IN_A_ROW = 3
 
 
-def pending(run: Run) -> list[str]:
-    """Candidates that a search is to evaluate, seeds first. Registers seeds that are new or edited."""
-    seeds = [seed.name for seed in register_seeds(run)]
-    record_standings(run)
-    rows = run.analysis.named("pending")
-    waiting = {row["candidate"] for row in rows}
-    return [name for name in seeds if name in waiting] + [
-        row["candidate"] for row in rows if row["origin"] != "seed"
-    ]
+class Search:
+    """An open workspace's steps as plain calls, for `Workspace`, commands and flows to put in order."""
 
+    def __init__(self, project: Project, evaluator: Evaluator, loop: EventLoop, observer: Observers) -> None:
+        self.project, self.evaluator, self.loop, self.observer = project, evaluator, loop, observer
+        self.results, self.budget = evaluator.results, evaluator.runner.gateway.budget
 
-def evaluate_candidate(run: Run, name: str) -> None:
-    """Scores it on the search split. Only proposals are raced: seeds and your own files are baselines."""
-    candidate = stored_candidate(run.analysis, name)
-    raced = run.config.search.racing and candidate.origin not in ("seed", "user")
-    try:
-        run.wait(evaluate(run, candidate, race=race_for(run, candidate) if raced else None))
-    except TooManyFailuresError as error:
-        # What fails for a seed, and has worked for nobody, is a fault of the task.
-        if candidate.origin == "seed" and not error.contested:
-            raise
-        run.observer.note(str(error))
-        eliminate(run, candidate, f"{error.reason}; `eval {name}` tries again")
-    record_standings(run)
-    run.observer.note(result_line(run.analysis, name))
+    def plan(self, iterations: int | None = None, more: int | None = None) -> "Plan":
+        return Plan(self, iterations, more)
 
+    def pending(self) -> list[str]:
+        """Candidates to evaluate, seeds first. Registers seeds that are new or edited."""
+        seeds = [seed.name for seed in self.results.register_seeds()]
+        self.results.record_standings()
+        rows = self.results.analysis.named("pending")
+        waiting = {row["candidate"] for row in rows}
+        others = [row["candidate"] for row in rows if row["origin"] != "seed"]
+        return [name for name in seeds if name in waiting] + others
 
-def new_finalist(run: Run) -> str | None:
-    """The leader, if a look at it could say something new. One that was rolled back is not new."""
-    release = live(run.workspace)
-    rows = run.analysis.named("new_finalist", live=release and release.candidate)
-    if not rows:
+    def evaluate(self, name: str) -> None:
+        """Scores it on the search split. Only proposals are raced: seeds and your own files are baselines."""
+        results, candidate = self.results, self.results.candidate(name)
+        raced = results.task.config.search.racing and candidate.origin not in ("seed", "user")
+        try:
+            self.loop.wait(
+                self.evaluator.evaluate(candidate, race=race_for(results, candidate) if raced else None)
+            )
+        except TooManyFailuresError as error:
+            # What fails for a seed, and has worked for nobody, is a fault of the task.
+            if candidate.origin == "seed" and not error.contested:
+                raise
+            self.observer.note(str(error))
+            results.eliminate(candidate, f"{error.reason}; `eval {name}` tries again")
+        results.record_standings()
+        self.observer.note(result_line(results.analysis, name))
+
+    def evaluate_pending(self, evaluate: Callable[[str], None] | None = None) -> BudgetExhaustedError | None:
+        """What an iteration's budget cannot pay for waits for the next. Returns that stop, if any."""
+        try:
+            for name in self.pending():
+                (evaluate or self.evaluate)(name)
+        except BudgetExhaustedError as error:
+            if error.scope != "iteration":
+                raise
+            self.observer.note(str(error))
+            return error
         return None
-    # Once the live release's file is edited, its source goes by another name, and cannot challenge itself.
-    leader = stored_candidate(run.analysis, rows[0]["candidate"])
-    return None if release and release.version == leader.version else leader.name
 
+    def analyze(self) -> View:
+        """The findings, with the history behind them, as the proposer is to see them."""
+        return proposer.analyze(self.evaluator)
 
-def propose(run: Run, iteration: int, target: int) -> list[str]:
-    """One turn of the proposer. Returns the candidates that passed the checks."""
-    kind = run.config.proposer.kind
-    if kind != "rules" and run.gateway.preflight:
-        run.wait(run.gateway.preflight())
-    run.observer.note(f"Iteration {iteration}: the `{kind}` proposer is working.")
-    result = proposer.propose(run, iteration, target)
-    for name in result.rejected:
-        run.observer.note(result_line(run.analysis, name))
-    if result.error:
-        run.observer.note(f"Iteration {iteration} failed: {result.error}")
-    elif result.status == "empty":
-        run.observer.note(f"Iteration {iteration} proposed nothing.")
-    return list(result.candidates)
+    def propose(self, findings: View, iteration: int, target: int) -> list[str]:
+        """One turn of the proposer. Returns the candidates that passed the checks."""
+        kind, preflight = self.project.config.proposer.kind, self.evaluator.runner.model.preflight
+        if kind != "rules" and preflight:
+            self.loop.wait(preflight())
+        self.observer.note(f"Iteration {iteration}: the `{kind}` proposer is working.")
+        result = self.loop.wait(proposer.propose(self.evaluator, findings, iteration, target))
+        for name in result.rejected:
+            self.observer.note(result_line(self.results.analysis, name))
+        if result.error:
+            self.observer.note(f"Iteration {iteration} failed: {result.error}")
+        elif result.status == "empty":
+            self.observer.note(f"Iteration {iteration} proposed nothing.")
+        return list(result.candidates)
+
+    def frontier(self) -> list[Row]:
+        return self.results.analysis.rows(
+            "select candidate, score, low, high, tokens, cost_usd from frontier"
+        )
+
+    def score(self, harness: str) -> Row:
+        """Scores a file or a candidate in full, and returns its result. It is a search's last step."""
+        candidate, analysis = self.results.resolve(harness), self.results.analysis
+        self.loop.wait(self.evaluator.evaluate(candidate))
+        analysis.keep(*STANDINGS)
+        self.results.record_standings()
+        return analysis.named("result", candidate=candidate.name)[0] | {"spent_usd": self.budget.spent_usd}
+
+    def new_finalist(self) -> str | None:
+        """The leader, if a look at it could say something new. One that was rolled back is not new."""
+        release = live_release(self.results.layout)
+        rows = self.results.analysis.named("new_finalist", live=release and release.candidate)
+        if not rows:
+            return None
+        # Once the live release's file is edited, its source has another name, and cannot challenge itself.
+        leader = self.results.candidate(rows[0]["candidate"])
+        return None if release and release.version == leader.version else leader.name
+
+    def test(self, names: Sequence[str] = (), against: str | None = None) -> tuple[Look, list[Row]]:
+        """One look at the sealed split, and a row for each candidate and split."""
+        look = self.loop.wait(sealed_test(self.project, self.evaluator, names, against))
+        return look, self.results.analysis.named("look", look_id=look.look_id)
+
+    def transfer(self, names: Sequence[str] = (), models: Sequence[str] = ()) -> list[Row]:
+        return self.loop.wait(transfer(self.project, self.evaluator, names, models))
 
 
 class Plan:
@@ -76,58 +126,59 @@ class Plan:
     A failed iteration uses up one of this run's, but a later run makes up for it.
     """
 
-    def __init__(self, run: Run, iterations: int | None = None, more: int | None = None) -> None:
+    def __init__(self, search: Search, iterations: int | None = None, more: int | None = None) -> None:
         if iterations is not None and more is not None:
             raise InputError("Give `iterations` or `more`, not both.")
         if min(iterations or 0, more or 0) < 0:
             raise InputError("The number of iterations cannot be negative.")
-        self._run = run
+        self._search, self._results = search, search.results
+        results = search.results
         self._adding = more is not None
-        self._first = proposer.next_iteration(run)
-        self._done = len(run.analysis.rows("select iteration from iterations where status <> 'failed'"))
+        self._first = proposer.next_iteration(results)
+        self._done = len(results.analysis.rows("select iteration from iterations where status <> 'failed'"))
         if more is not None:
             iterations = self._done + more
-        self.target: int = run.config.search.iterations if iterations is None else iterations
+        self.target: int = results.task.config.search.iterations if iterations is None else iterations
         self.remaining: int = max(0, self.target - self._done)
 
     def check(self) -> None:
         """Raises what would fail every iteration, before the seeds are paid for."""
-        config = self._run.config
-        models = {"model": config.model}
+        search, task = self._search, self._results.task
+        models = {"model": task.config.model}
         if self.remaining:
-            proposer.prepare(self._run)
-            self._run.wait(self._run.prepare_domain())
-            if config.proposer.kind == "claude":
-                models["proposer"] = proposer_model(config.proposer)
-        check_before_spending(self._run, models)
+            proposer.prepare(search.evaluator)
+            search.loop.wait(search.evaluator.runner.prepare())
+            if task.config.proposer.kind == "claude":
+                models["proposer"] = as_model(task.config.proposer)
+        search.evaluator.runner.gateway.check_before_spending(models | task.judges())
 
     def next(self) -> int | None:
         """The iteration to run now, with its budget begun; or None, having told the user why."""
-        self._run.budget.end_iteration()
+        self._search.budget.end_iteration()
         if self.remaining:
-            self._run.analysis.hold(self._run.store.generations.current)
-        history = self._run.analysis.named("progress")
+            self._results.analysis.hold(self._results.store.generations.current)
+        history = self._results.analysis.named("progress")
         own = [row for row in history if row["iteration"] >= self._first]
         reason = self._reason_to_stop(history, own)
         if reason:
-            self._run.observer.note(reason)
+            self._search.observer.note(reason)
         if reason or len(own) >= self.remaining:
             return None
-        iteration = proposer.next_iteration(self._run)
-        self._run.budget.check_time()
-        self._run.budget.begin_iteration(iteration)
+        iteration = proposer.next_iteration(self._results)
+        self._search.budget.check_time()
+        self._search.budget.begin_iteration(iteration)
         return iteration
 
     def finish(self) -> None:
         """Raises if the run left work undone, or its proposer ended in failure without one success."""
-        own = self._run.analysis.rows("from iterations where iteration >= ?", [self._first])
+        own = self._results.analysis.rows("from iterations where iteration >= ?", [self._first])
         failures = [row for row in own if row["status"] == "failed" and not row["accepted"]]
         if own and (len(failures) == len(own) or _failing(own)):
             raise MetaHarnessError(
                 f"The proposer failed in {len(failures)} of {len(own)} iterations. Mend the cause and run "
                 f"the search again. Last error: {own[-1]['error']}"
             )
-        if waiting := pending(self._run):
+        if waiting := self._search.pending():
             raise IncompleteError(
                 f"The iteration's budget ran out before {', '.join(waiting)} could be evaluated. "
                 "Run the search again to go on."
@@ -141,7 +192,7 @@ class Plan:
         if _failing(own):
             return f"Stopping: the proposer failed {_FAILURES_IN_A_ROW} times in a row."
         # Asking for more, or for a new total, renews the patience; resuming does not.
-        patience = self._run.config.search.patience
+        patience = self._results.task.config.search.patience
         counted = own if self._adding else history
         asked = [r for r in counted if r["status"] != "failed" and r["target"] in (self.target, None)]
         if len(asked) >= patience and not any(row["advanced"] for row in asked[-patience:]):

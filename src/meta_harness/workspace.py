@@ -1,75 +1,125 @@
-"""A folder with `meta-harness.toml`: its settings, its data, and SQL over what it has stored."""
+"""The Python API, which the commands and the flows call too."""
 
 from __future__ import annotations
 
-import filecmp
-import json
+import html
 import os
-import shutil
-import sys
-import time
-from contextlib import ExitStack, suppress
-from copy import copy
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
 
-from meta_harness.analysis.objective import check_measured, check_objective
-from meta_harness.analysis.session import Analysis, Parameters
-from meta_harness.config import load_config
-from meta_harness.errors import MetaHarnessError
-from meta_harness.records import digest
-from meta_harness.resources import sql_digest
-from meta_harness.store.damage import find_damage
-from meta_harness.store.files import atomic, read_index, write_text, writing
-from meta_harness.store.generations import Generations
-from meta_harness.store.images import rebuilt_images
-from meta_harness.store.layout import Layout
-from meta_harness.store.mirror import for_reading
-from meta_harness.store.sources import edited
+from meta_harness.analysis.connection import Parameters, Row
+from meta_harness.core.observer import Observer, Observers
+from meta_harness.evaluation.project import Project
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from meta_harness.analysis.scope import Scope
-    from meta_harness.datasets.load import Dataset
-    from meta_harness.domains.base import Domain
-
-_KEEP_CATALOGS_S = 7 * 86400
-# How long a writer and a reader wait for the Docker engine to name an image.
-_ENGINE_WAIT_S, _READER_WAIT_S = 30.0, 1.0
+    from meta_harness.search import Search
+    from meta_harness.store.releases import Release
 
 
 @dataclass(frozen=True)
-class Loaded:
-    """A workspace's data as it was read once, and the views that belong to it."""
+class Evaluation:
+    """A candidate's result on the search split."""
 
-    datasets: dict[str, Dataset]
-    scope: Scope
-    catalog: Path
+    candidate: str
+    score: float
+    """The objective's metric, as a fraction."""
+    low: float | None
+    high: float | None
+    """The ends of the score's 95% interval."""
+    n: int
+    """Samples."""
+    tokens: float
+    cost_usd: float
+    """A sample's mean, with cached calls at their price."""
+    faults: int
+    """Trials that gave no answer."""
+    spent_usd: float
+    """What this evaluation paid."""
+
+    def _repr_html_(self) -> str:
+        import polars as pl
+
+        return pl.DataFrame([vars(self)])._repr_html_()
 
 
-class Workspace:
-    """Reading never waits for a running search. Raises InputError where the folder is no valid workspace."""
+@dataclass(frozen=True, eq=False)
+class SearchResult:
+    """Where a search stands."""
 
-    def __init__(self, root: str | os.PathLike[str] = ".") -> None:
-        self.root = Path(root).resolve()
-        self.config = load_config(self.root)
-        self.layout = Layout(self.root)
-        self.layout.check_path()
-        self.view_path = self.layout.view
+    best: str | None
+    """The leader's name. None if no candidate runs and meets the constraints."""
+    frontier: pl.DataFrame
+    """The candidates that no other beats in both score and tokens, best first."""
+    spent_usd: float
+    """What this run paid."""
 
-    @property
-    def _pointer(self) -> Path:
-        return self.layout.scopes / "current.json"
+    def _repr_html_(self) -> str:
+        heading = f"Best: <b>{html.escape(self.best or 'none')}</b>. This run spent ${self.spent_usd:.2f}."
+        return f"<p>{heading}</p>{self.frontier._repr_html_()}"
 
-    @cached_property
-    def domain(self) -> Domain:
-        from meta_harness.domains.base import load_domain
 
-        return load_domain(self.root, self.config)
+class Workspace(Project):
+    """A folder with `meta-harness.toml`. Raises InputError if it is not one.
+
+    Each call reads the settings and data as they are then, and works inside a running event loop too.
+    Reading never waits for a search. `observer` hears of progress; by default, notes are logged.
+    """
+
+    def __init__(self, root: str | os.PathLike[str] = ".", observer: Observer | None = None) -> None:
+        super().__init__(root)
+        self.observer = observer or Observer()
+
+    def __repr__(self) -> str:
+        return f"Workspace({str(self.root)!r})"
+
+    def evaluate(self, harness: str | os.PathLike[str]) -> Evaluation:
+        """Scores a file, or a candidate by name, on the search split. Stored trials are not done again."""
+        with self.open() as search:
+            row = search.score(os.fspath(harness))
+        return Evaluation(**{field.name: row[field.name] for field in fields(Evaluation)})
+
+    def search(self, iterations: int | None = None, more: int | None = None) -> SearchResult:
+        """Searches until the workspace has `iterations` in all, or for `more`. Call it again to resume.
+
+        It needs no Prefect. `meta_harness.flows.search` is the same search as a flow.
+        """
+        with self.open(labels=True) as search:
+            plan = search.plan(iterations, more)
+            plan.check()
+            search.evaluate_pending()
+            while iteration := plan.next():
+                findings = search.analyze()
+                search.propose(findings, iteration, plan.target)
+                search.evaluate_pending()
+            plan.finish()
+            frontier = search.frontier()
+            best = frontier[0]["candidate"] if frontier else None
+            return SearchResult(best, _frame(frontier), search.budget.spent_usd)
+
+    def test(self, *names: str, against: str | None = None) -> pl.DataFrame:
+        """The sealed test: a row for each candidate and split, with its gain and verdict.
+
+        By default the leaders meet the live release, or else the best seed. Each new look at the test split
+        makes later verdicts stricter.
+        """
+        with self.open() as search:
+            return _frame(search.test(names, against)[1])
+
+    def promote(self, name: str, *, force: bool = False) -> Release:
+        """Makes a candidate live. After the first, that takes a sealed verdict of `better`, or `force`."""
+        from meta_harness.release import promote
+
+        return promote(Project(self.root), name, force=force, observer=self.observer)
+
+    def rollback(self) -> Release:
+        """Makes the release before the live one live again."""
+        from meta_harness.release import rollback
+
+        return rollback(self)
 
     def sql(self, query: str, parameters: Parameters = None) -> pl.DataFrame:
         """The result of a query over the views, or of a named query. Raises InputError if it is wrong."""
@@ -77,186 +127,28 @@ class Workspace:
 
         from meta_harness.analysis.library import answer
 
-        with self.analysis() as analysis, answer(analysis, query, parameters) as relation:
+        with Project(self.root).analysis() as analysis, answer(analysis, query, parameters) as relation:
             return pl.DataFrame(None if relation is None else relation.to_arrow_table())
 
-    def analysis(self, *, register_edits: bool = True) -> Analysis:
-        """Opens the views. The data is read again only if it or the settings have changed.
+    @contextmanager
+    def open(self, *, run_id: str | None = None, labels: bool = False) -> Iterator[Search]:
+        """The steps of a search, under one lock and one budget. An earlier `run_id` continues its budget.
 
-        With `register_edits`, an edited harness loses its score first, and a damaged file is set aside.
+        With `labels`, those that were sent in join the data first. Raises BusyError if another is writing.
         """
-        workspace = self.for_reading()
-        if register_edits:
-            workspace._repair()
-        with ExitStack() as stack:
-            analysis = stack.enter_context(workspace._open())
-            if register_edits and edited(workspace.layout, analysis):
-                workspace._register_edits(analysis)
-            stack.pop_all()
-        return analysis
+        from meta_harness.core.event_loop import EventLoop
+        from meta_harness.evaluation.evaluator import open_evaluator
+        from meta_harness.search import Search
 
-    def for_reading(self) -> Self:
-        """Itself; or, if it is read-only, a copy that keeps what reading writes in a temporary folder."""
-        if (layout := for_reading(self.layout)) is self.layout:
-            return self
-        other = copy(self)
-        other.layout = layout
-        return other
-
-    def image_names(self) -> list[str]:
-        """The container images that trials may run in. The data must have been read."""
-        sandbox = self.config.sandbox
-        return sorted({*[sandbox.image] * (sandbox.kind != "local"), *self.domain.images()})
-
-    def rebuilt_images(self) -> dict[str, str]:
-        """Also notes those that are seen for the first time. The data must have been read."""
-        return rebuilt_images(self.layout, self.image_names(), _ENGINE_WAIT_S)
-
-    def datasets(self) -> dict[str, Dataset]:
-        """The rows of the files, with the labels that have joined them."""
-        from meta_harness.datasets.joined import read_joined, with_joined
-
-        datasets = {name: self.domain.load(name, table) for name, table in self.config.all_datasets().items()}
-        return with_joined(self.domain, datasets, read_joined(self.layout))
-
-    def load(self, wait_s: float = _ENGINE_WAIT_S) -> Loaded:
-        """Reads the data, and points `catalog.duckdb` at the results that belong to it."""
-        from meta_harness.analysis.scope import scope_of
-        from meta_harness.corpus.identity import corpus_files
-
-        files = [str(path) for path in (*self.domain.files(), *corpus_files(self.root, self.config.corpus))]
-        files.append(str(self.layout.joined))
-        stamp = self._stamp(files)
-        datasets = self.datasets()
-        check_objective(self.config.objective, self.domain.metrics(datasets))
-        self.layout.ensure()
-        images = self.image_names()
-        scope = scope_of(self.config, self.domain, datasets, rebuilt_images(self.layout, images, wait_s))
-        catalog = self.catalog_of(scope, datasets)
-        if self.config.custom.own_scorer:
-            check_measured(self.config.objective, catalog)
-        pointer = {"stamp": stamp, "files": files, "catalog": catalog.name}
-        self._publish(catalog, pointer | {"images": images, "rebuilt": scope.images})
-        return Loaded(datasets, scope, catalog)
-
-    def catalog_of(self, scope: Scope, datasets: dict[str, Dataset]) -> Path:
-        """The views over any scope's results. What `catalog.duckdb` shows stays as it is."""
-        catalog = self.layout.scopes / f"{digest(self._tables(), scope.sealed_id, sql_digest())}.duckdb"
-        self._build(catalog, scope, datasets)
-        return catalog
-
-    def _catalog(self) -> Path:
-        pointer = read_index(self._pointer)
-        if {
-            "stamp",
-            "files",
-            "catalog",
-            "images",
-            "rebuilt",
-        } <= pointer.keys() and self.layout.catalog.exists():
-            self.layout.ensure()
-            catalog: Path = self.layout.scopes / pointer["catalog"]
-            if (
-                pointer["stamp"] == self._stamp(pointer["files"])
-                and catalog.exists()
-                and pointer["rebuilt"] == rebuilt_images(self.layout, pointer["images"], _READER_WAIT_S)
-            ):
-                return catalog
-        return self.load(_READER_WAIT_S).catalog
-
-    def _open(self) -> Analysis:
-        catalog = self._catalog()
-        try:
-            return Analysis(catalog)
-        except MetaHarnessError:
-            # Loading builds a damaged catalog again.
-            return Analysis(self.load(_READER_WAIT_S).catalog)
-
-    def _repair(self) -> None:
-        """Left to the next command while another writes."""
-        if find_damage(self.layout):
-            from meta_harness.store.lock import BusyError, writer_lock
-            from meta_harness.store.repair import repair
-
-            with suppress(BusyError), writer_lock(self.layout):
-                for note in repair(self.layout):
-                    print(note, file=sys.stderr)
-
-    def _register_edits(self, analysis: Analysis) -> None:
-        """Takes the old score from an edited file. A running writer keeps the version that it has read."""
-        from meta_harness.store.candidates import register
-        from meta_harness.store.lock import BusyError, writer_lock
-
-        with suppress(BusyError), writer_lock(self.layout):
-            register(self.layout, analysis, [(each, None) for each in edited(self.layout, analysis)])
-
-    def _stamp(self, files: list[str]) -> str:
-        # This module stands for the installed release, which may read the same files differently.
-        paths = [path for file in (__file__, *files) for path in (Path(file), *Path(file).rglob("*"))]
-        found = [path.stat() for path in paths if path.exists()]
-        times = [f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}" for stat in found]
-        return digest(self._tables(), self.config.model_dump(mode="json"), times, sql_digest())
-
-    def _tables(self) -> str:
-        """The folder that views read. It changes when the workspace is moved or compacted."""
-        return str(Generations(self.layout.store).current)
-
-    def _build(self, catalog: Path, scope: Scope, datasets: dict[str, Dataset]) -> None:
-        from meta_harness.analysis.catalog import build_catalog
-        from meta_harness.store.samples import store_samples
-        from meta_harness.store.tables import Store
-
-        store = Store(self.layout.store)
-        store.create()
-        splits = (split for dataset in datasets.values() for split in dataset.splits.values())
-        store_samples(store, scope.samples, chain.from_iterable(splits))
-        if catalog.exists() and not _opens(catalog):
-            with writing(catalog):
-                catalog.unlink(missing_ok=True)
-        if not (catalog.exists() and _for_clients(catalog).exists()):
-            with writing(catalog):
-                catalog.parent.mkdir(exist_ok=True)
-            build_catalog(catalog, self.layout.store, scope, _for_clients(catalog))
-
-    def _publish(self, catalog: Path, pointer: dict[str, Any]) -> None:
-        """Users get a copy, because a client that opens it for writing locks out all others."""
-        public, previous = self.layout.catalog, read_index(self._pointer)
-        with writing(public):
-            if previous.get("catalog") != catalog.name or not public.exists():
-                # Until the copy is in place, no pointer may vouch for it.
-                self._pointer.unlink(missing_ok=True)
-                previous = {}
-                if not (public.exists() and filecmp.cmp(public, _for_clients(catalog), shallow=False)):
-                    self._replace_public(catalog)
-        if previous != pointer:
-            write_text(self._pointer, json.dumps(pointer))
-
-    def _replace_public(self, catalog: Path) -> None:
-        public = self.layout.catalog
-        ours = list(self.layout.scopes.glob("*.duckdb"))
-        with atomic(public) as temporary:
-            shutil.copyfile(_for_clients(catalog), temporary)
-            log = Path(f"{public}.wal")
-            if public.exists() and (
-                log.exists() or not any(filecmp.cmp(public, f, shallow=False) for f in ours)
-            ):
-                # Someone has saved work of their own in it.
-                kept = public.with_name(f"catalog-{time.strftime('%Y%m%d-%H%M%S')}.duckdb")
-                public.rename(kept)
-                if log.exists():
-                    log.rename(f"{kept}.wal")
-        for old in ours:
-            if not old.name.startswith(catalog.stem) and time.time() - old.stat().st_mtime > _KEEP_CATALOGS_S:
-                old.unlink(missing_ok=True)
+        project, observer = Project(self.root), Observers(self.observer)
+        with (
+            EventLoop() as loop,
+            open_evaluator(project, loop, observer, run_id=run_id, labels=labels) as evaluator,
+        ):
+            yield Search(project, evaluator, loop, observer)
 
 
-def _opens(catalog: Path) -> bool:
-    try:
-        with Analysis(catalog):
-            return True
-    except MetaHarnessError:
-        return False
+def _frame(rows: list[Row]) -> pl.DataFrame:
+    import polars as pl
 
-
-def _for_clients(catalog: Path) -> Path:
-    return catalog.with_suffix(".public.duckdb")
+    return pl.DataFrame(rows, infer_schema_length=None)

@@ -9,19 +9,17 @@ import pytest
 from click.testing import CliRunner
 
 from meta_harness import Workspace
-from meta_harness.atif.credentials import Credentials
-from meta_harness.atif.document import MAX_FILE_BYTES
-from meta_harness.atif.export import export_traces
-from meta_harness.atif.importing import import_traces
-from meta_harness.atif.rows import read_atif
-from meta_harness.atif.sealed import Sealed
 from meta_harness.cli import cli
 from meta_harness.errors import InputError
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.registry import resolve
+from meta_harness.inputs.atif.credentials import Credentials
+from meta_harness.inputs.atif.document import MAX_FILE_BYTES
+from meta_harness.inputs.atif.rows import read_atif
 from meta_harness.proposer.view import View
+from meta_harness.proposer.view.sealed_inputs import Sealed
 from meta_harness.records import Sample
 from meta_harness.store.tables import Store
+from meta_harness.traces.export import export_traces
+from meta_harness.traces.importing import import_traces
 from tests.support.workspaces import rows, write_rows
 
 AGENT = {"name": "helper", "version": "1"}
@@ -178,9 +176,9 @@ def test_real_trajectories(folder):
 
 
 def test_our_export_comes_back_and_the_proposer_sees_only_what_is_open(folder, tmp_path):
-    with folder.run() as run:
+    with folder.open() as run:
         for split in ("search", "test"):
-            run.wait(evaluate(run, resolve(run, "ask.py"), split))
+            run.loop.wait(run.evaluator.evaluate(run.results.resolve("ask.py"), split))
     export_traces(Workspace(folder.root), tmp_path / "out", splits=["search", "test"])
     board = folder.sql("from leaderboard")
     save(tmp_path / "lost/open.json", atif("Where is my refund for order 5?"))
@@ -197,8 +195,8 @@ def test_our_export_comes_back_and_the_proposer_sees_only_what_is_open(folder, t
     assert folder.sql("from leaderboard") == board
 
     def shown():
-        with folder.run() as run:
-            summary = View(run).summary
+        with folder.open() as run:
+            summary = View(run.results).summary
         return summary, "".join(path.read_text() for path in folder.root.glob("view/imported/*"))
 
     summary, files = shown()
@@ -286,7 +284,7 @@ def test_the_proposer_is_shown_no_credential(folder, tmp_path):
     document = {"schema_version": "ATIF-v1.6", "agent": {"name": "a", "version": "1"}, "steps": steps}
     (tmp_path / "one.json").write_text(json.dumps(document))
     assert import_traces(Workspace(folder.root), [tmp_path / "one.json"], "failed").added == 1
-    with folder.run() as run:
-        summary = View(run).summary
+    with folder.open() as run:
+        summary = View(run.results).summary
     shown = summary + "".join(path.read_text() for path in folder.root.glob("view/imported/*"))
     assert "Log in with" in summary and "login" in shown and "made-up" not in shown

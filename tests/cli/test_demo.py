@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from meta_harness.cli import cli
-from meta_harness.config import load_config
+from meta_harness.core.config import load_config
 
 
 def test_a_key_in_the_environment_is_ignored(tmp_path, monkeypatch):

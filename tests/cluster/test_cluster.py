@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from meta_harness.cluster import connector, station
+from meta_harness.core.observer import Observer
 from meta_harness.errors import (
     BudgetExhaustedError,
     IncompleteError,
@@ -14,9 +14,7 @@ from meta_harness.errors import (
     MetaHarnessError,
     SandboxError,
 )
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.observer import Observer
-from meta_harness.evaluation.registry import resolve
+from meta_harness.evaluation.cluster import connector, station
 from tests.support.prefect import eventually, gone
 from tests.support.workspaces import Folder, rows, write_rows
 
@@ -67,9 +65,9 @@ class Watcher(Observer):
         return [worker.trials for worker in self.workers.values()]
 
     def evaluate(self, folder, name="ask"):
-        with folder.run(observer=self) as run:
-            self.workers = run.cluster.workers
-            run.wait(evaluate(run, resolve(run, f"{name}.py")))
+        with folder.open(observer=self) as run:
+            self.workers = run.evaluator.cluster.workers
+            run.loop.wait(run.evaluator.evaluate(run.results.resolve(f"{name}.py")))
         return self
 
 
@@ -174,10 +172,10 @@ def test_prefect_is_kept_from_workers_that_would_need_a_key_or_cannot_reach_it()
 
 
 def test_an_unfit_worker_is_named(spread, model, monkeypatch):
-    with spread.run() as run:
-        run.sandbox.name = "docker"
+    with spread.open() as run:
+        run.evaluator.runner.runtime.sandbox.name = "docker"
         with pytest.raises(SandboxError, match=r"Worker tcp://127.* cannot give the `docker` sandbox"):
-            run.wait(evaluate(run, resolve(run, "ask.py")))
+            run.loop.wait(run.evaluator.evaluate(run.results.resolve("ask.py")))
     monkeypatch.setattr(station, "version", lambda _: "0.0.1")
     station.fingerprint.cache_clear()
     try:
@@ -246,7 +244,7 @@ def test_a_local_cluster_needs_no_prefect(folder):
 
 def test_without_the_setting_nothing_of_dask_is_imported(folder):
     modules = _imported_by_eval(folder)
-    assert "duckdb" in modules and not modules & {"dask", "distributed", "meta_harness.cluster"}
+    assert "duckdb" in modules and not modules & {"dask", "distributed", "meta_harness.evaluation.cluster"}
 
 
 def test_bad_settings_get_clear_errors(folder, monkeypatch):

@@ -4,14 +4,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from meta_harness.config.corpus import CorpusConfig
-from meta_harness.corpus.documents import write_documents
-from meta_harness.corpus.embedding import Embedder
-from meta_harness.corpus.files import read_entries
-from meta_harness.corpus.identity import Entry
-from meta_harness.corpus.library import Library
-from meta_harness.corpus.request import Search
+from meta_harness.core.config.corpus import CorpusConfig
 from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.inputs.corpus.documents import write_documents
+from meta_harness.inputs.corpus.embedding import Embedder
+from meta_harness.inputs.corpus.files import read_entries
+from meta_harness.inputs.corpus.identity import Entry
+from meta_harness.inputs.corpus.library import Library
+from meta_harness.inputs.corpus.request import Search
 from tests.support.classifiers import hashed_embeddings
 
 HASHED = SimpleNamespace(version="hashed", embed=lambda texts: np.array(hashed_embeddings(texts), "f"))
@@ -90,9 +90,9 @@ def test_a_file_needs_only_a_text_column(tmp_path):
 
 def test_a_vector_depends_on_its_text_alone_and_is_computed_once(embedder, tmp_path, monkeypatch):
     texts = ["short", "a much longer text " * 200, "", "short"]
-    monkeypatch.setattr("meta_harness.corpus.embedding.user_cache_path", lambda _: tmp_path / "one")
+    monkeypatch.setattr("meta_harness.inputs.corpus.embedding.user_cache_path", lambda _: tmp_path / "one")
     together = embedder.embed(texts)
-    monkeypatch.setattr("meta_harness.corpus.embedding.user_cache_path", lambda _: tmp_path / "two")
+    monkeypatch.setattr("meta_harness.inputs.corpus.embedding.user_cache_path", lambda _: tmp_path / "two")
     assert (together == np.concatenate([embedder.embed([text]) for text in texts])).all()
     assert np.linalg.norm(together, axis=1) == pytest.approx(1)
     monkeypatch.delattr(Embedder, "_compute")

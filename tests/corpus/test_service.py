@@ -4,12 +4,9 @@ import json
 
 import pytest
 
+from meta_harness.core.observer import Observer
 from meta_harness.domains.classification import Classification
 from meta_harness.errors import InputError, MetaHarnessError
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.observer import Observer
-from meta_harness.evaluation.registry import resolve
-from meta_harness.evaluation.run import Run
 from meta_harness.workspace import Workspace
 from tests.support.workspaces import write_rows
 
@@ -105,8 +102,8 @@ def test_files_are_cleaned_and_only_the_user_hears_of_it(folder):
     folder.write("reader", body)
     notes, observer = [], Observer()
     observer.note = notes.append
-    with folder.run(observer=observer) as run:
-        run.wait(evaluate(run, resolve(run, "reader.py")))
+    with folder.open(observer=observer) as run:
+        run.loop.wait(run.evaluator.evaluate(run.results.resolve("reader.py")))
     assert logged(folder, "all") == [["1/2", "pi"]]
     assert logged(folder, "some") == [[{"topic": "b"}]]
     assert sum("2 documents, after dropping 2" in note for note in notes) == 1
@@ -119,8 +116,11 @@ def test_a_domain_can_shape_and_clean_its_train_split(folder):
     workspace = Workspace(folder.root)
     workspace.domain.decontaminates_train = True
     workspace.domain.shape_document = lambda entry: entry._replace(label=entry.label.upper())
-    with Run(workspace) as run:
-        found = [run.wait(run.corpus.search("main", n, {"query": "invoice"}, print)) for n in (1, 2)]
+    with workspace.open() as run:
+        found = [
+            run.loop.wait(run.evaluator.runner.corpus.search("main", n, {"query": "invoice"}, print))
+            for n in (1, 2)
+        ]
     assert [[each["label"] for each in hits] for hits in found] == [[], ["BILLING"]]
 
 

@@ -104,15 +104,15 @@ def test_results_belong_to_the_versions_of_imported_packages(desk, monkeypatch):
     folder.evaluate("echo")
     assert len(folder.sql("from trials")) == 2
     monkeypatch.setattr("importlib.metadata.version", lambda _: "999")
-    with folder.run() as run:
-        assert run.analysis.rows("from trials") == []
+    with folder.open() as run:
+        assert run.results.analysis.rows("from trials") == []
 
 
 def test_an_edit_during_a_run_stops_it(desk):
     folder = desk("def score(sample, output):\n    return 1\n")
-    with folder.run() as run, pytest.raises(InputError, match="changed during the run"):
+    with folder.open() as run, pytest.raises(InputError, match="changed during the run"):
         folder.code("def score(sample, output):\n    return 0\n")
-        run.wait(run.prepare_domain())
+        run.loop.wait(run.evaluator.runner.prepare())
 
 
 def test_tools_are_described_checked_and_traced(desk):

@@ -4,12 +4,8 @@ import shlex
 import pytest
 from click.testing import CliRunner
 
-from meta_harness import search
 from meta_harness.cli import cli
 from meta_harness.errors import InputError
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.registry import resolve
-from meta_harness.evaluation.run import Run
 from meta_harness.scaffold.examples import create_example
 from meta_harness.workspace import Workspace
 from tests.support.custom import blocks
@@ -45,11 +41,11 @@ def test_the_tutorial_runs_as_written(tmp_path, monkeypatch):
 
 def test_a_keyless_iteration_on_the_example(orders, model):
     model.reply = lambda prompt: "escalate" if '"price": 720' in prompt else "deny"
-    with Run(Workspace(orders)) as run:
-        for name in search.pending(run):
-            search.evaluate_candidate(run, name)
-        assert search.propose(run, 1, 1) == ["shots3_1", "tools_1"]
-        assert run.analysis.rows("select score from leaderboard") == [{"score": 0.3}]
+    with Workspace(orders).open() as run:
+        for name in run.pending():
+            run.evaluate(name)
+        assert run.propose(run.analyze(), 1, 1) == ["shots3_1", "tools_1"]
+        assert run.results.analysis.rows("select score from leaderboard") == [{"score": 0.3}]
     assert all("get_policy: Apply the first rule" in prompt for prompt in model.prompts)
     view = "".join(path.read_text() for path in (orders / "view").rglob("*.*") if path.suffix != ".parquet")
     assert "the price is over the limit" in view and "The rules for claims about" in view
@@ -59,10 +55,14 @@ def test_a_keyless_iteration_on_the_example(orders, model):
 def test_the_tool_loop_tells_the_model_of_a_refusal(orders, model):
     call = [{"name": "get_order", "arguments": {"order_id": "none"}}]
     model.reply = lambda prompt: "deny" if "Error: There is no order none." in prompt else call
-    with Run(Workspace(orders)) as run:
-        run.wait(evaluate(run, resolve(run, "tool_loop")))
-        assert run.analysis.rows("select score, calls from leaderboard") == [{"score": 0.25, "calls": 2}]
-        groups = run.analysis.rows("select signature from failure_groups where cause = 'tool_refused'")
+    with Workspace(orders).open() as run:
+        run.loop.wait(run.evaluator.evaluate(run.results.resolve("tool_loop")))
+        assert run.results.analysis.rows("select score, calls from leaderboard") == [
+            {"score": 0.25, "calls": 2}
+        ]
+        groups = run.results.analysis.rows(
+            "select signature from failure_groups where cause = 'tool_refused'"
+        )
     assert groups == [{"signature": "get_order: tool_error"}]
 
 

@@ -14,12 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meta_harness.cli.init import init
-from meta_harness.config import load_config
-from meta_harness.config.task import DatasetConfig
-from meta_harness.datasets import examples
-from meta_harness.datasets.load import load_dataset
-from meta_harness.datasets.split import Sizes, carve
+from meta_harness.core.config import load_config
+from meta_harness.core.config.task import DatasetConfig
 from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.inputs.datasets import examples
+from meta_harness.inputs.datasets.load import load_dataset
+from meta_harness.inputs.datasets.split import Sizes, carve
 from meta_harness.scaffold.examples import create_example
 from meta_harness.workspace import Workspace
 

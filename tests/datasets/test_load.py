@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meta_harness.config.task import DatasetConfig
-from meta_harness.datasets import spool, table
-from meta_harness.datasets.load import load_dataset
+from meta_harness.core.config.task import DatasetConfig
 from meta_harness.errors import InputError
+from meta_harness.inputs.datasets import spool, table
+from meta_harness.inputs.datasets.load import load_dataset
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import xlsxwriter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meta_harness.config.task import ReadingConfig
-from meta_harness.datasets import binary, read, table
+from meta_harness.core.config.task import ReadingConfig
 from meta_harness.errors import InputError
+from meta_harness.inputs.datasets import binary, read, table
 
 HEADER = ("text", "label")
 ROWS = [

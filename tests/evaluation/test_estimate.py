@@ -3,7 +3,6 @@ import re
 import pytest
 
 from meta_harness.estimate import estimate
-from meta_harness.search import Plan
 from meta_harness.serving.labels import Label, add_labels
 from meta_harness.workspace import Workspace
 from tests.support.custom import Desk
@@ -12,8 +11,8 @@ PRICE = {"input": 100, "output": 100}
 
 
 def most_usd(folder, more):
-    with folder.run() as run:
-        return sum(item.high_usd for item in estimate(run, Plan(run, more=more)))
+    with folder.open() as run:
+        return sum(item.high_usd for item in estimate(run, run.plan(more=more)))
 
 
 def spent_usd(folder):

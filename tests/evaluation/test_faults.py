@@ -5,9 +5,7 @@ import subprocess
 import pytest
 
 from meta_harness.errors import BudgetExhaustedError, IncompleteError, InputError, ProviderRefusedError
-from meta_harness.evaluation import runner
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.registry import resolve
+from meta_harness.evaluation import scheduler
 from tests.support.model_server import DROP, GARBLE, Fault
 from tests.support.workspaces import Folder, oracle
 
@@ -149,10 +147,10 @@ def test_a_budget_stop_keeps_what_was_paid_for_and_resumes(tmp_path, model, cap,
     model.latency_s = 0.05 * (cap == "time_s")
     folder.configure(model={"price": {"input": 1000, "output": 1000}, "max_tokens": 8})
     folder.configure(budget={f"iteration_{cap}" if per_iteration else cap: amount})
-    with pytest.raises(BudgetExhaustedError) as stop, folder.run() as run:
-        candidate = resolve(run, "ask.py")
+    with pytest.raises(BudgetExhaustedError) as stop, folder.open() as run:
+        candidate = run.results.resolve("ask.py")
         run.budget.begin_iteration(1)
-        run.wait(evaluate(run, candidate))
+        run.loop.wait(run.evaluator.evaluate(candidate))
     assert stop.value.scope == ("iteration" if per_iteration else "search")
     if cap != "time_s":
         assert 0 < getattr(run.budget, f"spent_{cap}") <= amount
@@ -165,7 +163,7 @@ def test_a_budget_stop_keeps_what_was_paid_for_and_resumes(tmp_path, model, cap,
 
 
 def test_a_budget_stop_waits_for_slow_replies(folder, model, monkeypatch):
-    monkeypatch.setattr(runner, "_FINISH_AFTER_BUDGET_S", 0.2)
+    monkeypatch.setattr(scheduler, "_FINISH_AFTER_BUDGET_S", 0.2)
     model.latency_s = 1.5
     folder.configure(budget={"tokens": 3000}, model={"max_tokens": 8})
     body = """

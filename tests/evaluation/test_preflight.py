@@ -3,8 +3,6 @@
 import pytest
 
 from meta_harness.errors import ProviderRefusedError
-from meta_harness.evaluation.transfer import transfer
-from meta_harness.search import Plan, evaluate_candidate, pending
 from tests.support.custom import Desk
 from tests.support.model_server import ModelServer
 
@@ -19,10 +17,10 @@ def other(monkeypatch):
 
 
 def score_seeds(folder):
-    with folder.run() as run:
-        Plan(run, 1).check()
-        for name in pending(run):
-            evaluate_candidate(run, name)
+    with folder.open() as run:
+        run.plan(1).check()
+        for name in run.pending():
+            run.evaluate(name)
 
 
 def test_the_proposer_is_checked_before_the_seeds_and_only_if_they_cost(folder, model, other, monkeypatch):
@@ -58,6 +56,6 @@ def test_the_last_transfer_model_is_checked_before_the_first_is_paid(folder, mod
     folder.configure(
         transfer={n: {"provider": "openai", "name": n, "base_url": url} for n, url in tables.items()}
     )
-    with folder.run() as run, pytest.raises(ProviderRefusedError, match=r"\[transfer.b\]"):
-        transfer(run, ["ask.py"])
+    with folder.open() as run, pytest.raises(ProviderRefusedError, match=r"\[transfer.b\]"):
+        run.transfer(["ask.py"])
     assert folder.sql(CALLS) == [("check", "a", 1)]

@@ -6,9 +6,8 @@ import re
 import pytest
 
 from benchmarks import crashes
-from meta_harness.analysis.words import result_line
+from meta_harness.analysis.formatting import result_line
 from meta_harness.records import Candidate
-from meta_harness.search import evaluate_candidate
 from tests.support.workspaces import ASK, harness
 
 FIXED = "def solve(self, query):\n    return {'label': 'login'}"
@@ -40,12 +39,14 @@ def test_a_resume_after_failed_proposals_goes_on_and_does_not_pay_for_the_seed(f
 def test_each_new_best_reports_its_gain_over_its_parent(folder):
     folder.evaluate("fixed", FIXED)
     two = "def solve(self, query):\n    return {'label': 'login' if 'password' in query else 'billing'}"
-    with folder.run() as run:
+    with folder.open() as run:
         for number, (name, body, parent) in enumerate([("two", two, "fixed"), ("all", ASK, "two")], 1):
-            run.register([(Candidate(name, harness(body), parent, origin="rules", iteration=number), None)])
-            evaluate_candidate(run, name)
-            assert "+33.3 points" in result_line(run.analysis, name)
-        best = [row["best_score"] for row in run.analysis.named("progress") if row["advanced"]]
+            run.results.register(
+                [(Candidate(name, harness(body), parent, origin="rules", iteration=number), None)]
+            )
+            run.evaluate(name)
+            assert "+33.3 points" in result_line(run.results.analysis, name)
+        best = [row["best_score"] for row in run.results.analysis.named("progress") if row["advanced"]]
     assert best == pytest.approx([2 / 3, 1])
     assert folder.sql("select round(gain, 3), fixed, broke from effects") == [(0.333, 4, 0)] * 2
 

@@ -3,9 +3,7 @@ from click.testing import CliRunner
 
 from meta_harness.cli.sealed import test as command
 from meta_harness.errors import InputError
-from meta_harness.evaluation.sealed import sealed_test
 from meta_harness.proposer.view import View
-from meta_harness.search import evaluate_candidate, pending
 from tests.support.contests import contestant, propose
 from tests.support.workspaces import Folder, rows, write_rows
 
@@ -20,26 +18,26 @@ def folder(tmp_path, model):
 
 def verdicts(run, look, columns="candidate, verdict"):
     query = f"select {columns} from verdicts where look_id = ? and split = 'test' order by candidate"
-    return run.analysis.connection.execute(query, [look.look_id]).fetchall()
+    return run.results.analysis.connection.execute(query, [look.look_id]).fetchall()
 
 
 def test_verdicts_and_looks(folder, model):
-    with folder.run() as run:
-        evaluate_candidate(run, *pending(run))
-        assert sealed_test(run).finalists == ()
+    with folder.open() as run:
+        run.evaluate(*run.pending())
+        assert run.test()[0].finalists == ()
         for name, right in (("good", "True"), ("bad", "False"), ("close", "n % 2 or n == 0")):
             propose(run, name, right)
-        first = sealed_test(run, ["good", "bad", "close"])
+        first = run.test(["good", "bad", "close"])[0]
         assert first.number == 1
         judged = [("bad", "worse"), ("close", "cannot tell"), ("good", "better")]
         assert verdicts(run, first) == judged
 
         calls = len(model.requests)
-        again = sealed_test(run, ["close", "good", "bad"])
+        again = run.test(["close", "good", "bad"])[0]
         assert (again.number, again.repeated, again.finalists) == (1, True, first.finalists)
         assert (verdicts(run, again), len(model.requests)) == (judged, calls)
         with pytest.raises(InputError, match="against itself"):
-            sealed_test(run, ["good"], against="good")
+            run.test(["good"], against="good")[0]
 
     shown = CliRunner().invoke(command, ["close"], obj=folder.root, env={"COLUMNS": "200"}).output
     assert "look 2" in shown
@@ -53,10 +51,10 @@ def test_vetoes(folder):
     folder.configure(
         task={"ood": ["shifted.csv"]}, objective={"constraints": [{"metric": "tokens", "max": 200}]}
     )
-    with folder.run() as run:
+    with folder.open() as run:
         propose(run, "brittle", "'shifted' not in query")
         propose(run, "dear", padding=300)
-        look = sealed_test(run, ["brittle", "dear"], against="ask.py")
+        look = run.test(["brittle", "dear"], against="ask.py")[0]
         brittle, dear = verdicts(run, look, "verdict, veto")
     assert brittle == ("vetoed", "worse on ood:shifted")
     assert dear[0] == "vetoed"
@@ -64,37 +62,37 @@ def test_vetoes(folder):
 
 
 def test_the_winner_is_tested_by_default_out_of_the_proposers_sight(folder):
-    with folder.run() as run:
+    with folder.open() as run:
         propose(run, "good")
-        for name in pending(run):
-            evaluate_candidate(run, name)
-        assert verdicts(run, sealed_test(run)) == [("good", "better")]
-        View(run)
+        for name in run.pending():
+            run.evaluate(name)
+        assert verdicts(run, run.test()[0]) == [("good", "better")]
+        View(run.results)
     shown = b"".join(path.read_bytes() for path in (folder.root / "view").rglob("*") if path.is_file())
     assert b"search ticket" in shown
     assert b"test ticket" not in shown
 
 
 def test_a_test_that_could_say_nothing_is_refused_and_costs_no_look(folder, model):
-    with folder.run() as run, pytest.raises(InputError, match="No seed has a score"):
-        sealed_test(run)
+    with folder.open() as run, pytest.raises(InputError, match="No seed has a score"):
+        run.test()[0]
     write_rows(folder.root / "test.csv", rows("test", 2))
     folder.configure(objective={"metric": "recall:shipping"})
-    with folder.run() as run, pytest.raises(InputError, match="No test sample has the label `shipping`"):
-        sealed_test(run)
+    with folder.open() as run, pytest.raises(InputError, match="No test sample has the label `shipping`"):
+        run.test()[0]
     del folder.settings["task"]["test"]
     folder.configure()
-    with folder.run() as run, pytest.raises(InputError, match="has no test split"):
-        sealed_test(run)
+    with folder.open() as run, pytest.raises(InputError, match="has no test split"):
+        run.test()[0]
     assert folder.sql("from looks") == model.requests == []
 
 
 def test_the_same_finalists_cost_another_look_only_if_their_results_differ(folder, model):
     def look():
-        with folder.run() as run:
-            return sealed_test(run, ["good"], against="ask.py").number
+        with folder.open() as run:
+            return run.test(["good"], against="ask.py")[0].number
 
-    with folder.run() as run:
+    with folder.open() as run:
         propose(run, "good")
     assert look() == 1
     folder.configure(sandbox={"timeout_s": 99})

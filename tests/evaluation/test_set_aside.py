@@ -5,11 +5,8 @@ import re
 import pytest
 
 from meta_harness.errors import IncompleteError, InputError
-from meta_harness.evaluation.registry import resolve
-from meta_harness.evaluation.sealed import sealed_test
 from meta_harness.release import promote
-from meta_harness.release.check import check_release
-from meta_harness.search import evaluate_candidate, pending
+from meta_harness.release_check import check_release
 from meta_harness.workspace import Workspace
 from tests.support.custom import ECHO, Desk
 from tests.support.model_server import Fault
@@ -93,9 +90,9 @@ def test_a_candidate_that_breaks_the_scorer_where_it_would_be_wrong_gets_no_scor
     desk.evaluate("echo", answers(wrong=["q0"]))
     with pytest.raises(IncompleteError, match="too many to set aside"):
         desk.evaluate("sly", answers(odd=["q1", "q2"]))
-    with desk.run() as run:
-        evaluate_candidate(run, "sly")
-        assert pending(run) == []
+    with desk.open() as run:
+        run.evaluate("sly")
+        assert run.pending() == []
     assert desk.sql(BOARD) == [("echo", 12, pytest.approx(11 / 12))]
     assert desk.sql("select status from candidates where candidate = 'sly'") == [("eliminated",)]
     assert desk.sql("from set_aside") == []
@@ -107,8 +104,8 @@ def test_a_sealed_win_cannot_rest_on_a_sample_that_the_finalist_removed(desk, wi
     desk.configure(task={"test": "test.csv"})
     desk.evaluate("echo", answers(wrong=[f"t{n}" for n in range(wins)]))
     desk.write("sly", answers(odd=["t29"]))
-    with desk.run() as run:
-        sealed_test(run, [resolve(run, "sly.py").name])
+    with desk.open() as run:
+        run.test([run.results.resolve("sly.py").name])
     assert desk.sql("select n, verdict from verdicts") == [(29, verdict)]
 
 
@@ -126,6 +123,6 @@ def test_a_scorer_whose_service_goes_down_sets_nothing_aside(desk):
     desk.evaluate("echo")
     (desk.root / ".down").touch()
     desk.write("later", f"# later\n{ECHO}")
-    with desk.run() as run, pytest.raises(InputError, match="AssertionError"):
-        evaluate_candidate(run, resolve(run, "later.py").name)
+    with desk.open() as run, pytest.raises(InputError, match="AssertionError"):
+        run.evaluate(run.results.resolve("later.py").name)
     assert desk.sql("from set_aside") == desk.sql("from eliminations") == []

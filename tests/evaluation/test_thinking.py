@@ -7,16 +7,13 @@ import sys
 
 import pytest
 
-from meta_harness.config import load_config
+from meta_harness.core.config import load_config
 from meta_harness.estimate import estimate
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.registry import register_seeds
 from meta_harness.harness.math_solver import MathSolver
 from meta_harness.harness.model import Model
 from meta_harness.proposer.view import View
 from meta_harness.release.export import export_harness
 from meta_harness.scaffold.folder import CLAUDE_MODEL
-from meta_harness.search import Plan
 from meta_harness.workspace import Workspace
 from tests.support.custom import Desk
 from tests.support.model_dialects import Thinking
@@ -53,8 +50,8 @@ def test_thinking_is_traced_and_shown_to_the_proposer(folder, model):
     assert "thinking: refund? login?" in folder.cli("trace", "ask").stdout
     with serving(folder.root) as site:
         assert "refund? login?" in get(f"{site}/trace?candidate=ask")[1]
-    with folder.run() as run:
-        trace = next((View(run).path / "candidates/ask/trajectory").glob("[!l]*")).read_text()
+    with folder.open() as run:
+        trace = next((View(run.results).path / "candidates/ask/trajectory").glob("[!l]*")).read_text()
     assert trace.count("refund? login?") == 1
     assert "refund? login?" in [json.loads(line).get("thinking") for line in trace.splitlines()]
 
@@ -66,8 +63,8 @@ def test_a_judges_thinking_is_no_verdict_and_is_kept_from_the_proposer(tmp_path,
     desk = Desk(tmp_path / "desk", model.url, [{"q": "Say hello"}], scorer="judge", rubric="Be warm.")
     assert desk.evaluate("echo")["score"] == 1
     assert desk.sql("select count(*) from steps where thinking like 'Be warm?%'") == [(1,)]
-    with desk.run() as run:
-        assert "Be warm?" not in str(View(run).tables.rows("from steps"))
+    with desk.open() as run:
+        assert "Be warm?" not in str(View(run.results).tables.rows("from steps"))
 
 
 def test_a_turn_that_the_harness_wrote_gets_its_thinking_back(folder, model):
@@ -109,11 +106,11 @@ def test_the_dry_run_holds_the_default_models_bill(folder, model, settings):
     folder.settings["search"] = {"seeds": ["zero_shot", "few_shot"]}
     hosted = {"provider": "anthropic", "name": CLAUDE_MODEL, "price": {"input": 1, "output": 5}}
     folder.configure(model=hosted | {"settings": settings})
-    with folder.run() as run:
-        items = estimate(run, Plan(run, more=0))
-    with folder.run() as run:
-        for seed in register_seeds(run):
-            run.wait(evaluate(run, seed))
+    with folder.open() as run:
+        items = estimate(run, run.plan(more=0))
+    with folder.open() as run:
+        for seed in run.results.register_seeds():
+            run.loop.wait(run.evaluator.evaluate(seed))
     assert folder.sql("select avg(score), count(*) from trials") == [(1, len(model.usages))]
     billed = sum(usage["input_tokens"] + 5 * usage["output_tokens"] for usage in model.usages) / 1e6
     assert sum(item.low_usd for item in items) <= billed <= sum(item.high_usd for item in items)
@@ -123,8 +120,8 @@ def test_the_dry_run_counts_every_turn_of_a_tool_loop(folder, model):
     model.reply = lambda _: [{"name": "look", "arguments": {}}]
     folder.write("ask", LOOP)
     folder.configure(model={"price": {"input": 0, "output": 5}})
-    with folder.run() as run:
-        [item] = estimate(run, Plan(run, more=0))
+    with folder.open() as run:
+        [item] = estimate(run, run.plan(more=0))
     folder.evaluate("ask")
     assert (
         item.low_usd <= 5 * sum(usage["completion_tokens"] for usage in model.usages) / 1e6 <= item.high_usd

@@ -1,7 +1,6 @@
 import pytest
 
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
-from meta_harness.evaluation.transfer import transfer
 from tests.support.custom import Desk
 from tests.support.model_server import ModelServer
 from tests.support.workspaces import ASK
@@ -35,26 +34,26 @@ def test_the_frontier_is_scored_apart_and_once(folder, other):
 
 def test_all_models_share_one_budget(folder, other):
     folder.configure(transfer={"a": other.table, "b": {**other.table, "name": "large"}})
-    with folder.run() as run:
-        (row,) = transfer(run, ["ask.py"], ["a"])
+    with folder.open() as run:
+        (row,) = run.transfer(["ask.py"], ["a"])
     # Enough for one model and the hold on a call, but not for two.
     limits = {"max_tokens": 4, "concurrency": 1}
     tables = {name: {**other.table, **limits, "name": name} for name in "abcdefgh"}
     folder.configure(transfer=tables, budget={"usd": 5 * 12 * row["cost_usd"]})
-    with folder.run() as run, pytest.raises(BudgetExhaustedError):
-        transfer(run, ["ask.py"])
+    with folder.open() as run, pytest.raises(BudgetExhaustedError):
+        run.transfer(["ask.py"])
     assert 1 <= len(folder.sql("from transfers where model <> 'small'")) <= 5
     assert folder.sql("from leaderboard") == []
 
 
 def test_mistakes_are_found_before_anything_is_spent(folder, other):
-    with folder.run() as run, pytest.raises(InputError, match=r"\[transfer.NAME\]"):
-        transfer(run)
+    with folder.open() as run, pytest.raises(InputError, match=r"\[transfer.NAME\]"):
+        run.transfer()
     folder.configure(transfer={"a": other.table, "b": {**other.table, "api_key_env": "NO_SUCH_VARIABLE"}})
-    with folder.run() as run:
+    with folder.open() as run:
         for arguments, message in [((), "empty"), ((["ask.py"], ["c"]), "a, b"), ((["ask.py"],), "NO_SUCH")]:
             with pytest.raises(MetaHarnessError, match=message):
-                transfer(run, *arguments)
+                run.transfer(*arguments)
     assert not other.requests
 
 
@@ -62,6 +61,6 @@ def test_the_judge_stays_the_same(tmp_path, model, other):
     model.reply = lambda prompt: "4"
     desk = Desk(tmp_path / "desk", model.url, [{"q": "Hello"}], scorer="judge", rubric="Be warm.")
     desk.configure(transfer={"cheap": other.table})
-    with desk.run() as run:
-        assert [row["score"] for row in transfer(run, ["zero_shot"])] == [1]
+    with desk.open() as run:
+        assert [row["score"] for row in run.transfer(["zero_shot"])] == [1]
     assert len(other.prompts) == 2 and "Be warm." in model.prompts[1]

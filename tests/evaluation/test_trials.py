@@ -192,7 +192,7 @@ def test_a_harness_that_cannot_load_or_learn_fails_every_sample(folder, body):
 
 @pytest.mark.parametrize("provider", ["anthropic", "local"])
 def test_a_harness_that_calls_no_model_needs_no_key_and_no_download(folder, monkeypatch, provider):
-    monkeypatch.setattr("meta_harness.models.gateway._open_provider", lambda _: pytest.fail("was opened"))
+    monkeypatch.setattr("meta_harness.models.client._open_provider", lambda _: pytest.fail("was opened"))
     folder.settings["model"] = {"provider": provider, "name": "absent"}
     folder.configure()
     assert folder.evaluate("fixed", "def solve(self, q):\n    return {'label': 'login'}")["faults"] == 0

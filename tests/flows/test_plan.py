@@ -9,10 +9,10 @@ from meta_harness.errors import InputError
 def iterate(folder, **asked):
     """The numbers of the iterations that one run makes."""
     made = []
-    with folder.run() as run:
-        plan = search.Plan(run, **asked)
+    with folder.open() as run:
+        plan = search.run.plan(**asked)
         while iteration := plan.next():
-            search.propose(run, iteration, plan.target)
+            run.propose(run.analyze(), iteration, plan.target)
             made.append(iteration)
         plan.finish()
     return made

@@ -9,14 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from meta_harness.config import load_config
-from meta_harness.config.schedule import ScheduleConfig
+from meta_harness.core.config import load_config
+from meta_harness.core.config.schedule import ScheduleConfig
 from meta_harness.errors import InputError
-from meta_harness.evaluation.sealed import sealed_test
 from meta_harness.flows.deployments import deployments, prefect_yaml
 from meta_harness.flows.markdown import fenced, table, text
 from meta_harness.flows.service import UpProcesses, running_api
-from meta_harness.search import evaluate_candidate, new_finalist, pending
 from meta_harness.store.layout import Layout
 from tests.support.workspaces import oracle
 
@@ -58,15 +56,15 @@ def test_a_busy_port_is_named(tmp_path, option):
 
 def test_a_finalist_is_new_once_and_only_if_it_leads(folder, model):
     model.reply = lambda prompt: oracle(prompt) if "Ticket:" in prompt else "billing"
-    with folder.run() as run:
-        for name in pending(run):
-            evaluate_candidate(run, name)
-        assert new_finalist(run) is None
+    with folder.open() as run:
+        for name in run.pending():
+            run.evaluate(name)
+        assert run.new_finalist() is None
     folder.evaluate("framed", 'def solve(self, query):\n    return {"label": self.model("Ticket: " + query)}')
-    with folder.run() as run:
-        assert new_finalist(run) == "framed"
-        sealed_test(run, ["framed"])
-        assert new_finalist(run) is None
+    with folder.open() as run:
+        assert run.new_finalist() == "framed"
+        run.test(["framed"])[0]
+        assert run.new_finalist() is None
 
 
 @given(MARKUP)

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meta_harness.config.sandbox import SandboxConfig
+from meta_harness.core.config.sandbox import SandboxConfig
 from meta_harness.errors import BudgetExhaustedError, SandboxError
 from meta_harness.harness import wire
-from meta_harness.sandbox.session import HarnessSession
+from meta_harness.runtime.session import HarnessSession
 from tests.support.sessions import TASK, ScriptedHost, harness, rows
 
 local_only = pytest.mark.parametrize("sandbox_config", ["local"], indirect=True)

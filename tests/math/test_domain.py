@@ -4,13 +4,11 @@ import re
 import psutil
 import pytest
 
-from meta_harness.config.task import ReadingConfig
-from meta_harness.datasets.split import Sizes
+from meta_harness.core.config.task import ReadingConfig
 from meta_harness.domains.math.answers import as_text, read_cell
 from meta_harness.errors import InputError
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.registry import register_seeds
 from meta_harness.harness.math_solver import final_answer
+from meta_harness.inputs.datasets.split import Sizes
 from meta_harness.proposer import iteration
 from meta_harness.proposer.instructions import render
 from meta_harness.scaffold.from_files import create_workspace
@@ -157,11 +155,11 @@ def reply(prompt):
 
 def test_seeds_failure_groups_and_rules(problems, model):
     model.reply = reply
-    with problems.run() as run:
-        for seed in register_seeds(run):
-            run.wait(evaluate(run, seed))
-        proposed = iteration.propose(run, 1, 1)
-        instructions = render(run.config, problems.root, run.domain)
+    with problems.open() as run:
+        for seed in run.results.register_seeds():
+            run.loop.wait(run.evaluator.evaluate(seed))
+        proposed = run.loop.wait(iteration.propose(run.evaluator, run.analyze(), 1, 1))
+        instructions = render(run.results.task.config, problems.root, run.results.task.domain)
     groups = [
         ("cut_off", "route combinatorics, retrieval changed nothing"),
         ("no_answer", "route general, retrieval changed nothing"),

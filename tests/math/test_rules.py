@@ -1,6 +1,6 @@
+from meta_harness.core.resources import resource
 from meta_harness.proposer.rules.findings import Findings
 from meta_harness.proposer.rules.math import RULES, proposals
-from meta_harness.resources import resource
 from tests.support.workspaces import harness
 
 

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meta_harness.config.model import BudgetConfig
-from meta_harness.config.serve import ServeConfig
+from meta_harness.core.config.model import BudgetConfig
+from meta_harness.core.config.serve import ServeConfig
 from meta_harness.errors import BudgetExhaustedError, InputError
 from meta_harness.models.budget import Budget
-from meta_harness.models.ledger import Ledger
 from meta_harness.models.prices import Pricing
 from meta_harness.serving.spend import RollingBudget
+from meta_harness.store.ledger import Ledger
 from tests.support.gateways import ask, ask_many, charges_in
 from tests.support.model_server import DROP, GARBLE, HANG, Fault
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from meta_harness.errors import MetaHarnessError
-from meta_harness.models.ledger import Charge, Ledger
+from meta_harness.store.ledger import Charge, Ledger
 from tests.support.gateways import ask, charges_in
 
 CHARGE = Charge(0.0, "run", 0, "model", "c", "search", "m", 1, 2, 0.5)
@@ -81,7 +81,7 @@ def test_an_interrupted_export_repeats_its_batch(call_ledger):
 def test_replies_and_charges_agree_after_a_kill(tmp_path):
     script = f"""
 import itertools, pathlib, sys
-from meta_harness.models.ledger import Charge, Ledger, ModelReply
+from meta_harness.store.ledger import Charge, Ledger, ModelReply
 ledger = Ledger(pathlib.Path(sys.argv[1]))
 for n in itertools.count():
     ledger.record({CHARGE!r}, (b"%d" % n, ModelReply("x", 1, 2)))

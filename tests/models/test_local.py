@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from meta_harness.config import ModelConfig
+from meta_harness.core.config import ModelConfig
 from meta_harness.errors import ProviderRefusedError, RequestError
 from meta_harness.models.base import ModelRequest
 from meta_harness.models.local import LocalProvider, engine
@@ -27,7 +27,7 @@ WINDOW = 512
 INSTRUCTION = "Classify the last text. Reply with its label and nothing else."
 PREPARE = """
 import asyncio, sys
-from meta_harness.config import ModelConfig
+from meta_harness.core.config import ModelConfig
 from meta_harness.models.local import LocalProvider
 asyncio.run(LocalProvider(ModelConfig(name=sys.argv[1])).prepare())
 print("ctranslate2" in sys.modules)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from meta_harness.config import ModelConfig
+from meta_harness.core.config import ModelConfig
 from meta_harness.errors import ProviderRefusedError
 from meta_harness.models.base import ModelRequest
 from meta_harness.models.local import LocalProvider

@@ -8,12 +8,12 @@ from collections import deque
 
 import pytest
 
-from meta_harness.config.model import BudgetConfig, ModelConfig
+from meta_harness.core.config.model import BudgetConfig, ModelConfig
 from meta_harness.errors import ProviderUnavailableError
 from meta_harness.models.base import ModelReply
 from meta_harness.models.budget import Budget
+from meta_harness.models.client import ModelClient
 from meta_harness.models.faults import TransientError
-from meta_harness.models.gateway import Gateway
 from tests.support.gateways import ask
 
 
@@ -88,7 +88,7 @@ def seconds_for(call_ledger):
 
     async def calls(endpoint, count, concurrency):
         config = ModelConfig(concurrency=concurrency)
-        gateway = Gateway(config, call_ledger, Budget(BudgetConfig(), call_ledger, "run"), endpoint)
+        gateway = ModelClient(config, call_ledger, Budget(BudgetConfig(), call_ledger, "run"), endpoint)
         queue = iter(range(count))
 
         async def lane():

@@ -3,7 +3,7 @@ from dataclasses import asdict
 import pytest
 from pydantic import ValidationError
 
-from meta_harness.config.model import ModelConfig, Price
+from meta_harness.core.config.model import ModelConfig, Price
 from meta_harness.errors import InputError, ProviderRefusedError, RequestError
 from meta_harness.harness.model import Model
 from meta_harness.models.choices import read_choice

@@ -7,14 +7,14 @@ import random
 import orjson
 import pytest
 
-from meta_harness.config.model import ModelConfig
+from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import ProviderRefusedError, RequestError
 from meta_harness.models.base import ModelReply, ModelRequest
 from meta_harness.models.dialects import Translator
 from meta_harness.models.faults import TransientError
 from meta_harness.models.hosted import HostedProvider
-from meta_harness.models.ledger import Charge
 from meta_harness.models.thinking import split_thinking
+from meta_harness.store.ledger import Charge
 from tests.support.gateways import ask, ask_many, charges_in
 from tests.support.model_dialects import Thinking
 from tests.support.model_server import DROP, GARBLE, Fault

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from meta_harness.config import Config
+from meta_harness.core.config import Config
 from meta_harness.errors import (
     BudgetExhaustedError,
     InputError,

@@ -2,8 +2,6 @@
 
 import json
 
-from meta_harness.evaluation.evaluate import evaluate, samples_of
-from meta_harness.evaluation.registry import resolve
 from meta_harness.proposer import iteration
 from tests.support.messages_server import KEY, MessagesServer, Turn, call, proposal, text, thinking
 from tests.support.workspaces import harness
@@ -43,17 +41,17 @@ def script(root, search_id, test_id):
 def test_the_agent_adds_a_candidate_and_never_sees_the_test_split(folder, sandbox_config, monkeypatch):
     monkeypatch.setenv("PROPOSER_KEY", KEY)
     folder.configure(sandbox=sandbox_config.model_dump())
-    with folder.run() as run:
-        seed = resolve(run, "ask.py")
+    with folder.open() as run:
+        seed = run.results.resolve("ask.py")
         for split in "search", "test":
-            run.wait(evaluate(run, seed, split))
-        ids = [samples_of(run, split)[0].sample_id for split in ("search", "test")]
+            run.loop.wait(run.evaluator.evaluate(seed, split))
+        ids = [run.results.task.samples(split)[0].sample_id for split in ("search", "test")]
     server = MessagesServer(script(folder.root, *ids))
     with server.in_thread():
         folder.configure(proposer={"kind": "claude", "base_url": server.url, "api_key_env": "PROPOSER_KEY"})
-        with folder.run() as run:
-            iteration.prepare(run)
-            result = iteration.propose(run, 1, 1)
+        with folder.open() as run:
+            iteration.prepare(run.evaluator)
+            result = run.loop.wait(iteration.propose(run.evaluator, run.analyze(), 1, 1))
             assert run.budget.spent_usd > 0
     assert (result.status, result.candidates) == ("proposed", ("framed",))
     steps = folder.sql("select output, detail from proposer_steps where kind = 'tool' order by step")
@@ -72,7 +70,7 @@ def test_a_command_adds_a_candidate_and_never_sees_the_test_split(folder):
     described = json.dumps({"parent": "ask", "hypothesis": "A frame helps."})
     folder.configure(proposer={"kind": "command", "command": ["sh", "-c", command, source, described]})
     folder.evaluate("ask")
-    with folder.run() as run:
-        result = iteration.propose(run, 1, 1)
+    with folder.open() as run:
+        result = run.loop.wait(iteration.propose(run.evaluator, run.analyze(), 1, 1))
     assert (result.status, result.candidates) == ("proposed", ("framed",))
     assert not folder.sql("from proposer_steps where output like '%test ticket%'")

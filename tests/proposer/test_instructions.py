@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from meta_harness import harness
-from meta_harness.config import Config
+from meta_harness.core.config import Config
 from meta_harness.errors import InputError
 from meta_harness.proposer.instructions import MAX_WORKSPACE_BYTES, render
 

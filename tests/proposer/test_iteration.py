@@ -3,10 +3,11 @@ import os
 import pytest
 
 from meta_harness.errors import BudgetExhaustedError, ProposerError, ProviderRefusedError, RequestError
+from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.proposer import iteration
 from meta_harness.proposer.checks import smoke
 from meta_harness.proposer.checks.predicate import predicate_problems
-from meta_harness.proposer.iteration import analyze, open_workbench, propose
+from meta_harness.proposer.iteration import open_workbench, propose
 from meta_harness.records import Candidate, Step
 from tests.support.proposals import asking, store_history, write_proposal
 from tests.support.workspaces import harness, rows, write_rows
@@ -18,14 +19,14 @@ class Killed(BaseException):
 
 @pytest.fixture
 def seeded(folder):
-    with folder.run() as run:
+    with folder.open() as run:
         store_history(run, "ask", origin="seed")
     return folder
 
 
 def turn(folder, number=1):
-    with folder.run() as run:
-        return propose(run, number, 3)
+    with folder.open() as run:
+        return run.loop.wait(propose(run.evaluator, run.analyze(), number, 3))
 
 
 def test_an_iteration_stores_accepted_and_rejected_proposals(seeded, scripted_proposer):
@@ -54,8 +55,8 @@ def test_an_iteration_stores_accepted_and_rejected_proposals(seeded, scripted_pr
     view = seeded.root / "view"
     assert os.listdir(view / "proposals") == []
     (view / "notes.md").unlink()
-    with seeded.run() as run:
-        assert not open_workbench(run).checkpoint.exists()
+    with seeded.open() as run:
+        assert not open_workbench(run.evaluator).checkpoint.exists()
     assert (view / "notes.md").read_text() == "lesson"
 
 
@@ -102,13 +103,13 @@ def test_a_provider_failure_in_the_smoke_run_rejects_nothing(seeded, scripted_pr
     calls = []
     scripted_proposer(write)
     with monkeypatch.context() as patch, pytest.raises(ProviderRefusedError):
-        patch.setattr(smoke, "rehearse", refuse)
+        patch.setattr(Evaluator, "try_samples", refuse)
         turn(seeded)
     assert (turn(seeded).candidates, calls) == (("fine",), [1])
 
 
 @pytest.mark.parametrize(
-    "moment", ["proposer", "Journal.save", "Checker.judge", "Run.register", "_close", "remove"]
+    "moment", ["proposer", "Journal.save", "Checker.judge", "Results.register", "_close", "remove"]
 )
 def test_a_killed_iteration_ends_as_an_unbroken_one(seeded, scripted_proposer, monkeypatch, moment):
     async def write(bench):
@@ -136,9 +137,11 @@ def test_a_killed_iteration_ends_as_an_unbroken_one(seeded, scripted_proposer, m
                 f"meta_harness.proposer.{owners.get(moment.split('.')[0], 'iteration')}.{moment}", die
             )
         turn(seeded)
-    with seeded.run() as run:
-        analyze(run)
-        assert propose(run, 1, 3) == iteration.Iteration(1, "proposed", ("idea_0_x",), {})
+    with seeded.open() as run:
+        run.analyze()
+        assert run.loop.wait(propose(run.evaluator, run.analyze(), 1, 3)) == iteration.Iteration(
+            1, "proposed", ("idea_0_x",), {}
+        )
     assert finished == [1]
     assert seeded.sql("select source from versions where iteration = 1") == [(asking("lesson;"),)]
     assert seeded.sql("select iteration, target from iterations") == [(1, 3)]
@@ -164,11 +167,11 @@ def test_a_checkpoint_keeps_the_drafts_unless_the_data_has_changed(seeded, scrip
 
 def test_try_returns_traces_of_search_samples_within_an_allowance(seeded):
     seeded.configure(limits={"try_samples": 3})
-    with seeded.run() as run:
-        bench, splits = open_workbench(run), run.datasets["main"].splits
+    with seeded.open() as run:
+        bench, splits = open_workbench(run.evaluator), run.results.task.datasets["main"].splits
         ids = [sample.sample_id for sample in splits["search"][:2]]
         write_proposal(bench.view, "draft", asking(" please" + "." * 50_000))
-        report = run.wait(bench.try_draft("draft", ids))
+        report = run.loop.wait(bench.try_draft("draft", ids))
         assert f"## {ids[1]}: ok, score 1" in report and "about my password please" in report
         assert len(report) < 35_000
         held_out = splits["test"][0].sample_id
@@ -178,29 +181,29 @@ def test_try_returns_traces_of_search_samples_within_an_allowance(seeded):
             ("../candidates/ask", ids[:1], "no draft"),
         ]:
             with pytest.raises(RequestError, match=words):
-                run.wait(bench.try_draft(name, wanted))
+                run.loop.wait(bench.try_draft(name, wanted))
 
 
 def test_the_smoke_run_learns_from_a_large_train_split_only_to_confirm_a_failure(folder, model):
     write_rows(folder.root / "train.csv", rows("train", 1001))
     body = "def solve(self, query):\n    self.model(f'{{len(self.examples)}} rows')\n"
     body += "    assert len(self.examples) > {}"
-    with folder.run() as run:
+    with folder.open() as run:
         for needed, asked in ((0, {"200 rows"}), (1000, {"200 rows", "1001 rows"})):
             source = harness(body.format(needed) + "\n    return {'label': 'login'}")
-            assert run.wait(smoke.smoke_problems(run, Candidate("draft", source))) == []
+            assert run.loop.wait(smoke.smoke_problems(run.evaluator, Candidate("draft", source))) == []
             assert set(model.prompts) == asked
 
 
 def test_the_smoke_run_passes_a_partial_crash_and_shows_no_more_than_sees_allows(seeded):
     seeded.configure(proposer={"sees": "scores"})
-    with seeded.run() as run:
-        bench = open_workbench(run)
+    with seeded.open() as run:
+        bench = open_workbench(run.evaluator)
         write_proposal(bench.view, "always", harness("def solve(self, query):\n    raise ValueError(query)"))
         mostly = "def solve(self, query):\n    return {'label': {'parcel': 'shipping'}[query.split()[-1]]}"
         write_proposal(bench.view, "mostly", harness(mostly))
         write_proposal(bench.view, "classless", "x = 1", parent="nobody")
-        found = run.wait(bench.check())
+        found = run.loop.wait(bench.check())
     assert found["mostly"] == []
     assert "ValueError at line" in found["always"][0] and "ticket" not in found["always"][0]
     assert "class Harness" in found["classless"][0] and "`parent`" in found["classless"][1]
@@ -209,18 +212,24 @@ def test_the_smoke_run_passes_a_partial_crash_and_shows_no_more_than_sees_allows
 def test_a_predicate_is_judged_by_its_gap_alone(seeded):
     write_rows(seeded.root / "far.csv", rows("faraway", 15))
     seeded.configure(task={"ood": ["far.csv"]})
-    with seeded.run() as run:
+    with seeded.open() as run:
 
         def judge(predicate):
-            return " ".join(run.wait(predicate_problems(run.sandbox, predicate, run.datasets.values())))
+            return " ".join(
+                run.loop.wait(
+                    predicate_problems(
+                        run.evaluator.runner.runtime.sandbox, predicate, run.results.task.datasets.values()
+                    )
+                )
+            )
 
         assert judge("re.search('invoice', text)") == ""
         assert "differs by 0.20" in judge("text.startswith('faraway') and int(text.split()[2]) < 3")
         for broken in ("print(text)", "{}[text]", "exit(text)", "not python!"):
             assert "one quick Python expression" in judge(broken) and "faraway" not in judge(broken)
-        bench = open_workbench(run)
+        bench = open_workbench(run.evaluator)
         write_proposal(bench.view, "narrow", asking("one"), predicate="'search' in text")
-        assert "differs by 1.00" in run.wait(bench.check())["narrow"][0]
+        assert "differs by 1.00" in run.loop.wait(bench.check())["narrow"][0]
 
 
 def test_proposing_by_hand(folder):

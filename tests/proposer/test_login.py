@@ -9,11 +9,11 @@ def test_a_command_proposer_is_handed_no_secret_of_the_servers(folder, monkeypat
     monkeypatch.setenv("LOGIN", "other")
     monkeypatch.setenv("META_HARNESS_TOKEN", "a-token-of-my-own")
     folder.configure(proposer={"kind": "command", "command": ["true"], "env": ["LOGIN"]})
-    with folder.run() as run:
-        iteration.prepare(run)
-        for secret in f"admin:{password(run.workspace.layout)}", "a-token-of-my-own":
+    with folder.open() as run:
+        iteration.prepare(run.evaluator)
+        for secret in f"admin:{password(run.project.layout)}", "a-token-of-my-own":
             monkeypatch.setenv("LOGIN", secret)
             with pytest.raises(InputError, match="names LOGIN"):
-                iteration.prepare(run)
+                iteration.prepare(run.evaluator)
             with pytest.raises(InputError, match="names LOGIN"):
-                iteration.propose(run, 1, 1)
+                run.loop.wait(iteration.propose(run.evaluator, run.analyze(), 1, 1))

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import duckdb
 import pytest
 
-from meta_harness.config import Config
+from meta_harness.core.config import Config
 from meta_harness.errors import InputError
 from meta_harness.proposer.rules import classification, propose
 from meta_harness.proposer.rules.findings import Findings, Traits

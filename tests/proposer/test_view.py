@@ -7,8 +7,9 @@ import pytest
 
 from meta_harness.errors import RequestError
 from meta_harness.proposer import summary
-from meta_harness.proposer.iteration import analyze, open_workbench
-from meta_harness.proposer.view import View, seals
+from meta_harness.proposer.iteration import open_workbench
+from meta_harness.proposer.view import View
+from meta_harness.proposer.view import integrity as seals
 from meta_harness.records import Candidate
 from tests.support.proposals import asking, store_history, write_proposal
 from tests.support.workspaces import Folder, rows, write_rows
@@ -39,16 +40,16 @@ def contents(view):
 def test_the_view_holds_the_search_history_and_nothing_held_out(folder):
     write_rows(folder.root / "far.csv", rows("faraway", 6))
     folder.configure(task={"ood": ["far.csv"]})
-    with folder.run() as run:
+    with folder.open() as run:
         two_candidates(run)
-        text = analyze(run)
+        text = run.analyze().summary
         before = contents(folder.root / "view")
         store_history(run, "child", split="test")
         store_history(run, "child", split="ood:far")
-        assert analyze(run) == text
+        assert run.analyze().summary == text
         shutil.rmtree(folder.root / "store" / "shown")
-        analyze(run)
-        first = run.datasets["main"].splits["search"][0]
+        run.analyze()
+        first = run.results.task.datasets["main"].splits["search"][0]
     files = contents(folder.root / "view")
     assert files == before
     assert not any("test ticket" in text or "faraway" in text or "'test'" in text for text in files.values())
@@ -64,18 +65,18 @@ def test_the_view_holds_the_search_history_and_nothing_held_out(folder):
 def test_a_row_that_moves_to_the_test_split_leaves_the_view(folder):
     moved, *kept = rows("search", 30)
     view = folder.root / "view"
-    with folder.run() as run:
+    with folder.open() as run:
         two_candidates(run)
-        run.register(
+        run.results.register(
             [(Candidate("cheat", f"# {moved[0]}", hypothesis="In other words"), "it embeds a sample")]
         )
-        analyze(run)
+        run.analyze()
     (view / "notes.md").write_text(f"Hard: {moved[0]}\nIn other words")
     (view / "scratch.txt").write_text(moved[0])
     write_rows(folder.root / "search.csv", kept)
     write_rows(folder.root / "test.csv", [moved, *rows("test", 5)])
-    with folder.run() as run:
-        analyze(run)
+    with folder.open() as run:
+        run.analyze()
     files = contents(view)
     assert [name for name, text in files.items() if moved[0] in text or "In other words" in text] == []
     [kept_notes] = folder.root.glob("store/shown/notes-*.md")
@@ -84,23 +85,23 @@ def test_a_row_that_moves_to_the_test_split_leaves_the_view(folder):
 
 
 def test_results_of_another_model_leave_the_view(folder):
-    with folder.run() as run:
+    with folder.open() as run:
         two_candidates(run)
-        analyze(run)
+        run.analyze()
     folder.configure(model={"name": "another"})
-    with folder.run() as run:
-        assert "2 pending" in analyze(run)
+    with folder.open() as run:
+        assert "2 pending" in run.analyze().summary
     assert not any("Label this" in text for text in contents(folder.root / "view").values())
 
 
 def test_adding_a_candidate_leaves_the_others_files_alone(folder):
-    with folder.run() as run:
+    with folder.open() as run:
         two_candidates(run)
-        view = View(run).path
+        view = View(run.results).path
         old = [*view.glob("candidates/*/trajectory/*"), *view.glob("parquet/steps/*")]
         stamps = [path.stat().st_ctime_ns for path in old]
         store_history(run, "third", parent="child", iteration=2)
-        assert "third" in analyze(run)
+        assert "third" in run.analyze().summary
     assert [path.stat().st_ctime_ns for path in old] == stamps
 
 
@@ -108,9 +109,9 @@ def test_whatever_is_planted_or_damaged_is_restored_without_following_it(folder,
     outside = tmp_path / "outside"
     outside.mkdir()
     (outside / "secret").write_text("secret")
-    with folder.run() as run:
+    with folder.open() as run:
         two_candidates(run)
-        view = View(run).path
+        view = View(run.results).path
         whole = contents(view)
         edited, deleted, piped, *_ = sorted(view.glob("candidates/ask/trajectory/*"))
         times = edited.stat()
@@ -129,7 +130,7 @@ def test_whatever_is_planted_or_damaged_is_restored_without_following_it(folder,
         (view / "parquet/leaderboard/all.parquet").write_text("not Parquet")
         (view / "candidates/ask/locked/inner").mkdir(parents=True)
         (view / "candidates/ask/locked").chmod(0)
-        analyze(run)
+        run.analyze()
     assert contents(view) == whole
     assert not any(path.is_symlink() for path in view.rglob("*"))
     assert contents(outside) == {"secret": "secret"}
@@ -152,16 +153,16 @@ def test_a_render_that_was_cut_short_heals(folder, monkeypatch):
         (path / "half.jsonl").write_text("{")
         raise KeyboardInterrupt
 
-    with folder.run() as run:
+    with folder.open() as run:
         store_history(run, "ask", origin="seed", limit=5)
-        analyze(run)
+        run.analyze()
         store_history(run, "child", parent="ask")
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(View, "_trajectories", die)
-            analyze(run)
-        healed = contents(View(run).path)
+            run.analyze()
+        healed = contents(View(run.results).path)
         shutil.rmtree(folder.root / "view")
-        assert contents(View(run).path) == healed
+        assert contents(View(run.results).path) == healed
 
 
 @pytest.mark.parametrize(
@@ -169,12 +170,12 @@ def test_a_render_that_was_cut_short_heals(folder, monkeypatch):
     [("scores", False, False), ("summaries", True, False), ("traces", False, True)],
 )
 def test_sees_is_enforced_in_the_view_and_the_tools(folder, sees, findings, traces):
-    with folder.run() as run:
+    with folder.open() as run:
         two_candidates(run)
-        analyze(run)
+        run.analyze()
     folder.configure(proposer={"sees": sees})
-    with folder.run() as run:
-        bench = open_workbench(run)
+    with folder.open() as run:
+        bench = open_workbench(run.evaluator)
         files = contents(bench.view)
         assert any("Label this" in text for text in files.values()) == traces
         assert any("search ticket" in text for text in files.values()) == (sees != "scores")
@@ -188,17 +189,17 @@ def test_sees_is_enforced_in_the_view_and_the_tools(folder, sees, findings, trac
         if not traces:
             write_proposal(bench.view, "draft", asking("draft"))
             with pytest.raises(RequestError, match="withholds"):
-                run.wait(bench.try_draft("draft", ["any"]))
+                run.loop.wait(bench.try_draft("draft", ["any"]))
 
 
 def test_without_history_only_the_seeds_are_shown(folder):
-    with folder.run() as run:
+    with folder.open() as run:
         two_candidates(run)
-        analyze(run)
+        run.analyze()
     (folder.root / "view/notes.md").write_text("child was good")
     folder.configure(proposer={"history": False})
-    with folder.run() as run:
-        bench = open_workbench(run)
+    with folder.open() as run:
+        bench = open_workbench(run.evaluator)
         files = contents(bench.view)
         del files["INSTRUCTIONS.md"]
         assert [name for name, text in files.items() if "child" in name + text] == []
@@ -207,21 +208,26 @@ def test_without_history_only_the_seeds_are_shown(folder):
         with pytest.raises(RequestError, match="no candidate"):
             bench.diff("ask", "child")
         write_proposal(bench.view, "again", asking("child"))
-        (problem,) = run.wait(bench.check())["again"]
+        (problem,) = run.loop.wait(bench.check())["again"]
         assert "duplicate" in problem and "child" not in problem
 
 
 def test_the_summary_gives_honest_verdicts_and_real_paths(folder, monkeypatch):
-    with folder.run() as run:
-        assert "none yet" in analyze(run)
+    with folder.open() as run:
+        assert "none yet" in run.analyze().summary
         two_candidates(run)
         store_history(run, "lucky", lambda n: n < 13, parent="ask", iteration=2)
         dropped = store_history(run, "dropped", limit=4, parent="ask", iteration=2)
-        row = {"candidate": "dropped", "version": dropped.version, "scope": run.scope, "reason": "too dear"}
-        run.store.append("eliminations", [row])
-        lines = analyze(run).splitlines()
+        row = {
+            "candidate": "dropped",
+            "version": dropped.version,
+            "scope": run.results.task.scope.id,
+            "reason": "too dear",
+        }
+        run.results.store.append("eliminations", [row])
+        lines = run.analyze().summary.splitlines()
         monkeypatch.setattr(summary, "SQL_FIRST_BYTES", 1000)
-        assert "Start with SQL" in analyze(run)
+        assert "Start with SQL" in run.analyze().summary
     verdicts = {line.split()[1]: line for line in lines if "->" in line}
     assert "0.800 (+0.467)" in verdicts["child"] and "beyond noise" in verdicts["child"]
     assert "0.433 (+0.100)" in verdicts["lucky"] and "within noise" in verdicts["lucky"]
@@ -238,24 +244,24 @@ def test_the_summary_is_bounded_for_long_histories_and_huge_cjk_inputs(folder):
         folder.root / "search.csv",
         [(f"{n}" + "請求書🙂" * 3000, label) for n, (_, label) in enumerate(rows("s", 30))],
     )
-    with folder.run() as run:
+    with folder.open() as run:
         two_candidates(run)
         many = [
             Candidate(f"idea_{n}", asking(str(n)), "ask", "仮説\n# " * 900, "rules", n + 2) for n in range(60)
         ]
-        run.register([(candidate, "理由" * 2000) for candidate in many])
-        text = analyze(run)
+        run.results.register([(candidate, "理由" * 2000) for candidate in many])
+        text = run.analyze().summary
     assert 3000 < summary.estimate_tokens(text) <= summary.MAX_TOKENS
     assert len(text.encode()) < 16_000
     assert "idea_59" in text and "more in the table `candidates`" in text and "\n# " not in text
 
 
 def test_the_behavioural_diff_names_samples_and_the_first_differing_step(folder):
-    with folder.run() as run:
+    with folder.open() as run:
         two_candidates(run)
-        bench = open_workbench(run)
+        bench = open_workbench(run.evaluator)
         report = bench.diff("child")
-        assert f"broke: 1 {run.datasets['main'].splits['search'][0].sample_id}" in report
+        assert f"broke: 1 {run.results.task.datasets['main'].splits['search'][0].sample_id}" in report
         assert "fixed: 15" in report and "tokens a sample: 22 -> 22" in report
         assert "first difference: step 0 (build_context), output" in report
         assert "No effect" in bench.diff("child", "child")
@@ -269,13 +275,13 @@ def test_tables_built_a_candidate_at_a_time_equal_the_workspaces_views(folder):
     folder.configure(
         objective={"metric": "macro_f1", "constraints": [{"metric": "accuracy", "max_drop": 0.1}]}
     )
-    with folder.run() as run:
-        run.register([(Candidate("ask", asking("ask"), origin="seed"), None)])
+    with folder.open() as run:
+        run.results.register([(Candidate("ask", asking("ask"), origin="seed"), None)])
         store_history(run, "child", lambda n: n % 2, parent="ask")
         store_history(run, "partial", lambda n: n % 3, parent="child", limit=9)
-        analyze(run)
+        run.analyze()
         store_history(run, "ask", lambda n: n < 25)
-        shown = View(run).tables
+        shown = View(run.results).tables
         for table in (
             "candidates",
             "metrics",
@@ -286,21 +292,21 @@ def test_tables_built_a_candidate_at_a_time_equal_the_workspaces_views(folder):
             "flips",
         ):
             query = f"select columns(lambda name: name <> 'created_at') from {table} order by all"
-            assert shown.rows(query) == run.analysis.rows(query) != []
+            assert shown.rows(query) == run.results.analysis.rows(query) != []
 
 
 def test_a_train_row_that_moves_to_the_test_split_leaves_the_notes(folder):
     moved, *kept = rows("train", 6)
     notes = folder.root / "view" / "notes.md"
-    with folder.run() as run:
-        analyze(run)
+    with folder.open() as run:
+        run.analyze()
     notes.write_text(f"{moved[0]} and {kept[0][0]}")
     write_rows(folder.root / "train.csv", kept)
     write_rows(folder.root / "test.csv", [moved, *rows("test", 5)])
-    with folder.run() as run:
-        analyze(run)
+    with folder.open() as run:
+        run.analyze()
     assert notes.read_text() == ""
     notes.write_text(f"{moved[0]} and {kept[0][0]}")
-    with folder.run() as run:
-        analyze(run)
+    with folder.open() as run:
+        run.analyze()
     assert notes.read_text() == f"[removed] and {kept[0][0]}"

@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from meta_harness import search
-from meta_harness.config.serve import ServeConfig
+from meta_harness.core.config.serve import ServeConfig
 from meta_harness.errors import InputError
 from meta_harness.serving.access import Access
 from meta_harness.store.layout import Layout
@@ -123,8 +122,8 @@ async def test_a_command_proposer_can_neither_read_the_secret_nor_do_without(fol
     await to_thread(promote, folder, "ask")
 
     def propose():
-        with folder.run() as run:
-            search.propose(run, 1, 1)
+        with folder.open() as run:
+            run.propose(run.analyze(), 1, 1)
 
     async with served(folder) as client:
         argv = ["bash", "-c", PROPOSER, str(urlsplit(client.url).port)]

@@ -13,9 +13,8 @@ from tests.support.workspaces import ASK, rows, write_rows
 
 
 def join(folder):
-    with folder.run() as run:
-        run.join_labels()
-        found = run.analysis.rows("select input, split, target from samples")
+    with folder.open(labels=True) as run:
+        found = run.results.analysis.rows("select input, split, target from samples")
     assert len({row["input"].lower() for row in found}) == len(found)
     return {row["input"]: (row["split"], row["target"]) for row in found}
 
@@ -76,8 +75,8 @@ async def test_a_served_input_that_lands_in_test_is_kept_from_the_proposer(folde
     await to_thread(folder.evaluate, "recall")
 
     def shown():
-        with folder.run() as run:
-            View(run)
+        with folder.open() as run:
+            View(run.results)
         files = [path for path in (folder.root / "view").rglob("*") if path.is_file()]
         tables = [
             folder.sql("from read_parquet(?)", str(path)) for path in files if path.suffix == ".parquet"

@@ -4,7 +4,6 @@ import subprocess
 import pytest
 
 from meta_harness.errors import IncompleteError, InputError, MetaHarnessError
-from meta_harness.evaluation.sealed import sealed_test
 from meta_harness.release import NotBetterError, live, rollback
 from meta_harness.release_check import check_release
 from meta_harness.store.lock import writer_lock
@@ -15,8 +14,8 @@ from tests.support.workspaces import oracle, rows, write_rows
 
 
 def look(folder, *names):
-    with folder.run() as run:
-        return sealed_test(run, names)
+    with folder.open() as run:
+        return run.test(names)[0]
 
 
 def test_a_release_is_earned_recorded_and_undone(pair, monkeypatch):

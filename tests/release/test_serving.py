@@ -7,11 +7,11 @@ from asyncio import to_thread
 import aiohttp
 import pytest
 
-from meta_harness.config.serve import ServeConfig
+from meta_harness.core.config.serve import ServeConfig
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
-from meta_harness.models.ledger import Charge, Ledger
 from meta_harness.release import live, rollback
 from meta_harness.serving import spend
+from meta_harness.store.ledger import Charge, Ledger
 from meta_harness.store.lock import writer_lock
 from meta_harness.workspace import Workspace
 from tests.support.releases import GUESS, RECALL, Client, bearer, promote, served

@@ -5,13 +5,13 @@ from contextlib import AsyncExitStack, suppress
 
 import pytest
 
-from meta_harness.config.sandbox import SandboxConfig
+from meta_harness.core.config.sandbox import SandboxConfig
 from meta_harness.errors import SandboxError
+from meta_harness.runtime.session import HarnessSession
 from meta_harness.sandbox.base import Command
 from meta_harness.sandbox.choose import open_sandbox
 from meta_harness.sandbox.endpoint import engine_socket
 from meta_harness.sandbox.engine import MACHINE, OWNER, PID, STARTED, DockerEngine, labels
-from meta_harness.sandbox.session import HarnessSession
 
 
 @pytest.fixture

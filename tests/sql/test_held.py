@@ -2,8 +2,8 @@
 
 import pytest
 
-from meta_harness.analysis import held
-from meta_harness.analysis.session import Analysis
+from meta_harness.analysis import query_cache as held
+from meta_harness.analysis.connection import Analysis
 from tests.support.stored import CRASH, Stored
 
 QUERIES = ("from leaderboard", "from candidates", "from trials order by trial_id")
@@ -31,7 +31,7 @@ def test_an_interrupted_refresh_counts_no_row_twice(tmp_path, monkeypatch):
     stored = Stored(tmp_path, search=["a", "b"])
     stored.analysis.hold(stored.store.generations.current)
     stored.add("seed", ["a", "b"])
-    add = held.Held._add
+    add = held.QueryCache._add
 
     def interrupted(self, table, *arguments):
         add(self, table, *arguments)
@@ -39,7 +39,7 @@ def test_an_interrupted_refresh_counts_no_row_twice(tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(held.Held, "_add", interrupted)
+        patch.setattr(held.QueryCache, "_add", interrupted)
         with pytest.raises(KeyboardInterrupt):
             stored.sql("from trials")
     assert stored.sql("select count(*) from trials") == [(2,)]

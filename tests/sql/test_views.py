@@ -3,10 +3,10 @@ import re
 
 import pytest
 
-from meta_harness.analysis.session import named_query
+from meta_harness.analysis.connection import named_query
+from meta_harness.analysis.formatting import dollars, result_line
 from meta_harness.analysis.views import load_views
-from meta_harness.analysis.words import dollars, result_line
-from meta_harness.resources import resource
+from meta_harness.core.resources import resource
 from tests.support import stored as stored_module
 from tests.support.stored import CRASH, Stored
 

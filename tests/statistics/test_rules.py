@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import racing, sealed
-from meta_harness.statistics.comparison import compare, levels
-from meta_harness.statistics.forecast import balanced_order, forecast, stage_ends
-from meta_harness.statistics.terms import Terms
+from meta_harness.evaluation.statistics.comparison import compare, levels
+from meta_harness.evaluation.statistics.forecast import balanced_order, forecast, stage_ends
+from meta_harness.evaluation.statistics.terms import Terms
 
 
 def paired(fixed, broke, same):

@@ -3,10 +3,9 @@ from contextlib import closing
 
 import pyarrow.parquet as pq
 
-from meta_harness.models.ledger import Charge, Ledger
-from meta_harness.store.charges import store_charges
 from meta_harness.store.compaction import compact_tables
 from meta_harness.store.generations import MERGED
+from meta_harness.store.ledger import Charge, Ledger
 from meta_harness.store.tables import Store
 
 CHARGE = Charge(1.0, "serve", 0, "model", None, None, "m", 1, 1, 0.5)
@@ -19,14 +18,14 @@ def test_a_flush_reads_no_history_and_a_repeated_batch_still_counts_once(tmp_pat
 
         def pay():
             ledger.record(CHARGE)
-            store_charges(ledger, store)
+            ledger.copy_charges(store)
 
         pay()
         pay()
         compact_tables(store.generations)
         with database:
             database.execute("UPDATE batches SET written = 0")
-        store_charges(ledger, store)
+        ledger.copy_charges(store)
         table = store.generations.current / "charges"
         # Reading it would now fail.
         (table / MERGED).unlink()

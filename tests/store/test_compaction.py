@@ -13,9 +13,9 @@ import pytest
 
 from meta_harness.errors import MetaHarnessError
 from meta_harness.store import compaction, generations
-from meta_harness.store.compaction import compact, compact_tables
+from meta_harness.store.compaction import compact_tables
 from meta_harness.store.tables import Store
-from tests.support.workspaces import ASK
+from tests.support.workspaces import ASK, compact
 
 
 def charged(generation):
@@ -45,14 +45,14 @@ def test_views_keep_their_rows_and_an_open_client_keeps_up(folder, monkeypatch, 
     before = [sorted(map(str, folder.sql(f"from {table}"))) for table in tables]
     monkeypatch.chdir(tmp_path)
     with duckdb.connect(folder.root / "catalog.duckdb") as early:
-        with folder.run() as writer:
+        with folder.open() as writer:
             done, again = compact(writer), compact(writer)
         assert done.files_after < done.files_before and again.files_before == again.files_after
         assert [sorted(map(str, folder.sql(f"from {table}"))) for table in tables] == before
         folder.evaluate("third", ASK)
         assert early.sql("select count(*), min(n) from leaderboard").fetchall() == [(3, 12)]
     monkeypatch.setattr(generations, "GRACE_S", -10)
-    with folder.run() as writer:
+    with folder.open() as writer:
         compact(writer)
         assert len(writer.store.generations.all()) == 1
     with duckdb.connect(folder.root / "catalog.duckdb") as late:

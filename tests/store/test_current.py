@@ -9,7 +9,6 @@ import duckdb
 import pytest
 
 from meta_harness.errors import InputError
-from meta_harness.search import Plan, evaluate_candidate, pending
 from meta_harness.workspace import Workspace
 from tests.support.custom import Desk
 from tests.support.proposals import store_history
@@ -67,36 +66,43 @@ def test_changed_data_hides_the_score_and_changing_back_restores_it(folder, spli
 
 
 def test_after_a_change_only_baselines_leaders_and_the_unjudged_are_scored_again(folder):
-    with folder.run() as run:
+    with folder.open() as run:
         store_history(run, "mine", lambda n: False, origin="user")
         for right in (1, 2, 3, 7, 9, 8):
             kept = store_history(run, f"p{right}", lambda n, right=right: n < right)
             if right == 2:
-                run.store.append("releases", [{"serial": 1, "candidate": "p2", "version": kept.version}])
+                run.results.store.append(
+                    "releases", [{"serial": 1, "candidate": "p2", "version": kept.version}]
+                )
         dropped = store_history(run, "dropped", limit=2)
-        row = {"candidate": "dropped", "version": dropped.version, "scope": run.scope, "reason": "it trailed"}
-        run.store.append("eliminations", [row])
+        row = {
+            "candidate": "dropped",
+            "version": dropped.version,
+            "scope": run.results.task.scope.id,
+            "reason": "it trailed",
+        }
+        run.results.store.append("eliminations", [row])
         store_history(run, "unjudged", limit=2)
-        assert pending(run) == ["ask", "unjudged"]
-        assert len(run.analysis.named("rescored")) == 5
+        assert run.pending() == ["ask", "unjudged"]
+        assert len(run.results.analysis.named("rescored")) == 5
     due = ["ask", "p2", "p9", "p8", "p7", "mine", "unjudged"]
     write_rows(folder.root / "search.csv", rows("search", 13))
-    with folder.run() as run:
-        assert pending(run) == due
+    with folder.open() as run:
+        assert run.pending() == due
     # A second change, before anything was scored under the first.
     write_rows(folder.root / "train.csv", rows("train", 7))
-    with folder.run() as run:
-        assert pending(run) == due
-        evaluate_candidate(run, "ask")
+    with folder.open() as run:
+        assert run.pending() == due
+        run.evaluate("ask")
         store_history(run, "p9", lambda n: False)
-    with folder.run() as run:
-        assert pending(run) == ["p2", "p8", "p7", "mine", "unjudged"]
-        for name in pending(run):
+    with folder.open() as run:
+        assert run.pending() == ["p2", "p8", "p7", "mine", "unjudged"]
+        for name in run.pending():
             store_history(run, name)
-        Plan(run, 0).finish()
-        records = run.analysis.rows("from standings")
-        assert pending(run) == [] and len(run.analysis.rows("from standings")) == len(records)
-        left = [row for row in run.analysis.named("overview") if row["status"] == "pending"]
+        run.plan(0).finish()
+        records = run.results.analysis.rows("from standings")
+        assert run.pending() == [] and len(run.results.analysis.rows("from standings")) == len(records)
+        left = [row for row in run.results.analysis.named("overview") if row["status"] == "pending"]
     assert [row["candidate"] for row in left] == ["p1", "p3", "dropped"]
     assert all(row["score"] is None and f"`eval {row['candidate']}`" in row["reason"] for row in left)
     shown = folder.cli("status").stdout
@@ -144,7 +150,7 @@ def test_a_crash_while_the_catalog_changes_leaves_no_stale_copy(folder, monkeypa
     folder.evaluate("ask")
     folder.configure(model={"name": "another"})
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("meta_harness.workspace.write_text", lambda *_: sys.exit())
+        patch.setattr("meta_harness.evaluation.project.write_text", lambda *_: sys.exit())
         folder.sql(SCORES)
     folder.configure(model={"name": "scripted"})
     assert_scores(folder, [("ask", 1)])

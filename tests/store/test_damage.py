@@ -9,17 +9,14 @@ import pytest
 from meta_harness import release
 from meta_harness.diagnosis import diagnose
 from meta_harness.errors import MetaHarnessError
-from meta_harness.evaluation.sealed import _log_look, sealed_test
-from meta_harness.proposer import iteration
+from meta_harness.evaluation.sealed import _log_look
 from meta_harness.records import Candidate
-from meta_harness.search import evaluate_candidate, pending
 from meta_harness.serving.labels import Label, add_labels
-from meta_harness.store.compaction import compact
 from meta_harness.workspace import Workspace
 from tests.support.contests import contestant, propose
 from tests.support.model_server import ModelServer
 from tests.support.releases import command
-from tests.support.workspaces import ASK, Folder, oracle
+from tests.support.workspaces import ASK, Folder, compact, oracle
 
 STATE = (
     "from leaderboard",
@@ -34,11 +31,11 @@ STATE = (
 
 
 def catch_up(folder):
-    with folder.run() as run:
-        for name in pending(run):
-            evaluate_candidate(run, name)
-        sealed_test(run, ["good"], against="ask")
-        iteration.analyze(run)
+    with folder.open() as run:
+        for name in run.pending():
+            run.evaluate(name)
+        run.test(["good"], against="ask")[0]
+        run.analyze()
 
 
 def state(folder):
@@ -53,11 +50,10 @@ def original(tmp_path_factory):
         folder.write("ask", contestant("n % 2"))
         folder.evaluate("ask")
         add_labels(Workspace(folder.root), [Label("login", "sent ticket 1 about my password", split="train")])
-        with folder.run() as run:
-            run.join_labels()
-            propose(run, "good", padding=1)
+        with folder.open(labels=True) as run:
+            run.loop.wait(propose(run.evaluator, run.analyze(), "good", padding=1))
             odd = Candidate("odd", "pass", "ask", "Two\n\nparts: yes", "hand", 1, "'a' in text\n")
-            run.register([(odd, "It is no harness.")])
+            run.results.register([(odd, "It is no harness.")])
         catch_up(folder)
         for name in ("ask", "good"):
             release.promote(Workspace(folder.root), name)
@@ -93,7 +89,7 @@ def test_cut_tables_are_rebuilt_with_no_call(original, copied, tables):
 
 @pytest.mark.parametrize("old_generation", [True, False])
 def test_cut_merged_files(original, copied, old_generation):
-    with copied.run() as run:
+    with copied.open() as run:
         compact(run)
     if not old_generation:
         shutil.rmtree(copied.root / "store/tables/0")
@@ -107,8 +103,8 @@ def test_doctor_finds_damage_inside_a_file(original, copied):
     with path.open("r+b") as file:
         file.seek(4)
         file.write(b"\xff" * 600)
-    with pytest.raises(MetaHarnessError, match="doctor"), copied.run() as run:
-        run.analysis.connection.execute("from trials").fetchall()
+    with pytest.raises(MetaHarnessError, match="doctor"), copied.open() as run:
+        run.results.analysis.connection.execute("from trials").fetchall()
     assert [path.name in found.text for found in diagnose(copied.root) if not found.ok] == [True]
     catch_up(copied)
     assert state(copied) == original[1]
@@ -117,8 +113,8 @@ def test_doctor_finds_damage_inside_a_file(original, copied):
 @pytest.mark.parametrize("loss", ["cut", "deleted", "cut before its verdicts"])
 def test_a_lost_look_still_counts(copied, loss):
     def look(name):
-        with copied.run() as run:
-            return _log_look(run, Candidate("ask", ""), [Candidate(name, "")], None).number
+        with copied.open() as run:
+            return _log_look(run.results, Candidate("ask", ""), [Candidate(name, "")], None).number
 
     interrupted = loss == "cut before its verdicts"
     if interrupted:

@@ -7,7 +7,6 @@ import pytest
 from meta_harness import release
 from meta_harness.errors import MetaHarnessError
 from meta_harness.proposer import iteration
-from meta_harness.search import evaluate_candidate
 from meta_harness.viewer.pages import PAGES
 from meta_harness.viewer.reader import reading
 from meta_harness.workspace import Workspace
@@ -20,16 +19,16 @@ BILLING = "def solve(self, query):\n    return {'label': 'billing'}"
 
 def lineage(folder):
     """All that is shown of `child` beside its parent."""
-    with folder.run() as run:
-        bench = iteration.open_workbench(run)
-        history = {row["candidate"]: row for row in run.analysis.named("summary_history")}["child"]
+    with folder.open() as run:
+        bench = iteration.open_workbench(run.evaluator)
+        history = {row["candidate"]: row for row in run.results.analysis.named("summary_history")}["child"]
         shown = {
             "gain": (history["gain"], history["fixed"], history["extra_tokens"]),
             "tool": bench.diff("child"),
             "view": bench.sql("from flips"),
-            "summary": [line for line in iteration.analyze(run).splitlines() if "why child" in line],
-            "result": run.analysis.named("result", candidate="child"),
-            "views": [run.analysis.rows(f"from {view}") for view in ("flips", "effects")],
+            "summary": [line for line in run.analyze().summary.splitlines() if "why child" in line],
+            "result": run.results.analysis.named("result", candidate="child"),
+            "views": [run.results.analysis.rows(f"from {view}") for view in ("flips", "effects")],
         }
     with reading(folder.root) as reader:
         page = PAGES["candidate"](reader, {"name": "child"})
@@ -46,9 +45,9 @@ def test_editing_the_parent_changes_nothing_that_is_shown_of_its_child(folder):
     folder.configure(objective={"metric": "macro_f1"})
     folder.evaluate("ask", BILLING)
     original = (folder.root / "ask.py").read_text()
-    with folder.run() as run:
-        write_proposal(iteration.open_workbench(run).view, "child", asking("!"))
-        evaluate_candidate(run, *iteration.submit(run).candidates)
+    with folder.open() as run:
+        write_proposal(iteration.open_workbench(run.evaluator).view, "child", asking("!"))
+        run.evaluate(*run.loop.wait(iteration.submit(run.evaluator)).candidates)
     before = lineage(folder)
     assert before["gain"][:2] == (pytest.approx(5 / 6), 8)
     assert before["summary"]
@@ -60,11 +59,11 @@ def test_editing_the_parent_changes_nothing_that_is_shown_of_its_child(folder):
 def test_a_parent_that_is_edited_before_its_child_is_stored(folder):
     folder.evaluate("ask", BILLING)
     original = (folder.root / "ask.py").read_text()
-    with folder.run() as run:
-        write_proposal(iteration.open_workbench(run).view, "child", asking("!"))
+    with folder.open() as run:
+        write_proposal(iteration.open_workbench(run.evaluator).view, "child", asking("!"))
     folder.write("ask", ASK)
-    with folder.run() as run:
-        evaluate_candidate(run, *iteration.submit(run).candidates)
+    with folder.open() as run:
+        run.evaluate(*run.loop.wait(iteration.submit(run.evaluator)).candidates)
     assert folder.sql("select parent, parent_source from candidates where parent = 'ask'") == [
         ("ask", original)
     ]
@@ -75,12 +74,12 @@ def test_a_parent_that_is_edited_before_its_child_is_stored(folder):
 
 def test_a_proposal_with_further_files_is_rejected_with_their_names(folder):
     folder.evaluate("ask")
-    with folder.run() as run:
-        bench = iteration.open_workbench(run)
+    with folder.open() as run:
+        bench = iteration.open_workbench(run.evaluator)
         (write_proposal(bench.view, "two", asking("?")) / "prompt.txt").write_text("Route it.")
         (write_proposal(bench.view, "one", asking("!")) / "__pycache__").mkdir()
-        assert "'prompt.txt'" in run.wait(bench.check())["two"][0]
-        result = iteration.submit(run)
+        assert "'prompt.txt'" in run.loop.wait(bench.check())["two"][0]
+        result = run.loop.wait(iteration.submit(run.evaluator))
     assert result.candidates == ("one",)
     assert "'prompt.txt'" in result.rejected["two"]
 

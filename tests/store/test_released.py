@@ -13,14 +13,11 @@ from pathlib import Path
 import pytest
 
 from meta_harness import release
-from meta_harness.evaluation.sealed import sealed_test
 from meta_harness.models import gateway
-from meta_harness.release.check import check_release
-from meta_harness.search import evaluate_candidate, pending
-from meta_harness.store.compaction import compact
+from meta_harness.release_check import check_release
 from meta_harness.workspace import Workspace
 from tests.support.releases import command, served
-from tests.support.workspaces import Folder
+from tests.support.workspaces import Folder, compact
 
 # Their rows do not depend on which trials are current.
 RECORDS = ("versions", "charges", "spend", "iterations", "looks", "releases", "samples", "standings")
@@ -65,9 +62,9 @@ def assert_rows(folder, view, then, without=()):
 
 
 def score_again(folder):
-    with folder.run() as run:
-        for name in pending(run):
-            evaluate_candidate(run, name)
+    with folder.open() as run:
+        for name in run.pending():
+            run.evaluate(name)
 
 
 @pytest.mark.parametrize("compacted", [False, True])
@@ -75,7 +72,7 @@ def test_every_record_is_kept_and_the_scores_return_with_no_call(tmp_path, compa
     folder = unpack("format-1", tmp_path)
     then = json.loads((tmp_path / "views.json").read_text())
     if compacted:
-        with folder.run() as run:
+        with folder.open() as run:
             result = compact(run)
         assert result.files_after < result.files_before
     for view in RECORDS:
@@ -107,10 +104,10 @@ def test_the_release_serves_and_rolls_back_and_the_same_test_costs_no_look(searc
     assert release.rollback(Workspace(searched.root)).candidate == "ask"
     score_again(searched)
     assert "live already" in command(searched, "promote", "ask")
-    with searched.run() as run:
-        again = sealed_test(run, ["framed"])
+    with searched.open() as run:
+        again = run.test(["framed"])[0]
         assert (again.number, again.repeated) == (1, True)
-        assert sealed_test(run, ["ask_skip_when_sure_2"]).number == 2
+        assert run.test(["ask_skip_when_sure_2"])[0].number == 2
     judged = "select split, verdict, alpha from verdicts where is_current and candidate = 'framed'"
     assert searched.sql(judged) == [("test", "better", pytest.approx(0.04))]
     assert release.promote(Workspace(searched.root), "framed").candidate == "framed"

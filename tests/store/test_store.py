@@ -8,7 +8,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from meta_harness.errors import InputError, MetaHarnessError
-from meta_harness.evaluation.registry import resolve
 from meta_harness.records import Candidate
 from meta_harness.store.schema import SCHEMAS
 from tests.support.workspaces import ASK, Folder
@@ -20,12 +19,14 @@ def git(folder, *arguments):
 
 
 def test_each_candidate_is_one_commit_that_git_reads(folder):
-    with folder.run() as run:
-        resolve(run, "ask.py")
-        resolve(run, "ask.py")
+    with folder.open() as run:
+        run.results.resolve("ask.py")
+        run.results.resolve("ask.py")
         (folder.root / "store/history.git/HEAD.lock").touch()
         child = Candidate("child", "# é\n", "ask", "Shorter prompts help.", "rules", 1)
-        run.register([(child, None), (Candidate("bad", "", "child", origin="rules"), "It is\nempty.")])
+        run.results.register(
+            [(child, None), (Candidate("bad", "", "child", origin="rules"), "It is\nempty.")]
+        )
     git(folder, "fsck", "--strict")
     commits = dict(folder.sql('select candidate, "commit" from candidates'))
     assert git(folder, "rev-list", "--all", "--topo-order").split() == [
@@ -51,8 +52,8 @@ def test_files_have_the_declared_types_even_under_the_longest_name(folder):
 def test_a_bad_reference_is_refused(folder, name):
     if name[0] != "n" and name != "absent.py":
         (folder.root / name).touch()
-    with folder.run() as run, pytest.raises(InputError, match=r"Rename|neither a file"):
-        resolve(run, name)
+    with folder.open() as run, pytest.raises(InputError, match=r"Rename|neither a file"):
+        run.results.resolve(name)
 
 
 def test_an_unknown_format_is_refused_by_readers_and_writers(folder):

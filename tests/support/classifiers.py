@@ -6,11 +6,11 @@ from base64 import b64encode
 
 import pytest
 
+from meta_harness.core.resources import resource
 from meta_harness.harness import BaseHarness, Example
 from meta_harness.harness.base import connect
 from meta_harness.harness.retrieval import Bm25, unit
 from meta_harness.harness.text import words
-from meta_harness.resources import resource
 
 SEEDS = {
     path.stem: path.read_text() for path in sorted(resource("data", "seeds", "classification").glob("*.py"))

@@ -19,5 +19,5 @@ def propose(run, name, right="True", padding=0):
     candidate = Candidate(
         name, harness(contestant(right, padding)), parent="ask", origin="rules", iteration=1
     )
-    run.register([(candidate, None)])
+    run.results.register([(candidate, None)])
     return candidate

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from meta_harness.config.corpus import CorpusConfig
-from meta_harness.corpus.embedding import Embedder
+from meta_harness.core.config.corpus import CorpusConfig
 from meta_harness.errors import MetaHarnessError
+from meta_harness.inputs.corpus.embedding import Embedder
 
 
 @pytest.fixture

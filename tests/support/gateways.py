@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from meta_harness.config.model import BudgetConfig, ModelConfig
+from meta_harness.core.config.model import BudgetConfig, ModelConfig
 from meta_harness.models.budget import Budget
-from meta_harness.models.gateway import Gateway
-from meta_harness.models.ledger import Ledger
+from meta_harness.models.client import ModelClient
 from meta_harness.models.request import parse_request
+from meta_harness.store.ledger import Ledger
 from tests.support.model_server import ModelServer
 
 
@@ -47,7 +47,7 @@ async def open_gateway(echo_server, call_ledger):
         defaults = {"provider": "openai", "name": "m", "base_url": echo_server.url, "outage_s": 2}
         config = ModelConfig(**{**defaults, "price": {"input": 1, "output": 2}, **settings})
         budget = Budget(BudgetConfig(**(caps or {})), call_ledger, f"run-{len(opened)}")
-        opened.append(Gateway(config, call_ledger, budget))
+        opened.append(ModelClient(config, call_ledger, budget))
         return opened[-1]
 
     yield build

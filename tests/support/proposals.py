@@ -6,7 +6,6 @@ import types
 
 import pytest
 
-from meta_harness.evaluation.evaluate import samples_of
 from meta_harness.records import Candidate, Grade, Step, Trial
 from meta_harness.store.trials import TrialWriter
 from tests.support.workspaces import harness
@@ -30,11 +29,11 @@ def write_proposal(view, name, source, parent="ask", **fields):
 def store_history(run, name, right=lambda number: True, *, split="search", limit=None, **fields):
     """Registers a candidate if it is new, with scripted trials: `right` says which samples it solves."""
     candidate = Candidate(name, **{"source": asking(name), "origin": "rules", **fields})
-    if not run.analysis.rows("from versions where candidate = ?", [name]):
-        run.register([(candidate, None)])
-    writer = TrialWriter(run.store, candidate, run.setups)
-    labels = run.datasets["main"].labels
-    for number, sample in enumerate(samples_of(run, split)[:limit]):
+    if not run.results.analysis.rows("from versions where candidate = ?", [name]):
+        run.results.register([(candidate, None)])
+    writer = TrialWriter(run.results.store, candidate, run.results.task.scope.setups)
+    labels = run.results.task.datasets["main"].labels
+    for number, sample in enumerate(run.results.task.samples(split)[:limit]):
         answer = sample.target if right(number) else labels[labels.index(sample.target) - 1]
         prompt = f"Label this, says {name}: {sample.input}"
         steps = [Step("build_context", sample.input, prompt), Step("model", prompt, answer, 0.1, 20, 2)]

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from meta_harness.config import Config
-from meta_harness.config.sandbox import SandboxConfig
+from meta_harness.core.config import Config
+from meta_harness.core.config.sandbox import SandboxConfig
 from meta_harness.errors import RequestError
 from meta_harness.models.budget import Budget
-from meta_harness.models.ledger import Ledger
 from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.store.ledger import Ledger
 
 SEALED = "sealed-row-7f3a"
 HARNESS = "from meta_harness.harness import BaseHarness\n\nclass Harness(BaseHarness):\n    pass\n"

@@ -6,9 +6,9 @@ stored.sql("select score from leaderboard")
 """
 
 from meta_harness.analysis.catalog import build_catalog
+from meta_harness.analysis.connection import Analysis
 from meta_harness.analysis.scope import Scope
-from meta_harness.analysis.session import Analysis
-from meta_harness.config.search import ObjectiveConfig
+from meta_harness.core.config.search import ObjectiveConfig
 from meta_harness.store.tables import Store
 
 CRASH = {"status": "error", "error": "KeyError: 'x'", "error_site": "solve:3"}

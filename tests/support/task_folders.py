@@ -1,6 +1,6 @@
 """Task folders on disk."""
 
-from meta_harness.resources import resource
+from meta_harness.core.resources import resource
 
 BUNDLED = sorted(path.parent for path in resource("data", "examples", "terminal").glob("*/*/task.toml"))
 _PLAIN = {"instruction.md": "Do it.\n", "environment/Dockerfile": "FROM scratch\n", "tests/test.sh": "true\n"}

@@ -11,9 +11,7 @@ import textwrap
 import pytest
 import tomli_w
 
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.registry import resolve
-from meta_harness.evaluation.run import Run
+from meta_harness.store.compaction import compact_tables
 from meta_harness.workspace import Workspace
 from tests.support.model_server import ModelServer
 
@@ -47,6 +45,12 @@ def harness(body="pass", preamble=""):
     return f"{head}class Harness(BaseHarness):\n{textwrap.indent(textwrap.dedent(body).strip(), '    ')}\n"
 
 
+def compact(search):
+    result = compact_tables(search.results.store.generations)
+    search.project.analysis().close()
+    return result
+
+
 class Folder:
     """A workspace on disk whose seed `ask` sends each input to the model as it is."""
 
@@ -73,16 +77,16 @@ class Folder:
     def write(self, name, body, preamble=""):
         (self.root / f"{name}.py").write_text(harness(body, preamble))
 
-    def run(self, **options):
-        return Run(Workspace(self.root), **options)
+    def open(self, observer=None, **options):
+        return Workspace(self.root, observer).open(**options)
 
     def evaluate(self, name, body=None, preamble=""):
         """Scores a harness in this process, writing it first if given. Returns its `result` row."""
         if body is not None:
             self.write(name, body, preamble)
-        with self.run() as run:
-            run.wait(evaluate(run, resolve(run, f"{name}.py")))
-            return run.analysis.named("result", candidate=name)[0]
+        with self.open() as run:
+            run.loop.wait(run.evaluator.evaluate(run.results.resolve(f"{name}.py")))
+            return run.results.analysis.named("result", candidate=name)[0]
 
     def sql(self, query, *parameters):
         """Rows as tuples."""

@@ -6,15 +6,13 @@ import subprocess
 import pytest
 
 from meta_harness import Workspace
+from meta_harness.core.observer import Observer
+from meta_harness.core.resources import resource
 from meta_harness.domains.terminal.environment.base import EngineLostError
 from meta_harness.domains.terminal.environment.environment import Environment
 from meta_harness.domains.terminal.oracle import check_tasks
 from meta_harness.errors import InputError, SandboxError
-from meta_harness.evaluation.evaluate import samples_of
-from meta_harness.evaluation.observer import Observer
-from meta_harness.proposer.iteration import analyze, open_workbench
-from meta_harness.resources import resource
-from meta_harness.search import Plan
+from meta_harness.proposer.iteration import open_workbench
 from tests.support.task_folders import BUNDLED
 from tests.support.terminal import CHECK, bash
 from tests.support.workspaces import harness
@@ -125,12 +123,12 @@ def test_failure_groups_reach_the_proposer_and_the_tests_do_not(yard, model):
         ("context_overflow", ""): ["flooded"],
     }
     view = yard.root / "view"
-    with yard.run() as run:
-        summary = analyze(run)
-        bench = open_workbench(run)
+    with yard.open() as run:
+        summary = run.analyze().summary
+        bench = open_workbench(run.evaluator)
         (view / "proposals/draft").mkdir()
         (view / "proposals/draft/harness.py").write_text(harness(body))
-        tried = run.wait(bench.try_draft("draft", [samples_of(run, "search")[2].sample_id]))
+        tried = run.loop.wait(bench.try_draft("draft", [run.results.task.samples("search")[2].sample_id]))
         shown = str(bench.sql("from steps")) + str(bench.sql("select feedback from trials"))
     assert all(cause in summary for cause, _ in groups), summary
     assert "THE-ANSWER" in str(yard.sql("select output from phases"))
@@ -150,8 +148,8 @@ def test_an_edit_to_any_file_of_a_task_makes_its_scores_stale(yard, tmp_path):
     assert set(yard.trials()) == {"kept", "linked"}
     (linked / "tests/deep/data").write_text("b")
     assert set(yard.trials()) == {"kept"} and yard.sql("from leaderboard") == []
-    with yard.run() as run:
-        assert linked in run.hidden
+    with yard.open() as run:
+        assert linked in run.evaluator.runner.runtime.hidden
 
 
 def test_a_task_of_the_search_stays_out_of_the_test(yard):
@@ -175,5 +173,5 @@ def test_what_cannot_run_is_refused_before_anything_starts(yard, model):
     assert re.search(r"disk: .*storage.*waive.*\n.*gpu: .*GPU.*\n.*nosy: .*HOME", str(refusal.value))
     assert model.requests == [] and yard.sql("from phases") == []
     yard.configure(proposer={"kind": "rules"})
-    with yard.run() as run, pytest.raises(InputError, match="no rules for the terminal domain"):
-        Plan(run, 1).check()
+    with yard.open() as run, pytest.raises(InputError, match="no rules for the terminal domain"):
+        run.plan(1).check()

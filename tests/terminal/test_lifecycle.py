@@ -8,8 +8,6 @@ import pytest
 from meta_harness.domains.terminal.environment.base import OperationError
 from meta_harness.domains.terminal.environment.environment import Environment
 from meta_harness.errors import IncompleteError
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.registry import resolve
 from tests.support.model_server import Fault
 from tests.support.terminal import CHECK, PHASES
 
@@ -201,14 +199,14 @@ def test_an_interrupted_trial_keeps_its_logs_and_leaves_nothing(yard):
     yard.task("slow", "echo begun | tee /logs/agent/n\nsleep 60")
 
     async def interrupt(run):
-        work = asyncio.create_task(evaluate(run, resolve(run, "obey.py")))
+        work = asyncio.create_task(run.evaluator.evaluate(run.results.resolve("obey.py")))
         while not (started.exists() or work.done()):
             await asyncio.sleep(0.05)
         work.cancel()
         await asyncio.wait([work])
 
-    with yard.run() as run:
-        run.wait(interrupt(run))
+    with yard.open() as run:
+        run.loop.wait(interrupt(run))
     assert yard.phases("slow")[-3:] == [
         ("agent_run", "interrupted"),
         ("collect_logs", "ok"),

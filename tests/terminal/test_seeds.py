@@ -1,11 +1,9 @@
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.registry import resolve
 from tests.support.terminal import bash
 
 
 def run_seed(yard, name):
-    with yard.run() as run:
-        run.wait(evaluate(run, resolve(run, name)))
+    with yard.open() as run:
+        run.loop.wait(run.evaluator.evaluate(run.results.resolve(name)))
 
 
 def test_the_loop_survives_bad_calls_and_drives_an_interactive_program(yard, model):

@@ -6,7 +6,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from meta_harness.cli import cli
-from meta_harness.config import load_config
+from meta_harness.core.config import load_config
 from meta_harness.domains.terminal.task.load import load_task
 from meta_harness.domains.terminal.task.records import NetworkPolicy
 from meta_harness.domains.terminal.task.variables import resolve_env

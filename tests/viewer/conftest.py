@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-from meta_harness.evaluation.evaluate import evaluate
-from meta_harness.evaluation.sealed import sealed_test
 from meta_harness.proposer.transcript import Transcript
 from meta_harness.records import Candidate, Grade, Step, Trial
 from meta_harness.release import promote
@@ -40,18 +38,20 @@ def reply(prompt):
 def add_partial(run):
     """Right on the only two samples that it was tried on, each with a phase that quotes a task's tests."""
     partial = Candidate("partial", harness(), "careful", "Stopped early.", "claude", 1)
-    run.register([(partial, None), (Candidate("refused", "(", "ask", "", "claude", 1), markup("reason"))])
-    writer = TrialWriter(run.store, partial, run.setups)
-    for sample in run.datasets["main"].splits["search"][:2]:
+    run.results.register(
+        [(partial, None), (Candidate("refused", "(", "ask", "", "claude", 1), markup("reason"))]
+    )
+    writer = TrialWriter(run.results.store, partial, run.results.task.scope.setups)
+    for sample in run.results.task.datasets["main"].splits["search"][:2]:
         steps = [Step("phase", "verify", "assert answer == HIDDEN_TEST", detail='{"status": "ok"}')]
         writer.add(Trial(sample, 0, Grade("ok", 1, sample.target, sample.targets), steps, None, 0, 0))
     writer.flush()
 
 
 def add_transcript(run):
-    sample = run.datasets["main"].splits["search"][1].sample_id
+    sample = run.results.task.datasets["main"].splits["search"][1].sample_id
     read = {"tool": "view", "paths": [f"candidates/ask/trajectory/{sample}.jsonl"], "is_error": False}
-    transcript = Transcript(run, 1)
+    transcript = Transcript(run.results, run.budget.run_id, 1)
     transcript.add(Step("thinking", output=markup("thought")))
     transcript.add(
         Step("tool", json.dumps({"path": markup("call")}), markup("result"), detail=json.dumps(read))
@@ -73,14 +73,14 @@ def history(tmp_path_factory):
         folder.configure(model={"price": {"input": 100, "output": 100}})
         folder.evaluate("ask")
         careful = Candidate("careful", harness(CAREFUL), "ask", markup("hypothesis"), "claude", 1)
-        with folder.run() as run:
-            run.register([(careful, None)])
+        with folder.open() as run:
+            run.results.register([(careful, None)])
             run.budget.begin_iteration(1)
-            run.wait(evaluate(run, careful))
+            run.loop.wait(run.evaluator.evaluate(careful))
             run.budget.end_iteration()
             add_partial(run)
             add_transcript(run)
-            sealed_test(run, ["careful"], "ask")
+            run.test(["careful"], "ask")[0]
         promote(Workspace(folder.root), "careful")
     return folder
 

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from click.testing import CliRunner
 
 from meta_harness.cli import cli
-from meta_harness.models.ledger import Charge, Ledger
+from meta_harness.store.ledger import Charge, Ledger
 from meta_harness.workspace import Workspace
 from tests.support.viewer import markup, serving
 

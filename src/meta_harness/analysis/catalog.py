@@ -11,12 +11,12 @@ from typing import Any
 import duckdb
 from platformdirs import user_cache_path
 
+from meta_harness.analysis.connection import literal
 from meta_harness.analysis.scope import Scope
-from meta_harness.analysis.session import OFFLINE, literal
 from meta_harness.analysis.views import column_comments, load_views
+from meta_harness.core.resources import OFFLINE, resource, sql_digest
 from meta_harness.errors import MetaHarnessError
 from meta_harness.records import digest
-from meta_harness.resources import resource, sql_digest
 from meta_harness.store.files import atomic
 from meta_harness.store.generations import Generations
 from meta_harness.store.schema import SCHEMAS

@@ -9,11 +9,11 @@ from typing import Any
 
 import duckdb
 
+from meta_harness.analysis.connection import Analysis, Parameters
 from meta_harness.analysis.lookup import find_candidate
-from meta_harness.analysis.session import Analysis, Parameters
 from meta_harness.analysis.views import opening_comment
+from meta_harness.core.resources import resource
 from meta_harness.errors import InputError
-from meta_harness.resources import resource
 
 # As in `-- $split = search: which split`. Without `= default` it is required.
 _PARAMETER = re.compile(r"^-- \$(\w+)(?: = (.+?))?: (.*)\n", re.MULTILINE)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-from meta_harness.analysis.session import Analysis, Row
+from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.errors import InputError
 
 

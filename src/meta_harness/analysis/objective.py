@@ -4,8 +4,8 @@ from collections.abc import Collection
 from difflib import get_close_matches
 from pathlib import Path
 
-from meta_harness.analysis.session import Analysis
-from meta_harness.config.search import ObjectiveConfig
+from meta_harness.analysis.connection import Analysis
+from meta_harness.core.config.search import ObjectiveConfig
 from meta_harness.errors import InputError
 
 _COSTS = ("tokens", "cost_usd", "calls")

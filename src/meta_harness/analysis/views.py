@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
-from meta_harness.resources import resource
+from meta_harness.core.resources import resource
 
 _BASIC = ("samples", "trials", "stored_steps", "versions", "metrics", "leaderboard", "charges")
 _SOURCE = re.compile(r"\b(?:from|join) (\w+)")

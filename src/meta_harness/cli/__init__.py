@@ -25,8 +25,8 @@ from meta_harness.cli import (
     up,
 )
 from meta_harness.cli.importing import import_
+from meta_harness.core.garbage import collected_rarely
 from meta_harness.errors import MetaHarnessError
-from meta_harness.garbage import collected_rarely
 
 
 class _Commands(click.Group):

@@ -2,21 +2,19 @@
 
 from pathlib import Path
 
-from meta_harness.analysis.words import dollars
+from meta_harness.analysis.formatting import dollars
 from meta_harness.cli.console import print_table, say
 from meta_harness.estimate import estimate
-from meta_harness.evaluation.run import Run
-from meta_harness.search import Plan
 from meta_harness.workspace import Workspace
 
 
 def print_estimate(root: Path, iterations: int | None, more: int | None) -> None:
-    with Run(Workspace(root)) as run:
-        items = estimate(run, Plan(run, iterations, more))
+    with Workspace(root).open() as search:
+        items = estimate(search, search.plan(iterations, more))
     low, high = sum(item.low_usd for item in items), sum(item.high_usd for item in items)
     rows = [[item.what, dollars(item.low_usd), dollars(item.high_usd), item.basis] for item in items]
     print_table(["work", "low", "high", "based on"], rows)
-    cap = run.config.budget.usd
+    cap = search.project.config.budget.usd
     say(
         f"\nEstimated cost: {dollars(low)} to {dollars(high)}. The run stops at its budget of {dollars(cap)}."
     )

@@ -30,8 +30,8 @@ def export() -> None:
 @click.pass_obj
 def traces(root: Path, out: Path, format: str, candidate: tuple[str, ...], split: tuple[str, ...]) -> None:
     """Write the trajectories of scored trials to OUT, which must not exist yet."""
-    from meta_harness.atif.export import export_traces
     from meta_harness.cli.console import say
+    from meta_harness.traces.export import export_traces
     from meta_harness.workspace import Workspace
 
     count = export_traces(Workspace(root), out, format=format, candidates=candidate, splits=split)

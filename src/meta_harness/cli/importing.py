@@ -17,8 +17,8 @@ _REFUSALS_SHOWN = 20
 @click.pass_obj
 def import_(root: Path, paths: tuple[Path, ...], outcome: str | None) -> None:
     """Read ATIF files, folders of them, and Harbor jobs, as evidence for the proposer."""
-    from meta_harness.atif.importing import import_traces
     from meta_harness.cli.console import say
+    from meta_harness.traces.importing import import_traces
     from meta_harness.workspace import Workspace
 
     tally = import_traces(Workspace(root), paths, outcome)

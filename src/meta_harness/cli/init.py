@@ -60,8 +60,8 @@ def init(directory: Path, example: str | None, description: str, **options: Any)
     if not (example or "train" in files or "search" in files):
         raise InputError("Give --data FILE, or --train, --search and --test files, or --example tickets.")
 
-    from meta_harness.config.task import ReadingConfig
-    from meta_harness.datasets.split import Sizes
+    from meta_harness.core.config.task import ReadingConfig
+    from meta_harness.inputs.datasets.split import Sizes
     from meta_harness.scaffold.examples import create_example
     from meta_harness.scaffold.from_files import create_workspace
 
@@ -82,8 +82,8 @@ def init(directory: Path, example: str | None, description: str, **options: Any)
 
 
 def _report(created: "Created") -> None:
-    from meta_harness.config import CONFIG_NAME, load_config
-    from meta_harness.datasets.columns import input_names
+    from meta_harness.core.config import CONFIG_NAME, load_config
+    from meta_harness.inputs.datasets.columns import input_names
 
     config = load_config(created.root)
     rows = ", ".join(f"{count:,} {name}" for name, count in created.rows.items())

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from meta_harness.analysis.session import Analysis
+    from meta_harness.analysis.connection import Analysis
 
 _SHOWN = 20
 _EXEMPLARS = 3
@@ -22,8 +22,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 @click.pass_obj
 def status(root: Path, as_json: bool) -> None:
     """Show the leaderboard, what is pending, and the spend."""
-    from meta_harness.analysis.session import STANDINGS
-    from meta_harness.analysis.words import SCORE_HEADERS, dollars, score_cells
+    from meta_harness.analysis.connection import STANDINGS
+    from meta_harness.analysis.formatting import SCORE_HEADERS, dollars, score_cells
     from meta_harness.cli.console import print_table, say
     from meta_harness.release import live
     from meta_harness.workspace import Workspace
@@ -106,8 +106,8 @@ def _remark(state: str) -> str:
 @click.pass_obj
 def show(root: Path, name: str, source_only: bool) -> None:
     """Show a candidate: hypothesis, metrics, failure groups and source."""
+    from meta_harness.analysis.formatting import interval, percent, result_line
     from meta_harness.analysis.lookup import family, find_candidate
-    from meta_harness.analysis.words import interval, percent, result_line
     from meta_harness.cli.console import print_source, print_table, printable, say
     from meta_harness.workspace import Workspace
 

@@ -26,7 +26,8 @@ def oracle(root: Path, names: tuple[str, ...], nothing: bool, as_json: bool) -> 
     from meta_harness.domains.terminal.oracle import check_tasks
     from meta_harness.workspace import Workspace
 
-    checks = check_tasks(Workspace(root), names, TerminalObserver(), nothing=nothing)
+    workspace = Workspace(root)
+    checks = check_tasks(workspace.root, workspace.config, names, TerminalObserver(), nothing=nothing)
     unsound = [check for check in checks if check.problem]
     if as_json:
         click.echo(json.dumps([asdict(check) for check in checks]))

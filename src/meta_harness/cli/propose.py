@@ -4,11 +4,14 @@ from pathlib import Path
 
 import click
 
-from meta_harness.cli import bench
+from meta_harness.cli import brief_tools
 from meta_harness.errors import MetaHarnessError
 
 
-@click.group(invoke_without_command=True, commands=[bench.sql, bench.check, bench.try_draft, bench.diff])
+@click.group(
+    invoke_without_command=True,
+    commands=[brief_tools.sql, brief_tools.check, brief_tools.try_draft, brief_tools.diff],
+)
 @click.pass_context
 def brief(context: click.Context) -> None:
     """Be the proposer: evaluate what is pending, render the view and print its findings.
@@ -17,18 +20,14 @@ def brief(context: click.Context) -> None:
     """
     if context.invoked_subcommand:
         return
-    from meta_harness import search
     from meta_harness.cli.console import TerminalObserver, say
-    from meta_harness.evaluation.run import Run
-    from meta_harness.proposer.iteration import analyze
     from meta_harness.workspace import Workspace
 
-    with Run(Workspace(context.obj), TerminalObserver()) as run:
-        for name in search.pending(run):
-            search.evaluate_candidate(run, name)
-        say(analyze(run))
+    with Workspace(context.obj, TerminalObserver()).open() as search:
+        search.evaluate_pending()
+        say(search.analyze().summary)
         say(
-            f"Work in {run.workspace.view_path}: read INSTRUCTIONS.md and notes.md, then write\n"
+            f"Work in {search.project.layout.view}: read INSTRUCTIONS.md and notes.md, then write\n"
             "proposals/NAME/harness.py and proposals/NAME/proposal.json, with `parent` and `hypothesis`.\n"
             "Tools: `meta-harness brief sql|try|check|diff`. When done: `meta-harness submit`."
         )
@@ -44,27 +43,25 @@ def submit(root: Path, evaluate: bool) -> None:
 
     One that fails a check is stored as rejected, so run `brief check` first. Exits 1 if any was.
     """
-    from meta_harness import search
     from meta_harness.cli.console import TerminalObserver, say
-    from meta_harness.evaluation.run import Run
     from meta_harness.proposer import iteration
     from meta_harness.workspace import Workspace
 
-    with Run(Workspace(root), TerminalObserver()) as run:
+    with Workspace(root, TerminalObserver()).open() as search:
         # This registers the seeds, which proposals name as parents.
-        search.pending(run)
-        run.budget.begin_iteration(iteration.next_iteration(run))
-        result = iteration.submit(run)
+        search.pending()
+        search.budget.begin_iteration(iteration.next_iteration(search.results))
+        result = search.loop.wait(iteration.submit(search.evaluator))
         for name, reason in result.rejected.items():
             say(f"{name}: rejected. {reason}")
         for name in result.candidates:
             say(f"{name}: accepted.")
-        for name in search.pending(run) if evaluate and result.candidates else ():
-            search.evaluate_candidate(run, name)
-        iteration.analyze(run)
+        for name in search.pending() if evaluate and result.candidates else ():
+            search.evaluate(name)
+        search.analyze()
     if result.rejected:
         raise MetaHarnessError(
             f"{len(result.rejected)} rejected. The source of each is kept in the view's candidates/ folder."
-            if run.config.proposer.history
+            if search.project.config.proposer.history
             else f"{len(result.rejected)} rejected. `meta-harness show NAME` prints the source of each."
         )

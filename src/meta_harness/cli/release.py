@@ -10,8 +10,8 @@ import click
 from meta_harness.cli.look import json_option
 
 if TYPE_CHECKING:
-    from meta_harness.release.state import Release
     from meta_harness.store.layout import Layout
+    from meta_harness.store.releases import Release
 
 
 @click.command()
@@ -42,9 +42,9 @@ def promote(root: Path, name: str, force: bool) -> None:
 def rollback(root: Path) -> None:
     """Make the release before the live one live again. Repeat it to go further back."""
     from meta_harness.cli.console import say
-    from meta_harness.config import CONFIG_NAME, load_config
-    from meta_harness.release.state import LiveState, step_back
+    from meta_harness.core.config import CONFIG_NAME, load_config
     from meta_harness.store.layout import Layout
+    from meta_harness.store.releases import LiveState, step_back
 
     # Broken settings must not stand in the way, so they are read only to say that there are none.
     if not (root / CONFIG_NAME).exists():
@@ -70,7 +70,7 @@ def check(root: Path, as_json: bool) -> None:
     """Score the live release again with no cached reply. Exit status 1 if it has dropped."""
     from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.errors import MetaHarnessError
-    from meta_harness.release.check import check_release
+    from meta_harness.release_check import check_release
     from meta_harness.workspace import Workspace
 
     found = check_release(Workspace(root), TerminalObserver())

@@ -10,7 +10,7 @@ import click
 from meta_harness.errors import BudgetExhaustedError, IncompleteError
 
 if TYPE_CHECKING:
-    from meta_harness.evaluation.run import Run
+    from meta_harness.search import Search
 
 _DEMO_ITERATIONS = 3
 
@@ -24,25 +24,16 @@ def evaluate_command(root: Path, harness: str, as_json: bool) -> None:
 
     A file is registered under its stem. Samples that it has been scored on already are not run again.
     """
-    from meta_harness.analysis.session import STANDINGS
-    from meta_harness.analysis.words import result_line
+    from meta_harness.analysis.formatting import result_line
     from meta_harness.cli.console import TerminalObserver, say
-    from meta_harness.evaluation.evaluate import evaluate
-    from meta_harness.evaluation.registry import resolve
-    from meta_harness.evaluation.run import Run
-    from meta_harness.evaluation.standings import record_standings
     from meta_harness.workspace import Workspace
 
-    with Run(Workspace(root), TerminalObserver()) as run:
-        candidate = resolve(run, harness)
-        run.wait(evaluate(run, candidate))
-        run.analysis.keep(*STANDINGS)
-        record_standings(run)
+    with Workspace(root, TerminalObserver()).open() as search:
+        result = search.score(harness)
         if as_json:
-            result = run.analysis.named("result", candidate=candidate.name)[0]
-            click.echo(json.dumps({**result, "spent_usd": run.budget.spent_usd}))
+            click.echo(json.dumps(result))
         else:
-            say(result_line(run.analysis, candidate.name))
+            say(result_line(search.results.analysis, result["candidate"]))
 
 
 @click.command()
@@ -68,7 +59,7 @@ def search(root: Path, iterations: int | None, more: int | None, dry_run: bool) 
 def demo(root: Path, folder: Path) -> None:
     """Run a whole search on the bundled task: free, with no key."""
     from meta_harness.cli.console import say
-    from meta_harness.config import CONFIG_NAME, load_config
+    from meta_harness.core.config import CONFIG_NAME, load_config
     from meta_harness.errors import InputError
     from meta_harness.scaffold.examples import create_example
 
@@ -88,47 +79,37 @@ def demo(root: Path, folder: Path) -> None:
 def _search(root: Path, iterations: int | None, more: int | None) -> None:
     from meta_harness.cli.closing import print_closing
     from meta_harness.cli.console import TerminalObserver, invocation
-    from meta_harness.evaluation.run import Run
-    from meta_harness.search import Plan
     from meta_harness.workspace import Workspace
 
-    with Run(Workspace(root), TerminalObserver()) as run:
-        plan = Plan(run, iterations, more)
-        run.join_labels()
+    with Workspace(root, TerminalObserver()).open(labels=True) as search:
+        plan = search.plan(iterations, more)
         plan.check()
         try:
-            _run_flow(run, iterations, more)
+            _run_flow(search, iterations, more)
         except KeyboardInterrupt:
             # The total, because repeating `--more` would count from wherever this run stopped.
             resume = f"{invocation(root)} search --iterations {plan.target}"
             raise IncompleteError(f"Interrupted. Finished work is kept; resume with: {resume}") from None
         except (BudgetExhaustedError, IncompleteError):
-            print_closing(run, root)
+            print_closing(search, root)
             raise
-        print_closing(run, root)
+        print_closing(search, root)
 
 
-def _run_flow(run: "Run", iterations: int | None, more: int | None) -> None:
-    """Evaluates what is pending until Prefect is ready, then hands the run to the flow."""
-    from meta_harness.search import evaluate_candidate, pending
-
+def _run_flow(search: "Search", iterations: int | None, more: int | None) -> None:
+    """Evaluates what is pending until Prefect is ready, then goes on as a flow."""
     # A cluster's tasks belong to the flow, so its evaluations wait for that.
-    waiting = [] if run.cluster else pending(run)
+    waiting = [] if search.evaluator.cluster else search.pending()
     # The terminal has its own account of the run; Prefect's log goes to its server only.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     from meta_harness.flows.embedded import prefect_server
 
-    with prefect_server(run.workspace.layout) as ready:
-        from meta_harness.flows.runs import lent_run
-        from meta_harness.flows.search import search as search_flow
+    with prefect_server(search.project.layout) as ready:
+        from meta_harness.flows.search import continue_as_flow
 
         while waiting and not ready.done():
-            evaluate_candidate(run, waiting.pop(0))
+            search.evaluate(waiting.pop(0))
         if not ready.done():
-            run.observer.note("Waiting for the embedded Prefect server to start.")
+            search.observer.note("Waiting for the embedded Prefect server to start.")
         ready.result()
-        lent = lent_run.set(run)
-        try:
-            search_flow(str(run.workspace.root), iterations, more)
-        finally:
-            lent_run.reset(lent)
+        continue_as_flow(search, iterations, more)

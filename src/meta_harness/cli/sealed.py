@@ -24,20 +24,20 @@ def test(root: Path, names: tuple[str, ...], against: str | None, as_json: bool)
     The default finalists are up to three leaders of the search. The first is judged least strictly, and
     each new look makes later verdicts stricter, so test once, when the search is over.
     """
-    from meta_harness.analysis.words import interval, percent
+    from meta_harness.analysis.formatting import interval, percent
     from meta_harness.cli.console import TerminalObserver, print_table, say
-    from meta_harness.evaluation.run import Run
-    from meta_harness.evaluation.sealed import sealed_test
     from meta_harness.workspace import Workspace
 
-    with Run(Workspace(root), TerminalObserver()) as run:
-        look = sealed_test(run, names, against)
-        rows = run.analysis.named("look", look_id=look.look_id)
+    with Workspace(root, TerminalObserver()).open() as search:
+        look, rows = search.test(names, against)
     if as_json:
         click.echo(json.dumps({"look": look.number, "incumbent": look.incumbent, "results": rows}))
         return
     again = " (shown again, at no cost)" if look.repeated else ""
-    say(f"Sealed test, look {look.number}{again}; score is {run.config.objective.metric}", style="bold")
+    say(
+        f"Sealed test, look {look.number}{again}; score is {search.project.config.objective.metric}",
+        style="bold",
+    )
     print_table(
         ["split", "candidate", "samples", "score", "95% interval", "gain in points", "verdict"],
         [

@@ -27,7 +27,7 @@ def serve(root: Path, port: int, host: str) -> None:
 @click.pass_obj
 def token(root: Path, header: bool) -> None:
     """Print the token that `serve` asks of every client."""
-    from meta_harness.config import load_config
+    from meta_harness.core.config import load_config
     from meta_harness.store.layout import Layout
     from meta_harness.store.login import serve_token
 

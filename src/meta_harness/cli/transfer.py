@@ -20,19 +20,17 @@ def transfer_command(root: Path, names: tuple[str, ...], models: tuple[str, ...]
 
     Each [transfer.NAME] table names a model. Scores are on the search split, and stay out of the leaderboard.
     """
-    from meta_harness.analysis.words import SCORE_HEADERS, dollars, score_cells
+    from meta_harness.analysis.formatting import SCORE_HEADERS, dollars, score_cells
     from meta_harness.cli.console import TerminalObserver, print_table, say
-    from meta_harness.evaluation.run import Run
-    from meta_harness.evaluation.transfer import transfer
     from meta_harness.workspace import Workspace
 
-    with Run(Workspace(root), TerminalObserver()) as run:
-        rows = transfer(run, names, models)
-        spent_usd = run.budget.spent_usd
+    with Workspace(root, TerminalObserver()).open() as search:
+        rows = search.transfer(names, models)
+        spent_usd = search.budget.spent_usd
     if as_json:
         click.echo(json.dumps({"results": rows, "spent_usd": spent_usd}))
         return
-    say(f"Transfer, on the search split; score is {run.config.objective.metric}", style="bold")
+    say(f"Transfer, on the search split; score is {search.project.config.objective.metric}", style="bold")
     print_table(
         ["model", *SCORE_HEADERS, "no answer"],
         [[f"{r['transfer'] or '[model]'}: {r['model']}", *score_cells(r), r["faults"]] for r in rows],

@@ -14,7 +14,7 @@ _PORT = click.IntRange(0, 65535)
 @click.pass_obj
 def up(root: Path, port: int, prefect_port: int) -> None:
     """Run a Prefect server, the schedules and `serve`, on loopback, until Ctrl-C."""
-    from meta_harness.analysis.words import dollars
+    from meta_harness.analysis.formatting import dollars
     from meta_harness.cli.console import invocation, say
     from meta_harness.flows.deployments import deployments
     from meta_harness.flows.service import UpProcesses
@@ -41,7 +41,7 @@ def up(root: Path, port: int, prefect_port: int) -> None:
 @click.pass_obj
 def deployments_command(root: Path, name: str | None) -> None:
     """Print a `prefect.yaml` for this workspace, for your own Prefect server and worker."""
-    from meta_harness.config import load_config
+    from meta_harness.core.config import load_config
     from meta_harness.flows.deployments import prefect_yaml
 
     root = root.resolve()

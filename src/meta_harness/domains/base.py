@@ -7,14 +7,14 @@ from inspect import isabstract
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from meta_harness.config import Config
-from meta_harness.config.model import ModelConfig
-from meta_harness.config.task import DatasetConfig
-from meta_harness.corpus.identity import Entry
-from meta_harness.datasets.load import Dataset, load_dataset
+from meta_harness.core.config import Config
+from meta_harness.core.config.model import ModelConfig
+from meta_harness.core.config.task import DatasetConfig
+from meta_harness.core.resources import resource
 from meta_harness.errors import InputError
+from meta_harness.inputs.corpus.identity import Entry
+from meta_harness.inputs.datasets.load import Dataset, load_dataset
 from meta_harness.records import Grade, Outcome, Sample, SolveLimits, Step
-from meta_harness.resources import resource
 
 ENTRY_POINT_GROUP = "meta_harness.domains"
 

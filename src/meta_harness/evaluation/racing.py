@@ -5,14 +5,13 @@ from itertools import pairwise
 
 import numpy as np
 
-from meta_harness.analysis.session import Row
-from meta_harness.analysis.words import percent
-from meta_harness.evaluation.evaluate import samples_of
-from meta_harness.evaluation.run import Run
+from meta_harness.analysis.connection import Row
+from meta_harness.analysis.formatting import percent
+from meta_harness.evaluation.results import Results
+from meta_harness.evaluation.statistics.forecast import Forecast, balanced_order, forecast, stage_ends
+from meta_harness.evaluation.statistics.load import load_terms
+from meta_harness.evaluation.statistics.terms import Terms
 from meta_harness.records import Candidate
-from meta_harness.statistics.forecast import Forecast, balanced_order, forecast, stage_ends
-from meta_harness.statistics.load import load_terms
-from meta_harness.statistics.terms import Terms
 
 _HISTORY_FOR_EASE = 10
 # Saving less than this share of a rival's tokens does not make up for a lower score.
@@ -20,30 +19,32 @@ _CHEAPER_BY = 0.02
 _SURE = 0.001
 
 
-def race_for(run: Run, candidate: Candidate) -> "FrontierRace | None":
+def race_for(results: Results, candidate: Candidate) -> "FrontierRace | None":
     """None where there is nothing to race against."""
-    frontier = run.analysis.rows("select candidate from frontier order by score desc")
-    return FrontierRace(run, candidate.name, frontier) if frontier else None
+    frontier = results.analysis.rows("select candidate from frontier order by score desc")
+    return FrontierRace(results, candidate.name, frontier) if frontier else None
 
 
 class FrontierRace:
     """Order and verdicts depend only on what is stored, so a resumed race ends as an unbroken one does."""
 
-    def __init__(self, run: Run, name: str, frontier: list[Row]) -> None:
-        self._run = run
+    def __init__(self, results: Results, name: str, frontier: list[Row]) -> None:
+        self._results = results
         self._name = name
         self._rivals = [row["candidate"] for row in frontier]
-        recent = run.analysis.named("recently_evaluated", count=_HISTORY_FOR_EASE)
+        recent = results.analysis.named("recently_evaluated", count=_HISTORY_FOR_EASE)
         history = sorted({self._rivals[0], *(row["candidate"] for row in recent)})
-        rows = run.analysis.named("ease", candidates=history, best=self._rivals[0])
+        rows = results.analysis.named("ease", candidates=history, best=self._rivals[0])
         ease, best = (np.array([row[column] for row in rows]) for column in ("ease", "best_score"))
         order = balanced_order(best, ease)
         self._ease = ease[order]
         self._ids = [rows[index]["sample_id"] for index in order]
         self._ends = stage_ends(len(rows))
-        samples = {sample.sample_id: sample for sample in samples_of(run, "search")}
+        samples = {sample.sample_id: sample for sample in results.task.samples("search")}
         self.stages = [[samples[key] for key in self._ids[a:b]] for a, b in pairwise([0, *self._ends])]
-        self._bounds = run.analysis.rows("from constraints") if run.config.objective.constraints else []
+        self._bounds = (
+            results.analysis.rows("from constraints") if results.task.config.objective.constraints else []
+        )
 
     def verdict(self, stage: int) -> str | None:
         n = self._ends[stage]
@@ -57,7 +58,7 @@ class FrontierRace:
         )
         if rival is None:
             return None
-        outlook, _ = self._forecast(self._run.config.objective.metric, rival, n)
+        outlook, _ = self._forecast(self._results.task.config.objective.metric, rival, n)
         if not outlook.hopeless:
             return None
         return (
@@ -81,7 +82,7 @@ class FrontierRace:
         return forecast(terms[self._name].first(n), terms[rival], self._ease), terms[rival].value
 
     def _terms(self, metric: str) -> dict[str, Terms]:
-        return load_terms(self._run.analysis, [self._name, *self._rivals], "search", metric, self._ids)
+        return load_terms(self._results.analysis, [self._name, *self._rivals], "search", metric, self._ids)
 
 
 def _cheaper(own: Terms, rival: Terms, n: int) -> bool:

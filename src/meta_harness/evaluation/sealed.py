@@ -7,16 +7,16 @@ from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from operator import itemgetter
 
-from meta_harness.analysis.session import Row
+from meta_harness.analysis.connection import Row
 from meta_harness.errors import InputError
-from meta_harness.evaluation.evaluate import evaluate, samples_of, scored_samples
-from meta_harness.evaluation.registry import as_candidate, registered, resolve, stored_candidate
-from meta_harness.evaluation.run import Run
+from meta_harness.evaluation.evaluator import Evaluator
+from meta_harness.evaluation.frozen import is_released_with, open_release, score_release
+from meta_harness.evaluation.project import Project
+from meta_harness.evaluation.results import Results, as_candidate
+from meta_harness.evaluation.statistics.comparison import FALSE_ALARM_RATE, compare, levels
+from meta_harness.evaluation.statistics.load import load_terms
 from meta_harness.records import Candidate, digest
-from meta_harness.release import Release, has_setups, live
-from meta_harness.release.run import served_terms
-from meta_harness.statistics.comparison import FALSE_ALARM_RATE, compare, levels
-from meta_harness.statistics.load import load_terms
+from meta_harness.store.releases import Release, live_release
 from meta_harness.store.repair import restore_looks
 from meta_harness.store.tables import microseconds
 
@@ -36,77 +36,98 @@ class Look:
     """Whether the same look had been taken before, which costs nothing more."""
 
 
-def sealed_test(run: Run, names: Sequence[str] = (), against: str | None = None) -> Look:
+async def sealed_test(
+    project: Project, evaluator: Evaluator, names: Sequence[str] = (), against: str | None = None
+) -> Look:
     """Scores and judges the named candidates; by default the leaders, against the live or best seed."""
-    _check_split(run)
-    release = live(run.workspace)
-    incumbent = resolve(run, against) if against else _released(run, release) if release else _incumbent(run)
+    results = evaluator.results
+    _check_split(results)
+    release = live_release(results.layout)
+    incumbent = (
+        results.resolve(against)
+        if against
+        else _released(results, release)
+        if release
+        else _incumbent(results)
+    )
     # Its source is scored under today's data and model, which need not be those that it is served with.
     served = release if release and release.version == incumbent.version else None
-    served = served if served and not has_setups(run.workspace, served, run.setups, run.images) else None
+    served = served if served and not is_released_with(results.task, served, results.layout) else None
     if names:
-        chosen = [resolve(run, name) for name in names]
+        chosen = [results.resolve(name) for name in names]
     else:
-        rows = run.analysis.named("finalists", incumbent=incumbent.name, count=_FINALISTS)
-        chosen = [stored_candidate(run.analysis, row["candidate"]) for row in rows]
+        rows = results.analysis.named("finalists", incumbent=incumbent.name, count=_FINALISTS)
+        chosen = [results.candidate(row["candidate"]) for row in rows]
     finalists = list({c.name: c for c in chosen if c.name != incumbent.name}.values())
     if names and against and not finalists:
         raise InputError(f"`{incumbent.name}` cannot be tested against itself. Name another candidate.")
-    look = _log_look(run, incumbent, finalists, served)
-    splits = ["test", *sorted({s for d in run.datasets.values() for s in d.splits if s.startswith("ood:")})]
+    look = _log_look(results, incumbent, finalists, served)
+    splits = [
+        "test",
+        *sorted({s for d in results.task.datasets.values() for s in d.splits if s.startswith("ood:")}),
+    ]
     for candidate in (incumbent, *finalists):
         for split in splits:
-            run.wait(evaluate(run, candidate, split))
-    look = _same_as_earlier(run, look, incumbent, finalists) or look
-    rows = [row for finalist in finalists for row in _judge(run, look, finalist, incumbent, splits)]
+            await evaluator.evaluate(candidate, split)
+    look = _same_as_earlier(results, look, incumbent, finalists) or look
+    rows = [row for finalist in finalists for row in _judge(results, look, finalist, incumbent, splits)]
     if rows and served:
-        rows += _judge_as_served(run, served, [row for row in rows if row["split"] == "test"])
-    if rows and not run.analysis.rows("select 1 from verdicts where look_id = ?", [look.look_id]):
-        run.store.append("verdicts", rows)
+        rows += await _judge_as_served(
+            project, evaluator, served, [row for row in rows if row["split"] == "test"]
+        )
+    if rows and not results.analysis.rows("select 1 from verdicts where look_id = ?", [look.look_id]):
+        results.store.append("verdicts", rows)
     return look
 
 
-def _check_split(run: Run) -> None:
+def _check_split(results: Results) -> None:
     """Refuses a test that could say nothing, before it costs a look."""
-    untested = [name for name, dataset in run.datasets.items() if "test" not in dataset.splits]
+    untested = [name for name, dataset in results.task.datasets.items() if "test" not in dataset.splits]
     if untested:
         raise InputError(f"Dataset `{untested[0]}` has no test split. Name a file as `test` in its settings.")
-    objective = run.config.objective
-    labels = {label for sample in samples_of(run, "test") for label in sample.targets}
+    objective = results.task.config.objective
+    labels = {label for sample in results.task.samples("test") for label in sample.targets}
     for metric in (objective.metric, *(constraint.metric for constraint in objective.constraints)):
         label = metric.partition(":")[2]
-        if run.domain.has_labels and label and label not in labels:
+        if results.task.domain.has_labels and label and label not in labels:
             raise InputError(f"No test sample has the label `{label}`, which `{metric}` needs. Add some.")
 
 
-def _incumbent(run: Run) -> Candidate:
-    standing = {row["role"]: row["candidate"] for row in run.analysis.named("standing", control=None)}
+def _incumbent(results: Results) -> Candidate:
+    standing = {row["role"]: row["candidate"] for row in results.analysis.named("standing", control=None)}
     if "best seed" not in standing:
         raise InputError(
             "No seed has a score under the present data and model, so there is nothing to beat. "
             "Run `search` first, or name an incumbent with --against."
         )
-    return stored_candidate(run.analysis, standing["best seed"])
+    return results.candidate(standing["best seed"])
 
 
-def _released(run: Run, release: Release) -> Candidate:
+def _released(results: Results, release: Release) -> Candidate:
     """The live source, under another name if its own means something else by now."""
-    known = registered(run.analysis)
+    known = results.registered()
     names = release.candidate, f"{release.candidate[:60]}-live-{release.version[:6]}"
     for name in names:
         if name in known and known[name]["version"] == release.version:
             return as_candidate(known[name])
-    source = release.harness(run.workspace.layout).source
+    source = release.harness(results.layout).source
     candidate = Candidate(names[1], source, hypothesis=f"{release.candidate} as released")
-    run.register([(candidate, None)])
+    results.register([(candidate, None)])
     return candidate
 
 
-def _judge_as_served(run: Run, release: Release, rows: list[Row]) -> list[Row]:
+async def _judge_as_served(
+    project: Project, evaluator: Evaluator, release: Release, rows: list[Row]
+) -> list[Row]:
     """Compares each finalist with the frozen release too, and vetoes one that is not better than that."""
-    ids = [sample.sample_id for sample in scored_samples(run, "test")]
-    terms = load_terms(run.analysis, [row["candidate"] for row in rows], "test", rows[0]["metric"], ids)
-    served, scored = run.wait(served_terms(run, release))
+    results, present = evaluator.results, evaluator.runner
+    samples = results.scored_samples("test")
+    ids = [sample.sample_id for sample in samples]
+    terms = load_terms(results.analysis, [row["candidate"] for row in rows], "test", rows[0]["metric"], ids)
+    await present.prepare()
+    async with open_release(project, release, present.gateway, present.observer) as frozen:
+        candidate = release.harness(results.layout)
+        served, scored = await score_release(frozen, candidate, samples, graded_by=results.task)
     served, terms = served.only(scored), {name: each.only(scored) for name, each in terms.items()}
     own = {"split": release.served_split, "n": len(served), "incumbent_score": served.value, "veto": None}
     added = []
@@ -119,13 +140,15 @@ def _judge_as_served(run: Run, release: Release, rows: list[Row]) -> list[Row]:
     return added
 
 
-def _log_look(run: Run, incumbent: Candidate, finalists: list[Candidate], served: Release | None) -> Look:
+def _log_look(
+    results: Results, incumbent: Candidate, finalists: list[Candidate], served: Release | None
+) -> Look:
     """Logged before any scoring, since even an interrupted look leaves scores to be seen."""
     identities = [(c.name, c.version) for c in (incumbent, *sorted(finalists, key=lambda c: c.name))]
-    look_id = digest(run.sealed_scope, identities, *([served.release_id] if served else []))
-    ids = [sample.sample_id for sample in samples_of(run, "test")]
-    restore_looks(run.store)
-    earlier = run.analysis.rows(
+    look_id = digest(results.task.scope.sealed_id, identities, *([served.release_id] if served else []))
+    ids = [sample.sample_id for sample in results.task.samples("test")]
+    restore_looks(results.store)
+    earlier = results.analysis.rows(
         "select look_id, look, candidates, told_nothing_new from looks where list_has_any(sample_ids, ?)",
         [ids],
     )
@@ -137,22 +160,27 @@ def _log_look(run: Run, incumbent: Candidate, finalists: list[Candidate], served
     number = 1 + sum(len(row["candidates"]) > 1 and not row["told_nothing_new"] for row in earlier)
     look = Look(look_id, number, incumbent.name, tuple(c.name for c in finalists), repeated=False)
     row = {"look_id": look_id, "look": number, "at": microseconds(time.time()), "sample_ids": ids}
-    run.store.append("looks", [{**row, "candidates": [look.incumbent, *look.finalists]}], name=look_id)
+    results.store.append("looks", [{**row, "candidates": [look.incumbent, *look.finalists]}], name=look_id)
     return look
 
 
-def _same_as_earlier(run: Run, look: Look, incumbent: Candidate, finalists: list[Candidate]) -> Look | None:
+def _same_as_earlier(
+    results: Results, look: Look, incumbent: Candidate, finalists: list[Candidate]
+) -> Look | None:
     """The look with an earlier one's number and order, if the same sources give that one's results again.
 
     That follows an upgrade or a change of settings which altered no outcome. It has shown nothing new.
     """
-    ids, metric = [sample.sample_id for sample in samples_of(run, "test")], run.config.objective.metric
-    earlier = run.analysis.named("alike_looks", number=look.number, ids=ids, metric=metric)
-    ids = [sample.sample_id for sample in scored_samples(run, "test")]
+    ids, metric = (
+        [sample.sample_id for sample in results.task.samples("test")],
+        results.task.config.objective.metric,
+    )
+    earlier = results.analysis.named("alike_looks", number=look.number, ids=ids, metric=metric)
+    ids = [sample.sample_id for sample in results.scored_samples("test")]
     sources = {(finalist.name, finalist.version, incumbent.version) for finalist in finalists}
 
     def is_same(row: Row) -> bool:
-        terms = load_terms(run.analysis, [row["candidate"], incumbent.name], "test", metric, ids)
+        terms = load_terms(results.analysis, [row["candidate"], incumbent.name], "test", metric, ids)
         own, other = terms[row["candidate"]], terms[incumbent.name]
         now = asdict(compare(own, other, row["alpha"])) | {"score": own.value, "incumbent_score": other.value}
         figures = ("score", "incumbent_score", "gain", "low", "high")
@@ -168,27 +196,29 @@ def _same_as_earlier(run: Run, look: Look, incumbent: Candidate, finalists: list
     return None
 
 
-def _removed_by_rivals(run: Run, incumbent: Candidate) -> int:
+def _removed_by_rivals(results: Results, incumbent: Candidate) -> int:
     query = "from set_aside where split = 'test' and is_contested and candidate <> ?"
-    return len(run.analysis.rows(query, [incumbent.name]))
+    return len(results.analysis.rows(query, [incumbent.name]))
 
 
-def _judge(run: Run, look: Look, finalist: Candidate, incumbent: Candidate, splits: list[str]) -> list[Row]:
-    metric = run.config.objective.metric
+def _judge(
+    results: Results, look: Look, finalist: Candidate, incumbent: Candidate, splits: list[str]
+) -> list[Row]:
+    metric = results.task.config.objective.metric
     level = levels(look.number, len(look.finalists))[look.finalists.index(finalist.name)]
     rows: list[Row] = []
     vetoes = []
     for split in splits:
         # A veto guards against harm, so it is not made harder by looks or finalists.
         alpha = level if split == "test" else FALSE_ALARM_RATE
-        ids = [sample.sample_id for sample in scored_samples(run, split)]
-        terms = load_terms(run.analysis, [finalist.name, incumbent.name], split, metric, ids)
+        ids = [sample.sample_id for sample in results.scored_samples(split)]
+        terms = load_terms(results.analysis, [finalist.name, incumbent.name], split, metric, ids)
         rows.append(
             {
                 "look_id": look.look_id,
                 "look": look.number,
                 "at": microseconds(time.time()),
-                "scope": run.sealed_scope,
+                "scope": results.task.scope.sealed_id,
                 "split": split,
                 "candidate": finalist.name,
                 "version": finalist.version,
@@ -202,7 +232,7 @@ def _judge(run: Run, look: Look, finalist: Candidate, incumbent: Candidate, spli
                 **asdict(compare(terms[finalist.name], terms[incumbent.name], alpha)),
             }
         )
-        if split == "test" and (lost := _removed_by_rivals(run, incumbent)):
+        if split == "test" and (lost := _removed_by_rivals(results, incumbent)):
             # Or a finalist could win by breaking the scorer on the samples that it gets wrong.
             worst = (
                 terms[finalist.name].padded(lost, right=False),
@@ -211,7 +241,7 @@ def _judge(run: Run, look: Look, finalist: Candidate, incumbent: Candidate, spli
             if compare(*worst, alpha).verdict != "better":
                 vetoes.append(f"the win depends on leaving out {lost} sample(s) in `set_aside`")
     vetoes += [f"worse on {row['split']}" for row in rows[1:] if row["verdict"] == "worse"]
-    broken = run.analysis.named("broken_constraints", candidate=finalist.name, incumbent=incumbent.name)
+    broken = results.analysis.named("broken_constraints", candidate=finalist.name, incumbent=incumbent.name)
     vetoes += [
         f"its {row['metric']} of {row['value']:.4g} on the test split breaks a constraint" for row in broken
     ]

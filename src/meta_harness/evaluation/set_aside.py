@@ -10,11 +10,11 @@ from collections.abc import Sequence
 
 import orjson
 
+from meta_harness.core.observer import Observer
 from meta_harness.errors import IncompleteError, InputError, ProviderUnavailableError
-from meta_harness.evaluation.run import Run
-from meta_harness.evaluation.runner import Failure
+from meta_harness.evaluation.results import Results
+from meta_harness.evaluation.scheduler import Failure
 from meta_harness.records import Candidate, Step
-from meta_harness.store.unscored import store_unscored
 
 _NAMED = 3
 
@@ -44,14 +44,16 @@ def most_set_aside(size: int) -> int:
     return min(size // 2, max(3, size // 10))
 
 
-def set_aside(run: Run, candidate: Candidate, split: str, failures: Sequence[Failure]) -> None:
+def set_aside(
+    results: Results, candidate: Candidate, split: str, failures: Sequence[Failure], observer: Observer
+) -> None:
     """Stores all of the failures, or raises TooManyFailuresError."""
-    earlier = run.analysis.rows("from set_aside where split = ?", [split])
+    earlier = results.analysis.rows("from set_aside where split = ?", [split])
     known = {row["sample_id"] for row in earlier}
     failures = [failure for failure in failures if failure.sample.sample_id not in known]
-    contested = _contested(run, candidate, failures) if failures and split != "train" else set()
+    contested = _contested(results, candidate, failures) if failures and split != "train" else set()
     counts = Counter([*(row["dataset"] for row in earlier), *(each.sample.dataset for each in failures)])
-    sizes = {name: len(dataset.splits.get(split, ())) for name, dataset in run.datasets.items()}
+    sizes = {name: len(dataset.splits.get(split, ())) for name, dataset in results.task.datasets.items()}
     taken = sum(row["is_contested"] for row in earlier if row["candidate"] == candidate.name)
     if split != "train" and (
         not all(failure.error for failure in failures)
@@ -62,14 +64,14 @@ def set_aside(run: Run, candidate: Candidate, split: str, failures: Sequence[Fai
     for sample, error in failures:
         detail = orjson.dumps({"is_contested": sample.sample_id in contested}).decode()
         step = Step("set_aside", output=str(error), detail=detail)
-        store_unscored(run.store, candidate, run.setups[sample.dataset], sample, 0, [step])
+        results.add_unscored(candidate, sample, 0, [step])
         effect = f"{candidate.name} learns without it" if split == "train" else "it counts for no candidate"
-        run.observer.note(f"Set aside {split} sample {sample.sample_id}; {effect}. {error}")
+        observer.note(f"Set aside {split} sample {sample.sample_id}; {effect}. {error}")
 
 
-def _contested(run: Run, candidate: Candidate, failures: Sequence[Failure]) -> set[str]:
+def _contested(results: Results, candidate: Candidate, failures: Sequence[Failure]) -> set[str]:
     """The samples on which another candidate scored, having come through the step that failed here."""
-    rows = run.analysis.rows(
+    rows = results.analysis.rows(
         "select sample_id, max(calls) as calls from trials "
         "where candidate <> ? and score > 0 and list_contains(?, sample_id) group by sample_id",
         [candidate.name, [failure.sample.sample_id for failure in failures]],

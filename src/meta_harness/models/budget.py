@@ -1,15 +1,16 @@
 """Caps on dollars, tokens and time. Each call reserves its worst case first, so none can pass a cap."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from meta_harness.config.model import BudgetConfig
+from meta_harness.core.config.model import BudgetConfig
 from meta_harness.errors import BudgetExhaustedError
 from meta_harness.models.base import ModelReply
-from meta_harness.models.ledger import Charge, Ledger
+from meta_harness.store.ledger import Charge, Ledger
 
 ROUNDING_USD = 1e-12
 
@@ -57,8 +58,8 @@ class _Account:
 class Budget:
     """One run's budget, for model and proposer together. A run id seen before continues its totals."""
 
-    def __init__(self, config: BudgetConfig, ledger: Ledger, run_id: str) -> None:
-        self.run_id = run_id
+    def __init__(self, config: BudgetConfig, ledger: Ledger, run_id: str | None = None) -> None:
+        self.run_id = run_id or f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
         self.iteration = 0
         self._config = config
         self._ledger = ledger

@@ -1,190 +1,73 @@
-"""The one way to the frozen model. No reply is paid for twice."""
+"""The one way to any model: under one call cache and one budget."""
 
 import asyncio
-import hashlib
-import time
-from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Mapping
 
-import orjson
-
-from meta_harness.config.model import ModelConfig
-from meta_harness.errors import ProviderRefusedError, ProviderUnavailableError, RequestError
-from meta_harness.models.asking import Asker, Calls
-from meta_harness.models.base import DEFAULT_MAX_TOKENS, ModelRequest, Provider
+from meta_harness.core.config.model import ModelConfig
+from meta_harness.errors import IncompleteError, ProviderRefusedError, ProviderUnavailableError
 from meta_harness.models.budget import Budget
-from meta_harness.models.dispatch import Call, Completion, Dispatcher, cost_of
-from meta_harness.models.ledger import Ledger
-from meta_harness.models.prices import Pricing
-
-__all__ = ["Completion", "Gateway"]
-
-_CHECK = ModelRequest(({"role": "user", "content": "Say yes."},), max_tokens=16)
+from meta_harness.models.client import ModelClient
+from meta_harness.store.ledger import Ledger
 
 
 class Gateway:
-    """Belongs to one event loop. `provider` replaces the one that the settings name."""
+    """Holds a client for each model that is asked for. Belongs to one event loop."""
 
-    def __init__(
-        self, config: ModelConfig, ledger: Ledger, budget: Budget, provider: Provider | None = None
-    ) -> None:
-        self.config = config
-        self.preflight: Callable[[], Coroutine[Any, Any, None]] | None = None
-        """Awaited before each call that the cache cannot answer, other than a `check`."""
-        self.uncached_roles: set[str] = set()
-        """The roles whose calls are all `fresh`."""
-        self._ledger = ledger
-        self._budget = budget
-        self._provider = provider
-        self.asker = Asker(config.model_dump())
-        self._identities = {
-            limit: orjson.dumps(config.identity() | {"max_tokens": limit}, option=orjson.OPT_SORT_KEYS)
-            for limit in (config.max_tokens, DEFAULT_MAX_TOKENS)
-        }
-        self._dispatcher: Dispatcher | None = None
-        self._preparing = asyncio.Lock()
-        self._closed = False
-        self._flights: dict[object, tuple[Call, asyncio.Task[Completion]]] = {}
+    def __init__(self, ledger: Ledger, budget: Budget) -> None:
+        self.ledger, self.budget = ledger, budget
+        self._clients: dict[str, ModelClient] = {}
 
-    @cached_property
-    def pricing(self) -> Pricing:
-        config = self.config
-        return Pricing(config.provider, config.name, config.base_url, config.price, settings=config.settings)
+    def client(self, model: ModelConfig) -> ModelClient:
+        key = model.model_dump_json()
+        if key not in self._clients:
+            self._clients[key] = self._open(model)
+        return self._clients[key]
 
-    async def prepare(self) -> None:
-        """Checks key and price and fetches a local model, with no call. The first miss does so too."""
-        await self._ready()
+    @property
+    def busy(self) -> bool:
+        """Whether any call is under way."""
+        return any(client.busy for client in self._clients.values())
 
-    async def check(self) -> None:
-        """Makes one small call, past the cache. Raises if the model does not answer it."""
-        request = replace(_CHECK, max_tokens=self.asker.most_output_tokens(_CHECK))
-        try:
-            await self._fetch(request, None, Call(None, None, "check"))
-        except RequestError as error:
-            raise ProviderRefusedError(f"The endpoint rejects even a trivial request. {error}") from None
+    def check_before_spending(self, models: Mapping[str, ModelConfig]) -> None:
+        """Has one small call go to each of these models, named by their tables, before any is paid."""
+        clients = {table: self.client(model) for table, model in models.items()}
+        preflight = _Preflight(clients)
+        for client in clients.values():
+            client.preflight = client.preflight or preflight
 
-    async def complete(
-        self,
-        request: ModelRequest,
-        *,
-        repeat: int = 0,
-        draw: int = 0,
-        candidate: str | None = None,
-        split: str | None = None,
-        fresh: bool = False,
-        role: str = "model",
-    ) -> Completion:
-        """Answers from the cache, from an identical call in flight, or from the model.
+    async def close(self) -> None:
+        await asyncio.gather(*(client.close() for client in self._clients.values()))
 
-        Calls that differ in `repeat` or `draw` get replies of their own; a `fresh` one neither reads nor
-        writes the cache. Only RequestError is the candidate's fault. Cancelling loses no paid reply.
-        """
-        fresh = fresh or role in self.uncached_roles
-
-        def cached(asked: ModelRequest, limit: int) -> Completion | None:
-            return None if fresh else self._look_up(self._key(asked, repeat, draw, limit))
-
-        def send(asked: ModelRequest) -> Awaitable[Completion]:
-            key = None if fresh else self._key(asked, repeat, draw, self.config.max_tokens)
-            return self._fetch(asked, key, Call(candidate, split, role))
-
-        def probe(asked: ModelRequest) -> Awaitable[Completion]:
-            return self._fetch(
-                asked, self._key(asked, 0, 0, self.config.max_tokens), Call(None, None, "check")
-            )
-
-        completion, reply = await self.asker.ask(request, Calls(send, probe, cached))
-        return completion if reply is completion.reply else replace(completion, reply=reply)
-
-    def _key(self, request: ModelRequest, repeat: int, draw: int, limit: int) -> bytes:
-        return hashlib.sha256(self._identities[limit] + orjson.dumps((request, repeat, draw))).digest()
-
-    def _look_up(self, key: bytes) -> Completion | None:
-        started, reply = time.monotonic(), self._ledger.lookup(key)
-        if reply is None:
-            return None
-        return Completion(reply, cost_of(reply, self.pricing), True, time.monotonic() - started)
-
-    async def _fetch(self, request: ModelRequest, key: bytes | None, call: Call) -> Completion:
-        """The reply as the provider gave it."""
-        started = time.monotonic()
-        if key and (completion := self._look_up(key)):
-            return completion
-        name = key or object()
-        joined = name in self._flights
-        if not joined:
-            flight = asyncio.create_task(self._fly(name, request, call, key))
-            # Its waiters may all be gone by the time it fails.
-            flight.add_done_callback(lambda done: done.cancelled() or done.exception())
-            self._flights[name] = call, flight
-        call, flight = self._flights[name]
-        call.waiters += 1
-        try:
-            completion = await asyncio.shield(flight)
-        except asyncio.CancelledError:
-            task = asyncio.current_task()
-            if self._closed and task and not task.cancelling():
-                raise _closed() from None
-            raise
-        finally:
-            call.waiters -= 1
-        if joined:
-            return Completion(completion.reply, completion.cost_usd, True, time.monotonic() - started)
-        return completion
-
-    def recover(self, *, refused: bool = False) -> None:
-        """Lets calls through again after an outage, for a retry pass. A refusal stands unless `refused`."""
-        if self._dispatcher and not self._closed:
-            self._dispatcher.recover(refused=refused)
-
-    async def close(self, grace_s: float = 5) -> None:
-        """Starts no more calls, and gives those on the wire a moment to land in the cache."""
-        self._closed = True
-        if self._dispatcher:
-            self._dispatcher.halt(_closed())
-        flights = [flight for _, flight in self._flights.values()]
-        try:
-            if flights and self._dispatcher:
-                await asyncio.wait(flights, timeout=grace_s)
-        finally:
-            for flight in flights:
-                flight.cancel()
-            await asyncio.gather(*flights, return_exceptions=True)
-            if self._provider:
-                await self._provider.close()
-
-    async def _fly(self, name: object, request: ModelRequest, call: Call, key: bytes | None) -> Completion:
-        try:
-            if self.preflight and call.role != "check":
-                await self.preflight()
-            dispatcher = self._dispatcher or await self._ready()
-            return await dispatcher.send(request, call, key)
-        finally:
-            del self._flights[name]
-
-    async def _ready(self) -> Dispatcher:
-        async with self._preparing:
-            if self._closed:
-                raise _closed()
-            if self._dispatcher is None:
-                self._provider = self._provider or _open_provider(self.config, self.pricing)
-                dispatcher = Dispatcher(self.config, self._provider, self.pricing, self._budget)
-                await self._provider.prepare()
-                self._dispatcher = dispatcher
-            return self._dispatcher
+    def _open(self, model: ModelConfig) -> ModelClient:
+        return ModelClient(model, self.ledger, self.budget)
 
 
-def _closed() -> ProviderUnavailableError:
-    return ProviderUnavailableError("The run ended before this call was answered. Run again to go on.")
+class _Preflight:
+    """Runs at the first call that the cache cannot answer, so a run with nothing to pay for makes no call."""
 
+    def __init__(self, clients: Mapping[str, ModelClient]) -> None:
+        self._clients = clients
+        self._task: asyncio.Task[None] | None = None
+        self._passed = False
 
-def _open_provider(config: ModelConfig, pricing: Pricing) -> Provider:
-    if config.provider == "local":
-        from meta_harness.models.local import LocalProvider
+    async def __call__(self) -> None:
+        if not self._passed:
+            if self._task is None or self._task.done():
+                self._task = asyncio.create_task(self._check())
+            await self._task
 
-        return LocalProvider(config)
-    from meta_harness.models.hosted import HostedProvider
-
-    return HostedProvider(config, free=pricing.free)
+    async def _check(self) -> None:
+        checked = set()
+        for table, client in self._clients.items():
+            if client in checked or client.config.provider == "local":
+                continue
+            checked.add(client)
+            try:
+                await client.check()
+            except (ProviderRefusedError, ProviderUnavailableError) as error:
+                failure = ProviderRefusedError if isinstance(error, ProviderRefusedError) else IncompleteError
+                advice = str(error).replace("`[model] ", f"`[{table}] ")
+                if table == "proposer":
+                    advice = advice.replace("`[proposer] name`", "`[proposer] model`")
+                raise failure(f"A test call to {client.config.name} of [{table}] failed. {advice}") from None
+        self._passed = True

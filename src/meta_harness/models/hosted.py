@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import orjson
 
-from meta_harness.config.model import ModelConfig
+from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import RequestError
 from meta_harness.models.base import SMALLEST_WINDOW, ModelReply, ModelRequest
 from meta_harness.models.dialects import REJECTIONS, Draft, Translator

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from meta_harness.config.model import Price
+from meta_harness.core.config.model import Price
 from meta_harness.errors import InputError
 from meta_harness.models.endpoint import DEFAULT_URLS, is_private
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from meta_harness.config.model import ModelConfig
+from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import RequestError
 from meta_harness.models.base import ModelRequest
 

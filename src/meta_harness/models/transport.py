@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import orjson
 
-from meta_harness.config.model import ModelConfig
+from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import ProviderRefusedError
 from meta_harness.models.dialects.base import load
 from meta_harness.models.endpoint import find_key, find_proxy

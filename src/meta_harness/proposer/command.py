@@ -17,7 +17,7 @@ from meta_harness.records import Step
 from meta_harness.sandbox.base import Command
 
 if TYPE_CHECKING:
-    from meta_harness.config import Config
+    from meta_harness.core.config import Config
     from meta_harness.proposer.workbench import Workbench
 
 FEEDBACK = PurePosixPath("FEEDBACK.md")

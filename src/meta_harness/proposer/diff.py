@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import takewhile, zip_longest
 from operator import eq
 
-from meta_harness.analysis.session import Parameters, Row, named_query
+from meta_harness.analysis.connection import Parameters, Row, named_query
 from meta_harness.errors import RequestError
 from meta_harness.proposer import syntax
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from meta_harness import harness
-from meta_harness.config import Config
+from meta_harness.core.config import Config
 from meta_harness.errors import InputError
 
 WORKSPACE_INSTRUCTIONS = "instructions.md"

@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from meta_harness.analysis.session import Row, named_query
-from meta_harness.analysis.words import shortcoming
-from meta_harness.config import Config
+from meta_harness.analysis.connection import Row, named_query
+from meta_harness.analysis.formatting import shortcoming
+from meta_harness.core.config import Config
 from meta_harness.proposer.diff import Rows
 
 MAX_TOKENS = 4_000

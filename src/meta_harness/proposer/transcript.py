@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from meta_harness.evaluation.run import Run
+from meta_harness.evaluation.results import Results
 from meta_harness.records import Step
 from meta_harness.store.tables import microseconds
 
@@ -32,10 +32,10 @@ def tool_step(
 class Transcript:
     """One iteration's rows of `proposer_steps`. A resumed iteration continues their numbering."""
 
-    def __init__(self, run: Run, iteration: int) -> None:
-        self._run = run
-        self._iteration = iteration
-        stored = run.analysis.rows(
+    def __init__(self, results: Results, run_id: str, iteration: int) -> None:
+        self._results = results
+        self._run_id, self._iteration = run_id, iteration
+        stored = results.analysis.rows(
             "select count(*) as n from proposer_steps where iteration = ?", [iteration]
         )
         self._next: int = stored[0]["n"]
@@ -47,10 +47,10 @@ class Transcript:
             with suppress(RuntimeError):
                 asyncio.get_running_loop().call_later(_FLUSH_AFTER_S, self.flush)
         fields = (each.encode(errors="replace").decode() if isinstance(each, str) else each for each in step)
-        self._rows.append((self._iteration, self._run.run_id, self._next, microseconds(time.time()), *fields))
+        self._rows.append((self._iteration, self._run_id, self._next, microseconds(time.time()), *fields))
         self._next += 1
 
     def flush(self) -> None:
         if self._rows:
-            self._run.store.append_tuples("proposer_steps", self._rows)
+            self._results.store.append_tuples("proposer_steps", self._rows)
             self._rows = []

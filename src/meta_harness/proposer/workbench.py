@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from meta_harness.analysis.session import Parameters, Row
+from meta_harness.analysis.connection import Parameters, Row
 from meta_harness.errors import RequestError
-from meta_harness.evaluation.evaluate import rehearse, samples_of
-from meta_harness.evaluation.run import Run
+from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.harness.shell_agent import ends
 from meta_harness.proposer import diff
 from meta_harness.proposer.checks.checker import Checker
@@ -17,35 +16,42 @@ from meta_harness.proposer.view import View
 from meta_harness.records import OWNER_ONLY_KINDS, Step, Trial
 from meta_harness.sandbox.base import Sandbox
 from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.store.layout import Layout
 
 MAX_SAMPLES_A_TRY = 8
 _TRY_CHARS = 32_000
 _STEPS_SHOWN = 30
 
 
-def checkpoint_path(run: Run) -> Path:
-    return run.workspace.layout.store / "proposer.checkpoint"
+def checkpoint_path(layout: Layout) -> Path:
+    return layout.store / "proposer.checkpoint"
 
 
 class Workbench:
     """`origin` is what its candidates are stored with; by default, the configured kind of proposer."""
 
-    def __init__(self, run: Run, view: View, iteration: int, origin: str | None = None) -> None:
-        self._run, self._view = run, view
+    def __init__(self, evaluator: Evaluator, view: View, iteration: int, origin: str | None = None) -> None:
+        self._evaluator, self._view = evaluator, view
+        runner, results = evaluator.runner, evaluator.results
         self.view = view.path
-        self.root = run.workspace.root
+        self.root = results.task.root
         self.iteration = iteration
-        self.multi_label = any(dataset.multi_label for dataset in run.datasets.values())
-        self.config, self.domain, self.budget, self.hidden = run.config, run.domain, run.budget, run.hidden
-        self.checkpoint = checkpoint_path(run)
+        self.multi_label = any(dataset.multi_label for dataset in results.task.datasets.values())
+        self.config, self.domain, self.budget, self.hidden = (
+            results.task.config,
+            results.task.domain,
+            runner.gateway.budget,
+            runner.runtime.hidden,
+        )
+        self.checkpoint = checkpoint_path(results.layout)
         """A file outside the view for the proposer's own state. It lasts until the iteration is recorded."""
-        self.checker = Checker(run, view.names, iteration, origin or run.config.proposer.kind)
-        self.transcript = Transcript(run, iteration)
-        self._tries_left = run.config.limits.try_samples
+        self.checker = Checker(evaluator, view.names, iteration, origin or results.task.config.proposer.kind)
+        self.transcript = Transcript(results, self.budget.run_id, iteration)
+        self._tries_left = results.task.config.limits.try_samples
 
     @property
     def sandbox(self) -> Sandbox:
-        return self._run.sandbox
+        return self._evaluator.runner.runtime.sandbox
 
     @cached_property
     def host_sandbox(self) -> Sandbox:
@@ -88,7 +94,7 @@ class Workbench:
                 f'`try` returns traces, which `sees = "{self.config.proposer.sees}"` withholds.'
             )
         draft = self._draft(name, "draft")
-        search = {sample.sample_id: sample for sample in samples_of(self._run, "search")}
+        search = {sample.sample_id: sample for sample in self._evaluator.results.task.samples("search")}
         wanted = list(dict.fromkeys(sample_ids))
         if unknown := [each for each in wanted if each not in search]:
             raise RequestError(
@@ -101,7 +107,9 @@ class Workbench:
                 f"The allowance for `try` has {self._tries_left} samples left in this iteration."
             )
         self._tries_left -= len(wanted)
-        trials = await rehearse(self._run, self.checker.candidate(draft), [search[each] for each in wanted])
+        trials = await self._evaluator.try_samples(
+            self.checker.candidate(draft), [search[each] for each in wanted]
+        )
         traces = [_trace(trial, _TRY_CHARS // len(trials)) for trial in trials]
         return "\n\n".join([*traces, f"The allowance for `try` has {self._tries_left} samples left."])
 

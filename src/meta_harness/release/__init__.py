@@ -6,28 +6,26 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from meta_harness.core.observer import Observer
 from meta_harness.errors import InputError, MetaHarnessError
-from meta_harness.evaluation.observer import Observer
 from meta_harness.release.standby import warmed
-from meta_harness.release.state import LiveState, Release, promote_to, step_back
+from meta_harness.store.releases import Release, live_release, promote_to, step_back
 
 if TYPE_CHECKING:
-    from meta_harness.analysis.session import Analysis, Row
-    from meta_harness.workspace import Workspace
-
-__all__ = ["NotBetterError", "Release", "live", "promote", "rollback"]
+    from meta_harness.analysis.connection import Analysis, Row
+    from meta_harness.evaluation.project import Project
 
 
 class NotBetterError(MetaHarnessError):
     """No current sealed verdict says that the candidate beats the live release."""
 
 
-def live(workspace: Workspace) -> Release | None:
-    return LiveState.read(workspace.layout).live
+def live(workspace: Project) -> Release | None:
+    return live_release(workspace.layout)
 
 
 def promote(
-    workspace: Workspace, name: str, *, force: bool = False, observer: Observer | None = None
+    workspace: Project, name: str, *, force: bool = False, observer: Observer | None = None
 ) -> Release:
     """Freezes the candidate and makes it live, once each running server has it ready.
 
@@ -35,7 +33,8 @@ def promote(
     Promoting what is live already changes nothing.
     """
     # Imported here, so that `rollback` loads no database.
-    from meta_harness.analysis.session import Analysis
+    from meta_harness.analysis.connection import Analysis
+    from meta_harness.evaluation.frozen import is_released_with
     from meta_harness.release.freeze import freeze
 
     require_servable(workspace)
@@ -43,47 +42,29 @@ def promote(
     with workspace.analysis():
         pass  # Opening it takes the old score from an edited file.
     with FileLock(layout.store / "promotion.lock"):
-        loaded, replaced = workspace.load(), live(workspace)
-        with Analysis(loaded.catalog) as analysis:
+        (task, catalog), replaced = workspace.load(), live(workspace)
+        with Analysis(catalog) as analysis:
             row = _evaluated(analysis, name)
-            unchanged = bool(
-                replaced and has_setups(workspace, replaced, loaded.scope.setups, loaded.scope.images)
-            )
+            unchanged = bool(replaced and is_released_with(task, replaced, layout))
             verdict = _verdict(analysis, name, replaced, unchanged) if replaced else None
             same = replaced and (replaced.candidate, replaced.version) == (name, row["version"])
             if replaced and same and unchanged and not force:
                 return replaced
             if replaced and verdict != "better" and not force:
                 raise NotBetterError(_refusal(name, replaced, verdict, bool(same)))
-            release = freeze(workspace, loaded, analysis, row)
+            release = freeze(workspace, task, analysis, row)
         if release != replaced:
             with warmed(layout, release, observer or Observer(), workspace.config.serve.ready_s):
                 promote_to(layout, release, replaced, forced=force, verdict=verdict)
         return release
 
 
-def rollback(workspace: Workspace) -> Release:
+def rollback(workspace: Project) -> Release:
     """Makes the release before the live one live again, and returns it. Reads no data."""
     return step_back(workspace.layout)
 
 
-def has_setups(
-    workspace: Workspace, release: Release, setups: dict[str, str], images: dict[str, str]
-) -> bool:
-    """Whether the release's frozen data and settings are those of `setups`.
-
-    Neither meta-harness nor an image is frozen, so those that the release was made under do not matter.
-    """
-    from meta_harness.analysis.scope import scope_of
-    from meta_harness.workspace import Workspace
-
-    if release.setups == setups:
-        return True
-    frozen = Workspace(release.workspace_path(workspace.layout))
-    return scope_of(frozen.config, frozen.domain, frozen.datasets(), images).setups == setups
-
-
-def require_servable(workspace: Workspace) -> None:
+def require_servable(workspace: Project) -> None:
     if not workspace.domain.servable:
         raise InputError(
             f"The {workspace.domain.name} domain cannot be served, labelled or exported: its harnesses act "

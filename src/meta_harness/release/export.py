@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from meta_harness.analysis.lookup import find_candidate
-from meta_harness.analysis.scope import scope_of
-from meta_harness.corpus.service import CorpusService
-from meta_harness.datasets.load import Dataset
+from meta_harness.core.resources import resource
 from meta_harness.errors import InputError
+from meta_harness.evaluation.corpus import CorpusService
+from meta_harness.evaluation.project import Project
+from meta_harness.evaluation.task import Task
+from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import MAIN_DATASET
 from meta_harness.release import live, require_servable
-from meta_harness.resources import resource
 from meta_harness.store.files import writing
-from meta_harness.workspace import Workspace
 
 _RUNTIME = (
-    *("errors.py", "datasets/labels.py", "harness/*.py", "standalone/*.py", "models/dialects/*.py"),
+    *("errors.py", "core/text.py", "harness/*.py", "standalone/*.py", "models/dialects/*.py"),
     *(
         f"models/{name}.py"
         for name in ("asking", "backoff", "base", "choices", "endpoint", "faults", "thinking")
@@ -32,7 +32,7 @@ _NEEDS = {
 }
 
 
-def export_harness(workspace: Workspace, name: str, out: Path) -> list[str]:
+def export_harness(workspace: Project, name: str, out: Path) -> list[str]:
     """`out` appears whole or not at all, and holds no search or test row. Returns what to tell the user."""
     require_servable(workspace)
     if out.exists():
@@ -43,7 +43,7 @@ def export_harness(workspace: Workspace, name: str, out: Path) -> list[str]:
         used = [found["service"] for found in analysis.named("services_used", candidate=name)]
     origin, source, how = workspace, row["source"], "with the present data and model"
     if release and release.candidate == name:
-        origin, how = Workspace(release.workspace_path(workspace.layout)), "as it was released"
+        origin, how = Project(release.workspace_path(workspace.layout)), "as it was released"
         source = release.harness(workspace.layout).source
     elif row["rejection"]:
         raise InputError(f"`{name}` was rejected: {row['rejection']}")
@@ -74,7 +74,7 @@ def _write_runtime(folder: Path) -> None:
     (runtime / "standalone" / "predict.py").rename(folder / "predict.py")
 
 
-def _write_task(folder: Path, origin: Workspace, name: str, dataset: Dataset) -> None:
+def _write_task(folder: Path, origin: Project, name: str, dataset: Dataset) -> None:
     config = origin.config
     task: dict[str, Any] = {
         "candidate": name,
@@ -101,7 +101,7 @@ def _write_task(folder: Path, origin: Workspace, name: str, dataset: Dataset) ->
             )
 
 
-def _write_corpus(folder: Path, origin: Workspace, datasets: dict[str, Dataset], corpora: Path) -> None:
-    identity = scope_of(origin.config, origin.domain, datasets).corpus
+def _write_corpus(folder: Path, origin: Project, datasets: dict[str, Dataset], corpora: Path) -> None:
+    identity = Task.of(origin.config, origin.domain, datasets).scope.corpus
     service = CorpusService(origin.domain, datasets, identity, corpora, lambda _: None, lambda: None)
     service.copy_documents(MAIN_DATASET, folder / "corpus")

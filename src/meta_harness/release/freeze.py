@@ -9,36 +9,36 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from meta_harness.analysis.scope import scope_of
-from meta_harness.analysis.session import Analysis, Row
-from meta_harness.config import CONFIG_NAME
-from meta_harness.corpus.identity import corpus_files
+from meta_harness.analysis.connection import Analysis, Row
+from meta_harness.core.config import CONFIG_NAME
 from meta_harness.errors import MetaHarnessError
+from meta_harness.evaluation.project import Project
+from meta_harness.evaluation.statistics.load import load_terms
+from meta_harness.evaluation.task import Task
+from meta_harness.inputs.corpus.identity import corpus_files
 from meta_harness.records import digest
-from meta_harness.release.state import Release
-from meta_harness.statistics.load import load_terms
 from meta_harness.store.files import atomic, writing
 from meta_harness.store.layout import Layout
-from meta_harness.workspace import Loaded, Workspace
+from meta_harness.store.releases import Release
 
 _TABLES = {"task", "datasets", "corpus", "model", "objective", "sandbox"}
 
 
-def freeze(workspace: Workspace, loaded: Loaded, analysis: Analysis, candidate: Row) -> Release:
+def freeze(workspace: Project, task: Task, analysis: Analysis, candidate: Row) -> Release:
     """Releases with the same data and settings share one copy. Needs the promotion's lock."""
     layout, name, metric = workspace.layout, candidate["candidate"], workspace.config.objective.metric
     settings = _settings(workspace)
-    frozen = digest(loaded.scope.sealed_id, settings)
+    frozen = digest(task.scope.sealed_id, settings)
     if not (layout.frozen / frozen).exists():
-        _copy(workspace, loaded, settings, layout.frozen / frozen)
-    ids = [sample.sample_id for dataset in loaded.datasets.values() for sample in dataset.splits["search"]]
+        _copy(workspace, task, settings, layout.frozen / frozen)
+    ids = [sample.sample_id for dataset in task.datasets.values() for sample in dataset.splits["search"]]
     terms = load_terms(analysis, [name], "search", metric, ids)[name]
     set_aside = [row["sample_id"] for row in analysis.rows("select sample_id from set_aside")]
     left_out = np.flatnonzero([each in set_aside for each in ids])
     version = candidate["version"]
     release_id = digest(frozen, name, version, length=12)
     calls = bool(analysis.rows("select 1 from trials where candidate = ? and calls > 0 limit 1", [name]))
-    release = Release(release_id, name, version, frozen, loaded.scope.setups, metric, terms.value, calls)
+    release = Release(release_id, name, version, frozen, task.scope.setups, metric, terms.value, calls)
     with atomic(release.source_path(layout)) as temporary:
         temporary.write_bytes(candidate["source"].encode())
     with atomic(release.terms_path(layout)) as temporary, temporary.open("wb") as file:
@@ -53,7 +53,7 @@ def _place(root: Path, path: str | Path) -> str:
     return str(whole.relative_to(root) if inside else Path("outside", *whole.parts[1:]))
 
 
-def _settings(workspace: Workspace) -> dict[str, Any]:
+def _settings(workspace: Project) -> dict[str, Any]:
     """With the defaults written out, and each path leading into the copy."""
     config, root = workspace.config, workspace.root
     settings = config.model_dump(mode="json", include=_TABLES, exclude_none=True)
@@ -74,7 +74,7 @@ def _settings(workspace: Workspace) -> dict[str, Any]:
     return settings
 
 
-def _copy(workspace: Workspace, loaded: Loaded, settings: dict[str, Any], target: Path) -> None:
+def _copy(workspace: Project, task: Task, settings: dict[str, Any], target: Path) -> None:
     root, draft = workspace.root, target.with_name("draft")
     shutil.rmtree(draft, ignore_errors=True)
     with writing(target):
@@ -89,12 +89,10 @@ def _copy(workspace: Workspace, loaded: Loaded, settings: dict[str, Any], target
                 shutil.copytree(path, copy, dirs_exist_ok=True)
             else:
                 shutil.copyfile(path, copy)
-        again = Workspace(root)
-        scope = scope_of(again.config, again.domain, again.datasets(), loaded.scope.images)
-        if scope.sealed_id != loaded.scope.sealed_id:
+        if Project(root).read_task(task.scope.images).scope.sealed_id != task.scope.sealed_id:
             raise MetaHarnessError("The data or settings changed while they were copied. Promote again.")
         # Whatever the copy lacks must show now, not when a server needs it.
-        Workspace(draft).datasets()
+        Project(draft).datasets()
         for path in filter(Path.is_file, draft.rglob("*")):
             with path.open("rb") as file:
                 os.fsync(file.fileno())

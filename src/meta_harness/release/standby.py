@@ -11,11 +11,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from meta_harness.core.observer import Observer
 from meta_harness.errors import MetaHarnessError
-from meta_harness.evaluation.observer import Observer
-from meta_harness.release.state import Release
 from meta_harness.store.files import read_index, write_text, writing
 from meta_harness.store.layout import Layout
+from meta_harness.store.releases import Release
 
 _POLL_S = 0.02
 _NOTE_AFTER_S = 2.0

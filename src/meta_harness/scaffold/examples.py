@@ -4,12 +4,12 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from meta_harness.config import CONFIG_NAME
-from meta_harness.config.task import ReadingConfig
-from meta_harness.datasets.examples import copy_terminal_tasks, fetch_example
-from meta_harness.datasets.split import Sizes
+from meta_harness.core.config import CONFIG_NAME
+from meta_harness.core.config.task import ReadingConfig
+from meta_harness.core.resources import resource
 from meta_harness.errors import InputError
-from meta_harness.resources import resource
+from meta_harness.inputs.datasets.examples import copy_terminal_tasks, fetch_example
+from meta_harness.inputs.datasets.split import Sizes
 from meta_harness.scaffold.folder import (
     SPLITS_FOLDER,
     Created,

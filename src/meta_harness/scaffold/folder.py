@@ -10,8 +10,8 @@ from pathlib import Path
 
 import tomli_w
 
-from meta_harness.config import CONFIG_NAME
-from meta_harness.config.model import BudgetConfig, ModelConfig
+from meta_harness.core.config import CONFIG_NAME
+from meta_harness.core.config.model import BudgetConfig, ModelConfig
 from meta_harness.errors import InputError
 
 SPLITS_FOLDER = "splits"

@@ -8,19 +8,19 @@ from pathlib import Path
 import orjson
 import polars as pl
 
-from meta_harness.config import CONFIG_NAME
-from meta_harness.config.custom import CustomConfig
-from meta_harness.config.task import ReadingConfig
-from meta_harness.datasets import checks
-from meta_harness.datasets.columns import input_names, is_positional
-from meta_harness.datasets.labels import normalize
-from meta_harness.datasets.read import Rows, read_rows, tables_in
-from meta_harness.datasets.split import CAPS, Sizes, carve
-from meta_harness.datasets.table import split_tables
+from meta_harness.core.config import CONFIG_NAME
+from meta_harness.core.config.custom import CustomConfig
+from meta_harness.core.config.task import ReadingConfig
+from meta_harness.core.text import normalize
 from meta_harness.domains.custom.rows import all_columns, read_whole_rows
 from meta_harness.domains.custom.scorers import label_problem
 from meta_harness.domains.math import data as math_data
 from meta_harness.errors import InputError
+from meta_harness.inputs.datasets import checks
+from meta_harness.inputs.datasets.columns import input_names, is_positional
+from meta_harness.inputs.datasets.read import Rows, read_rows, tables_in
+from meta_harness.inputs.datasets.split import CAPS, Sizes, carve
+from meta_harness.inputs.datasets.table import split_tables
 from meta_harness.scaffold.folder import (
     SPLITS_FOLDER,
     Created,

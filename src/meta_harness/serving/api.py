@@ -8,15 +8,15 @@ import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from meta_harness.datasets.labels import clean
+from meta_harness.core.text import clean
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
+from meta_harness.evaluation.project import Project
 from meta_harness.records import Outcome
 from meta_harness.serving.access import Access
 from meta_harness.serving.labels import Label, LabelBook
+from meta_harness.serving.release_pool import ReleasePool
 from meta_harness.serving.request_log import RequestLog, new_request_id
-from meta_harness.serving.switchboard import Switchboard
 from meta_harness.store.tables import microseconds
-from meta_harness.workspace import Workspace
 
 _ADVICE = {
     401: {"WWW-Authenticate": 'Basic realm="meta-harness", charset="UTF-8"'},
@@ -29,9 +29,9 @@ _LABEL_KEYS = {"label", "input", "request_id"}
 class Api:
     """Every failure is JSON with the key `error`."""
 
-    def __init__(self, workspace: Workspace, access: Access, board: Switchboard, log: RequestLog) -> None:
+    def __init__(self, workspace: Project, access: Access, pool: ReleasePool, log: RequestLog) -> None:
         self._root, self._config = workspace.root, workspace.config.serve
-        self._access, self._board, self._log = access, board, log
+        self._access, self._pool, self._log = access, pool, log
         self._pending = 0
         self._book, self._labelling = LabelBook(), asyncio.Lock()
 
@@ -63,9 +63,9 @@ class Api:
             self._pending -= 1
 
     async def _health(self, request: web.Request) -> web.Response:
-        board = self._board
-        live, answering = board.live, board.answering
-        problem = board.problem or self._log.problem
+        pool = self._pool
+        live, answering = pool.live, pool.answering
+        problem = pool.problem or self._log.problem
         learning = live and not (answering and answering.release == live)
         body: dict[str, Any] = {"status": "degraded" if problem else "learning" if learning else "ok"}
         if self._access.is_trusted(request):
@@ -80,7 +80,7 @@ class Api:
             body = await _body(request)
             if not isinstance(body, dict) or not isinstance(body.get("input"), str | dict):
                 raise InputError('Send JSON such as {"input": "the text"}.')
-            predictor = await self._board.choose()
+            predictor = await self._pool.choose()
         text, release = _text(body["input"], predictor.columns), predictor.release
         names = {"request_id": new_request_id(at), "candidate": release.candidate}
         row = {**names, "release_id": release.release_id, "at": microseconds(at), "input": text}
@@ -116,7 +116,7 @@ class Api:
 
     def _add(self, labels: list[Label]) -> int:
         try:
-            workspace = Workspace(self._root)
+            workspace = Project(self._root)
             analysis = workspace.analysis(register_edits=False)
         except InputError:
             # A complaint about a data file may quote a sealed row.

@@ -1,22 +1,19 @@
-"""Takes labels in at any time, and has them join the data when a search begins."""
+"""Takes labels in at any time. They join the data when a search begins."""
 
-import json
 import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from meta_harness.analysis.session import Analysis, Row
-from meta_harness.datasets.joined import input_key, read_joined, split_by_content
-from meta_harness.datasets.labels import clean, normalize
-from meta_harness.datasets.table import MAX_CELL_CHARS
+from meta_harness.analysis.connection import Analysis, Row
+from meta_harness.core.text import clean, normalize
 from meta_harness.errors import InputError
-from meta_harness.records import MAIN_DATASET, OPEN_SPLITS, Sample
+from meta_harness.evaluation.project import Project
+from meta_harness.inputs.datasets.table import MAX_CELL_CHARS
+from meta_harness.records import MAIN_DATASET, OPEN_SPLITS, Sample, input_key
 from meta_harness.release import require_servable
 from meta_harness.serving.request_log import rows_in, served_inputs
-from meta_harness.store.files import write_text
 from meta_harness.store.tables import Store, microseconds
-from meta_harness.workspace import Workspace
 
 MAX_LABELS = 100
 """For one input."""
@@ -33,7 +30,7 @@ class Label:
     """`train` or `search`, for an input that a proposer may have seen. Ignored if it has a split already."""
 
 
-def add_labels(workspace: Workspace, labels: Sequence[Label], source: str = "python") -> int:
+def add_labels(workspace: Project, labels: Sequence[Label], source: str = "python") -> int:
     """Stores all or none, and returns how many said something new. Never waits for a running search.
 
     A later label of the same input replaces the earlier. Raises InputError for the first that is wrong.
@@ -52,7 +49,7 @@ class LabelBook:
         self._placed: set[str] = set()
         """The inputs for which a split was asked."""
 
-    def add(self, workspace: Workspace, analysis: Analysis, labels: Sequence[Label], source: str) -> int:
+    def add(self, workspace: Project, analysis: Analysis, labels: Sequence[Label], source: str) -> int:
         """As `add_labels`. One caller at a time."""
         require_servable(workspace)
         store, at = Store(workspace.layout.store), microseconds(time.time())
@@ -89,29 +86,6 @@ class LabelBook:
         return changed or bool(row["wanted_split"] and key not in self._placed)
 
 
-def waiting_labels(workspace: Workspace, analysis: Analysis) -> list[Row]:
-    """The rows of `labels` that are not part of the data yet, oldest first."""
-    rows = analysis.rows('from labels where is_current order by "at", input_key')
-    joined = read_joined(workspace.layout)
-    return [row for row in rows if joined.get(row["input_key"], {}).get("targets") != row["targets"]]
-
-
-def join_labels(workspace: Workspace, analysis: Analysis) -> int:
-    """Makes the stored labels part of the data, and returns how many were new. Needs the writer's lock."""
-    new = waiting_labels(workspace, analysis)
-    if not new:
-        return 0
-    joined = read_joined(workspace.layout)
-    samples = analysis.rows("select input, split from samples order by split in ('train', 'search')")
-    places = {input_key(sample["input"]): sample["split"] for sample in samples}
-    for row in new:
-        key = row["input_key"]
-        split = places.get(key) or row["wanted_split"] or split_by_content(key, workspace.config.task)
-        joined.setdefault(key, {"input": row["input"], "split": split})["targets"] = row["targets"]
-    write_text(workspace.layout.joined, json.dumps(joined))
-    return len(new)
-
-
 def _input(label: Label, served: dict[str, str]) -> str:
     if (label.input is None) == (label.request_id is None):
         raise InputError("Give a label with either `request_id` or `input`.")
@@ -128,7 +102,7 @@ def _input(label: Label, served: dict[str, str]) -> str:
 class _Vocabulary:
     """What a label may be. A misspelt one would otherwise become a class of its own."""
 
-    def __init__(self, workspace: Workspace, analysis: Analysis) -> None:
+    def __init__(self, workspace: Project, analysis: Analysis) -> None:
         task, self._categorical = workspace.config.task, workspace.domain.has_labels
         self._separator = task.label_separator
         query = "select distinct targets from samples where dataset = ? and ? order by targets"

@@ -9,12 +9,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from meta_harness.analysis.session import Analysis, Row
+from meta_harness.analysis.connection import Analysis, Row
+from meta_harness.core.observer import Observer
 from meta_harness.errors import MetaHarnessError
-from meta_harness.evaluation.observer import Observer
-from meta_harness.models.ledger import Ledger
 from meta_harness.records import Step
-from meta_harness.store.charges import store_charges
+from meta_harness.store.ledger import Ledger
 from meta_harness.store.schema import SCHEMAS
 from meta_harness.store.tables import Store
 
@@ -90,7 +89,7 @@ class RequestLog:
                 self.problem = None if requests else self.problem
 
     def _write(self, requests: list[dict[str, Any]], steps: list[tuple[Any, ...]]) -> None:
-        store_charges(self._ledger, self._store)
+        self._ledger.copy_charges(self._store)
         if steps:
             self._store.append_tuples("request_steps", steps)
         requests.sort(key=lambda request: request["request_id"])

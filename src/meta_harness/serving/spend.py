@@ -3,13 +3,12 @@
 import time
 from collections import deque
 
-from meta_harness.config.model import BudgetConfig
-from meta_harness.config.serve import ServeConfig
+from meta_harness.core.config.model import BudgetConfig
+from meta_harness.core.config.serve import ServeConfig
 from meta_harness.errors import BudgetExhaustedError
 from meta_harness.models.budget import ROUNDING_USD, Budget
-from meta_harness.models.ledger import Charge, Ledger
+from meta_harness.store.ledger import SERVING_RUN_ID, Charge, Ledger
 
-RUN_ID = "serve"
 _BUCKETS = 1000
 
 
@@ -17,7 +16,7 @@ class RollingBudget(Budget):
     """Counts the ledger's charges of the last `window_s`, so restarts and other servers count too."""
 
     def __init__(self, config: ServeConfig, ledger: Ledger) -> None:
-        super().__init__(BudgetConfig(usd=config.usd), ledger, RUN_ID)
+        super().__init__(BudgetConfig(usd=config.usd), ledger, SERVING_RUN_ID)
         self._serve = config
         self._last = 0
         self._recent: deque[tuple[float, float]] = deque()
@@ -34,7 +33,7 @@ class RollingBudget(Budget):
         """Stored before it is checked, so that of two servers which reserve at once, one sees both."""
         hold = super()._hold(worst)
         # Holds are read first: one that becomes a charge in between then counts twice, and never not at all.
-        held = self._ledger.held_usd(RUN_ID, time.time() - self._serve.window_s)
+        held = self._ledger.held_usd(SERVING_RUN_ID, time.time() - self._serve.window_s)
         taken = held + self._spent_lately()
         if worst.cost_usd and taken > self._serve.usd + ROUNDING_USD:
             self._ledger.release(hold)
@@ -50,7 +49,7 @@ class RollingBudget(Budget):
 
     def _spent_lately(self) -> float:
         now, window_s, recent = time.time(), self._serve.window_s, self._recent
-        for number, at, cost_usd in self._ledger.paid_after(RUN_ID, self._last, now - window_s):
+        for number, at, cost_usd in self._ledger.paid_after(SERVING_RUN_ID, self._last, now - window_s):
             self._last = number
             if recent and at + window_s <= recent[-1][0]:
                 recent[-1] = recent[-1][0], recent[-1][1] + cost_usd

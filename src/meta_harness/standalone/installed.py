@@ -4,10 +4,10 @@ from base64 import b64encode
 from pathlib import Path
 from typing import Any
 
-from meta_harness.corpus.embedding import Embedder
-from meta_harness.corpus.library import Library
-from meta_harness.corpus.request import Embed, Search, parse
 from meta_harness.errors import MetaHarnessError
+from meta_harness.inputs.corpus.embedding import Embedder
+from meta_harness.inputs.corpus.library import Library
+from meta_harness.inputs.corpus.request import Embed, Search, parse
 
 
 class Installed:

@@ -7,20 +7,16 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import duckdb
 import pyarrow as pa
 
-from meta_harness.analysis.session import OFFLINE
+from meta_harness.core.resources import OFFLINE
 from meta_harness.errors import MetaHarnessError
 from meta_harness.store.files import atomic, writing
 from meta_harness.store.generations import MERGED, Generations, link
 from meta_harness.store.schema import SCHEMAS
 from meta_harness.store.tables import EMPTY, parquet_writer
-
-if TYPE_CHECKING:
-    from meta_harness.evaluation.run import Run
 
 _SMALL_BYTES = 8_000_000
 _BATCH_BYTES = 32_000_000
@@ -43,16 +39,8 @@ class Compacted:
     bytes_after: int
 
 
-def compact(run: "Run") -> Compacted:
-    """Safe under readers, other appenders and crashes. The open run holds the writer's lock."""
-    result = compact_tables(run.store.generations)
-    # Opening the views points `catalog.duckdb` at the new generation.
-    with run.workspace.analysis():
-        return result
-
-
 def compact_tables(generations: Generations) -> Compacted:
-    """One caller at a time. Until the last rename, nothing that a reader or an appender uses is touched."""
+    """Needs the writer's lock. Until the last rename, it touches nothing that a reader or appender uses."""
     with writing(generations.folder):
         generations.retire()
         current = generations.current

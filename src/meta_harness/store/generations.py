@@ -45,7 +45,7 @@ class Generations:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Held for a moment by whoever adds a file or a generation. Readers never take it."""
+        """QueryCache for a moment by whoever adds a file or a generation. Readers never take it."""
         from filelock import FileLock
 
         with FileLock(self.folder / "append.lock", poll_interval=0.002):

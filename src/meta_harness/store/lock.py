@@ -10,6 +10,9 @@ from meta_harness.errors import MetaHarnessError
 from meta_harness.store.files import writing
 from meta_harness.store.layout import Layout
 
+LOCK_WAIT_S = 2.0
+"""How long a writer waits. A reader holds the lock for a moment when it registers an edited file."""
+
 
 class BusyError(MetaHarnessError):
     """Another command is writing to the workspace."""

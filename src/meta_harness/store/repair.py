@@ -21,8 +21,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from meta_harness.analysis.scope import SETUP_PREFIX
-from meta_harness.records import OPEN_SPLITS, digest
+from meta_harness.records import OPEN_SPLITS, SETUP_PREFIX, digest, input_key
 from meta_harness.store.damage import find_damage, is_readable
 from meta_harness.store.files import atomic, read_index, write_text, writing
 from meta_harness.store.generations import MERGED, link
@@ -281,8 +280,6 @@ def _repair_index(tables: _Tables, path: Path) -> None:
 
 def _joined(tables: _Tables) -> dict[str, Any]:
     """A label has joined if the data once had its input. What a search could see stays unsealed."""
-    from meta_harness.datasets.joined import input_key
-
     rows = sorted(tables.rows("samples", "input", "split"), key=lambda row: row["split"] in OPEN_SPLITS)
     places = {input_key(row["input"]): row["split"] for row in rows}
     joined: dict[str, Any] = {}

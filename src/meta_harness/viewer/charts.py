@@ -8,7 +8,7 @@ from operator import itemgetter
 
 from markupsafe import Markup
 
-from meta_harness.analysis.session import Analysis, Row
+from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.viewer.templating import render
 
 WIDTH, HEIGHT = 520, 280

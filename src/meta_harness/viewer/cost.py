@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meta_harness.errors import MetaHarnessError
-from meta_harness.serving.spend import RUN_ID as SERVING
+from meta_harness.store.ledger import SERVING_RUN_ID
 from meta_harness.viewer.reader import Reader
 
 _LATEST_RUN = """
@@ -46,6 +46,6 @@ def _latest_run(ledger: Path) -> tuple[str, float, float]:
         ) as connection:
             # A run that is only now making the file has no tables yet.
             ready = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'starts'").fetchone()
-            return (ready and connection.execute(_LATEST_RUN, [SERVING]).fetchone()) or ("", 0, 0)
+            return (ready and connection.execute(_LATEST_RUN, [SERVING_RUN_ID]).fetchone()) or ("", 0, 0)
     except sqlite3.Error as error:
         raise MetaHarnessError(f"Cannot read the spend from {ledger}: {error}.") from None

@@ -9,11 +9,11 @@ from urllib.parse import urlencode
 
 from markupsafe import Markup
 
-from meta_harness.resources import resource
+from meta_harness.core.resources import resource
+from meta_harness.evaluation.project import Project
 from meta_harness.viewer import charts
 from meta_harness.viewer.pages import Context
 from meta_harness.viewer.templating import render
-from meta_harness.workspace import Workspace
 
 Link = Callable[..., str | None]
 """Takes a page's name and parameters. Gives None for a page that is not there to be opened."""
@@ -40,7 +40,7 @@ def policy(*, served: bool) -> str:
     return "; ".join(rules)
 
 
-def body(page: str, context: Context, workspace: Workspace, link: Link) -> Markup:
+def body(page: str, context: Context, workspace: Project, link: Link) -> Markup:
     """One page without the document around it."""
     return render(f"{page}.html", **context, config=workspace.config, link=link, charts=charts)
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from operator import itemgetter
 from typing import NamedTuple
 
-from meta_harness.analysis.session import Row
+from meta_harness.analysis.connection import Row
 
 
 class Node(NamedTuple):

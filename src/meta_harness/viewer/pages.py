@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from meta_harness.analysis.connection import Row
 from meta_harness.analysis.lookup import NotFoundError, parent_source
-from meta_harness.analysis.session import Row
 from meta_harness.errors import InputError
 from meta_harness.viewer import source
 from meta_harness.viewer.cost import read_cost

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from meta_harness.analysis.connection import STANDINGS, Analysis, Row, named_query
 from meta_harness.analysis.lookup import family, find_candidate, find_trajectory
-from meta_harness.analysis.session import STANDINGS, Analysis, Row, named_query
+from meta_harness.evaluation.project import Project
 from meta_harness.records import OWNER_ONLY_KINDS, digest
-from meta_harness.workspace import Workspace
 
 # What the rows of `viewer_candidates` are made from.
 STANDINGS_TABLES = ("candidates", "trials", "eliminations", "standings", "releases")
@@ -25,7 +25,7 @@ class Memo:
 class Reader:
     """For one thread."""
 
-    def __init__(self, workspace: Workspace, analysis: Analysis, memo: Memo) -> None:
+    def __init__(self, workspace: Project, analysis: Analysis, memo: Memo) -> None:
         self.workspace = workspace
         self.analysis = analysis
         self._memo = memo
@@ -89,6 +89,6 @@ class Reader:
 @contextmanager
 def reading(root: Path, memo: Memo | None = None) -> Iterator[Reader]:
     """Opens the workspace anew, so that changed settings and data count at once."""
-    workspace = Workspace(root)
+    workspace = Project(root)
     with workspace.analysis(register_edits=False) as analysis:
         yield Reader(workspace, analysis, memo or Memo())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from meta_harness.analysis.session import Row
+from meta_harness.analysis.connection import Row
 from meta_harness.harness.shell_agent import ends
 
 MAX_CHARS = 12_000

@@ -10,10 +10,9 @@ from typing import Any
 
 import orjson
 
-from meta_harness.config import Config
-from meta_harness.config.model import ModelConfig
-from meta_harness.config.task import DatasetConfig
-from meta_harness.datasets.load import Dataset, load_dataset, split_files
+from meta_harness.core.config import Config
+from meta_harness.core.config.model import ModelConfig
+from meta_harness.core.config.task import DatasetConfig
 from meta_harness.domains.base import Attempt, Domain, Service, failed
 from meta_harness.domains.custom.api import Case, answer_of, text_of
 from meta_harness.domains.custom.judge import MAX_ANSWER_CHARS, judge
@@ -22,6 +21,7 @@ from meta_harness.domains.custom.scorers import SCORERS, VERSION, label_problem
 from meta_harness.domains.custom.sources import Sources
 from meta_harness.domains.custom.verdict import OWN_METRICS, ScorerVerdict
 from meta_harness.errors import InputError, RequestError
+from meta_harness.inputs.datasets.load import Dataset, load_dataset, split_files
 from meta_harness.records import MAIN_DATASET, Grade, Sample, Step
 
 

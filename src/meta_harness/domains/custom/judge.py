@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from meta_harness.config.model import ModelConfig
+from meta_harness.core.config.model import ModelConfig
 from meta_harness.domains.base import Attempt
 from meta_harness.domains.custom.api import Case, answer_of, text_of
 from meta_harness.domains.custom.verdict import MAX_FEEDBACK_CHARS, ScorerVerdict

@@ -7,11 +7,11 @@ from pathlib import Path
 import orjson
 import polars as pl
 
-from meta_harness.config.task import ReadingConfig
-from meta_harness.datasets.columns import choose_inputs, input_names, is_positional
-from meta_harness.datasets.read import Rows, input_frame, read_table
-from meta_harness.datasets.table import MAX_CELL_CHARS
+from meta_harness.core.config.task import ReadingConfig
 from meta_harness.errors import InputError
+from meta_harness.inputs.datasets.columns import choose_inputs, input_names, is_positional
+from meta_harness.inputs.datasets.read import Rows, input_frame, read_table
+from meta_harness.inputs.datasets.table import MAX_CELL_CHARS
 
 
 def read_whole_rows(path: Path, config: ReadingConfig, *, skip_incomplete: bool = False) -> Rows:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from meta_harness.config.custom import CustomConfig
-from meta_harness.datasets.labels import fold
+from meta_harness.core.config.custom import CustomConfig
+from meta_harness.core.text import fold
 from meta_harness.domains.custom.api import Case, answer_of, parsed, text_of
 from meta_harness.domains.custom.verdict import ScorerVerdict
 from meta_harness.harness.answers import json_values, stated_text, stated_value

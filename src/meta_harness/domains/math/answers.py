@@ -48,7 +48,7 @@ def as_text(solved: Solved) -> str:
 
 
 def _texts(cell: str) -> list[str]:
-    from meta_harness.datasets.read import as_list
+    from meta_harness.inputs.datasets.read import as_list
 
     items = as_list(cell)
     # `[1, 2]` is an interval.

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from meta_harness.config.task import DatasetConfig, ReadingConfig
-from meta_harness.datasets.labels import normalize
-from meta_harness.datasets.load import Dataset, load_dataset
+from meta_harness.core.config.task import DatasetConfig, ReadingConfig
+from meta_harness.core.text import normalize
 from meta_harness.domains.math.answers import Solved, as_text, first_solution, read_cell
+from meta_harness.inputs.datasets.load import Dataset, load_dataset
 from meta_harness.records import Sample, digest
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ SIDE_COLUMNS = ("solution", "subfield", "subject", "type", "level", "difficulty"
 
 def with_label(path: Path, reading: Reading) -> Reading:
     """The settings with the answer's column named, if it has a customary name."""
-    from meta_harness.datasets.read import read_table
+    from meta_harness.inputs.datasets.read import read_table
 
     if reading.label:
         return reading
@@ -37,8 +37,8 @@ def side_columns(path: Path, reading: ReadingConfig, rows: "pl.DataFrame") -> "p
     """The `SIDE_COLUMNS`, other than the input and the label, of rows that were read from the file."""
     import polars as pl
 
-    from meta_harness.datasets.columns import input_names
-    from meta_harness.datasets.read import read_table
+    from meta_harness.inputs.datasets.columns import input_names
+    from meta_harness.inputs.datasets.read import read_table
 
     table = read_table(path, reading)
     wanted = set(SIDE_COLUMNS) - {normalize(name) for name in (*input_names(reading), reading.label or "")}
@@ -73,7 +73,7 @@ def _graded(sample: Sample) -> Sample:
 def _train(
     path: Path, reading: ReadingConfig, samples: list[Sample]
 ) -> Iterator[tuple[Sample, dict[str, str]]]:
-    from meta_harness.datasets.read import read_rows
+    from meta_harness.inputs.datasets.read import read_rows
 
     rows = read_rows(path, reading, categorical=False)
     sides = side_columns(path, rows.config, rows.frame).to_dict(as_series=False)

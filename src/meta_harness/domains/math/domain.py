@@ -11,18 +11,19 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from meta_harness.config.task import DatasetConfig
-from meta_harness.corpus.decontaminate import HeldOut
-from meta_harness.corpus.identity import Entry, held_out
-from meta_harness.datasets.load import Dataset, split_files
+from meta_harness.core.config.task import DatasetConfig
 from meta_harness.domains.base import Attempt, Domain, failed
 from meta_harness.domains.math.answers import as_text, first_solution, given_answer, read_cell
 from meta_harness.domains.math.data import load_problems
 from meta_harness.domains.math.grader import MAX_ANSWER_CHARS, Grader
 from meta_harness.errors import InputError
+from meta_harness.inputs.corpus.decontaminate import HeldOut
+from meta_harness.inputs.corpus.identity import Entry, held_out
+from meta_harness.inputs.datasets.load import Dataset, split_files
 from meta_harness.records import Grade, Sample, Step, digest
 from meta_harness.store.files import read_index, write_text, writing
 from meta_harness.store.layout import Layout
+from meta_harness.store.mirror import for_reading
 
 _GRADING = 3
 """Raised whenever an answer would be graded differently, or a document shaped differently."""
@@ -117,7 +118,7 @@ class Math(Domain):
 
     def _unreadable(self, references: list[str]) -> set[str]:
         """Remembered in the store, since parsing a few hundred answers takes seconds."""
-        layout = Layout(self.root)
+        layout = for_reading(Layout(self.root))
         layout.ensure()
         path = layout.store / "references" / f"{digest(self.identity(), references)}.json"
         places = read_index(path).get("unreadable")

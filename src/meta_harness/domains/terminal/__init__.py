@@ -5,14 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from meta_harness.config import Config
-from meta_harness.config.task import DatasetConfig
-from meta_harness.datasets.load import Dataset
+from meta_harness.core.config import Config
+from meta_harness.core.config.task import DatasetConfig
 from meta_harness.domains.base import Attempt, Domain
 from meta_harness.domains.terminal.site import Site, open_site
 from meta_harness.domains.terminal.splits import load_splits, task_folders
 from meta_harness.domains.terminal.task.dockerfile import base_images
 from meta_harness.domains.terminal.trial import grade
+from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import Grade, Sample
 
 if TYPE_CHECKING:

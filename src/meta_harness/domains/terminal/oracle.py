@@ -3,16 +3,17 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from meta_harness.core.config import Config
+from meta_harness.core.observer import Observer
 from meta_harness.domains.terminal.agents import Nothing, Oracle
 from meta_harness.domains.terminal.lifecycle import Lifecycle
 from meta_harness.domains.terminal.site import Site, open_site
 from meta_harness.domains.terminal.splits import load_splits
 from meta_harness.domains.terminal.task.records import Task
 from meta_harness.errors import InputError, SandboxError
-from meta_harness.evaluation.observer import Observer
 from meta_harness.records import Step
-from meta_harness.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -26,25 +27,25 @@ class TaskCheck:
 
 
 def check_tasks(
-    workspace: Workspace, names: Sequence[str], observer: Observer, *, nothing: bool
+    root: Path, config: Config, names: Sequence[str], observer: Observer, *, nothing: bool
 ) -> list[TaskCheck]:
-    if workspace.config.task.domain != "terminal":
+    if config.task.domain != "terminal":
         raise InputError('`oracle` checks terminal tasks, and [task] domain is not "terminal".')
     tasks = {
         task.folder: task
-        for name, table in workspace.config.all_datasets().items()
-        for task in load_splits(workspace.root, name, table)[1].values()
+        for name, table in config.all_datasets().items()
+        for task in load_splits(root, name, table)[1].values()
     }
     if unknown := set(names) - {task.name for task in tasks.values()}:
         raise InputError(f"No split has a task named {', '.join(sorted(unknown))}. Give its folder's name.")
     chosen = [task for task in tasks.values() if not names or task.name in names]
-    return asyncio.run(_check_all(workspace, chosen, observer, nothing))
+    return asyncio.run(_check_all(root, config, chosen, observer, nothing))
 
 
 async def _check_all(
-    workspace: Workspace, tasks: list[Task], observer: Observer, nothing: bool
+    root: Path, config: Config, tasks: list[Task], observer: Observer, nothing: bool
 ) -> list[TaskCheck]:
-    site = await open_site(workspace.root, workspace.config)
+    site = await open_site(root, config)
     for note in site.admit(tasks):
         observer.note(note)
     room = asyncio.Semaphore(site.settings.concurrency)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from meta_harness.config import Config
+from meta_harness.core.config import Config
 from meta_harness.domains.terminal.environment import base
 from meta_harness.domains.terminal.hooks import Hook, load_hooks
 from meta_harness.domains.terminal.secrets import Redactor, secret_values

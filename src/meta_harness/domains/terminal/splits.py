@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from meta_harness.config.task import DatasetConfig
-from meta_harness.datasets.load import Dataset, split_files
+from meta_harness.core.config.task import DatasetConfig
 from meta_harness.domains.terminal.task.load import load_task
 from meta_harness.domains.terminal.task.records import Task
 from meta_harness.domains.terminal.trial import reward_text
 from meta_harness.errors import InputError
+from meta_harness.inputs.datasets.load import Dataset, split_files
 from meta_harness.records import OPEN_SPLITS, Sample, digest
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from meta_harness.config.model import ModelConfig
+from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import ProviderRefusedError, RequestError
 from meta_harness.models.base import ModelReply, ModelRequest
 from meta_harness.models.local.install import install

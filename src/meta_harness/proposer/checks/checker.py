@@ -6,8 +6,7 @@ from functools import cached_property
 from itertools import count
 
 from meta_harness.errors import BudgetExhaustedError
-from meta_harness.evaluation.evaluate import samples_of
-from meta_harness.evaluation.run import Run
+from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.proposer.checks.drafts import Draft, safe_name
 from meta_harness.proposer.checks.leakage import Leakage
 from meta_harness.proposer.checks.predicate import predicate_problems
@@ -31,11 +30,11 @@ class Ruling:
 class Checker:
     """Judges drafts against the history as it was when the iteration began."""
 
-    def __init__(self, run: Run, shown: Collection[str], iteration: int, origin: str) -> None:
-        self._run = run
+    def __init__(self, evaluator: Evaluator, shown: Collection[str], iteration: int, origin: str) -> None:
+        self._evaluator, self._task = evaluator, evaluator.results.task
         self._iteration = iteration
         self.origin = origin
-        versions = run.analysis.rows(
+        versions = evaluator.results.analysis.rows(
             "select versions.candidate, version, is_current, parent_ref, source, rejection "
             "from versions left join parents using (serial) order by 1"
         )
@@ -63,11 +62,9 @@ class Checker:
 
     @cached_property
     def _leakage(self) -> Leakage:
-        run = self._run
-        labels = (label for dataset in run.datasets.values() for label in dataset.labels)
-        return Leakage(
-            samples_of(run, "search"), samples_of(run, "train"), [run.config.task.description, *labels]
-        )
+        task = self._task
+        labels = (label for dataset in task.datasets.values() for label in dataset.labels)
+        return Leakage(task.samples("search"), task.samples("train"), [task.config.task.description, *labels])
 
     def candidate(self, draft: Draft, taken: Collection[str] = ()) -> Candidate:
         """The draft under a name that no candidate has, with its parent if that is one to build on."""
@@ -95,7 +92,7 @@ class Checker:
                 problems = [draft.problem]
             elif interrupted and not draft.described:
                 problems = ["Unfinished: the proposer failed before it wrote proposal.json."]
-            elif len(passed) >= (most := self._run.config.search.candidates):
+            elif len(passed) >= (most := self._task.config.search.candidates):
                 problems = [f"Too many proposals: an iteration takes at most {most}. Remove the weakest."]
             else:
                 problems = self._read(candidate, passed) or await self._try(candidate)
@@ -111,17 +108,19 @@ class Checker:
             candidate.parent,
             shown=self._shown | earlier | siblings,
             unshown=self._unshown,
-            limits=self._run.config.limits,
+            limits=self._task.config.limits,
             leakage=self._leakage,
         )
 
     async def _try(self, candidate: Candidate) -> list[str]:
         if (key := (candidate.source, candidate.predicate)) not in self._outcomes:
-            run, problems = self._run, []
+            problems = []
             if candidate.predicate:
-                problems = await predicate_problems(run.sandbox, candidate.predicate, run.datasets.values())
+                problems = await predicate_problems(
+                    self._evaluator.runner.runtime.sandbox, candidate.predicate, self._task.datasets.values()
+                )
             try:
-                self._outcomes[key] = problems or await smoke_problems(run, candidate)
+                self._outcomes[key] = problems or await smoke_problems(self._evaluator, candidate)
             except BudgetExhaustedError as error:
                 if error.scope != "iteration":
                     raise

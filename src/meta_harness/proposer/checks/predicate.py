@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterable
 
-from meta_harness.datasets.load import Dataset
 from meta_harness.errors import RequestError
+from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.proposer import syntax
 from meta_harness.proposer.tools.capture import capture
 from meta_harness.sandbox.base import Command, Sandbox

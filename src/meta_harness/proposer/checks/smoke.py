@@ -3,8 +3,7 @@
 import builtins
 import re
 
-from meta_harness.evaluation.evaluate import rehearse, scored_samples
-from meta_harness.evaluation.run import Run
+from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.records import Candidate, Grade
 
 _FIRST, _MOST = 2, 12
@@ -12,24 +11,25 @@ _ERROR_CHARS = 500
 _LARGE_TRAIN, _QUICK_TRAIN = 1000, 200
 
 
-async def smoke_problems(run: Run, candidate: Candidate) -> list[str]:
+async def smoke_problems(evaluator: Evaluator, candidate: Candidate) -> list[str]:
     """One sample that ends well is enough, right or wrong. A provider's or sandbox's failure propagates."""
-    search = scored_samples(run, "search")
+    results = evaluator.results
+    search = results.scored_samples("search")
     spread = search[:: max(1, len(search) // _MOST)][:_MOST]
     # Learning from a large split can take as long as the evaluation. Only a failure needs confirming on it.
-    if any(len(dataset.splits["train"]) > _LARGE_TRAIN for dataset in run.datasets.values()):
-        quick = await rehearse(run, candidate, spread[:_FIRST], _QUICK_TRAIN)
+    if any(len(dataset.splits["train"]) > _LARGE_TRAIN for dataset in results.task.datasets.values()):
+        quick = await evaluator.try_samples(candidate, spread[:_FIRST], _QUICK_TRAIN)
         if any(trial.grade.status == "ok" for trial in quick):
             return []
     grades: list[Grade] = []
     for samples in filter(None, (spread[:_FIRST], spread[_FIRST:])):
-        grades += [trial.grade for trial in await rehearse(run, candidate, samples)]
+        grades += [trial.grade for trial in await evaluator.try_samples(candidate, samples)]
         if any(grade.status == "ok" for grade in grades):
             return []
         # Ten more would take as long again, each.
         if all(grade.status == "timeout" for grade in grades):
             break
-    detail = _detail(grades[0]) if run.config.proposer.sees_traces else _outline(grades[0])
+    detail = _detail(grades[0]) if results.task.config.proposer.sees_traces else _outline(grades[0])
     return [f"The smoke run failed on all {len(grades)} samples, the first with status {detail}"]
 
 

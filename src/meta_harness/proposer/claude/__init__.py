@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from meta_harness.proposer.claude.account import account
 
 if TYPE_CHECKING:
-    from meta_harness.config import Config
+    from meta_harness.core.config import Config
     from meta_harness.proposer.workbench import Workbench
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from meta_harness.config.proposer import ProposerConfig
+from meta_harness.core.config.model import ModelConfig
+from meta_harness.core.config.proposer import ProposerConfig
 from meta_harness.errors import InputError
 from meta_harness.models.endpoint import DEFAULT_URLS, find_key
 from meta_harness.models.prices import Pricing
@@ -22,3 +23,14 @@ def account(settings: ProposerConfig) -> Account:
         raise InputError("Set `[proposer] api_key_env` to the variable that holds the key for `base_url`.")
     pricing = Pricing("anthropic", settings.model, settings.base_url, settings.price, table="proposer")
     return Account(settings.base_url or DEFAULT_URLS["anthropic"], pricing, key)
+
+
+def as_model(settings: ProposerConfig) -> ModelConfig:
+    """The proposer's endpoint, key and request fields, for a short test call."""
+    return ModelConfig(
+        provider="anthropic",
+        name=settings.model,
+        thinking_tokens=1,
+        settings={"thinking": {"type": "adaptive"}, "output_config": {"effort": settings.effort}},
+        **{key: getattr(settings, key) for key in ("base_url", "api_key_env", "workspace_id", "price")},
+    )

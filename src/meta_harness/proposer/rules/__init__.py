@@ -6,7 +6,7 @@ from collections import defaultdict
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from meta_harness.config import Config
+from meta_harness.core.config import Config
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.proposer.rules import classification, custom, math
 from meta_harness.proposer.rules.findings import Findings, Traits
@@ -53,7 +53,7 @@ async def _traits(bench: "Workbench") -> Traits:
 
 
 async def _can_embed(bench: "Workbench") -> bool:
-    from meta_harness.corpus.embedding import Embedder
+    from meta_harness.inputs.corpus.embedding import Embedder
 
     try:
         await asyncio.to_thread(Embedder(bench.root, bench.config.corpus.embedding_model).embed, [""])

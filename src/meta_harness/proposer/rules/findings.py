@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 
-from meta_harness.analysis.session import Row
+from meta_harness.analysis.connection import Row
 from meta_harness.errors import RequestError
 from meta_harness.proposer import syntax
 from meta_harness.proposer.rules.source import UNEDITABLE, Source

@@ -6,7 +6,7 @@ import textwrap
 import tokenize
 from functools import cache
 
-from meta_harness.resources import resource
+from meta_harness.core.resources import resource
 
 Members = dict[str, ast.stmt]
 UNEDITABLE = (SyntaxError, ValueError, RecursionError)

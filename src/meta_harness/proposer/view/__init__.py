@@ -5,18 +5,17 @@ import json
 import shutil
 from functools import partial
 from pathlib import Path, PurePosixPath
-from weakref import WeakKeyDictionary
 
-from meta_harness.analysis.session import Parameters, Row, named_query
+from meta_harness.analysis.connection import named_query
 from meta_harness.errors import RequestError
-from meta_harness.evaluation.run import Run
+from meta_harness.evaluation.results import Results
 from meta_harness.proposer import instructions
 from meta_harness.proposer.summary import summarize
 from meta_harness.proposer.tools.files import read_file, write_file
 from meta_harness.proposer.view.export import Export
 from meta_harness.proposer.view.imported import IMPORTED, write_imported
+from meta_harness.proposer.view.integrity import Seals, make_folder, remove
 from meta_harness.proposer.view.moved import Moved
-from meta_harness.proposer.view.seals import Seals, make_folder, remove
 from meta_harness.proposer.view.tables import Tables, tables_shown
 from meta_harness.records import digest
 from meta_harness.store.files import write_text, writing
@@ -24,25 +23,23 @@ from meta_harness.store.files import write_text, writing
 NOTES = PurePosixPath("notes.md")
 MAX_NOTES_BYTES = 1_000_000
 _ENTRIES = ("INSTRUCTIONS.md", "summary.md", "candidates", "parquet", IMPORTED, "notes.md", "proposals")
-# An iteration renders the same history twice: to analyze it, and to hand it to the proposer.
-_ANSWERS: WeakKeyDictionary[Run, tuple[str, dict[str, list[Row]]]] = WeakKeyDictionary()
 
 
 class View:
     """A workspace's view, as rendered when this was made. Rendering rewrites only what is new or damaged."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self.path = run.workspace.view_path
-        private = run.workspace.layout.store / "shown"
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        self.path = results.layout.view
+        private = results.layout.store / "shown"
         self.tables = Tables(private / "tables")
         with writing(self.path):
             private.mkdir(exist_ok=True)
             self._seals = Seals(private / "seals.json")
-            self._moved = Moved(run, private / "moved.json")
+            self._moved = Moved(results, private / "moved.json")
             if self._moved.is_new:
                 self._set_notes_aside(private)
-            self._export = Export(run, self.tables, self._seals, self._moved)
+            self._export = Export(results, self.tables, self._seals, self._moved)
             self.names, self.context = self._export.names, self._export.context
             self.summary = self._render()
             self._seals.save()
@@ -50,8 +47,8 @@ class View:
     def notes(self) -> str:
         """notes.md, or the stored copy if that is no longer a plain file."""
         if (text := self._read_notes()) is None:
-            stored = self._run.analysis.named("view_notes", after=self._moved.iteration)
-            text = stored[0]["output"] if stored and self._run.config.proposer.history else ""
+            stored = self._results.analysis.named("view_notes", after=self._moved.iteration)
+            text = stored[0]["output"] if stored and self._results.task.config.proposer.history else ""
         return self._moved.redact(text)
 
     def write_notes(self, text: str) -> None:
@@ -86,33 +83,25 @@ class View:
             return None
 
     def _render(self) -> str:
-        run, settings = self._run, self._run.config.proposer
+        results, settings = self._results, self._results.task.config.proposer
         self.reclaim()
         # Scratch files may hold copies of what may no longer be shown.
         if self._seals.changed("context", self.context):
             self.tidy()
         self._export.write()
         self._copy_tables()
-        imported = write_imported(run, self.path, self._seals)
-        summary = summarize(self._rows, run.config, self._write_candidates(), imported)
+        imported = write_imported(results, self.path, self._seals)
+        summary = summarize(self.tables.rows, results.task.config, self._write_candidates(), imported)
         self._seals.text(self.path / "summary.md", summary)
         self._seals.text(
-            self.path / "INSTRUCTIONS.md", instructions.render(run.config, run.workspace.root, run.domain)
+            self.path / "INSTRUCTIONS.md",
+            instructions.render(results.task.config, results.task.root, results.task.domain),
         )
         self.write_notes(self.notes() if settings.history else "")
         return summary
 
-    def _rows(self, query: str, parameters: Parameters = None) -> list[Row]:
-        """As `tables.rows`, but asked once for each state of the history."""
-        key, answers = _ANSWERS.get(self._run, ("", {}))
-        if key != self._export.key:
-            _, answers = _ANSWERS[self._run] = self._export.key, {}
-        if (asked := f"{query}{parameters}") not in answers:
-            answers[asked] = self.tables.rows(query, parameters)
-        return [dict(row) for row in answers[asked]]
-
     def _copy_tables(self) -> None:
-        shown = tables_shown(self._run.config.proposer)
+        shown = tables_shown(self._results.task.config.proposer)
         make_folder(self.path / "parquet", only=shown)
         for table in shown:
             files = self.tables.files(table)
@@ -124,10 +113,10 @@ class View:
 
     def _write_candidates(self) -> int:
         """Returns the bytes of all trajectories."""
-        keys = self._export.keys if self._run.config.proposer.sees_traces else {}
+        keys = self._export.keys if self._results.task.config.proposer.sees_traces else {}
         make_folder(self.path / "candidates", only=self.names)
         trace_bytes = 0
-        for row in self._rows(named_query("view_scores")):
+        for row in self.tables.rows(named_query("view_scores")):
             name = row["candidate"]
             folder = self.path / "candidates" / name
             sources = {"harness.py": row.pop("source")}

@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from meta_harness.analysis.session import named_query
+from meta_harness.analysis.connection import named_query
 from meta_harness.analysis.views import SqlView, load_views, rebased
-from meta_harness.evaluation.run import Run
+from meta_harness.core.resources import sql_digest
+from meta_harness.evaluation.results import Results
+from meta_harness.proposer.view.integrity import Seals, make_folder
 from meta_harness.proposer.view.moved import Moved
-from meta_harness.proposer.view.seals import Seals, make_folder
 from meta_harness.proposer.view.tables import EARLIER, FINDINGS, SCORES, TRACES, Tables, tables_shown
 from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS, digest
-from meta_harness.resources import sql_digest
 from meta_harness.store.files import staging
 
 _DERIVED = ("candidates", "metrics", "failure_groups", "confusions", "flips")
@@ -31,14 +31,14 @@ _BATCH_TRIALS = 5000
 class Export:
     """Brings the tables up to date with the store."""
 
-    def __init__(self, run: Run, tables: Tables, seals: Seals, moved: Moved) -> None:
-        self._analysis, self._settings = run.analysis, run.config.proposer
+    def __init__(self, results: Results, tables: Tables, seals: Seals, moved: Moved) -> None:
+        self._analysis, self._settings = results.analysis, results.task.config.proposer
         self._tables, self._seals = tables, seals
-        states = run.analysis.named("view_states")
+        states = results.analysis.named("view_states")
         states = [row for row in states if self._settings.history or row["origin"] in _SEED_ORIGINS]
         self._moved = moved
         self.context = digest(
-            run.scope,
+            results.task.scope.id,
             self._settings.sees,
             self._settings.history,
             moved.inputs,

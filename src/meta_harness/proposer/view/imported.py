@@ -7,10 +7,10 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
-from meta_harness.analysis.session import Row
-from meta_harness.atif.credentials import Credentials
-from meta_harness.evaluation.run import Run
-from meta_harness.proposer.view.seals import Seals, remove
+from meta_harness.analysis.connection import Row
+from meta_harness.evaluation.results import Results
+from meta_harness.inputs.atif.credentials import Credentials
+from meta_harness.proposer.view.integrity import Seals, remove
 from meta_harness.records import digest
 
 IMPORTED = "imported"
@@ -21,27 +21,29 @@ _BATCH_STEPS = 10_000
 _INDEXED_CHARS = 300
 
 
-def write_imported(run: Run, view: Path, seals: Seals) -> list[Row]:
+def write_imported(results: Results, view: Path, seals: Seals) -> list[Row]:
     """Returns the rows of the index, failures first. The splits may change, so each rendering checks them."""
     folder = view / IMPORTED
-    rows = run.analysis.named("view_imports") if run.config.proposer.sees_traces else []
+    rows = results.analysis.named("view_imports") if results.task.config.proposer.sees_traces else []
     if not rows:
         remove(folder)
         return []
-    key = digest(_FORMAT, run.sealed_scope, [(row["import_id"], row["outcome"]) for row in rows])
-    seals.ensure(folder, key, lambda free: _write(run, rows, free))
+    key = digest(_FORMAT, results.task.scope.sealed_id, [(row["import_id"], row["outcome"]) for row in rows])
+    seals.ensure(folder, key, lambda free: _write(results, rows, free))
     return [json.loads(line) for line in (folder / _INDEX).read_bytes().splitlines()]
 
 
-def _write(run: Run, rows: list[Row], folder: Path) -> None:
-    from meta_harness.atif.sealed import Sealed
+def _write(results: Results, rows: list[Row], folder: Path) -> None:
+    from meta_harness.proposer.view.sealed_inputs import Sealed
 
-    sealed = Sealed(s for data in run.datasets.values() for split in data.splits.values() for s in split)
+    sealed = Sealed(
+        s for data in results.task.datasets.values() for split in data.splits.values() for s in split
+    )
     mask = Credentials(os.environ).mask
     folder.mkdir()
     index = []
     for batch in _batches(rows):
-        found = run.analysis.named("view_imported_steps", ids=[row["import_id"] for row in batch])
+        found = results.analysis.named("view_imported_steps", ids=[row["import_id"] for row in batch])
         steps = {key: list(group) for key, group in groupby(found, itemgetter("import_id"))}
         whole = [(row, steps.get(row["import_id"], [])) for row in batch]
         for (row, own), touched in zip(whole, sealed.touched(whole), strict=True):

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from meta_harness.evaluation.run import Run
+from meta_harness.evaluation.results import Results
 from meta_harness.records import digest
 from meta_harness.store.files import write_text
 
@@ -14,9 +14,9 @@ _REDACTED_CHARS = 12
 class Moved:
     """No search for text finds a paraphrase, so notes and hypotheses from before a move are withheld."""
 
-    def __init__(self, run: Run, file: Path) -> None:
+    def __init__(self, results: Results, file: Path) -> None:
         self._file = file
-        self.inputs: list[str] = [row["input"] for row in run.analysis.named("view_moved")]
+        self.inputs: list[str] = [row["input"] for row in results.analysis.named("view_moved")]
         known, last = json.loads(file.read_bytes()) if file.exists() else ([], -1)
         self._digests = sorted(map(digest, self.inputs))
         self.is_new = not set(self._digests) <= set(known)
@@ -24,7 +24,7 @@ class Moved:
         self.iteration: int = last
         """The last iteration that may have seen one of them."""
         if self.is_new:
-            self.iteration = run.analysis.named("view_last_iteration")[0]["iteration"]
+            self.iteration = results.analysis.named("view_last_iteration")[0]["iteration"]
 
     def save(self) -> None:
         write_text(self._file, json.dumps([self._digests, self.iteration]))

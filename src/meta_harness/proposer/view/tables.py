@@ -9,8 +9,9 @@ from pathlib import Path
 
 import duckdb
 
-from meta_harness.analysis.session import OFFLINE, Parameters, Row, literal
-from meta_harness.config.proposer import ProposerConfig
+from meta_harness.analysis.connection import Parameters, Row, literal
+from meta_harness.core.config.proposer import ProposerConfig
+from meta_harness.core.resources import OFFLINE
 
 SCORES = ("candidates", "samples", "metrics", "leaderboard", "frontier")
 FINDINGS = ("failure_groups", "confusions", "flips", "unsolved")

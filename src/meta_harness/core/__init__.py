@@ -1,0 +1,1 @@
+"""What every layer shares: settings, bundled files, progress and the event loop."""

@@ -1,0 +1,76 @@
+"""`meta-harness.toml`: one module a table."""
+
+import tomllib
+from pathlib import Path
+
+from pydantic import Field, ValidationError
+
+from meta_harness.core.config.cluster import ClusterConfig
+from meta_harness.core.config.corpus import CorpusConfig
+from meta_harness.core.config.custom import CustomConfig
+from meta_harness.core.config.limits import LimitsConfig
+from meta_harness.core.config.model import BudgetConfig, ModelConfig
+from meta_harness.core.config.proposer import ProposerConfig
+from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.schedule import ScheduleConfig
+from meta_harness.core.config.search import ObjectiveConfig, SearchConfig
+from meta_harness.core.config.section import Section
+from meta_harness.core.config.serve import ServeConfig
+from meta_harness.core.config.task import DatasetConfig, TaskConfig
+from meta_harness.core.config.terminal import TerminalConfig
+from meta_harness.errors import InputError
+from meta_harness.records import MAIN_DATASET
+
+CONFIG_NAME = "meta-harness.toml"
+
+
+class Config(Section):
+    """A workspace's settings."""
+
+    task: TaskConfig
+    datasets: dict[str, DatasetConfig] = Field(default_factory=dict)
+    corpus: CorpusConfig = Field(default_factory=CorpusConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    proposer: ProposerConfig = Field(default_factory=ProposerConfig)
+    search: SearchConfig = Field(default_factory=SearchConfig)
+    objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
+    limits: LimitsConfig = Field(default_factory=LimitsConfig)
+    sandbox: SandboxConfig = Field(default_factory=SandboxConfig)
+    cluster: ClusterConfig = Field(default_factory=ClusterConfig)
+    budget: BudgetConfig = Field(default_factory=BudgetConfig)
+    schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
+    serve: ServeConfig = Field(default_factory=ServeConfig)
+    terminal: TerminalConfig = Field(default_factory=TerminalConfig)
+    custom: CustomConfig = Field(default_factory=CustomConfig)
+    transfer: dict[str, ModelConfig] = Field(default_factory=dict)
+    """A further model for `meta-harness transfer` to score candidates under."""
+
+    def all_datasets(self) -> dict[str, DatasetConfig]:
+        return {MAIN_DATASET: self.task, **self.datasets}
+
+
+def load_config(root: Path) -> Config:
+    """Reads a workspace's settings. Raises InputError naming each wrong one, but never its value."""
+    path = root / CONFIG_NAME
+    try:
+        config = Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(
+            f"{root} is not a workspace: it has no {CONFIG_NAME}. "
+            "Name one with `-C DIR`, or make one with `meta-harness init`."
+        ) from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid UTF-8 TOML: {error}") from None
+    except ValidationError as error:
+        problems = [
+            f"  {'.'.join(map(str, problem['loc']))}: "
+            + ("no such setting" if problem["type"] == "extra_forbidden" else problem["msg"])
+            for problem in error.errors()
+        ]
+        raise InputError("\n".join([f"Mend these settings in {path}:", *problems])) from None
+    if MAIN_DATASET in config.datasets:
+        raise InputError(f"{path}: `{MAIN_DATASET}` names the dataset of [task]; rename [datasets.main].")
+    if config.task.domain in ("math", "terminal"):
+        transfer = {name: model.for_long_work() for name, model in config.transfer.items()}
+        return config.model_copy(update={"model": config.model.for_long_work(), "transfer": transfer})
+    return config

@@ -1,0 +1,119 @@
+"""The `[model]` and `[budget]` tables."""
+
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, model_validator
+
+from meta_harness.core.config.section import Section
+
+# These shape the request or multiply its cost, which the budget's bound would not see.
+_RESERVED_FIELDS = frozenset(
+    {"model", "messages", "system", "tools", "stop", "stop_sequences", "stream", "n", "best_of"}
+    | {"max_tokens", "max_completion_tokens", "n_predict", "response_format", "models"}
+    | {"input", "instructions", "max_output_tokens", "previous_response_id", "conversation", "background"}
+)
+_LONG_WORK_TOKENS = 8192
+
+
+def _check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("give a URL such as http://127.0.0.1:8000/v1")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("the URL is stored, so it may hold no password or query; use api_key_env for a key")
+    return url.rstrip("/")
+
+
+BaseUrl = Annotated[str, AfterValidator(_check_url)]
+WorkspaceId = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+
+
+class Price(Section):
+    """Dollars for a million tokens."""
+
+    input: float = Field(ge=0)
+    """Prompt tokens."""
+    output: float = Field(ge=0)
+    """Reply tokens, reasoning included."""
+    cache_read: float | None = Field(default=None, ge=0)
+    """Prompt tokens read from the provider's cache. By default, as `input`."""
+    cache_write: float | None = Field(default=None, ge=0)
+    """Prompt tokens written to the provider's cache. By default, as `input`; a quarter more at Anthropic."""
+
+
+class ModelConfig(Section):
+    """The frozen model."""
+
+    provider: Literal["anthropic", "openai", "local"] = "local"
+    """`openai` is any compatible endpoint."""
+    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """The model's name at the provider."""
+    base_url: BaseUrl | None = None
+    """The endpoint, if not the provider's own."""
+    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    """The name of the variable that holds the key. A key is never stored."""
+    api: Literal["chat", "responses"] | None = None
+    """For `openai`: Chat Completions or Responses. Default: Responses only where the endpoint needs it."""
+    workspace_id: WorkspaceId | None = None
+    """For `anthropic`: the workspace to bill, for a key that can act on several."""
+    concurrency: int = Field(default=16, ge=1, le=1024)
+    """The most calls in flight at once."""
+    max_tokens: int = Field(default=1024, ge=1)
+    """The longest answer; 8,192 by default in `math` and `terminal`. A harness may ask for less."""
+    thinking_tokens: int | None = Field(default=None, ge=1)
+    """Further room for a model that thinks. Default: three times `max_tokens`, and at least 8,192."""
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """Further fields of every request, such as `temperature`."""
+    price: Price | None = None
+    """Overrides the price list."""
+    timeout_s: float = Field(default=600, gt=0)
+    """Seconds to wait for one reply before trying again."""
+    outage_s: float = Field(default=60, gt=0)
+    """Seconds of nothing but failures after which the endpoint counts as down and the run stops."""
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        if reserved := sorted(_RESERVED_FIELDS & self.settings.keys()):
+            raise ValueError(f"`settings` may not hold {', '.join(reserved)}, which each call sets itself")
+        if self.provider != "local" and "name" not in self.model_fields_set:
+            raise ValueError("set `name` to the model's name at the provider")
+        for table in ("output_config", "text"):
+            if not isinstance(self.settings.get(table, {}), dict):
+                raise ValueError(f"`settings.{table}` must be a table")
+        for key, provider in (("api", "openai"), ("workspace_id", "anthropic")):
+            if getattr(self, key) and self.provider != provider:
+                raise ValueError(f'`{key}` has no effect unless `provider` is "{provider}"')
+        sampling = sorted({"temperature", "top_p", "top_k"} & self.settings.keys())
+        if sampling and self.provider == "anthropic" and self.base_url is None:
+            raise ValueError(f"Anthropic's models take no {', '.join(sampling)}; remove it from `settings`")
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        """Everything that can change a reply. Results and cached calls belong to it."""
+        identity = self.model_dump(include={"provider", "name", "base_url", "max_tokens", "settings"})
+        # Only where they are set, so that the calls cached before these existed keep their keys.
+        return identity | self.model_dump(include={"api", "thinking_tokens"}, exclude_none=True)
+
+    def for_long_work(self) -> Self:
+        """With room for a worked solution or a whole file, unless the user has set a limit."""
+        if self.provider == "local" or "max_tokens" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"max_tokens": _LONG_WORK_TOKENS})
+
+
+class BudgetConfig(Section):
+    """Caps on one run of a command, over the model and the proposer together."""
+
+    usd: float = Field(default=10, ge=0)
+    """Dollars a run."""
+    tokens: int | None = Field(default=None, ge=0)
+    """Tokens a run. Cached calls are not counted."""
+    time_s: float | None = Field(default=None, gt=0)
+    """Seconds a run."""
+    iteration_usd: float | None = Field(default=None, ge=0)
+    """Dollars an iteration."""
+    iteration_tokens: int | None = Field(default=None, ge=0)
+    """Tokens an iteration."""
+    iteration_time_s: float | None = Field(default=None, gt=0)
+    """Seconds an iteration."""

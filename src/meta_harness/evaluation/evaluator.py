@@ -1,0 +1,198 @@
+"""Scores a candidate on a split, doing only the trials that are not stored yet."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from meta_harness.analysis.connection import Analysis
+from meta_harness.core.event_loop import EventLoop
+from meta_harness.core.garbage import collected_rarely
+from meta_harness.core.observer import Observer
+from meta_harness.evaluation.labels import join_labels
+from meta_harness.evaluation.project import Project
+from meta_harness.evaluation.results import Results
+from meta_harness.evaluation.scheduler import Control, TrialScheduler, Work
+from meta_harness.evaluation.set_aside import set_aside
+from meta_harness.evaluation.sources import edited
+from meta_harness.evaluation.trial import Runner
+from meta_harness.models.budget import Budget
+from meta_harness.models.gateway import Gateway
+from meta_harness.records import Candidate, Grade, Sample, Trial
+from meta_harness.runtime import Runtime
+from meta_harness.store.ledger import Ledger
+from meta_harness.store.lock import LOCK_WAIT_S, writer_lock
+from meta_harness.store.repair import repair
+from meta_harness.store.trials import TrialWriter
+
+if TYPE_CHECKING:
+    from meta_harness.evaluation.cluster.pool import Cluster
+    from meta_harness.evaluation.racing import FrontierRace
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Has the runner make trials, and adds them to the results."""
+
+    runner: Runner
+    results: Results
+    cluster: "Cluster | None" = None
+    """Where `evaluate` runs its trials, if not here."""
+
+    async def evaluate(
+        self, candidate: Candidate, split: str = "search", race: "FrontierRace | None" = None
+    ) -> None:
+        """Ends with the candidate fully scored or eliminated, or raises with every finished trial stored."""
+        results, observer = self.results, self.runner.observer
+        stages = race.stages if race else [results.scored_samples(split)]
+        stored = results.analysis.connection.execute(
+            "select dataset, sample_id, repeat from stored_trials "
+            "where is_current and candidate = ? and split in ('train', ?)",
+            [candidate.name, split],
+        )
+        done = set(stored.fetchall())
+        repeats = range(results.task.config.search.repeats)
+        plan: list[list[Work]] = [
+            [(s, repeat) for s in stage for repeat in repeats if (s.dataset, s.sample_id, repeat) not in done]
+            for stage in stages
+        ]
+        writer = TrialWriter(results.store, candidate, results.task.scope.setups)
+
+        def flush() -> None:
+            writer.flush()
+            self.store_charges()
+
+        def keep(trial: Trial) -> None:
+            # Learning is redone on each resume, but stored once.
+            if (trial.sample.dataset, trial.sample.sample_id, trial.repeat) not in done:
+                writer.add(trial)
+            if trial.sample.split == split:
+                observer.advance()
+            if writer.due:
+                writer.begin_flush()
+                self.store_charges()
+
+        total = sum(map(len, stages)) * len(repeats)
+        title = candidate.name if split == "search" else f"{candidate.name} on {split}"
+        observer.begin(title, total - sum(map(len, plan)), total)
+        try:
+            async with self._scheduler(candidate, keep, cluster=self.cluster) as scheduler:
+                for stage, work in enumerate(plan):
+                    failures = await scheduler.run(work)
+                    flush()
+                    for part, failed in (("train", scheduler.skipped), (split, failures)):
+                        if failed:
+                            set_aside(results, candidate, part, failed, observer)
+                    if race and any(plan[stage + 1 :]) and (reason := race.verdict(stage)):
+                        results.eliminate(candidate, reason)
+                        return
+        finally:
+            observer.end()
+            flush()
+
+    async def try_samples(
+        self, candidate: Candidate, samples: Sequence[Sample], train_rows: int | None = None
+    ) -> list[Trial]:
+        """One trial of each sample, in order. Its calls are metered and cached, but no trial is stored.
+
+        A sample that could not be scored comes back as an error.
+        """
+        trials: dict[str, Trial] = {}
+
+        def keep(trial: Trial) -> None:
+            trials[trial.sample.sample_id] = trial
+
+        async with self._scheduler(candidate, keep, train_rows=train_rows) as scheduler:
+            for sample, error in await scheduler.run([(sample, 0) for sample in samples]):
+                self.runner.observer.note(
+                    f"Sample {sample.sample_id} could not be scored for {candidate.name}. {error or ''}"
+                )
+                # The error may quote the scorer, which a proposer must not see.
+                reason = "not scored: a model call, a tool or the scorer kept failing on it"
+                keep(Trial(sample, 0, Grade("error", error=reason), [], None, 0.0, 0.0))
+        return [trials[sample.sample_id] for sample in samples]
+
+    def store_charges(self) -> None:
+        self.runner.gateway.ledger.copy_charges(self.results.store)
+
+    def _scheduler(
+        self,
+        candidate: Candidate,
+        keep: Callable[[Trial], None],
+        cluster: "Cluster | None" = None,
+        train_rows: int | None = None,
+    ) -> TrialScheduler:
+        return TrialScheduler(
+            self.runner,
+            candidate,
+            keep,
+            cluster=cluster,
+            train_rows=train_rows,
+            keep_unscored=partial(self.results.add_unscored, candidate),
+            find_control=partial(self._find_control, candidate),
+        )
+
+    def _find_control(self, candidate: Candidate) -> Control | None:
+        """A stored trial that was scored, the candidate's own if it has one."""
+        for row in self.results.analysis.rows(
+            "select candidate, split, sample_id, repeat from trials where status = 'ok' and split <> 'train' "
+            "order by candidate = ? desc, split = 'search' desc, duration_s limit 1",
+            [candidate.name],
+        ):
+            samples = self.results.task.samples(row["split"])
+            sample = next(each for each in samples if each.sample_id == row["sample_id"])
+            return self.results.candidate(row["candidate"]), sample, row["repeat"]
+        return None
+
+
+@contextmanager
+def open_evaluator(
+    project: Project, loop: EventLoop, observer: Observer, *, run_id: str | None = None, labels: bool = False
+) -> Iterator[Evaluator]:
+    """Makes this process the workspace's only writer. An earlier `run_id` continues its budget.
+
+    With `labels`, those that were sent in join the data first.
+    """
+    layout, config = project.layout, project.config
+    with ExitStack() as stack:
+        stack.enter_context(writer_lock(layout, LOCK_WAIT_S))
+        stack.enter_context(collected_rarely())
+        for note in repair(layout):
+            observer.note(note)
+        task, catalog = project.load()
+        # Trials may pull an image that was not there to be seen at the start.
+        stack.callback(project.rebuilt_images)
+        analysis = stack.enter_context(Analysis(catalog))
+        if labels and (count := join_labels(project, analysis)):
+            observer.note(f"{count:,} new label(s) joined the data.")
+            task, catalog = project.load()
+            analysis = stack.enter_context(Analysis(catalog))
+        for note in (note for dataset in task.datasets.values() for note in dataset.notes):
+            observer.note(note)
+        results = Results(task, layout, analysis)
+        results.store.sweep()
+        results.register([(candidate, None) for candidate in edited(layout, analysis)])
+
+        ledger = stack.enter_context(Ledger(layout.ledger))
+        ledger.copy_charges(results.store)
+        stack.callback(ledger.copy_charges, results.store)
+        gateway = Gateway(ledger, Budget(config.budget, ledger, run_id))
+        runtime = Runtime(config.sandbox, project.root, project.hidden(), task.domain.concurrency, observer)
+        runner = Runner(task, runtime, gateway, layout.corpora, observer)
+        stack.callback(lambda: loop.wait(_close(runner)))
+
+        cluster = None
+        if config.cluster.scheduler and not task.domain.servable:
+            observer.note(f"[cluster] is not used: `{task.domain.name}` trials run on this machine.")
+        elif config.cluster.scheduler:
+            from meta_harness.evaluation.cluster.pool import Cluster
+
+            cluster = Cluster(runner)
+            stack.callback(lambda: loop.wait(cluster.close()))
+        yield Evaluator(runner, results, cluster)
+
+
+async def _close(runner: Runner) -> None:
+    await asyncio.gather(runner.close(), runner.gateway.close())

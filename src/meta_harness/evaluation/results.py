@@ -1,0 +1,148 @@
+"""A task's stored results, for the workspace's one writer: SQL to read them, and ways to add to them."""
+
+import os
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from meta_harness.analysis.connection import Analysis, Row
+from meta_harness.analysis.lookup import find_candidate
+from meta_harness.errors import InputError
+from meta_harness.evaluation.sources import follow, read_harness
+from meta_harness.evaluation.task import Task
+from meta_harness.records import Candidate, Sample, Step
+from meta_harness.store.history import commit_candidate
+from meta_harness.store.layout import Layout
+from meta_harness.store.tables import Store, microseconds
+
+Registration = tuple[Candidate, str | None]
+"""A candidate, and the reason for its rejection if any."""
+
+_FIELDS = ("source", "parent", "hypothesis", "origin", "iteration", "predicate")
+_BEST_REMEMBERED = 3
+_MOST_REMEMBERED = 8
+
+
+class Results:
+    """`analysis` holds the views of this task."""
+
+    def __init__(self, task: Task, layout: Layout, analysis: Analysis) -> None:
+        self.task, self.layout, self.analysis = task, layout, analysis
+        self.store = Store(layout.store)
+
+    def candidate(self, name: str) -> Candidate:
+        return as_candidate(find_candidate(self.analysis, name))
+
+    def registered(self) -> dict[str, Row]:
+        """The current version of each candidate, in order of registration."""
+        rows = self.analysis.rows("from versions where is_current order by serial")
+        return {row["candidate"]: row for row in rows}
+
+    def scored_samples(self, split: str) -> list[Sample]:
+        """The split without the samples that are set aside."""
+        rows = self.analysis.rows("select sample_id from set_aside where split <> 'train'")
+        left_out = {row["sample_id"] for row in rows}
+        return [sample for sample in self.task.samples(split) if sample.sample_id not in left_out]
+
+    def register(self, entries: Sequence[Registration]) -> None:
+        register(self.layout, self.analysis, entries)
+
+    def register_seeds(self) -> list[Candidate]:
+        """Registers the configured seeds that are new or edited, and returns them all."""
+        return self._register_files(list(self._seed_paths().values()), "seed")
+
+    def resolve(self, reference: str) -> Candidate:
+        """A file, which is registered under its stem; or the name of a candidate or of a bundled seed."""
+        seeds = self._seed_paths()
+        files = [path for path in (self.task.root / reference, Path(reference)) if os.path.isfile(path)]
+        path = files[0] if files else seeds.get(reference)
+        if path is None:
+            known, bundled = self.registered(), self.task.domain.seeds()
+            if reference in known and known[reference]["rejection"]:
+                raise InputError(f"`{reference}` was rejected: {known[reference]['rejection']}")
+            if reference in known:
+                return as_candidate(known[reference])
+            if reference not in bundled:
+                names = ", ".join(list(dict.fromkeys([*bundled, *known]))[:20])
+                raise InputError(f"`{reference}` is neither a file nor a candidate. Known names: {names}.")
+            path = bundled[reference]
+        is_seed = path.resolve() in {seed.resolve() for seed in seeds.values()}
+        return self._register_files([path], "seed" if is_seed else "user")[0]
+
+    def eliminate(self, candidate: Candidate, reason: str) -> None:
+        row = {"candidate": candidate.name, "version": candidate.version, "scope": self.task.scope.id}
+        self.store.append("eliminations", [{**row, "reason": reason}])
+
+    def add_unscored(self, candidate: Candidate, sample: Sample, repeat: int, steps: Sequence[Step]) -> None:
+        """Keeps the evidence of an attempt that got no score."""
+        key = (secrets.randbits(63), candidate.name, sample.dataset, sample.split, sample.sample_id, repeat)
+        origin = candidate.version, self.task.scope.setups[sample.dataset]
+        if steps:
+            self.store.append_tuples(
+                "unscored_steps", [(*key, n, *step, *origin) for n, step in enumerate(steps)]
+            )
+
+    def record_standings(self) -> None:
+        """Remembers who leads, so that after a change of data, model or objective few are scored again."""
+        now = self.analysis.named("standings_now", best=_BEST_REMEMBERED, most=_MOST_REMEMBERED)
+        rows = [{**row, "scope": self.task.scope.id} for row in now]
+        last = self.analysis.rows("from standings qualify serial = max(serial) over () order by place")
+        serial = last[0]["serial"] if last else 0
+        if rows and [{**row, "serial": serial} for row in rows] != [row for row in last if row["place"]]:
+            self.store.append("standings", [{**row, "serial": serial + 1} for row in rows])
+
+    def _seed_paths(self) -> dict[str, Path]:
+        task, bundled = self.task, self.task.domain.seeds()
+        paths = [bundled.get(seed) or task.root / seed for seed in task.config.search.seeds or bundled]
+        named = {path.stem: path for path in paths}
+        if len(named) < len(paths):
+            raise InputError("Two of [search] seeds have the same file name. Rename one.")
+        return named
+
+    def _register_files(self, paths: list[Path], origin: str) -> list[Candidate]:
+        candidates = [read_harness(path, origin) for path in paths]
+        follow(self.layout, paths)
+        known = self.registered()
+
+        def is_new(candidate: Candidate) -> bool:
+            row = known.get(candidate.name)
+            if row is None or row["version"] != candidate.version or row["rejection"]:
+                return True
+            return candidate.origin == "seed" and row["origin"] != "seed"
+
+        new = [candidate for candidate in candidates if is_new(candidate)]
+        self.register([(candidate, None) for candidate in new])
+        return [c if c in new else as_candidate(known[c.name]) for c in candidates]
+
+
+def as_candidate(row: Row) -> Candidate:
+    """From a row of `versions`."""
+    return Candidate(row["candidate"], **{field: row[field] for field in _FIELDS})
+
+
+def register(layout: Layout, analysis: Analysis, entries: Sequence[Registration]) -> None:
+    """Stores all of them or none, with a commit and a row each. Needs the lock."""
+    if not entries:
+        return
+    known = analysis.rows('select serial, candidate, version, "commit" from versions order by serial')
+    commits = {row["candidate"]: row["commit"] for row in known}
+    commits |= {f"{row['candidate']}@{row['version']}": row["commit"] for row in known}
+    first = known[-1]["serial"] + 1 if known else 1
+    rows = []
+    for serial, (candidate, rejection) in enumerate(entries, first):
+        base = commits.get(candidate.name) or commits.get(candidate.parent)
+        commits[candidate.name] = commit_candidate(layout.history, candidate, serial, base, rejection)
+        rows.append(
+            {
+                **asdict(candidate),
+                "candidate": candidate.name,
+                "version": candidate.version,
+                "serial": serial,
+                "rejection": rejection,
+                "commit": commits[candidate.name],
+                "created_at": microseconds(time.time()),
+            }
+        )
+    Store(layout.store).append("candidates", rows, name=f"{first:06}")

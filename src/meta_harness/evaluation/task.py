@@ -1,0 +1,100 @@
+"""What candidates are scored on: settings, domain and data, as they were read at one moment."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from meta_harness.analysis.scope import Scope
+from meta_harness.core.config import Config
+from meta_harness.core.config.model import ModelConfig
+from meta_harness.domains.base import Domain
+from meta_harness.inputs.corpus.identity import corpus_identity, file_digests
+from meta_harness.inputs.datasets.load import Dataset
+from meta_harness.records import SETUP_PREFIX, Sample, digest
+
+
+@dataclass(frozen=True)
+class Task:
+    config: Config
+    domain: Domain
+    datasets: dict[str, Dataset]
+    scope: Scope
+    """Says which stored results belong to this task."""
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        domain: Domain,
+        datasets: dict[str, Dataset],
+        images: dict[str, str] | None = None,
+    ) -> Self:
+        """`images` holds the id of each container image that was rebuilt."""
+        return cls(config, domain, datasets, _scope_of(config, domain, datasets, images or {}))
+
+    @property
+    def root(self) -> Path:
+        return self.domain.root
+
+    def samples(self, split: str) -> list[Sample]:
+        return [sample for dataset in self.datasets.values() for sample in dataset.splits.get(split, ())]
+
+    def with_model(self, model: ModelConfig) -> Self:
+        config = self.config.model_copy(update={"model": model})
+        return self.of(config, self.domain, self.datasets, self.scope.images)
+
+    def judges(self) -> dict[str, ModelConfig]:
+        """The models that grade, by the tables that name them."""
+        own = self.config.custom.judge
+        return {"custom.judge" if judge == own else "model": judge for judge in self.domain.judges}
+
+    def described(self, dataset: Dataset) -> dict[str, Any]:
+        """What a harness is told."""
+        return {
+            "domain": self.domain.name,
+            "description": self.config.task.description,
+            "labels": list(dataset.labels),
+            "multi_label": dataset.multi_label,
+            "tools": self.domain.tools(),
+        }
+
+
+def _scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset], images: dict[str, str]) -> Scope:
+    corpus = corpus_identity(domain.root, config.corpus, datasets.values(), domain.cleans_corpus)
+    if type(domain).shape_document is not Domain.shape_document and not config.corpus.files:
+        # Such a domain may put columns into its documents that are no part of a sample's id.
+        trains = [domain.root / table.train for table in config.all_datasets().values() if table.train]
+        corpus = digest(corpus, file_digests(path for path in trains if path.is_file()))
+    shared: list[Any] = [
+        corpus,
+        domain.name,
+        domain.identity(),
+        config.task.description,
+        config.task.learning,
+        config.model.identity(),
+        # A trial's cost is a metric too.
+        config.model.model_dump(include={"price"}),
+        config.sandbox.model_dump(include={"kind", "image", "memory_mb", "max_requests"}),
+        # The default is an int, and the same value read from a file is not.
+        float(config.sandbox.timeout_s),
+        images,
+    ]
+    ids = {
+        name: {split: [sample.sample_id for sample in samples] for split, samples in dataset.splits.items()}
+        for name, dataset in datasets.items()
+    }
+    setups = {
+        name: SETUP_PREFIX + digest(shared, name, dataset.labels, dataset.multi_label, ids[name]["train"])
+        for name, dataset in datasets.items()
+    }
+    search = {name: sorted(splits["search"]) for name, splits in ids.items()}
+    return Scope(
+        setups=setups,
+        samples=digest(ids, setups),
+        id=digest(setups, search, config.objective.model_dump(), config.search.repeats),
+        labels={name: list(dataset.labels) for name, dataset in datasets.items() if domain.has_labels},
+        objective=config.objective,
+        repeats=config.search.repeats,
+        corpus=corpus,
+        images=images,
+    )

@@ -1,0 +1,309 @@
+"""One trial: the harness solves a sample in the runtime, calls the gateway, and is graded by the domain."""
+
+import time
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import orjson
+
+from meta_harness.core.config.model import ModelConfig
+from meta_harness.core.observer import Observer
+from meta_harness.domains.base import Service, failed
+from meta_harness.errors import RequestError
+from meta_harness.evaluation.task import Task
+from meta_harness.inputs.datasets.load import Dataset
+from meta_harness.models.base import ModelRequest
+from meta_harness.models.dispatch import Completion
+from meta_harness.models.gateway import Gateway
+from meta_harness.models.request import parse_request
+from meta_harness.records import Candidate, Grade, Outcome, Sample, SolveLimits, Step, Trial
+from meta_harness.runtime import Runtime
+
+if TYPE_CHECKING:
+    from meta_harness.evaluation.cluster.worker import RemoteWorker
+    from meta_harness.evaluation.corpus import CorpusService
+
+KeepUnscored = Callable[[Sample, int, Sequence[Step]], None]
+"""Takes the sample, repeat and steps of an attempt that ended in an exception."""
+
+
+class Runner:
+    """All that a task's trials need. It stores nothing, so a server and a release check use it too."""
+
+    def __init__(
+        self, task: Task, runtime: Runtime, gateway: Gateway, corpora: Path, observer: Observer
+    ) -> None:
+        """`corpora` is the folder of the search indexes."""
+        self.task, self.runtime, self.gateway, self.observer = task, runtime, gateway, observer
+        self.model = gateway.client(task.config.model)
+        self._corpora = corpora
+        self._prepared = False
+
+    @cached_property
+    def corpus(self) -> "CorpusService":
+        from meta_harness.evaluation.corpus import CorpusService
+
+        task, check = self.task, self.gateway.budget.check_time
+        return CorpusService(
+            task.domain, task.datasets, task.scope.corpus, self._corpora, self.observer.note, check
+        )
+
+    def variant(self, *, task: Task | None = None, gateway: Gateway | None = None) -> "Runner":
+        """A runner for the same data under another model or gateway. Closing this one closes both."""
+        other = Runner(task or self.task, self.runtime, gateway or self.gateway, self._corpora, self.observer)
+        other.corpus, other._prepared = self.corpus, self._prepared
+        return other
+
+    async def prepare(self) -> None:
+        """Raises what would keep every trial from running. Only the first call does any work."""
+        if not self._prepared:
+            for note in await self.task.domain.prepare():
+                self.observer.note(note)
+            for judge in self.task.domain.judges:
+                await self.gateway.client(judge).prepare()
+            self._prepared = True
+
+    async def close(self) -> None:
+        if "corpus" in vars(self):
+            self.corpus.close()
+        await self.task.domain.close()
+
+
+class TrainedHarness:
+    """A candidate in its sandbox, with one dataset. If it fails to load or learn, so does each trial."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        candidate: Candidate,
+        dataset: Dataset,
+        *,
+        graded_by: Task | None = None,
+        keep_unscored: KeepUnscored | None = None,
+        worker: "RemoteWorker | None" = None,
+    ) -> None:
+        """`graded_by` is another task, whose samples it is to be tried on."""
+        self.runner, self.candidate, self.dataset = runner, candidate, dataset
+        self.row: Sample | None = None
+        """The train row that is being learned, where that is known."""
+        self.shown = 0
+        """How many train rows a corpus search may find."""
+        self.predictions: list[str | None] = []
+        """For each train row, if it learned online."""
+        self._graded_by, self._keep_unscored = graded_by, keep_unscored
+        # A document's label is one label, which may itself hold "; ", or a train row's several, joined.
+        self._labels = {sample.target: sample.targets for sample in dataset.splits["train"]}
+        self._labels.update({label: (label,) for label in dataset.labels})
+        self._failure: Outcome | None = None
+        self._tracebacks: list[Step] = []
+        self.session = (worker or runner.runtime).session(candidate, runner.task.described(dataset))
+
+    async def __aenter__(self) -> Self:
+        await self.session.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.session.__aexit__()
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
+    async def learn(
+        self, skipped: set[str] | None = None, predictions: Sequence[str | None] = ()
+    ) -> list[Trial]:
+        """Loads, learns and freezes. Returns the online trials, if any, then the pass as a whole.
+
+        Given `skipped`, even if empty, it learns a row at a time, and leaves out those ids. Given the
+        `predictions` of an earlier pass, it learns with those and makes no online trial.
+        """
+        attempt = Attempt(self, Sample("learn", self.dataset.name, "train", "", "", ()), 0)
+        train, trials = self.dataset.splits["train"], []
+        outcome = await self.session.load(attempt)
+        online = outcome.status == "ok" and (
+            self.runner.task.config.task.learning == "online" or outcome.output["online"]
+        )
+        batches = [[sample] for sample in train] if online or skipped is not None else [train]
+        for number, batch in enumerate(batches):
+            if outcome.status != "ok":
+                break
+            self.row = batch[0] if len(batch) == 1 else None
+            if self.row and self.row.sample_id in (skipped or ()):
+                continue
+            self.runner.gateway.budget.check_time()
+            prediction = predictions[number] if predictions else None
+            if online and not predictions:
+                self.shown = number
+                trials.append(await self.trial(batch[0], 0))
+                self.predictions.append(prediction := trials[-1].grade.prediction)
+            self.shown = number + 1 if online else len(train)
+            outcome = await self.session.learn([_example(sample, prediction) for sample in batch], attempt)
+        self.row, self.shown = None, len(train)
+        if outcome.status == "ok":
+            outcome = await self.session.freeze(attempt)
+        whole = attempt.finish(Grade("ok") if outcome.status == "ok" else failed(outcome), self._labels)
+        if outcome.status != "ok":
+            self._failure = replace(outcome, error=f"before solving: {outcome.error}")
+            self._tracebacks = [step for step in whole.steps if step.kind == "traceback"]
+        return [*trials, whole]
+
+    async def trial(self, sample: Sample, repeat: int) -> Trial:
+        """Raises where a fault is not the candidate's."""
+        attempt = Attempt(self, sample, repeat)
+        if self._failure:
+            attempt.steps += self._tracebacks
+            return attempt.finish(failed(self._failure), self._labels)
+        domain, dataset = self.runner.task.domain, self.dataset
+        if self._graded_by and sample.split != "train":
+            domain, dataset = self._graded_by.domain, self._graded_by.datasets[sample.dataset]
+        try:
+            grade = await domain.run_trial(sample, dataset, attempt)
+        except BaseException:
+            if domain.keeps_unscored and self._keep_unscored:
+                self._keep_unscored(sample, repeat, attempt.steps)
+            raise
+        finally:
+            # They refer to the attempt, whose trace would stay in memory until the next collection.
+            attempt.services.clear()
+        return attempt.finish(grade, self._labels)
+
+
+def _example(sample: Sample, prediction: str | None) -> dict[str, Any]:
+    return {"input": sample.input, "label": sample.target, "labels": sample.targets, "prediction": prediction}
+
+
+class Attempt:
+    """The host's side of a trial, or of learning: answers the harness's requests, and traces them."""
+
+    def __init__(self, harness: TrainedHarness, sample: Sample, repeat: int) -> None:
+        self.services: dict[str, Service] = {
+            "model": self._model,
+            "corpus": self._search,
+            "embed": self._embed,
+        }
+        self.steps: list[Step] = []
+        self._harness, self._runner, self._candidate = harness, harness.runner, harness.candidate.name
+        self._sample, self._repeat = sample, repeat
+        self._started_at, self._started = time.time(), time.monotonic()
+        self._kept = 0
+        self._draws: dict[tuple[str, str], int] = {}
+        self._opaque: dict[str, str] = {}
+        self.services |= self._runner.task.domain.services(self)
+
+    async def solve(self, query: str, terms: SolveLimits | None = None) -> Outcome:
+        self._kept = len(self.steps)
+        # From the input alone: the sample's id is a digest of its label too.
+        return await self._harness.session.solve(
+            query, self, zlib.crc32(query.encode()) + self._repeat, terms
+        )
+
+    def record(self, step: Step) -> None:
+        self.steps.append(step)
+
+    def restart(self) -> None:
+        """Forgets a try that the sandbox is about to repeat."""
+        del self.steps[self._kept :]
+        self._draws.clear()
+
+    async def call(self, service: str, arguments: dict[str, Any]) -> Any:
+        if service not in self.services:
+            raise RequestError(f"This domain has no `{service}`; it offers {', '.join(self.services)}.")
+        return await self.services[service](arguments)
+
+    async def consult(self, model: ModelConfig, arguments: dict[str, Any], *, fresh: bool = False) -> str:
+        request = parse_request(arguments, model)
+        completion = await self._runner.gateway.client(model).complete(
+            request, candidate=self._candidate, split=self._sample.split, fresh=fresh, role="judge"
+        )
+        # Without the system prompt, which says how to grade.
+        self.record(_call_step("judge", _describe(request)[0], completion, {"model": model.name}))
+        return completion.reply.text
+
+    def finish(self, grade: Grade, known: Mapping[str, tuple[str, ...]]) -> Trial:
+        """`known` gives the labels that a document's label stands for."""
+        duration_s = time.monotonic() - self._started
+        steps = list(self.steps)
+        return Trial(
+            self._sample, self._repeat, grade, steps, _retrieved(steps, known), self._started_at, duration_s
+        )
+
+    async def _search(self, arguments: dict[str, Any]) -> Any:
+        return await self._runner.corpus.search(
+            self._sample.dataset, self._harness.shown, arguments, self.record
+        )
+
+    async def _embed(self, arguments: dict[str, Any]) -> Any:
+        return await self._runner.corpus.embed(arguments, self.record)
+
+    async def _model(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        request = self._with_opaque(parse_request(arguments, self._runner.model.config))
+        prompt, options = _describe(request)
+        # Asking the same again within a trial is a new draw, as voting needs.
+        key = (prompt, repr(options))
+        draw = self._draws[key] = self._draws.get(key, -1) + 1
+        try:
+            completion = await self._runner.model.complete(
+                request, repeat=self._repeat, draw=draw, candidate=self._candidate, split=self._sample.split
+            )
+        except RequestError as error:
+            self.record(
+                Step("model", prompt, detail=_json({**options, "error": str(error), "kind": error.kind}))
+            )
+            raise
+        reply = completion.reply
+        if reply.tool_calls:
+            options["tool_calls"] = reply.tool_calls
+            if reply.opaque:
+                self._opaque[_json(reply.tool_calls)] = reply.opaque
+        self.record(_call_step("model", prompt, completion, options))
+        answer = {"text": reply.text, "stop_reason": reply.stop_reason, "tool_calls": reply.tool_calls}
+        return {**answer, "opaque": reply.opaque} if reply.opaque else answer
+
+    def _with_opaque(self, request: ModelRequest) -> ModelRequest:
+        """Puts back what the provider needs with its tool calls, where the harness wrote the turn itself."""
+        if not self._opaque:
+            return request
+        messages = tuple(
+            message | {"opaque": opaque}
+            if (opaque := self._opaque.get(_json(message.get("tool_calls"))))
+            else message
+            for message in request.messages
+        )
+        return replace(request, messages=messages)
+
+
+def _call_step(kind: str, prompt: str, completion: Completion, detail: dict[str, Any]) -> Step:
+    reply = completion.reply
+    ending = {
+        "stop_reason": reply.stop_reason,
+        "stop_details": reply.stop_details,
+        "thinking": reply.thinking,
+    }
+    detail = detail | {name: value for name, value in ending.items() if value}
+    usage = reply.input_tokens, reply.output_tokens, completion.cost_usd
+    return Step(kind, prompt, reply.text, completion.duration_s, *usage, completion.cached, _json(detail))
+
+
+def _describe(request: ModelRequest) -> tuple[str, dict[str, Any]]:
+    """A lone prompt as it is or a conversation as JSON, and the rest of the request."""
+    messages = [{key: value for key, value in each.items() if key != "opaque"} for each in request.messages]
+    prompt = messages[0]["content"] if len(messages) == 1 else _json(messages)
+    options = {name: getattr(request, name) for name in ("system", "tools", "choices", "stop", "max_tokens")}
+    return prompt, {name: value for name, value in options.items() if value}
+
+
+def _retrieved(steps: list[Step], known: Mapping[str, tuple[str, ...]]) -> list[str] | None:
+    labels: set[str] = set()
+    for step in steps:
+        if step.kind == "retrieve" and step.output:
+            for label in {document["label"] for document in orjson.loads(step.output)} - {None, ""}:
+                labels.update(known.get(label) or label.split("; "))
+    return sorted(labels) or None
+
+
+def _json(value: Any) -> str:
+    return orjson.dumps(value).decode()

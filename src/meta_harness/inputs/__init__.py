@@ -1,0 +1,1 @@
+"""What users bring: datasets, documents and imported trajectories."""

@@ -1,0 +1,151 @@
+"""A dataset's files as samples, with the test kept clear of what a search has seen."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from meta_harness.core.config.task import DatasetConfig, ReadingConfig
+from meta_harness.core.text import normalize
+from meta_harness.errors import InputError
+from meta_harness.inputs.datasets.spool import Spool
+from meta_harness.records import OPEN_SPLITS, LazyText, Sample, digest
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from meta_harness.inputs.datasets.read import Rows
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Nothing in `labels`, `multi_label` or the train and search splits depends on a sealed split."""
+
+    name: str
+    splits: dict[str, list[Sample]]
+    """`train` (maybe empty), `search`, `test` if configured, and `ood:STEM` for each such file."""
+    labels: tuple[str, ...]
+    """Those of the train split and the settings, sorted. Empty where targets are not categories."""
+    multi_label: bool
+    notes: tuple[str, ...]
+    """For the user, never the proposer: they count rows of the sealed splits too."""
+
+
+def load_dataset(
+    root: Path,
+    name: str,
+    config: DatasetConfig,
+    *,
+    categorical: bool = True,
+    cleans_train: bool = False,
+    read: "Callable[[Path, ReadingConfig], Rows] | None" = None,
+) -> Dataset:
+    """Reads every split. Raises InputError naming the file, the row and the cause.
+
+    A search row whose input is in train is left out, unless the caller `cleans_train` of such inputs.
+    """
+    from meta_harness.inputs.datasets import checks
+    from meta_harness.inputs.datasets.read import read_rows
+
+    splits: dict[str, list[Sample]] = {"train": []}
+    notes: list[str] = []
+    reading: ReadingConfig = config
+    spellings = _spell((label.strip(), 1) for label in config.labels) if categorical else {}
+    labels = set(spellings.values())
+    seen: list[pl.Series] = []
+    train_keys: list[pl.Series] = []
+    for split, file in split_files(config).items():
+        inputs, reading = _Inputs(), reading.for_split(split)
+        if read:
+            rows = read(root / file, reading)
+            rows = replace(rows, frame=inputs.take(rows.frame))
+        else:
+            rows = read_rows(root / file, reading, categorical=categorical, shrink=inputs.take)
+        reading = rows.config
+        known, targets = _unify(rows, spellings) if categorical else ({}, rows.targets)
+        frame = checks.with_meanings(rows, categorical=categorical)
+        notes += checks.inspect(file, split, rows, frame, seen)
+        frame = frame.filter(~checks.is_seen(seen))
+        if split in OPEN_SPLITS:
+            spellings = known
+            if split == "search" or not cleans_train:
+                seen.append(frame["key"])
+            else:
+                train_keys.append(frame["key"])
+        if split == "search":
+            seen += train_keys
+        if split == "train":
+            labels = set(known.values())
+        else:
+            checks.require_rows(root / file, split, rows, frame)
+            if split == "search":
+                checks.require_known_label(
+                    root / file, {each for cell in frame["cell"].unique() for each in targets[cell]}, labels
+                )
+            notes += checks.unknown_labels(file, rows.unit, frame, targets, labels)
+        splits[split] = _samples(name, split, frame, inputs.texts, targets)
+    several = any(len(sample.targets) > 1 for split in OPEN_SPLITS for sample in splits[split])
+    multi_label = categorical and (several or config.label_separator is not None)
+    return Dataset(name, splits, tuple(sorted(labels)), multi_label, (*notes, *checks.joined_labels(labels)))
+
+
+class _Inputs:
+    """One file's inputs, taken out of its frame."""
+
+    def __init__(self) -> None:
+        self.texts: list[LazyText] = []
+        self._spool = Spool()
+
+    def take(self, frame: "pl.DataFrame") -> "pl.DataFrame":
+        """The frame with `key` and `at`, a place in `texts`, for its inputs."""
+        from meta_harness.inputs.datasets.checks import keyed
+
+        small = keyed(frame).drop("input", "^part.*$").with_row_index("at", len(self.texts))
+        self.texts += self._spool.keep(frame["input"].to_list())
+        return small
+
+
+def _spell(counts: Iterable[tuple[str, int]]) -> dict[str, str]:
+    """The commonest spelling of each label, by its normal form. Row order plays no part."""
+    totals: Counter[str] = Counter()
+    for label, count in counts:
+        totals[label] += count
+    return {normalize(label): label for label in sorted(totals, key=lambda label: (totals[label], label))}
+
+
+def _unify(rows: "Rows", known: dict[str, str]) -> tuple[dict[str, str], dict[str, tuple[str, ...]]]:
+    """`known` spellings with the file's new ones added, and each label cell's labels so spelt."""
+    counts = rows.frame["cell"].value_counts().rows()
+    known = _spell((label, count) for cell, count in counts for label in rows.targets[cell]) | known
+    return known, {
+        cell: tuple(dict.fromkeys(known[normalize(label)] for label in labels))
+        for cell, labels in rows.targets.items()
+    }
+
+
+def split_files(config: DatasetConfig) -> dict[str, str]:
+    files = {"train": config.train, "search": config.search, "test": config.test}
+    for file in config.ood:
+        split = f"ood:{Path(file).stem}"
+        if split in files:
+            raise InputError(f"The ood files {files[split]} and {file} share a name. Rename one.")
+        files[split] = file
+    return {split: file for split, file in files.items() if file is not None}
+
+
+def _samples(
+    name: str, split: str, frame: "pl.DataFrame", texts: list[LazyText], targets: dict[str, tuple[str, ...]]
+) -> list[Sample]:
+    cells = {cell: ("; ".join(labels), labels, sorted(labels)) for cell, labels in targets.items()}
+    occurrences: dict[str, int] = {}
+    samples = []
+    for at, cell in zip(frame["at"].to_list(), frame["cell"].to_list(), strict=True):
+        target, labels, ordered = cells[cell]
+        text = texts[at]
+        identity = digest(name, split, text if isinstance(text, str) else text(), ordered, length=12)
+        count = occurrences[identity] = occurrences.get(identity, 0) + 1
+        samples.append(
+            Sample(f"{identity}-{count}" if count > 1 else identity, name, split, text, target, labels)
+        )
+    return samples

@@ -1,0 +1,198 @@
+"""One file of any format, as checked inputs and labels."""
+
+import ast
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import orjson
+import polars as pl
+
+from meta_harness.core.config.task import ReadingConfig
+from meta_harness.core.text import normalize
+from meta_harness.errors import InputError
+from meta_harness.inputs.datasets.binary import read_parquet, read_workbook
+from meta_harness.inputs.datasets.columns import choose_columns, has_columns, input_names
+from meta_harness.inputs.datasets.delimited import read_delimited
+from meta_harness.inputs.datasets.json_records import read_json
+from meta_harness.inputs.datasets.table import (
+    MAX_CELL_CHARS,
+    MAX_FILE_BYTES,
+    SeveralTablesError,
+    Table,
+    as_text,
+    whole,
+)
+
+_READERS: dict[str, Callable[[Path, ReadingConfig], Iterator[Table]]] = {
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), read_delimited),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_json),
+    **dict.fromkeys((".parquet", ".pq"), read_parquet),
+    **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
+}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of one file, in its order."""
+
+    frame: pl.DataFrame
+    """`number`, `input`, `blank` (it is empty), `cell` (the label cell), and the input columns `part0`…"""
+    targets: dict[str, tuple[str, ...]]
+    """The labels in each distinct label cell."""
+    config: ReadingConfig
+    """The settings with the columns named, so that a dataset's other files are read the same way."""
+    unit: str
+    notes: tuple[str, ...]
+
+
+def read_rows(
+    path: Path,
+    config: ReadingConfig,
+    *,
+    categorical: bool = True,
+    skip_incomplete: bool = False,
+    shrink: Callable[[pl.DataFrame], pl.DataFrame] = lambda frame: frame,
+) -> Rows:
+    """Raises InputError naming the file, the row and the cause. A file with no rows is no error.
+
+    `shrink` gets each part of the frame as it is read, and may take the inputs out of it.
+    """
+    parts = _read_parts(path, config)
+    table = next(parts)
+    if not has_columns([column.name for column in table.columns], config):
+        # A guess at the columns needs all their values.
+        table = whole([table, *parts])
+    if not table.columns:
+        return Rows(
+            shrink(pl.DataFrame(schema={"number": int, "input": str, "cell": str})), {}, config, "row", ()
+        )
+    inputs, label = choose_columns(path, table.columns, config)
+    names = tuple(column.name.strip() for column in inputs)
+    given, config = (
+        config,
+        config.model_copy(
+            update={"input": config.input or names, "label": config.label or label.name.strip()}
+        ),
+    )
+    where = f"{path}, {table.unit}"
+    frames = []
+    for part in chain([table], parts):
+        frame = input_frame(part, *choose_columns(path, part.columns, given), input_names(config))
+        long = frame.filter(pl.any_horizontal(pl.col("input", "cell").str.len_chars() > MAX_CELL_CHARS))
+        if long.height:
+            raise InputError(f"{where} {long['number'][0]}: over {MAX_CELL_CHARS:,} characters. Shorten it.")
+        frames.append(shrink(frame))
+    frame = pl.concat(frames)
+    targets = {}
+    for number, cell in (
+        frame.select("number", "cell").unique("cell", keep="first", maintain_order=True).rows()
+    ):
+        try:
+            targets[cell] = _targets(cell, config, categorical)
+        except ValueError as error:
+            raise InputError(f"{where} {number}: {error}") from None
+    notes = []
+    unlabelled = [cell for cell, found in targets.items() if not found]
+    for name, empty in (("input", pl.col("blank")), ("label", pl.col("cell").is_in(unlabelled))):
+        if (numbers := frame.filter(empty)["number"]).is_empty():
+            continue
+        problem = f"{where} {numbers[0]}: the {name} is empty"
+        problem += f", as in {len(numbers) - 1:,} more" if len(numbers) > 1 else ""
+        if not skip_incomplete:
+            raise InputError(f"{problem}. Fill it in or remove the row (`init --skip-incomplete` does).")
+        notes.append(f"{problem}; left out.")
+        frame = frame.filter(~empty)
+    return Rows(
+        frame, {cell: targets[cell] for cell in frame["cell"].unique()}, config, table.unit, tuple(notes)
+    )
+
+
+def read_table(path: Path, config: ReadingConfig) -> Table:
+    return whole(_read_parts(path, config))
+
+
+def tables_in(path: Path, config: ReadingConfig) -> Sequence[str]:
+    """The names of a file's sheets or lists of rows, if it has several and `sheet` does not choose."""
+    try:
+        next(_read_parts(path, config))
+    except SeveralTablesError as error:
+        return error.names
+    return ()
+
+
+def _read_parts(path: Path, config: ReadingConfig) -> Iterator[Table]:
+    try:
+        if not path.is_file():
+            raise InputError(f"{path} is not a file. Check the path.")
+        if path.suffix.lower() not in _READERS:
+            raise InputError(f"{path}: unknown format. Save it as one of {', '.join(_READERS)}.")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB. Export only what the task needs.")
+        yield from _READERS[path.suffix.lower()](path, config)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+
+
+def input_frame(
+    table: Table, inputs: list[pl.Series], label: pl.Series, names: tuple[str, ...]
+) -> pl.DataFrame:
+    """The chosen columns, trimmed, without empty rows and repeats of the header."""
+    chosen = {**{f"part{at}": column for at, column in enumerate(inputs)}, "cell": label}
+    parts = [pl.col(f"part{at}") for at in range(len(inputs))]
+    text = parts[0]
+    if len(parts) > 1:
+        lines = [pl.when(p != "").then(pl.lit(f"{name}: ") + p) for name, p in zip(names, parts, strict=True)]
+        text = pl.concat_str(lines, separator="\n", ignore_nulls=True).fill_null("")
+    is_header = pl.all_horizontal(
+        pl.col(key).str.strip_chars_start("\ufeff") == column.name.strip() for key, column in chosen.items()
+    )
+    return (
+        pl.DataFrame(chosen)
+        .select(
+            pl.all()
+            .str.replace_all("\r\n?", "\n")
+            .str.replace_all("\xa0", " ", literal=True)
+            .str.strip_chars()
+        )
+        .with_columns(number=pl.Series(table.numbers, dtype=pl.Int64), input=text)
+        .with_columns(blank=pl.col("input") == "")
+        .filter(~pl.col("blank") | (pl.col("cell") != ""), ~is_header)
+    )
+
+
+def _targets(cell: str, config: ReadingConfig, categorical: bool) -> tuple[str, ...]:
+    prefix = config.label_prefix.strip()
+    if cell and normalize(cell[: len(prefix)]) != normalize(prefix):
+        raise ValueError(
+            f"the label {cell[:60]!r} does not start with {prefix!r}. Mend it or `label_prefix`."
+        )
+    cell = cell[len(prefix) :].strip()
+    if not categorical:
+        return (cell,) if cell else ()
+    items = as_list(cell)
+    if items is None:
+        items = cell.split(config.label_separator) if config.label_separator else [cell]
+    if any(isinstance(item, list | dict | tuple) for item in items):
+        raise ValueError("a label is an object or a nested list. Give a text, or a list of texts.")
+    labels = (" ".join(as_text(item).split()) for item in items)
+    return tuple(dict.fromkeys(label for label in labels if normalize(label)))
+
+
+def as_list(cell: str) -> Sequence[object] | None:
+    """The items of a list written as JSON, or as pandas writes a Python or NumPy one into a CSV."""
+    if cell[:1] + cell[-1:] not in ("[]", "{}"):
+        return None
+    try:
+        items = orjson.loads(cell)
+    except orjson.JSONDecodeError:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                # NumPy writes no commas, and Python would join the neighbours into one text.
+                items = ast.literal_eval(re.sub(r"""(['"])\s+(?=['"])""", r"\1,", cell))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return None
+    return items if isinstance(items, list) else [items] if isinstance(items, dict) else None

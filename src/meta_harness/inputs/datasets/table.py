@@ -1,0 +1,129 @@
+"""What every format is read into."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import orjson
+import polars as pl
+
+from meta_harness.core.config.task import ReadingConfig
+from meta_harness.core.text import normalize
+from meta_harness.errors import InputError
+
+MAX_FILE_BYTES = 2**30
+MAX_ROWS = 5_000_000
+MAX_COLUMNS = 1_000
+MAX_CELLS = 50_000_000
+MAX_CELL_CHARS = 1_000_000
+FIRST_PART_ROWS = 500
+_PART_BYTES = 4_000_000
+_PART_CELLS = 100_000
+
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "search": ("search", "validation", "valid", "val", "dev", "development", "eval"),
+    "test": ("test", "testing"),
+}
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of text under the file's own names, which may repeat. An absent value is empty text."""
+
+    columns: Sequence[pl.Series]
+    numbers: Sequence[int]
+    """Where each row is in the file, counted as the user's editor does."""
+    unit: str = "row"
+
+
+class SeveralTablesError(InputError):
+    """A file has several sheets or lists of rows, and nothing says which to read."""
+
+    names: Sequence[str] = ()
+
+
+def split_tables(names: Iterable[str]) -> dict[str, str]:
+    """Which of a file's tables are named after a split, by that split."""
+    known = {normalize(name).removesuffix(" set").removesuffix(" data"): name for name in names}
+    return {
+        split: found[0]
+        for split, customary in SPLIT_NAMES.items()
+        if (found := [known[name] for name in customary if name in known])
+    }
+
+
+def choose_table(path: Path, kind: str, names: Sequence[str], config: ReadingConfig) -> str:
+    """The only one, or that of the split being read."""
+    if len(names) == 1:
+        return names[0]
+    if name := split_tables(names).get("test" if "ood:" in (config.split or "") else config.split or ""):
+        return name
+    unnamed = f", none of them named after the {config.split} split" if config.split else ""
+    error = SeveralTablesError(
+        f"{path} has the {kind} {list(names[:40])}{unnamed}. Choose one with `sheet` (--sheet)."
+    )
+    error.names = names
+    raise error
+
+
+def in_parts(path: Path, rows: Iterator[Row], build: Callable[[list[Row]], Table]) -> Iterator[Table]:
+    """At least one table, each of a few megabytes. Raises InputError once they are past a limit."""
+    count, total = FIRST_PART_ROWS, 0
+    while True:
+        batch = list(islice(rows, count))
+        part = build(batch)
+        total += len(part.numbers)
+        check_size(path, rows=total, columns=len(part.columns))
+        yield part
+        if len(batch) < count:
+            return
+        size = sum(column.estimated_size() for column in part.columns)
+        count = 1 + int(min(count * _PART_BYTES / (size or 1), _PART_CELLS / (len(part.columns) or 1)))
+
+
+def whole(parts: Iterable[Table]) -> Table:
+    """A file's parts as one table. A later part may have further columns."""
+    *earlier, last = tables = list(parts)
+    if not earlier:
+        return last
+
+    def cells(part: Table, at: int) -> pl.Series:
+        return (
+            part.columns[at]
+            if at < len(part.columns)
+            else pl.Series([""] * len(part.numbers), dtype=pl.String)
+        )
+
+    columns = [
+        pl.concat([cells(part, at) for part in tables]).alias(column.name)
+        for at, column in enumerate(last.columns)
+    ]
+    return Table(columns, list(chain.from_iterable(part.numbers for part in tables)), last.unit)
+
+
+def as_text(value: Any) -> str:
+    """A typed value as a cell: lists and objects become JSON."""
+    if isinstance(value, str):
+        return value
+    if value is None or value != value:
+        return ""
+    if isinstance(value, bool | list | dict):
+        return orjson.dumps(value, default=str).decode()
+    # A column of whole numbers is often stored as floats in one file and as integers in the next.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def check_size(path: Path, *, rows: int = 0, columns: int = 0) -> None:
+    """Raises InputError where a table is past a limit."""
+    for count, limit, unit in (
+        (rows, MAX_ROWS, "rows"),
+        (columns, MAX_COLUMNS, "columns"),
+        (rows * columns, MAX_CELLS, "cells"),
+    ):
+        if count > limit:
+            raise InputError(f"{path} has over {limit:,} {unit}. Export only the part that the task needs.")

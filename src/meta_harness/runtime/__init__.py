@@ -1,0 +1,60 @@
+"""Runs candidates in a sandbox, with a fresh process for each trial."""
+
+import resource
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.observer import Observer
+from meta_harness.records import Candidate
+from meta_harness.runtime.session import HarnessSession
+from meta_harness.sandbox.base import Sandbox
+from meta_harness.sandbox.choose import open_sandbox
+
+_FILES_A_TRIAL = 3
+_OTHER_FILES = 64
+
+
+class Runtime:
+    """`owner` is the workspace. No candidate can read the `hidden` paths."""
+
+    def __init__(
+        self, config: SandboxConfig, owner: Path, hidden: Sequence[Path], trials: int, observer: Observer
+    ) -> None:
+        """`trials` is how many are to run at once."""
+        self.config, self.owner, self.hidden = config, owner, hidden
+        self._trials, self._observer = trials, observer
+
+    def session(self, candidate: Candidate, task: Mapping[str, Any]) -> HarnessSession:
+        """`task` is what the harness is told of its task."""
+        concurrency = self.concurrency
+        return HarnessSession(self.sandbox, self.config, candidate.source, task, concurrency)
+
+    @cached_property
+    def sandbox(self) -> Sandbox:
+        """Chosen at first use, which may pull an image."""
+        self._observer.begin("Preparing the sandbox", 0, 1)
+        try:
+            sandbox = open_sandbox(self.config, owner=self.owner, hidden=self.hidden)
+        finally:
+            self._observer.end()
+        self._observer.note(f"Sandbox: {sandbox.description}")
+        return sandbox
+
+    @cached_property
+    def concurrency(self) -> int:
+        """Trials at once. Raises the limit on open files to fit, which a sandbox then inherits."""
+        needed = _OTHER_FILES + _FILES_A_TRIAL * self._trials
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        allowed = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
+        if soft != resource.RLIM_INFINITY and soft < allowed:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+        fitting = max(1, (allowed - _OTHER_FILES) // _FILES_A_TRIAL)
+        if fitting < self._trials:
+            self._observer.note(
+                f"Running {fitting} trials at once, not {self._trials}: the limit on open files is {hard}. "
+                f"`ulimit -n {needed}` allows them all."
+            )
+        return fitting

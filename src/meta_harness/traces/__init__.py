@@ -1,0 +1,1 @@
+"""Trajectories into a workspace, and out of it."""
