@@ -16,7 +16,7 @@ from time import perf_counter, process_time
 import numpy as np
 import orjson
 
-from meta_harness.core.config.corpus import CorpusConfig
+from meta_harness.core.config.task import CorpusConfig
 from meta_harness.inputs.corpus.decontaminate import HeldOut
 from meta_harness.inputs.corpus.documents import write_documents
 from meta_harness.inputs.corpus.embedding import Embedder

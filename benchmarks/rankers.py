@@ -11,8 +11,7 @@ from pathlib import Path
 from statistics import mean
 from time import process_time
 
-from meta_harness.core.config.corpus import CorpusConfig
-from meta_harness.core.config.task import ReadingConfig
+from meta_harness.core.config.task import CorpusConfig, ReadingConfig
 from meta_harness.harness import Example
 from meta_harness.harness.linear import Blend, Centroid, EachLabel, Linear
 from meta_harness.harness.retrieval import Bm25, Index, TfIdf

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.sandbox.base import Command, Sandbox
 from meta_harness.sandbox.choose import open_sandbox
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from meta_harness.core.config.schedule import ScheduleConfig
+from meta_harness.core.config.search import ScheduleConfig
 
 _HEADER = """\
 # Printed by `meta-harness deployments`, for a process worker that has meta-harness installed:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from meta_harness.core.config import CONFIG_NAME
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import InputError, MetaHarnessError, RequestError, SandboxError
 from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.evaluation.task import Task

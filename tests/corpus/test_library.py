@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from meta_harness.core.config.corpus import CorpusConfig
+from meta_harness.core.config.task import CorpusConfig
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.inputs.corpus.documents import write_documents
 from meta_harness.inputs.corpus.embedding import Embedder

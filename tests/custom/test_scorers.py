@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from meta_harness.core.config.custom import CustomConfig
+from meta_harness.core.config.task import CustomConfig
 from meta_harness.domains.custom import Case
 from meta_harness.domains.custom.api import text_of
 from meta_harness.domains.custom.scorers import SCORERS, label_problem

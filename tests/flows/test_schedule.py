@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from meta_harness.core.config import load_config
-from meta_harness.core.config.schedule import ScheduleConfig
+from meta_harness.core.config.search import ScheduleConfig
 from meta_harness.errors import InputError
 from meta_harness.flows.deployments import deployments, prefect_yaml
 from meta_harness.flows.markdown import fenced, table, text

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import BudgetExhaustedError, SandboxError
 from meta_harness.harness import wire
 from meta_harness.runtime.session import HarnessSession

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from meta_harness.core.config.model import BudgetConfig
-from meta_harness.core.config.serve import ServeConfig
+from meta_harness.core.config.search import ServeConfig
 from meta_harness.errors import BudgetExhaustedError, InputError
 from meta_harness.models.budget import Budget
 from meta_harness.models.prices import Pricing

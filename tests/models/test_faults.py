@@ -4,9 +4,8 @@ from email.utils import formatdate
 import pytest
 
 from meta_harness.errors import ProviderRefusedError, ProviderUnavailableError, RequestError
-from meta_harness.models.backoff import Backoff, retry_after_s
-from meta_harness.models.faults import classify
-from meta_harness.models.traffic import Throttle
+from meta_harness.models.faults import classify, retry_after_s
+from meta_harness.models.pacing import Backoff, Throttle
 from tests.support.gateways import ask, ask_many, charges_in
 from tests.support.model_server import DROP, GARBLE, HANG, Fault, ModelServer
 

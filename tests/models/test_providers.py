@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from meta_harness.core.config.model import ModelConfig, Price
 from meta_harness.errors import InputError, ProviderRefusedError, RequestError
 from meta_harness.harness.model import Model
-from meta_harness.models.choices import read_choice
+from meta_harness.models.base import read_choice
 from meta_harness.models.endpoint import find_key, find_proxy
 from meta_harness.models.prices import Pricing
 from meta_harness.models.request import parse_request

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meta_harness.core.config.limits import LimitsConfig
+from meta_harness.core.config.search import LimitsConfig
 from meta_harness.errors import MetaHarnessError, RequestError
 from meta_harness.proposer import syntax
 from meta_harness.proposer.checks.drafts import read_drafts, safe_name

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from pydantic import ValidationError
 
-from meta_harness.core.config.proposer import ProposerConfig
+from meta_harness.core.config.model import ProposerConfig
 from meta_harness.errors import InputError, ProposerError
 from meta_harness.proposer import instructions
 from meta_harness.proposer.command import propose

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from meta_harness.core.config.serve import ServeConfig
+from meta_harness.core.config.search import ServeConfig
 from meta_harness.errors import InputError
 from meta_harness.serving.access import Access
 from meta_harness.store.layout import Layout

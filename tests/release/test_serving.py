@@ -7,7 +7,7 @@ from asyncio import to_thread
 import aiohttp
 import pytest
 
-from meta_harness.core.config.serve import ServeConfig
+from meta_harness.core.config.search import ServeConfig
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
 from meta_harness.release import live, rollback
 from meta_harness.serving import spend

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.sandbox.base import MAX_TASKS, Command
 from meta_harness.sandbox.choose import open_sandbox
@@ -306,7 +306,7 @@ async def test_a_cancelled_start_leaves_nothing(sandbox):
 HOST = """
 import asyncio, sys
 from pathlib import Path
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.sandbox.base import Command
 from meta_harness.sandbox.choose import open_sandbox
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.sandbox import local
 from meta_harness.sandbox.base import Command

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from meta_harness.core.config.corpus import CorpusConfig
+from meta_harness.core.config.task import CorpusConfig
 from meta_harness.errors import MetaHarnessError
 from meta_harness.inputs.corpus.embedding import Embedder
 

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.sandbox.choose import open_sandbox
 
 IMAGE = os.environ.get("META_HARNESS_TEST_IMAGE", SandboxConfig().image)

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from meta_harness.core.config import Config
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import RequestError
 from meta_harness.models.budget import Budget
 from meta_harness.sandbox.choose import open_sandbox

@@ -25,7 +25,6 @@ from meta_harness.cli import (
     up,
 )
 from meta_harness.cli.importing import import_
-from meta_harness.core.garbage import collected_rarely
 from meta_harness.errors import MetaHarnessError
 
 
@@ -75,9 +74,9 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    gc.set_threshold(50_000)  # At the default of 700 objects, collecting slows imports and evaluations.
     try:
-        with collected_rarely():
-            cli(prog_name="meta-harness")
+        cli(prog_name="meta-harness")
     except MetaHarnessError as error:
         from meta_harness.cli.console import say
 

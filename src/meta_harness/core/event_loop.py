@@ -1,6 +1,7 @@
 """Runs coroutines from plain code, also where a loop is running already, as in a notebook."""
 
 import asyncio
+import gc
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,9 +15,13 @@ class EventLoop:
 
     def __enter__(self) -> Self:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        # At Python's default of 700 objects, garbage collection takes a tenth of an evaluation's time.
+        self._gc_threshold = before = gc.get_threshold()[0]
+        gc.set_threshold(before and max(before, 50_000))
         return self
 
     def __exit__(self, *_: object) -> None:
+        gc.set_threshold(self._gc_threshold)
         _outside_any_loop(self._runner.close, lambda: None)
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from meta_harness.analysis.connection import Analysis
 from meta_harness.core.event_loop import EventLoop
-from meta_harness.core.garbage import collected_rarely
 from meta_harness.core.observer import Observer
 from meta_harness.evaluation.labels import join_labels
 from meta_harness.evaluation.project import Project
@@ -158,7 +157,6 @@ def open_evaluator(
     layout, config = project.layout, project.config
     with ExitStack() as stack:
         stack.enter_context(writer_lock(layout, LOCK_WAIT_S))
-        stack.enter_context(collected_rarely())
         for note in repair(layout):
             observer.note(note)
         task, catalog = project.load()

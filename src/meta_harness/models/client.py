@@ -12,11 +12,11 @@ import orjson
 
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import ProviderRefusedError, ProviderUnavailableError, RequestError
-from meta_harness.models.asking import Asker, Calls
 from meta_harness.models.base import DEFAULT_MAX_TOKENS, ModelReply, ModelRequest, Provider
 from meta_harness.models.budget import Budget
 from meta_harness.models.dispatch import Call, Completion, Dispatcher, cost_of
 from meta_harness.models.prices import Pricing
+from meta_harness.models.thinking import Asker, Calls
 from meta_harness.store.ledger import Ledger
 
 _CHECK = ModelRequest(({"role": "user", "content": "Say yes."},), max_tokens=16)

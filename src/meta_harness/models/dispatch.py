@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import MetaHarnessError, ProviderRefusedError, ProviderUnavailableError, RequestError
-from meta_harness.models.backoff import Backoff
 from meta_harness.models.base import ModelReply, ModelRequest, Provider
 from meta_harness.models.budget import Budget
 from meta_harness.models.faults import RejectedError, TransientError
+from meta_harness.models.pacing import Backoff, OutageClock, Pace, Throttle
 from meta_harness.models.prices import Pricing
 from meta_harness.models.request import max_input_tokens, min_input_tokens
-from meta_harness.models.traffic import OutageClock, Pace, Throttle
 from meta_harness.store.ledger import LedgerError
 
 _CONTROL_TOOL = {"name": "wait", "description": "Waits.", "parameters": {"type": "object", "properties": {}}}

@@ -1,10 +1,13 @@
 """Tells apart the ways in which an endpoint fails: for now, for good, or through the request."""
 
+import math
 import re
+import time
 from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 
 from meta_harness.errors import ProviderRefusedError, RequestError
-from meta_harness.models.backoff import retry_after_s
 
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|prompt is too long|input is too long|maximum context length"
@@ -44,6 +47,18 @@ class TransientError(Exception):
 
 class RejectedError(Exception):
     """The endpoint turned a request down. The request, the settings or the endpoint may be the cause."""
+
+
+def retry_after_s(headers: Mapping[str, str]) -> float | None:
+    """The wait that a response asks for, by `retry-after-ms` or by `retry-after` in seconds or as a date."""
+    for name, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with suppress(ValueError):
+            seconds = float(headers.get(name, "")) * unit_s
+            return max(0.0, seconds) if math.isfinite(seconds) else None
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(headers.get("retry-after", "")):
+            return max(0.0, mktime_tz(date) - time.time())
+    return None
 
 
 def is_transient(status: int) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.core.observer import Observer
 from meta_harness.records import Candidate
 from meta_harness.runtime.session import HarnessSession

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import orjson
 
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import RequestError
 from meta_harness.harness import wire
 from meta_harness.records import Outcome, SolveLimits, Step

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.records import Outcome, SolveLimits
 from meta_harness.runtime.admission import Admission, Mode, Ticket

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.sandbox.base import Sandbox
 from meta_harness.sandbox.endpoint import engine_socket

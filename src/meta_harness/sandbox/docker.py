@@ -15,7 +15,7 @@ from typing import Any
 
 from docker.types import Mount, Ulimit
 
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.sandbox.attach import Attachment
 from meta_harness.sandbox.base import MAX_TASKS, Command, Process

@@ -15,7 +15,7 @@ from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.harness import kernel, landlock
 from meta_harness.sandbox.base import MAX_TASKS, STREAM_LIMIT, Command, Process

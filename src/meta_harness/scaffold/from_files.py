@@ -9,8 +9,7 @@ import orjson
 import polars as pl
 
 from meta_harness.core.config import CONFIG_NAME
-from meta_harness.core.config.custom import CustomConfig
-from meta_harness.core.config.task import ReadingConfig
+from meta_harness.core.config.task import CustomConfig, ReadingConfig
 from meta_harness.core.text import normalize
 from meta_harness.domains.custom.rows import all_columns, read_whole_rows
 from meta_harness.domains.custom.scorers import label_problem

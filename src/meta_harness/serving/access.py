@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from meta_harness.core.config.serve import ServeConfig
+from meta_harness.core.config.search import ServeConfig
 from meta_harness.errors import InputError
 from meta_harness.models.endpoint import is_loopback
 from meta_harness.store.layout import Layout

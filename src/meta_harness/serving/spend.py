@@ -4,7 +4,7 @@ import time
 from collections import deque
 
 from meta_harness.core.config.model import BudgetConfig
-from meta_harness.core.config.serve import ServeConfig
+from meta_harness.core.config.search import ServeConfig
 from meta_harness.errors import BudgetExhaustedError
 from meta_harness.models.budget import ROUNDING_USD, Budget
 from meta_harness.store.ledger import SERVING_RUN_ID, Charge, Ledger

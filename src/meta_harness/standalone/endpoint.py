@@ -7,12 +7,12 @@ from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
 from meta_harness.errors import MetaHarnessError
-from meta_harness.models.asking import Asker, Calls
 from meta_harness.models.base import ModelReply, ModelRequest
 from meta_harness.models.dialects import REJECTIONS, Draft, Translator
 from meta_harness.models.dialects.base import load, mend_unicode
 from meta_harness.models.endpoint import find_key, find_proxy
 from meta_harness.models.faults import RejectedError, TransientError, classify
+from meta_harness.models.thinking import Asker, Calls
 
 
 def _dumps(value: Any) -> bytes:

@@ -12,9 +12,8 @@ from meta_harness.core.text import clean, normalize, read_label
 from meta_harness.errors import MetaHarnessError, RequestError
 from meta_harness.harness.base import Example
 from meta_harness.harness.model import RequestError as HarnessRequestError
-from meta_harness.models.asking import answer_of
 from meta_harness.models.base import ModelReply, ModelRequest
-from meta_harness.models.thinking import split_thinking
+from meta_harness.models.thinking import answer_of, split_thinking
 from meta_harness.standalone.endpoint import Endpoint
 from meta_harness.standalone.process import HarnessProcess
 

@@ -6,7 +6,7 @@ import secrets
 from filelock import FileLock
 
 from meta_harness.core.config import Config
-from meta_harness.core.config.serve import ServeConfig
+from meta_harness.core.config.search import ServeConfig
 from meta_harness.errors import InputError
 from meta_harness.store.files import atomic, write_text, writing
 from meta_harness.store.layout import Layout

@@ -1,23 +1,27 @@
-"""`meta-harness.toml`: one module a table."""
+"""Reads and validates `meta-harness.toml`."""
 
 import tomllib
 from pathlib import Path
 
 from pydantic import Field, ValidationError
 
-from meta_harness.core.config.cluster import ClusterConfig
-from meta_harness.core.config.corpus import CorpusConfig
-from meta_harness.core.config.custom import CustomConfig
-from meta_harness.core.config.limits import LimitsConfig
-from meta_harness.core.config.model import BudgetConfig, ModelConfig
-from meta_harness.core.config.proposer import ProposerConfig
-from meta_harness.core.config.sandbox import SandboxConfig
-from meta_harness.core.config.schedule import ScheduleConfig
-from meta_harness.core.config.search import ObjectiveConfig, SearchConfig
-from meta_harness.core.config.section import Section
-from meta_harness.core.config.serve import ServeConfig
-from meta_harness.core.config.task import DatasetConfig, TaskConfig
-from meta_harness.core.config.terminal import TerminalConfig
+from meta_harness.core.config.model import BudgetConfig, ModelConfig, ProposerConfig, Section
+from meta_harness.core.config.search import (
+    ClusterConfig,
+    LimitsConfig,
+    ObjectiveConfig,
+    SandboxConfig,
+    ScheduleConfig,
+    SearchConfig,
+    ServeConfig,
+)
+from meta_harness.core.config.task import (
+    CorpusConfig,
+    CustomConfig,
+    DatasetConfig,
+    TaskConfig,
+    TerminalConfig,
+)
 from meta_harness.errors import InputError
 from meta_harness.records import MAIN_DATASET
 

@@ -1,10 +1,12 @@
-"""The `[search]` and `[objective]` tables."""
+"""The tables that say how a search runs: its goal and limits, where, when, and how its result is served."""
 
-from typing import Annotated, Self
+import re
+from datetime import datetime
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from meta_harness.core.config.section import Section
+from meta_harness.core.config.model import Section
 
 _RATIOS = ("precision", "recall", "f1")
 _FRACTIONS = ("accuracy", *(f"{average}_{ratio}" for average in ("macro", "micro") for ratio in _RATIOS))
@@ -62,3 +64,124 @@ class ObjectiveConfig(Section):
     mean the macro averages."""
     constraints: tuple[Constraint, ...] = ()
     """Bounds on other metrics, or on `tokens` or `cost_usd` a sample."""
+
+
+class LimitsConfig(Section):
+    """What a proposal must keep to, so that you can deploy and review it."""
+
+    python: str = Field(default="3.11", pattern=r"^3\.\d+$")
+    """The oldest Python that the harness must run on."""
+    banned_imports: tuple[str, ...] = ()
+    """Modules that a proposal may not import."""
+    max_edit_lines: int = Field(default=200, ge=1)
+    """Lines that a proposal should change at most against its parent. Over twice as many rejects it."""
+    try_samples: int = Field(default=30, ge=0)
+    """Samples that a proposer may try its drafts on in one iteration."""
+
+
+class SandboxConfig(Section):
+    """Where candidates run, and their limits."""
+
+    kind: Literal["auto", "docker", "local"] = "auto"
+    """`auto` takes Docker when an engine answers and the image can be had."""
+    image: str = "python:3.11-slim"
+    """Any image with `python3` 3.11 or later."""
+    timeout_s: float = Field(default=300, gt=0)
+    """Seconds a sample, not counting time spent waiting for the model."""
+    memory_mb: int = Field(default=4096, ge=64)
+    """Memory of one sandbox, over all its processes. Past it, the largest of them is killed."""
+    max_requests: int = Field(default=200, ge=1)
+    """Requests to the host a sample, such as model calls. One more ends the trial as a timeout."""
+
+
+class ClusterConfig(Section):
+    """Runs the sandboxes of an evaluation on the workers of a Dask cluster."""
+
+    scheduler: str | None = None
+    """`tls://HOST:PORT`, `tcp://HOST:PORT`, or `local` to start one here. Unset, Dask is not used."""
+    local_workers: int = Field(default=2, ge=1, le=256)
+    """Worker processes of a `local` cluster."""
+    trials: int | None = Field(default=None, ge=1, le=16_384)
+    """Trials at once, over all workers. Default: `[model] concurrency`, which limits calls either way."""
+    timeout_s: float = Field(default=30, ge=1)
+    """Seconds of silence after which a worker, or the scheduler, is given up."""
+
+    @field_validator("scheduler")
+    @classmethod
+    def _is_an_address(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"local|(tcp|tls)://[\w.:\[\]-]+:\d{1,5}", value):
+            raise ValueError('must be "local", "tls://HOST:PORT" or "tcp://HOST:PORT"')
+        return value
+
+
+def _cron(expression: str) -> str:
+    from cronsim import CronSim, CronSimError
+
+    advice = 'give five cron fields, as in "0 2 * * *", or "" for no schedule'
+    if expression:
+        if len(expression.split()) != 5:
+            raise ValueError(advice)
+        try:
+            CronSim(expression, datetime.now())
+        except CronSimError as error:
+            raise ValueError(f"{error}; {advice}") from None
+    return expression
+
+
+def _timezone(name: str) -> str:
+    from zoneinfo import ZoneInfo
+
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError('name an IANA time zone, such as "Europe/Paris"') from None
+    return name
+
+
+Cron = Annotated[str, AfterValidator(_cron)]
+
+
+class ScheduleConfig(Section):
+    """What `up`, or a Prefect worker, runs by itself. Each run has the whole `[budget]`."""
+
+    search: Cron = "0 2 * * *"
+    """When the nightly search starts, in cron's five fields. An empty text turns a schedule off."""
+    regression: Cron = "0 6 * * *"
+    """When the live release is checked for a drop in its score."""
+    compaction: Cron = "0 7 * * *"
+    """When small Parquet files are merged."""
+    timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
+    """The IANA time zone of the three schedules."""
+    more: int = Field(default=3, ge=0)
+    """Iterations that each nightly search adds."""
+    test: bool = False
+    """After a nightly search that has a new leader, run the sealed test on it."""
+    promote: bool = False
+    """Release that leader if the sealed test finds it better. Needs `test`."""
+
+    @model_validator(mode="after")
+    def _tested_first(self) -> Self:
+        if self.promote and not self.test:
+            raise ValueError("`promote` needs `test = true`")
+        return self
+
+
+class ServeConfig(Section):
+    """Who may call `serve`, and its limits. Read when it starts."""
+
+    token_env: str = Field(default="META_HARNESS_TOKEN", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    """The variable that may hold a token of your own, in place of the workspace's."""
+    hosts: tuple[str, ...] = ()
+    """Host names, without a port, that the server may be called by besides its own address."""
+    usd: float = Field(default=10, ge=0)
+    """Dollars that served requests may cost within any `window_s`, over all restarts."""
+    window_s: float = Field(default=86_400, gt=0)
+    """Seconds over which `usd` is counted."""
+    max_body_bytes: int = Field(default=1_000_000, ge=1)
+    """The largest request body."""
+    max_pending: int = Field(default=256, ge=1)
+    """Requests under way or waiting. One more is turned away at once."""
+    timeout_s: float = Field(default=120, gt=0)
+    """Seconds for one prediction, waiting included."""
+    ready_s: float = Field(default=1800, gt=0)
+    """Seconds that a promotion waits for running servers to learn its release. Each promotion reads it."""

@@ -1,10 +1,12 @@
-"""The `[task]` and `[datasets.NAME]` tables."""
+"""The tables that define the task: `[task]`, `[datasets.NAME]`, `[corpus]`, `[custom]` and `[terminal]`."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field, PrivateAttr, model_validator
 
-from meta_harness.core.config.section import Section
+from meta_harness.core.config.model import ModelConfig, Section, VariableName
+
+BUILT_IN_SCORERS = ("exact", "json_fields", "numeric", "judge")
 
 
 class ReadingConfig(Section):
@@ -61,3 +63,95 @@ class TaskConfig(DatasetConfig):
     """What the task is, in your words. Harnesses and the proposer see it."""
     learning: Literal["labels", "online"] = "labels"
     """`online` has every harness predict each train row before it sees the label."""
+
+
+class CorpusConfig(Section):
+    """What `self.corpus` searches, and what `self.embed` runs. Paths are relative to the workspace."""
+
+    files: tuple[str, ...] = ()
+    """Files of documents, in any format that a dataset may have. Default: each dataset's train split."""
+    text: str | tuple[str, ...] = "text"
+    """The column of those files that is searched, or several."""
+    label: str | None = None
+    """The column that holds a document's label or solution, if there is one."""
+    metadata: tuple[str, ...] = ()
+    """Further columns, which a harness is given and can filter on."""
+    encoding: str | None = None
+    """The encoding of text files, such as `cp1252` or `gb18030`. Default: UTF-8 or UTF-16."""
+    sheet: str | None = None
+    """The sheet of a workbook. Default: the only one that has the columns."""
+    embedding_model: str = "Xenova/all-MiniLM-L6-v2"
+    """A Hugging Face name or a folder, with `onnx/model.onnx` and `tokenizer.json`. Pooled by the mean."""
+
+
+class CustomConfig(Section):
+    """The scorer and the tools of the `custom` domain. Paths are relative to the workspace."""
+
+    scorer: str = "exact"
+    """`exact`, `json_fields`, `numeric`, `judge`, or your own as `FILE.py:FUNCTION`, run unconfined."""
+    tools: tuple[Annotated[str, Field(pattern=r"^.+\.py:[A-Za-z0-9_]{1,64}$")], ...] = Field(
+        default=(), max_length=128
+    )
+    """Functions that a harness may call, each as `FILE.py:FUNCTION`. They run unconfined."""
+    files: tuple[str, ...] = ()
+    """Files or folders that the scorer or the tools read. Results belong to them, and they are hidden."""
+    timeout_s: float = Field(default=60, gt=0, le=86_400)
+    """Seconds for one call of the scorer or of a tool."""
+    workers: int = Field(default=2, ge=1, le=64)
+    """Processes that run the scorer and the tools, one call at a time each."""
+    fields: tuple[str, ...] = ()
+    """For `json_fields`: the keys to compare. Default: all of the label's."""
+    rel_tol: float = Field(default=1e-6, ge=0)
+    """For `numeric`: the error allowed, as a share of the label."""
+    abs_tol: float = Field(default=0, ge=0)
+    """For `numeric`: the error allowed, whatever the label."""
+    rubric: str = ""
+    """For `judge`: what makes an answer good."""
+    judge: ModelConfig | None = None
+    """For `judge`: the model that grades. Default: `[model]`."""
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        file, _, function = self.scorer.rpartition(":")
+        if self.scorer not in BUILT_IN_SCORERS and not (file.endswith(".py") and function.isidentifier()):
+            raise ValueError(f"`scorer` is one of {', '.join(BUILT_IN_SCORERS)}, or FILE.py:FUNCTION")
+        if self.scorer == "judge" and not self.rubric.strip():
+            raise ValueError('scorer "judge" needs a `rubric`')
+        owners = {"fields": "json_fields", "rel_tol": "numeric", "abs_tol": "numeric"}
+        for key, owner in {**owners, "rubric": "judge", "judge": "judge"}.items():
+            if key in self.model_fields_set and self.scorer != owner:
+                raise ValueError(f'`{key}` has no effect unless `scorer` is "{owner}"')
+        if len({tool.rpartition(":")[2] for tool in self.tools}) < len(self.tools):
+            raise ValueError("two of `tools` have the same name")
+        return self
+
+    @property
+    def own_scorer(self) -> str | None:
+        return None if self.scorer in BUILT_IN_SCORERS else self.scorer
+
+
+class TerminalConfig(Section):
+    """How the tasks of the `terminal` domain run."""
+
+    concurrency: int = Field(default=4, ge=1, le=256)
+    """Trials at once. Each holds a container with the CPUs and memory that its task asks for."""
+    agent_timeout_s: float = Field(default=3600, gt=0)
+    """Seconds for an agent whose task sets no timeout. Waiting on the provider's limits is not counted."""
+    command_timeout_s: float = Field(default=120, gt=0)
+    """Seconds for a shell command, unless the harness asks for another time."""
+    max_requests: int = Field(default=10_000, ge=1)
+    """Model calls and shell commands for one instruction. `[sandbox] max_requests` replaces it, if set."""
+    host_variables: tuple[VariableName, ...] = ()
+    """Variables of this machine that a task may read as `${NAME}`. Their values are masked in records."""
+    env: dict[VariableName, str] = Field(default_factory=dict)
+    """Variables for every container. A task's own come first. A value may be `${NAME}`."""
+    waive: tuple[Literal["cpus", "memory", "storage", "skills", "mcp"], ...] = ()
+    """Needs of a task to go without, instead of refusing it. Each trial records what it went without."""
+    build_args: dict[VariableName, str] = Field(default_factory=dict)
+    """Arguments for every Dockerfile. Images keep them in their history, so they may hold no secret."""
+    network: str | None = None
+    """The Docker network through which tasks reach the outside. Default: the engine's own bridge."""
+    verifier_feedback: bool = False
+    """Show the proposer the end of the verifier's output. It often quotes the tests and their answers."""
+    hooks: tuple[Annotated[str, Field(pattern=r"^.+\.py:\w+$")], ...] = ()
+    """Functions to call as each phase starts, prints and ends, as `FILE.py:NAME`. They run unconfined."""

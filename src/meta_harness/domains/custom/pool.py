@@ -12,7 +12,7 @@ from typing import Any
 
 import orjson
 
-from meta_harness.core.config.custom import CustomConfig
+from meta_harness.core.config.task import CustomConfig
 from meta_harness.domains.custom.sources import Sources
 from meta_harness.errors import InputError, RequestError, UnscoredError
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from meta_harness.core.config.custom import CustomConfig
+from meta_harness.core.config.task import CustomConfig
 from meta_harness.core.text import fold
 from meta_harness.domains.custom.api import Case, answer_of, parsed, text_of
 from meta_harness.domains.custom.verdict import ScorerVerdict

@@ -7,7 +7,7 @@ from importlib import metadata
 from modulefinder import ModuleFinder
 from pathlib import Path
 
-from meta_harness.core.config.custom import CustomConfig
+from meta_harness.core.config.task import CustomConfig
 from meta_harness.errors import InputError
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
-from meta_harness.core.config.cluster import ClusterConfig
+from meta_harness.core.config.search import ClusterConfig
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.evaluation.cluster.station import host_sandboxes
 

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from meta_harness.core.config.sandbox import SandboxConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import RequestError, SandboxError
 from meta_harness.evaluation.cluster.link import ClusterLink
 from meta_harness.records import Step, digest

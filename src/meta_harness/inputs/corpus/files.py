@@ -5,8 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from meta_harness.core.config.corpus import CorpusConfig
-from meta_harness.core.config.task import ReadingConfig
+from meta_harness.core.config.task import CorpusConfig, ReadingConfig
 from meta_harness.inputs.corpus.identity import Entry
 from meta_harness.inputs.datasets.columns import input_names, named_column
 from meta_harness.inputs.datasets.read import read_table

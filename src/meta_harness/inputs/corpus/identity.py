@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from meta_harness.core.config.corpus import CorpusConfig
+from meta_harness.core.config.task import CorpusConfig
 from meta_harness.errors import InputError
 from meta_harness.harness.text import words
 from meta_harness.inputs.corpus.decontaminate import Instructions

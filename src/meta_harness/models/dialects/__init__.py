@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from meta_harness.errors import ProviderRefusedError, RequestError
-from meta_harness.models.base import DEFAULT_MAX_TOKENS, ModelReply, ModelRequest
-from meta_harness.models.choices import ABOUT_SCHEMA
+from meta_harness.models.base import ABOUT_SCHEMA, DEFAULT_MAX_TOKENS, ModelReply, ModelRequest
 from meta_harness.models.dialects.base import Dialect, Json
 from meta_harness.models.dialects.chat import ChatDialect
 from meta_harness.models.dialects.messages import MessagesDialect

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from meta_harness.models.base import ModelReply, ModelRequest
-from meta_harness.models.choices import choice_schema, system_prompt
+from meta_harness.models.base import ModelReply, ModelRequest, choice_schema, system_prompt
 from meta_harness.models.dialects.base import Dialect, Json, count, is_unchanged, rejects, tool_call
 from meta_harness.models.endpoint import DEFAULT_URLS, host_of
 from meta_harness.models.faults import TransientError

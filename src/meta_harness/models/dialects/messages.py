@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from meta_harness.models.base import ModelReply, ModelRequest
-from meta_harness.models.choices import choice_schema, system_prompt
+from meta_harness.models.base import ModelReply, ModelRequest, choice_schema, system_prompt
 from meta_harness.models.dialects.base import Dialect, Json, count, is_unchanged, rejects
 from meta_harness.models.endpoint import DEFAULT_URLS
 from meta_harness.models.faults import TransientError

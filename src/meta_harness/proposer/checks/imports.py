@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from meta_harness.core.config.limits import LimitsConfig
+from meta_harness.core.config.search import LimitsConfig
 
 # The minor version of Python 3 whose standard library first had the module.
 _ADDED_IN = {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from meta_harness.core.config.limits import LimitsConfig
+from meta_harness.core.config.search import LimitsConfig
 from meta_harness.errors import RequestError
 from meta_harness.proposer import syntax
 from meta_harness.proposer.checks.imports import import_problems

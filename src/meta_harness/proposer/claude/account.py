@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from meta_harness.core.config.model import ModelConfig
-from meta_harness.core.config.proposer import ProposerConfig
+from meta_harness.core.config.model import ModelConfig, ProposerConfig
 from meta_harness.errors import InputError
 from meta_harness.models.endpoint import DEFAULT_URLS, find_key
 from meta_harness.models.prices import Pricing

@@ -10,7 +10,7 @@ from pathlib import Path
 import duckdb
 
 from meta_harness.analysis.connection import Parameters, Row, literal
-from meta_harness.core.config.proposer import ProposerConfig
+from meta_harness.core.config.model import ProposerConfig
 from meta_harness.core.resources import OFFLINE
 
 SCORES = ("candidates", "samples", "metrics", "leaderboard", "frontier")

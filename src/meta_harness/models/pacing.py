@@ -1,8 +1,14 @@
-"""Paces calls by how the endpoint has been answering."""
+"""When to send a call: backoff between retries, rate limits, concurrency and outages."""
 
 import asyncio
 import math
+import random
 from collections import deque
+
+# Where one attempt in ten fails, one call in ten billion uses them all.
+MIN_ATTEMPTS = 10
+# A timed-out attempt is slow and may be billed, so a call gets three at most.
+_TIMEOUT_WEIGHT = 4
 
 _WINDOW = 20
 _OVERLOAD_SHARE = 0.3
@@ -18,6 +24,39 @@ _WAIT_GROWTH = 1.5
 _LOST_SHARE = 0.7
 _GAP_GROWTH = 0.07
 _SPEED_UP = 0.002
+
+
+class Backoff:
+    """The retries of one call: doubling waits with jitter, never shorter than the endpoint asks for.
+
+    A call gives up in under half of `outage_s`, so a few hopeless calls do not pass for an outage.
+    """
+
+    def __init__(self, outage_s: float = 60) -> None:
+        self._outage_s = outage_s
+        self._step_s = min(0.25, outage_s / 240)
+        self._attempts = 0
+        self._waited_s = 0.0
+
+    def too_long(self, retry_after_s: float | None) -> bool:
+        """Whether the endpoint asks for a longer wait than the run should sit through."""
+        return (retry_after_s or 0) > 2 * self._outage_s
+
+    def next_delay_s(self, retry_after_s: float | None = None, *, timed_out: bool = False) -> float | None:
+        """Call after each failure. Returns the seconds to wait, or None to give up."""
+        self._attempts += _TIMEOUT_WEIGHT if timed_out else 1
+        used_up = self._attempts >= MIN_ATTEMPTS and (timed_out or self._waited_s >= self._outage_s / 3)
+        if used_up or self.too_long(retry_after_s):
+            return None
+        delay_s = self.delay_s(retry_after_s)
+        self._waited_s += delay_s
+        return delay_s
+
+    def delay_s(self, retry_after_s: float | None) -> float:
+        """The seconds to wait after a failure that uses up none of the retries."""
+        delay_s = (retry_after_s or 0) + self._step_s * random.uniform(0.5, 1)
+        self._step_s = min(2 * self._step_s, self._outage_s / 12)
+        return delay_s
 
 
 class Pace:
