@@ -27,8 +27,7 @@ from prefect.settings.sources import (
 )
 
 from meta_harness.errors import MetaHarnessError
-from meta_harness.flows import lifeline
-from meta_harness.flows.service import bypass_proxies, running_api
+from meta_harness.flows.up import bypass_proxies, running_api, start_child
 from meta_harness.store.layout import Layout
 from meta_harness.store.login import USER, password
 
@@ -153,7 +152,7 @@ class _EmbeddedServer:
             self._log = stack.enter_context(tempfile.TemporaryFile())
             options = {"stdout": self._log, "stderr": self._log, "env": env, "cwd": home}
             self._process = stack.enter_context(
-                lifeline.start(
+                start_child(
                     "meta_harness.flows.server", listener.fileno(), pass_fds=[listener.fileno()], **options
                 )
             )

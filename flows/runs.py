@@ -1,27 +1,33 @@
-"""What all flows share: their server, their hold on the workspace, and names for endings."""
+"""What all flows share: their server, waiting for the workspace, and the names of their final states."""
 
+import json
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
-from prefect import Flow
+from prefect import Flow, get_run_logger
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled, Completed, Failed
 
+from meta_harness.core.observer import Observer
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
 from meta_harness.flows.embedded import prefect_server
-from meta_harness.flows.locking import SkippedError, take_turn
-from meta_harness.flows.publisher import Publisher, announce
-from meta_harness.flows.reporter import Progress, Reporter, RunLog
+from meta_harness.flows.events import announce
+from meta_harness.flows.reporting import Progress, Publisher, Reporter, RunLog
 from meta_harness.search import Search
+from meta_harness.store.files import read_index, write_text
 from meta_harness.store.layout import Layout
+from meta_harness.store.lock import LOCK_WAIT_S, BusyError, writer_lock
+from meta_harness.workspace import Workspace
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -56,12 +62,12 @@ def workspace_flow(body: Callable[P, T]) -> Flow[P, T]:
     """Makes a flow of a function whose first parameter is `workspace`. Runs are named as `search tickets`."""
     verb = body.__name__
     return _WorkspaceFlow(
-        _with_named_endings(body),
+        _with_final_states(body),
         flow_run_name=lambda: f"{verb} {Path(flow_run.parameters.get('workspace') or '').name}".strip(),
     )
 
 
-def _with_named_endings(body: Callable[P, T]) -> Callable[P, T]:
+def _with_final_states(body: Callable[P, T]) -> Callable[P, T]:
     """Ends the flow run with our own errors' message and no traceback. Its caller still gets the error."""
 
     @wraps(body)
@@ -118,7 +124,7 @@ def open_search(workspace: str | Path, *, labels: bool = False) -> Iterator[tupl
     """Opens the workspace when it is free, and reports on it. `labels` is as in `Workspace.open`."""
     with (
         open_publisher(workspace) as publisher,
-        take_turn(Path(workspace), lambda free: free.open(labels=labels), RunLog()) as search,
+        open_when_free(Path(workspace), lambda free: free.open(labels=labels), RunLog()) as search,
         reporting(search, publisher) as reporter,
     ):
         yield search, reporter
@@ -140,3 +146,53 @@ def reporting(search: Search, publisher: Publisher) -> Iterator[Reporter]:
         except BudgetExhaustedError as error:
             announce_budget(search, error)
             raise
+
+
+class SkippedError(Exception):
+    """The run has nothing to do."""
+
+
+@contextmanager
+def locked(workspace: Workspace) -> Iterator[Workspace]:
+    """For work that needs no open search, and still must not overlap one."""
+    with writer_lock(workspace.layout, LOCK_WAIT_S):
+        yield workspace
+
+
+@contextmanager
+def open_when_free(
+    root: Path, opener: Callable[[Workspace], AbstractContextManager[T]], observer: Observer
+) -> Iterator[T]:
+    """Opens the workspace. A deployment's run waits for its writer, where any other raises BusyError."""
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    flow_run, told = context.flow_run, False
+    with ExitStack() as stack:
+        while True:
+            _skip_if_superseded(Layout(root), flow_run)
+            try:
+                # Each attempt waits a moment for the lock, and reads the settings as they are by then.
+                opened = stack.enter_context(opener(Workspace(root, observer)))
+                break
+            except BusyError:
+                if not flow_run.deployment_id:
+                    raise
+                if not told:
+                    get_run_logger().info("Another command is writing to the workspace. Waiting for it.")
+                told = True
+        _skip_if_superseded(Layout(root), flow_run)
+        if flow_run.auto_scheduled:
+            write_text(_last_start_file(Layout(root), flow_run), json.dumps({"started": time.time()}))
+        yield opened
+
+
+def _skip_if_superseded(layout: Layout, flow_run: FlowRun) -> None:
+    """A scheduled run stands for all of its schedule that were due when it began. A retry always runs."""
+    if flow_run.auto_scheduled and flow_run.run_count <= 1 and flow_run.expected_start_time:
+        started = read_index(_last_start_file(layout, flow_run)).get("started", 0)
+        if flow_run.expected_start_time.timestamp() <= started:
+            raise SkippedError("Another run of this schedule has started since this one fell due.")
+
+
+def _last_start_file(layout: Layout, flow_run: FlowRun) -> Path:
+    return layout.store / f"schedule-{flow_run.deployment_id}.json"

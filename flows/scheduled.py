@@ -9,12 +9,17 @@ from prefect.cache_policies import NO_CACHE
 from meta_harness import release
 from meta_harness.analysis.formatting import percent
 from meta_harness.core.observer import Observers
-from meta_harness.flows import pages
-from meta_harness.flows.locking import SkippedError, holding_lock, take_turn
-from meta_harness.flows.markdown import text
-from meta_harness.flows.publisher import announce
-from meta_harness.flows.reporter import Progress, Reporter, RunLog
-from meta_harness.flows.runs import RegressionError, open_publisher, open_search, workspace_flow
+from meta_harness.flows.events import announce
+from meta_harness.flows.reporting import Progress, Reporter, RunLog, sealed_page, text
+from meta_harness.flows.runs import (
+    RegressionError,
+    SkippedError,
+    locked,
+    open_publisher,
+    open_search,
+    open_when_free,
+    workspace_flow,
+)
 from meta_harness.flows.search import iterate
 from meta_harness.release_check import check_release
 from meta_harness.search import Search
@@ -32,7 +37,7 @@ def judge(search: Search, reporter: Reporter, candidate: str) -> str:
     )
     line = f"Sealed test of {candidate} against {look.incumbent}: {rows[0]['verdict']}."
     search.observer.note(line)
-    reporter.publisher.put("sealed-test", "markdown", pages.sealed(rows), text(line))
+    reporter.publisher.put("sealed-test", "markdown", sealed_page(rows), text(line))
     return str(rows[0]["verdict"])
 
 
@@ -64,7 +69,7 @@ def nightly(workspace: str | Path = "", more: int | None = None) -> None:
 @workspace_flow
 def regression(workspace: str | Path = "") -> None:
     """Scores the live harness with no cached reply, and fails if its score has dropped beyond noise."""
-    with open_publisher(workspace) as publisher, take_turn(Path(workspace), holding_lock, RunLog()) as opened:
+    with open_publisher(workspace) as publisher, open_when_free(Path(workspace), locked, RunLog()) as opened:
         if release.live(opened) is None:
             raise SkippedError("Nothing is live, so there is nothing to check.")
         observer = Observers(RunLog(), Progress(publisher))
@@ -85,7 +90,7 @@ def regression(workspace: str | Path = "") -> None:
 @workspace_flow
 def compaction(workspace: str | Path = "") -> None:
     """Merges small Parquet files."""
-    with open_publisher(workspace), take_turn(Path(workspace), holding_lock, RunLog()) as opened:
+    with open_publisher(workspace), open_when_free(Path(workspace), locked, RunLog()) as opened:
         for note in repair(opened.layout):
             opened.observer.note(note)
         # Opening the views makes the tables of a new workspace, and then points them at the merged files.

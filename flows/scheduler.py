@@ -16,7 +16,7 @@ from prefect.states import Crashed
 from prefect.types.entrypoint import EntrypointType
 
 from meta_harness.core.config import load_config
-from meta_harness.flows.deployments import deployments
+from meta_harness.flows.up import deployments
 
 
 async def main(root: Path, ready: int) -> None:

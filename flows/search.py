@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from meta_harness.analysis.connection import Row
-from meta_harness.flows.reporter import Reporter, RunLog
+from meta_harness.flows.reporting import Reporter, RunLog
 from meta_harness.flows.runs import open_publisher, open_search, reporting, workspace_flow
 from meta_harness.flows.stages import analyze_history, evaluate_pending, propose_candidates
 from meta_harness.search import Plan, Search

@@ -9,7 +9,9 @@ from meta_harness.core.config import load_config
 
 def test_a_key_in_the_environment_is_ignored(tmp_path, monkeypatch):
     searched = []
-    monkeypatch.setattr("meta_harness.cli.run._search", lambda root, *_: searched.append(load_config(root)))
+    monkeypatch.setattr(
+        "meta_harness.cli.search._search", lambda root, *_: searched.append(load_config(root))
+    )
     keys = {"ANTHROPIC_API_KEY": "made-up", "OPENAI_API_KEY": "made-up"}
     for _ in "new", "resumed":
         CliRunner().invoke(cli, ["-C", str(tmp_path), "demo"], env=keys, catch_exceptions=False)

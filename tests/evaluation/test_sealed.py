@@ -1,7 +1,7 @@
 import pytest
 from click.testing import CliRunner
 
-from meta_harness.cli.sealed import test as command
+from meta_harness.cli.search import test as command
 from meta_harness.errors import InputError
 from meta_harness.proposer.view import View
 from tests.support.contests import contestant, propose

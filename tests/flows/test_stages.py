@@ -11,7 +11,7 @@ ALONE = """
 import json, sys
 from pathlib import Path
 from meta_harness.errors import InputError
-from meta_harness.flows import pages
+from meta_harness.flows import reporting
 from meta_harness.flows.search import search
 from meta_harness.flows.stages import analyze, evaluate, propose
 from meta_harness.workspace import Workspace
@@ -28,7 +28,7 @@ for arguments in [], ["."]:
         seen["refused"].append(str(error))
 evaluate(Path(root))
 seen |= {"seeds": statuses(), "summary": analyze(root), "proposed": propose(root), "before": statuses()}
-pages.report = lambda *_: 1 / 0
+reporting.report_page = lambda *_: 1 / 0
 evaluate(root, seen["proposed"][0])
 print(json.dumps(seen | {"after": statuses()}))
 """

@@ -10,7 +10,7 @@ import pytest
 from meta_harness.core.config.search import ServeConfig
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
 from meta_harness.release import live, rollback
-from meta_harness.serving import spend
+from meta_harness.serving import release_pool
 from meta_harness.store.ledger import Charge, Ledger
 from meta_harness.store.lock import writer_lock
 from meta_harness.workspace import Workspace
@@ -172,13 +172,13 @@ async def test_old_charges_and_those_of_searches_leave_the_cap_free(tmp_path, mo
     with Ledger(tmp_path / "calls.sqlite") as ledger:
         for at, run_id in ((0, "serve"), (950, "serve"), (990, "a search")):
             ledger.record(Charge(at, run_id, 0, "model", None, None, "m", 1, 1, 0.75))
-        budget = spend.RollingBudget(ServeConfig(usd=1, window_s=100), ledger)
-        monkeypatch.setattr(spend.time, "time", lambda: 1000)
+        budget = release_pool.RollingBudget(ServeConfig(usd=1, window_s=100), ledger)
+        monkeypatch.setattr(release_pool.time, "time", lambda: 1000)
         async with budget.reserve(usd=0.25, tokens=0):
             pass
         with pytest.raises(BudgetExhaustedError):
             await budget.reserve(usd=1, tokens=0).__aenter__()
-        monkeypatch.setattr(spend.time, "time", lambda: 1051)
+        monkeypatch.setattr(release_pool.time, "time", lambda: 1051)
         async with budget.reserve(usd=1, tokens=0):
             assert budget.spent_usd == 0
 

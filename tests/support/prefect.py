@@ -16,7 +16,7 @@ from urllib.error import HTTPError
 import psutil
 import pytest
 
-from meta_harness.flows import lifeline
+from meta_harness.flows.up import start_child
 
 _HOME, _URL = "META_HARNESS_TEST_PREFECT_HOME", "META_HARNESS_TEST_PREFECT_URL"
 _LOGIN = "admin:made-up-for-the-tests"
@@ -49,7 +49,7 @@ def _serve_on_demand(listener, ended):
         return
     home = os.path.join(os.environ[_HOME], "server")
     os.mkdir(home)
-    with lifeline.start(
+    with start_child(
         "meta_harness.flows.server",
         listener.fileno(),
         pass_fds=[listener.fileno()],

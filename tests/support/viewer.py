@@ -8,14 +8,14 @@ from urllib.request import ProxyHandler, build_opener
 
 from aiohttp import web
 
-from meta_harness.viewer import routes
+from meta_harness.viewer.server import Viewer
 
 
 @contextmanager
 def serving(root):
     """Yields the address, without a closing slash."""
     application = web.Application()
-    application.add_routes(routes(root))
+    application.add_routes(Viewer(root).routes())
     runner, loop = web.AppRunner(application), asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever)
     thread.start()

@@ -4,9 +4,9 @@ import math
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from meta_harness.viewer import source, steps
-from meta_harness.viewer.charts import axis
+from meta_harness.viewer import rendering, source
 from meta_harness.viewer.lineage import tree
+from meta_harness.viewer.rendering import axis
 
 
 @given(st.lists(st.none() | st.integers(0, 40), max_size=40))
@@ -33,7 +33,7 @@ def test_an_axis_covers_its_values_with_few_ticks(one, other):
 @given(st.lists(st.sampled_from("abc")), st.lists(st.sampled_from("abc")))
 def test_aligning_keeps_each_step_of_both_trials_in_order(kinds, others):
     trials = [[{"kind": kind, "step": n} for n, kind in enumerate(each)] for each in (kinds, others)]
-    pairs = steps.align(*trials)
+    pairs = rendering.align(*trials)
     assert [[pair[side] for pair in pairs if pair[side]] for side in (0, 1)] == trials
 
 
@@ -43,9 +43,9 @@ def test_aligning_keeps_each_step_of_both_trials_in_order(kinds, others):
 @example('[{"text": null, "score": 1.5}]')
 @example("x" * 100_000)
 def test_any_text_is_shown_within_a_bound(text):
-    shown = steps.parts(text)
+    shown = rendering.parts(text)
     assert bool(shown) == bool(text)
-    assert sum(len(part.text) for part in shown) < 1.5 * steps.MAX_CHARS
+    assert sum(len(part.text) for part in shown) < 1.5 * rendering.MAX_CHARS
 
 
 def test_a_diff_numbers_both_sides_and_highlights_inside_long_strings():

@@ -9,8 +9,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from meta_harness.viewer import pages, report, routes
-from meta_harness.viewer.charts import progress_svg
+from meta_harness.viewer import pages, report
+from meta_harness.viewer.rendering import progress_svg
+from meta_harness.viewer.server import Viewer
 from meta_harness.workspace import Workspace
 from tests.support.custom import Desk
 from tests.support.viewer import get, markup, serving
@@ -116,7 +117,7 @@ async def test_a_slow_page_leaves_the_event_loop_free(history, monkeypatch):
 
     monkeypatch.setitem(pages.PAGES, "lineage", slow)
     application = web.Application()
-    application.add_routes(routes(history.root))
+    application.add_routes(Viewer(history.root).routes())
     async with TestClient(TestServer(application)) as client:
         waiting = asyncio.ensure_future(client.get("/lineage"))
         await asyncio.to_thread(begun.wait, 30)

@@ -8,23 +8,7 @@ from typing import Any
 
 import click
 
-from meta_harness.cli import (
-    doctor,
-    export,
-    init,
-    look,
-    oracle,
-    propose,
-    query,
-    release,
-    report,
-    run,
-    sealed,
-    serve,
-    transfer,
-    up,
-)
-from meta_harness.cli.importing import import_
+from meta_harness.cli import files, init, oracle, propose, release, results, search
 from meta_harness.errors import MetaHarnessError
 
 
@@ -61,12 +45,12 @@ def cli(context: click.Context, root: Path) -> None:
     context.obj = root
 
 
-for module in (init, run, sealed, release, serve, transfer, query, look, report, oracle, propose, doctor, up):
+for module in (init, search, release, results, oracle, propose):
     for member in vars(module).values():
         if isinstance(member, click.Command):
             cli.add_command(member)
-cli.add_command(export.export)
-cli.add_command(import_)
+for command in (files.report, files.export, files.import_):
+    cli.add_command(command)
 
 
 def main() -> None:

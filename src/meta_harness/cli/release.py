@@ -1,13 +1,14 @@
-"""The `promote`, `rollback` and `check` commands."""
+"""The commands that release a candidate, serve it, and run the workspace on a schedule."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from meta_harness.cli.look import json_option
+from meta_harness.cli.results import json_option
 
 if TYPE_CHECKING:
     from meta_harness.store.layout import Layout
@@ -57,9 +58,11 @@ def rollback(root: Path) -> None:
 
 def _announce(event: str, layout: "Layout", candidate: str, before: "Release | None") -> None:
     from meta_harness.cli.console import say
-    from meta_harness.flows.by_hand import announce_by_hand
+    from meta_harness.flows.events import announce_from_command
 
-    if warning := announce_by_hand(event, layout, candidate=candidate, previous=before and before.candidate):
+    if warning := announce_from_command(
+        event, layout, candidate=candidate, previous=before and before.candidate
+    ):
         say(warning, stderr=True)
 
 
@@ -84,3 +87,93 @@ def check(root: Path, as_json: bool) -> None:
         )
     if found.dropped:
         raise MetaHarnessError("The live release has dropped. Its model may have changed: search again.")
+
+
+@click.command()
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, help="Default: 8000. With 0, any free one."
+)
+@click.option("--host", default="127.0.0.1", help="Default: 127.0.0.1.")
+@click.pass_obj
+def serve(root: Path, port: int, host: str) -> None:
+    """Serve the viewer, and the live release at POST /predict."""
+    import asyncio
+
+    from meta_harness.cli.console import TerminalObserver
+    from meta_harness.serving import server
+    from meta_harness.workspace import Workspace
+
+    asyncio.run(server.serve(Workspace(root), host, port, TerminalObserver()))
+
+
+@click.command()
+@click.option("--header", is_flag=True, help="Print it as an HTTP header, for `curl -H @-`.")
+@click.pass_obj
+def token(root: Path, header: bool) -> None:
+    """Print the token that `serve` asks of every client."""
+    from meta_harness.core.config import load_config
+    from meta_harness.store.layout import Layout
+    from meta_harness.store.login import serve_token
+
+    settings = load_config(root).serve
+    secret = serve_token(Layout(root), settings)
+    click.echo(f"Authorization: Bearer {secret}" if header else secret)
+
+
+@click.command()
+@click.argument("labels", metavar="LABEL...", nargs=-1, required=True)
+@click.option("--input", "text", metavar="TEXT", help="The input that has this label.")
+@click.option("--request", metavar="ID", help="Or the id of the served request that has it.")
+@click.pass_obj
+def label(root: Path, labels: tuple[str, ...], text: str | None, request: str | None) -> None:
+    """Give the right label of an input. It joins the data when the next search begins."""
+    from meta_harness.cli.console import say
+    from meta_harness.serving.labels import Label, add_labels
+    from meta_harness.workspace import Workspace
+
+    new = add_labels(
+        Workspace(root), [Label(labels[0] if len(labels) == 1 else labels, text, request)], "cli"
+    )
+    say("Stored. It joins the data when the next search begins." if new else "That label is stored already.")
+
+
+_PORT = click.IntRange(0, 65535)
+
+
+@click.command()
+@click.option("--port", type=_PORT, default=8000, show_default=True, help="The port of `serve`.")
+@click.option("--prefect-port", type=_PORT, default=4200, show_default=True, help="The port of Prefect's UI.")
+@click.pass_obj
+def up(root: Path, port: int, prefect_port: int) -> None:
+    """Run a Prefect server, the schedules and `serve`, on loopback, until Ctrl-C."""
+    from meta_harness.analysis.formatting import dollars
+    from meta_harness.cli.console import invocation, say
+    from meta_harness.flows.up import UpProcesses, deployments
+    from meta_harness.store.login import password, viewer_link
+    from meta_harness.workspace import Workspace
+
+    workspace = Workspace(root)
+    layout, schedule = workspace.layout, workspace.config.schedule
+    say("Starting the Prefect server, the schedules and `serve`.", stderr=True)
+    with suppress(KeyboardInterrupt), UpProcesses(layout, port, prefect_port) as service:
+        say(f"Prefect UI:          {service.prefect_url}/?token={password(layout)}")
+        say(f"Viewer and /predict: {viewer_link(service.serve_url, layout, workspace.config.serve)}")
+        say(f"Keep these links private. `{invocation(root)} token` prints the token for clients.")
+        for each in deployments(schedule):
+            if each.cron:
+                say(f"Schedule {each.name + ':':12}{each.cron} ({schedule.timezone})")
+        say(f"Each run may spend {dollars(workspace.config.budget.usd)}. Ctrl-C stops everything.")
+        service.wait()
+    say("Stopped.", stderr=True)
+
+
+@click.command("deployments")
+@click.option("--name", help="The deployments' name on the server. Default: the workspace folder's.")
+@click.pass_obj
+def deployments_command(root: Path, name: str | None) -> None:
+    """Print a `prefect.yaml` for this workspace, for your own Prefect server and worker."""
+    from meta_harness.core.config import load_config
+    from meta_harness.flows.up import prefect_yaml
+
+    root = root.resolve()
+    click.echo(prefect_yaml(load_config(root).schedule, str(root), name or root.name), nl=False)

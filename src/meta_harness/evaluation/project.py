@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from meta_harness.analysis.connection import Analysis
-from meta_harness.analysis.objective import check_measured, check_objective
+from meta_harness.analysis.scope import check_measured, check_objective
 from meta_harness.core.config import load_config
 from meta_harness.core.resources import sql_digest
 from meta_harness.errors import MetaHarnessError

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from meta_harness.core.observer import Observer
 from meta_harness.errors import InputError, MetaHarnessError
-from meta_harness.release.standby import warmed
+from meta_harness.release.handover import servers_ready
 from meta_harness.store.releases import Release, live_release, promote_to, step_back
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def promote(
                 raise NotBetterError(_refusal(name, replaced, verdict, bool(same)))
             release = freeze(workspace, task, analysis, row)
         if release != replaced:
-            with warmed(layout, release, observer or Observer(), workspace.config.serve.ready_s):
+            with servers_ready(layout, release, observer or Observer(), workspace.config.serve.ready_s):
                 promote_to(layout, release, replaced, forced=force, verdict=verdict)
         return release
 

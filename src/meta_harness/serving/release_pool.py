@@ -1,18 +1,118 @@
-"""Keeps the live release, the one before it and the next one warm, and says which is to answer."""
+"""The releases that a server keeps trained, which of them answers, and the cap on what they spend."""
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from meta_harness.core.config.model import BudgetConfig
+from meta_harness.core.config.search import ServeConfig
 from meta_harness.core.observer import Observer
-from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.core.text import normalize
+from meta_harness.domains.classification import grade
+from meta_harness.errors import (
+    BudgetExhaustedError,
+    InputError,
+    MetaHarnessError,
+    ProviderRefusedError,
+    ProviderUnavailableError,
+)
+from meta_harness.evaluation.frozen import open_release
 from meta_harness.evaluation.project import Project
+from meta_harness.evaluation.trial import Attempt, TrainedHarness
+from meta_harness.models.budget import ROUNDING_USD, Budget
+from meta_harness.models.gateway import Gateway
+from meta_harness.records import MAIN_DATASET, Outcome, Sample
 from meta_harness.release import require_servable
-from meta_harness.release.standby import announced, report
-from meta_harness.serving.predictor import Predictor
+from meta_harness.release.handover import pending_promotion, report_ready
+from meta_harness.store.ledger import SERVING_RUN_ID, Charge, Ledger, LedgerError
 from meta_harness.store.releases import LiveState, Release
+
+SPLIT = "live"
+"""What charges for served requests have as their split."""
+_PROVIDER_REST_S = 1.0
+
+
+class Predictor:
+    """Starts learning when it is made. `settled` is set once that has ended, well or with a `problem`."""
+
+    def __init__(self, project: Project, release: Release, gateway: Gateway) -> None:
+        """It closes the gateway when it ends."""
+        self.release = release
+        self.settled = asyncio.Event()
+        self.problem: str | None = None
+        self.failed_at = 0.0
+        self.busy = 0
+        self._halted_at: float | None = None
+        self.task = asyncio.create_task(self._hold(project, gateway))
+
+    @property
+    def ready(self) -> bool:
+        return self.settled.is_set() and self.problem is None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The task's input columns, where the settings name them."""
+        names = self._runner.task.config.task.input or ()
+        return (names,) if isinstance(names, str) else names
+
+    def attempt(self, request_id: str, text: str) -> Attempt:
+        return Attempt(self._harness, Sample(request_id, MAIN_DATASET, SPLIT, text, "", ()), 0)
+
+    async def solve(self, attempt: Attempt, text: str) -> Outcome:
+        """Raises where the fault is not the harness's. The sandbox stays open until it ends."""
+        if self._halted_at is not None and time.monotonic() - self._halted_at > _PROVIDER_REST_S:
+            # A run stops at an outage or a refusal; a server has to try again.
+            self._halted_at = None
+            self._runner.model.recover(refused=True)
+        self.busy += 1
+        try:
+            return self._shape(await attempt.solve(text))
+        except (ProviderUnavailableError, ProviderRefusedError, LedgerError):
+            self._halted_at = self._halted_at or time.monotonic()
+            raise
+        finally:
+            self.busy -= 1
+
+    def _shape(self, outcome: Outcome) -> Outcome:
+        """With an object as its output, and labels checked and spelt as they were for scoring."""
+        output: Any = outcome.output
+        if outcome.status != "ok":
+            return outcome
+        if not self._runner.task.domain.has_labels:
+            return Outcome("ok", output if isinstance(output, dict) else {"answer": output})
+        graded = grade(output, (), self._spellings)
+        if graded.status != "ok":
+            return Outcome(graded.status, output, graded.error)
+        label = graded.prediction if isinstance(output["label"], str) else list(graded.predictions)
+        return Outcome("ok", {**output, "label": label})
+
+    async def _hold(self, project: Project, gateway: Gateway) -> None:
+        try:
+            async with open_release(project, self.release, gateway, Observer()) as self._runner:
+                dataset = self._runner.task.datasets[MAIN_DATASET]
+                known = {label for rows in dataset.splits.values() for row in rows for label in row.targets}
+                self._spellings = {normalize(label): label for label in (*sorted(known), *dataset.labels)}
+                await self._runner.task.domain.prepare()
+                if self.release.calls_model:
+                    await self._runner.model.prepare()
+                candidate = self.release.harness(project.layout)
+                async with TrainedHarness(self._runner, candidate, dataset) as self._harness:
+                    learning = (await self._harness.learn())[-1].grade
+                    if learning.status != "ok":
+                        raise MetaHarnessError(f"it failed while learning: {learning.error}")
+                    self.settled.set()
+                    await asyncio.Future()
+        except Exception as error:
+            self.problem = f"{self.release.candidate}: {error}"
+            self.failed_at = time.monotonic()
+        finally:
+            self.settled.set()
+            await gateway.close()
+
 
 _POLL_S = 0.05
 _WAIT_FOR_LIVE_S = 1.0
@@ -34,8 +134,8 @@ class ReleasePool:
         self._state = LiveState()
         self._stamp: object = None
         self._changed_at = 0.0
-        self._heard: str | None = None
-        self._reported: str | None = None
+        self._started_for: str | None = None
+        self._reported_for: str | None = None
         self.answering: Predictor | None = None
         self.problem: str | None = None
         """Why the live release is not the one answering, unless it is only learning."""
@@ -62,7 +162,7 @@ class ReleasePool:
                 raise NotServingError(
                     "Nothing is live. Put a candidate live with `meta-harness promote NAME`."
                 )
-            predictor = self._warm(release)
+            predictor = self._predictor(release)
             if predictor.ready:
                 return self._answer_with(predictor)
             overdue = time.monotonic() - self._changed_at > _WAIT_FOR_LIVE_S
@@ -76,7 +176,7 @@ class ReleasePool:
     async def follow(self, report_path: Path) -> None:
         while True:
             try:
-                problem = self._tend(report_path)
+                problem = self._update(report_path)
             except (MetaHarnessError, OSError) as error:
                 problem = str(error)
             if problem and problem != self.problem:
@@ -86,38 +186,38 @@ class ReleasePool:
 
     async def close(self) -> None:
         for release_id in list(self._predictors):
-            self._retire(release_id)
+            self._stop(release_id)
         await asyncio.gather(*self._closing, return_exceptions=True)
 
-    def _tend(self, report_path: Path) -> str | None:
-        # Read before the live one: a release leaves this notice only after it has become live.
-        notice = announced(self._layout)
+    def _update(self, report_path: Path) -> str | None:
+        # Read before the live one: a release leaves this promotion only after it has become live.
+        promotion = pending_promotion(self._layout)
         release = self.live
         wanted = {each.release_id for each in self._state.stack[-2:]}
-        if notice:
-            wanted.add(notice[1].release_id)
-            self._prepare(*notice, report_path)
-        predictor = self._warm(release) if release else None
+        if promotion:
+            wanted.add(promotion[1].release_id)
+            self._prepare(*promotion, report_path)
+        predictor = self._predictor(release) if release else None
         if predictor and predictor.ready:
             self._answer_with(predictor)
             for earlier in self._state.stack[-2:-1]:
                 if earlier.release_id not in self._predictors:
-                    self._warm(earlier)
+                    self._predictor(earlier)
         for release_id, each in list(self._predictors.items()):
             if release_id not in wanted and each is not self.answering and not each.busy:
-                self._retire(release_id)
+                self._stop(release_id)
         return predictor.problem if predictor else None
 
-    def _prepare(self, call: str, release: Release, report_path: Path) -> None:
-        if call != self._heard or release.release_id not in self._predictors:
-            self._heard = call
-            self._warm(release, retry_after_s=0)
+    def _prepare(self, promotion_id: str, release: Release, report_path: Path) -> None:
+        if promotion_id != self._started_for or release.release_id not in self._predictors:
+            self._started_for = promotion_id
+            self._predictor(release, retry_after_s=0)
         predictor = self._predictors[release.release_id]
-        if predictor.settled.is_set() and call != self._reported:
-            report(report_path, call, predictor.problem)
-            self._reported = call
+        if predictor.settled.is_set() and promotion_id != self._reported_for:
+            report_ready(report_path, promotion_id, predictor.problem)
+            self._reported_for = promotion_id
 
-    def _warm(self, release: Release, retry_after_s: float = _RETRY_AFTER_S) -> Predictor:
+    def _predictor(self, release: Release, retry_after_s: float = _RETRY_AFTER_S) -> Predictor:
         found = self._predictors.get(release.release_id)
         if found is None or (found.problem and time.monotonic() - found.failed_at >= retry_after_s):
             found = self._predictors[release.release_id] = self._start(release)
@@ -129,8 +229,59 @@ class ReleasePool:
             self._observer.note(f"Live: {predictor.release.candidate}")
         return predictor
 
-    def _retire(self, release_id: str) -> None:
+    def _stop(self, release_id: str) -> None:
         task = self._predictors.pop(release_id).task
         task.cancel()
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
+
+
+_BUCKETS = 1000
+
+
+class RollingBudget(Budget):
+    """Counts the ledger's charges of the last `window_s`, so restarts and other servers count too."""
+
+    def __init__(self, config: ServeConfig, ledger: Ledger) -> None:
+        super().__init__(BudgetConfig(usd=config.usd), ledger, SERVING_RUN_ID)
+        self._serve = config
+        self._last = 0
+        self._recent: deque[tuple[float, float]] = deque()
+        """When each bucket of charges expires, and their cost."""
+
+    def _fits(self, usd: float, tokens: int) -> bool:
+        spent = self._accounts[0].usd = self._spent_lately()
+        try:
+            return super()._fits(usd, tokens)
+        except BudgetExhaustedError:
+            raise self._reached(spent, usd) from None
+
+    def _hold(self, worst: Charge) -> int:
+        """Stored before it is checked, so that of two servers which reserve at once, one sees both."""
+        hold = super()._hold(worst)
+        # Holds are read first: one that becomes a charge in between then counts twice, and never not at all.
+        held = self._ledger.held_usd(SERVING_RUN_ID, time.time() - self._serve.window_s)
+        taken = held + self._spent_lately()
+        if worst.cost_usd and taken > self._serve.usd + ROUNDING_USD:
+            self._ledger.release(hold)
+            raise self._reached(taken - worst.cost_usd, worst.cost_usd)
+        return hold
+
+    def _reached(self, spent: float, usd: float) -> BudgetExhaustedError:
+        cap = self._serve
+        return BudgetExhaustedError(
+            f"The spend cap is reached: ${spent:.4f} of ${cap.usd:g} in {cap.window_s:g} seconds, and "
+            f"the next call could cost ${usd:.4f}. Try later, or raise `[serve] usd` and restart."
+        )
+
+    def _spent_lately(self) -> float:
+        now, window_s, recent = time.time(), self._serve.window_s, self._recent
+        for number, at, cost_usd in self._ledger.paid_after(SERVING_RUN_ID, self._last, now - window_s):
+            self._last = number
+            if recent and at + window_s <= recent[-1][0]:
+                recent[-1] = recent[-1][0], recent[-1][1] + cost_usd
+            elif cost_usd:
+                recent.append((at + window_s + window_s / _BUCKETS, cost_usd))
+        while recent and recent[0][0] < now:
+            recent.popleft()
+        return sum(cost_usd for _, cost_usd in recent)

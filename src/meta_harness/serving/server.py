@@ -1,29 +1,281 @@
-"""Puts the server together, and takes it apart in order."""
+"""The server of `serve`: its start and stop, `/predict`, `/labels`, `/healthz`, and who may call them."""
 
 import asyncio
+import hmac
+import ipaddress
+import os
 import signal
+import time
+from base64 import b64decode
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
 
+import orjson
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from meta_harness import viewer
+from meta_harness.core.config.search import ServeConfig
 from meta_harness.core.observer import Observer
-from meta_harness.errors import MetaHarnessError
+from meta_harness.core.text import clean
+from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
 from meta_harness.evaluation.project import Project
+from meta_harness.models.endpoint import is_loopback
 from meta_harness.models.gateway import Gateway
+from meta_harness.records import Outcome
 from meta_harness.release import live, require_servable
-from meta_harness.release.standby import enlisted
-from meta_harness.serving.access import Access
-from meta_harness.serving.api import Api
-from meta_harness.serving.predictor import Predictor
-from meta_harness.serving.release_pool import ReleasePool
-from meta_harness.serving.request_log import RequestLog
-from meta_harness.serving.spend import RollingBudget
+from meta_harness.release.handover import registered_server
+from meta_harness.serving.labels import Label, LabelBook
+from meta_harness.serving.release_pool import Predictor, ReleasePool, RollingBudget
+from meta_harness.serving.request_log import RequestLog, new_request_id
+from meta_harness.store.layout import Layout
 from meta_harness.store.ledger import Ledger
-from meta_harness.store.login import viewer_link
+from meta_harness.store.login import serve_token, viewer_link
 from meta_harness.store.releases import Release
-from meta_harness.store.tables import Store
+from meta_harness.store.tables import Store, microseconds
+from meta_harness.viewer.server import Viewer
+
+_SHORTEST_TOKEN = 16
+_COOKIE_S = 30 * 86_400
+
+
+class Access:
+    """Raises InputError where `host` would be open to other machines behind a short token."""
+
+    def __init__(self, config: ServeConfig, host: str, layout: Layout) -> None:
+        self._token = os.fsencode(serve_token(layout, config))
+        self._open = not is_loopback(host)
+        self._names = {name.lower() for name in (host, *config.hosts)}
+        if self._open and len(self._token) < _SHORTEST_TOKEN:
+            raise InputError(
+                f"Serving on {host or 'every address'} lets other machines in, and the token is short. "
+                f"Set the variable {config.token_env} to {_SHORTEST_TOKEN} or more random characters, "
+                "or unset it to use the workspace's own."
+            )
+        # A browser sends a host's cookies to all its ports. So the cookie is not the token, it only opens
+        # the viewer, and each workspace's has its own name.
+        self._cookie_name = f"meta-harness-{hmac.digest(self._token, b'name', 'sha256').hex()[:12]}"
+        self._cookie = hmac.digest(self._token, b"viewer", "sha256").hex()
+
+    def refusal(self, request: web.Request) -> tuple[int, str] | None:
+        """A status and its reason."""
+        host = request.headers.get("Host", "").lower()
+        if not self._is_ours(host):
+            return 403, "This server does not answer to that host name. Add it to `[serve] hosts`."
+        origin = request.headers.get("Origin")
+        if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
+            return 403, "Requests from the pages of another origin are refused."
+        if request.path != "/healthz" and not self.is_trusted(request):
+            return 401, (
+                "Send the token that `meta-harness token` prints, as `Authorization: Bearer TOKEN`. "
+                "In a browser, open the link that the server printed, or give the token as the password."
+            )
+        return None
+
+    def is_trusted(self, request: web.Request) -> bool:
+        scheme, _, value = request.headers.get("Authorization", "").partition(" ")
+        given = os.fsencode(value.strip())
+        if scheme.lower() == "basic":
+            with suppress(ValueError):
+                given = b64decode(given).partition(b":")[2]
+        if hmac.compare_digest(given, self._token):
+            return True
+        return request.method in ("GET", "HEAD") and (
+            self._is_link(request)
+            or hmac.compare_digest(
+                os.fsencode(request.cookies.get(self._cookie_name, "")), self._cookie.encode()
+            )
+        )
+
+    def log_in(self, request: web.Request) -> web.Response | None:
+        """For a browser that follows the link: sets the cookie, and takes the token out of the address."""
+        if "text/html" not in request.headers.get("Accept", "") or not self._is_link(request):
+            return None
+        rest = request.rel_url.without_query_params("token")
+        # Relative, so that it holds behind a proxy.
+        location = f"./{rest.raw_name}?{rest.raw_query_string}".removesuffix("?")
+        response = web.Response(status=303, headers={"Location": location, "Cache-Control": "no-store"})
+        response.set_cookie(self._cookie_name, self._cookie, max_age=_COOKIE_S, httponly=True, samesite="Lax")
+        return response
+
+    def _is_link(self, request: web.Request) -> bool:
+        return hmac.compare_digest(os.fsencode(request.query.get("token", "")), self._token)
+
+    def _is_ours(self, host: str) -> bool:
+        """A stranger's page can point a name of its own at this machine, but not an address."""
+        with suppress(ValueError):
+            name = urlsplit(f"//{host}").hostname or ""
+            return (
+                name in self._names or is_loopback(name) or (self._open and bool(ipaddress.ip_address(name)))
+            )
+        return False
+
+
+_ADVICE = {
+    401: {"WWW-Authenticate": 'Basic realm="meta-harness", charset="UTF-8"'},
+    429: {"Retry-After": "60"},
+    503: {"Retry-After": "1"},
+}
+_LABEL_KEYS = {"label", "input", "request_id"}
+
+
+class Api:
+    """Every failure is JSON with the key `error`."""
+
+    def __init__(self, workspace: Project, access: Access, pool: ReleasePool, log: RequestLog) -> None:
+        self._root, self._config = workspace.root, workspace.config.serve
+        self._access, self._pool, self._log = access, pool, log
+        self._pending = 0
+        self._book, self._labelling = LabelBook(), asyncio.Lock()
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/predict", self._predict),
+            web.post("/labels", self._labels),
+            web.get("/healthz", self._health),
+        ]
+
+    @web.middleware
+    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if refusal := self._access.refusal(request):
+            return _failure(*refusal)
+        if (redirect := self._access.log_in(request)) is not None:
+            return redirect
+        if self._pending >= self._config.max_pending and request.path != "/healthz":
+            return _failure(503, f"{self._pending} requests are under way, the most that `[serve]` allows.")
+        self._pending += 1
+        try:
+            return await handler(request)
+        except web.HTTPRequestEntityTooLarge:
+            return _failure(413, f"The body is over {self._config.max_body_bytes:,} bytes.")
+        except web.HTTPClientError as error:
+            return _failure(error.status, error.reason)
+        except (MetaHarnessError, TimeoutError) as error:
+            return _failure(*self._explain(error))
+        finally:
+            self._pending -= 1
+
+    async def _health(self, request: web.Request) -> web.Response:
+        pool = self._pool
+        live, answering = pool.live, pool.answering
+        problem = pool.problem or self._log.problem
+        learning = live and not (answering and answering.release == live)
+        body: dict[str, Any] = {"status": "degraded" if problem else "learning" if learning else "ok"}
+        if self._access.is_trusted(request):
+            body |= {"live": live and live.candidate, "problem": problem}
+            body["answering"] = answering and answering.release.candidate
+        return _json(503 if live and not answering else 200, body)
+
+    async def _predict(self, request: web.Request) -> web.Response:
+        deadline = asyncio.get_running_loop().time() + self._config.timeout_s
+        at, started = time.time(), time.monotonic()
+        async with asyncio.timeout_at(deadline):
+            body = await _body(request)
+            if not isinstance(body, dict) or not isinstance(body.get("input"), str | dict):
+                raise InputError('Send JSON such as {"input": "the text"}.')
+            predictor = await self._pool.choose()
+        text, release = _text(body["input"], predictor.columns), predictor.release
+        names = {"request_id": new_request_id(at), "candidate": release.candidate}
+        row = {**names, "release_id": release.release_id, "at": microseconds(at), "input": text}
+        attempt = predictor.attempt(names["request_id"], text)
+        ending: dict[str, Any] = {"status": "unanswered", "error": "The request was given up."}
+        try:
+            async with asyncio.timeout_at(deadline):
+                outcome = await predictor.solve(attempt, text)
+            ending = _ending(outcome)
+        except (MetaHarnessError, TimeoutError) as error:
+            # Here an InputError is about the server's settings, not the request.
+            status, ending["error"] = (
+                (503, str(error)) if isinstance(error, InputError) else self._explain(error)
+            )
+            return _failure(status, ending["error"], **names)
+        finally:
+            self._log.add({**row, **ending, "duration_s": time.monotonic() - started}, attempt.steps)
+        if outcome.status != "ok":
+            reason = f"The harness failed: {outcome.error}"
+            return _failure(
+                504 if outcome.status == "timeout" else 500, reason, status=outcome.status, **names
+            )
+        return _json(200, {**outcome.output, **names})
+
+    async def _labels(self, request: web.Request) -> web.Response:
+        async with asyncio.timeout(self._config.timeout_s):
+            body = await _body(request)
+        labels = [_label(each) for each in (body if isinstance(body, list) else [body])]
+        async with self._labelling:
+            await self._log.flush()
+            added = await asyncio.to_thread(self._add, labels)
+        return _json(200, {"received": len(labels), "new": added})
+
+    def _add(self, labels: list[Label]) -> int:
+        try:
+            workspace = Project(self._root)
+            analysis = workspace.analysis(register_edits=False)
+        except InputError:
+            # A complaint about a data file may quote a sealed row.
+            raise MetaHarnessError("The workspace cannot be read. `meta-harness status` says why.") from None
+        with analysis:
+            return self._book.add(workspace, analysis, labels, "http")
+
+    def _explain(self, error: Exception) -> tuple[int, str]:
+        if isinstance(error, TimeoutError):
+            return 503, f"No answer within the {self._config.timeout_s:g} seconds of `[serve] timeout_s`."
+        status = (
+            429 if isinstance(error, BudgetExhaustedError) else 400 if isinstance(error, InputError) else 503
+        )
+        return status, str(error)
+
+
+async def _body(request: web.Request) -> Any:
+    try:
+        return orjson.loads(await request.read())
+    except (orjson.JSONDecodeError, web.RequestPayloadError) as error:
+        raise InputError(f"The body is not JSON in UTF-8: {error}") from None
+
+
+def _text(given: str | dict[str, Any], columns: tuple[str, ...]) -> str:
+    """As the harness was given a row of the task's files."""
+    if isinstance(given, dict):
+        if not (given.keys() <= set(columns) and all(isinstance(cell, str) for cell in given.values())):
+            keys = f", or an object of texts with the keys {', '.join(columns)}" if columns else ""
+            raise InputError(f"`input` is a text{keys}.")
+        cells = {name: cell for name in columns if (cell := clean(given.get(name, "")))}
+        given = "\n".join(f"{name}: {cell}" if len(columns) > 1 else cell for name, cell in cells.items())
+    if not (text := clean(given)):
+        raise InputError("`input` is empty.")
+    return text
+
+
+def _label(item: Any) -> Label:
+    if isinstance(item, dict) and "label" in item and item.keys() <= _LABEL_KEYS:
+        label = item["label"]
+        texts = [
+            *(label if isinstance(label, list) else [label]),
+            *(item[key] for key in item.keys() - {"label"}),
+        ]
+        if all(isinstance(text, str) for text in texts):
+            return Label(**item)
+    raise InputError(
+        'Send {"request_id": "…", "label": "…"} or {"input": "…", "label": "…"}, or a list of them.'
+    )
+
+
+def _ending(outcome: Outcome) -> dict[str, Any]:
+    output = None if outcome.output is None else orjson.dumps(outcome.output).decode()
+    return {"status": outcome.status, "error": outcome.error, "output": output}
+
+
+def _failure(code: int, reason: str, /, **more: str) -> web.Response:
+    return _json(code, {"error": reason, **more})
+
+
+def _json(code: int, body: dict[str, Any]) -> web.Response:
+    headers = {"X-Content-Type-Options": "nosniff", **_ADVICE.get(code, {})}
+    return web.Response(
+        body=orjson.dumps(body), status=code, content_type="application/json", headers=headers
+    )
+
 
 _FINISH_S = 10.0
 
@@ -47,11 +299,11 @@ async def serving(
 
         pool = ReleasePool(workspace, start, notes)
         stack.push_async_callback(pool.close)
-        for chore in (pool.follow(stack.enter_context(enlisted(layout))), log.keep_writing()):
+        for chore in (pool.follow(stack.enter_context(registered_server(layout))), log.keep_writing()):
             stack.callback(asyncio.create_task(chore).cancel)
         api = Api(workspace, access, pool, log)
         app = web.Application(middlewares=[api.guard], client_max_size=config.max_body_bytes)
-        app.add_routes([*api.routes(), *viewer.routes(workspace.root)])
+        app.add_routes([*api.routes(), *Viewer(workspace.root).routes()])
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=_FINISH_S)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

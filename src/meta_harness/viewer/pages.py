@@ -1,22 +1,153 @@
-"""What each page shows. Each takes the parameters of its address, and has the template of its name."""
+"""What each page shows. Nothing here returns a row or a trace of a sealed split.
+
+Each page takes the parameters of its address, and has the template of its name.
+"""
 
 import math
+import os
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any
+import sqlite3
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 
-from meta_harness.analysis.connection import Row
-from meta_harness.analysis.lookup import NotFoundError, parent_source
-from meta_harness.errors import InputError
+from meta_harness.analysis.connection import STANDINGS, Analysis, Row, named_query
+from meta_harness.analysis.lookup import NotFoundError, family, find_candidate, find_trajectory, parent_source
+from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.evaluation.project import Project
+from meta_harness.records import OWNER_ONLY_KINDS, digest
+from meta_harness.store.ledger import SERVING_RUN_ID
 from meta_harness.viewer import source
-from meta_harness.viewer.cost import read_cost
 from meta_harness.viewer.lineage import tree
-from meta_harness.viewer.reader import STANDINGS_TABLES, Reader
-from meta_harness.viewer.steps import align
+from meta_harness.viewer.rendering import Context, align
+
+# What the rows of `viewer_candidates` are made from.
+STANDINGS_TABLES = ("candidates", "trials", "eliminations", "standings", "releases")
+
+
+@dataclass
+class Memo:
+    """The costly standings, kept between requests for as long as their stamp holds."""
+
+    kept: tuple[str, list[Row]] = field(default_factory=lambda: ("", []))
+
+
+class Reader:
+    """For one thread."""
+
+    def __init__(self, workspace: Project, analysis: Analysis, memo: Memo) -> None:
+        self.workspace = workspace
+        self.analysis = analysis
+        self._memo = memo
+        # Taken before anything is read, so that no rows are kept under a stamp that is newer than they are.
+        self._stamp = self.stamp(*STANDINGS_TABLES)
+        self._is_focused = False
+
+    def stamp(self, *tables: str) -> str:
+        """Changes when the scope or one of the tables does, since a stored file never changes."""
+        return digest(self.analysis.named("viewer_stamp", tables=tables))
+
+    @cached_property
+    def candidates(self) -> list[Row]:
+        """The rows of `viewer_candidates`."""
+        stamp, rows = self._memo.kept
+        if stamp != self._stamp:
+            self.analysis.keep(*STANDINGS)
+            rows = self.analysis.named("viewer_candidates")
+            self._memo.kept = self._stamp, rows
+        return rows
+
+    @cached_property
+    def iterations(self) -> list[Row]:
+        """The rows of `viewer_iterations`."""
+        return self.analysis.named("viewer_iterations")
+
+    @contextmanager
+    def focus(self, candidates: Sequence[Row]) -> Iterator[None]:
+        """Works out at one go what these candidates' pages show. Within the block, ask about no others."""
+        if self._is_focused:
+            yield
+            return
+        narrowed, names = self.analysis.narrowed, family(candidates)
+        with (
+            narrowed("trials", named_query("viewer_snapshot"), candidate=names),
+            narrowed("metrics", candidate=names),
+            narrowed("failure_groups", candidate=[row["candidate"] for row in candidates]),
+        ):
+            self._is_focused = True
+            try:
+                yield
+            finally:
+                self._is_focused = False
+
+    def version(self, name: str) -> Row:
+        """The candidate's row of `versions`."""
+        self.analysis.keep("versions")
+        return find_candidate(self.analysis, name)
+
+    def trajectory(self, candidate: str, sample: str | None, repeat: int) -> Row:
+        """As `find_trajectory`, but with no more than a proposer may see."""
+        trial = find_trajectory(self.analysis, candidate, sample, repeat, sealed=False)
+        for step in trial["steps"]:
+            if step["kind"] in OWNER_ONLY_KINDS:
+                step.update(output=None, withheld=True)
+            elif step["kind"] == "judge":
+                step.update(thinking=None)
+        return trial
+
+
+@contextmanager
+def reading(root: Path, memo: Memo | None = None) -> Iterator[Reader]:
+    """Opens the workspace anew, so that changed settings and data count at once."""
+    workspace = Project(root)
+    with workspace.analysis(register_edits=False) as analysis:
+        yield Reader(workspace, analysis, memo or Memo())
+
+
+_LATEST_RUN = """
+WITH latest AS (
+    SELECT run_id, last_charge FROM starts WHERE iteration = -1 AND run_id <> ? ORDER BY at DESC LIMIT 1
+)
+SELECT latest.run_id, total(cost_usd), total(input_tokens + output_tokens)
+FROM latest LEFT JOIN charges ON id > last_charge AND charges.run_id = latest.run_id
+GROUP BY latest.run_id
+"""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The latest run, which the budget caps, and all runs together. Serving has a cap of its own."""
+
+    run_usd: float
+    run_tokens: int
+    total_usd: float
+
+
+def read_cost(reader: Reader) -> Cost:
+    run_id, usd, tokens = _latest_run(reader.workspace.layout.ledger)
+    query = "select coalesce(fsum(cost_usd), 0) as usd from charges where run_id <> ?"
+    return Cost(usd, int(tokens), usd + reader.analysis.rows(query, [run_id])[0]["usd"])
+
+
+def _latest_run(ledger: Path) -> tuple[str, float, float]:
+    if not ledger.exists():
+        return "", 0, 0
+    # SQLite makes a file beside one in WAL mode, unless a writer has or it is told that nobody writes.
+    is_frozen = not os.access(ledger.parent, os.W_OK) and not Path(f"{ledger}-shm").exists()
+    try:
+        with closing(
+            sqlite3.connect(f"{ledger.as_uri()}?mode=ro&immutable={is_frozen:d}", uri=True)
+        ) as connection:
+            # A run that is only now making the file has no tables yet.
+            ready = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'starts'").fetchone()
+            return (ready and connection.execute(_LATEST_RUN, [SERVING_RUN_ID]).fetchone()) or ("", 0, 0)
+    except sqlite3.Error as error:
+        raise MetaHarnessError(f"Cannot read the spend from {ledger}: {error}.") from None
+
 
 Query = Mapping[str, str]
-Context = dict[str, Any]
 
 _GRID_ROWS = 25
 _STEPS = 40

@@ -12,9 +12,8 @@ from aiohttp import web
 from meta_harness.analysis.lookup import NotFoundError
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.viewer import pages
-from meta_harness.viewer.document import address, body, document, policy
-from meta_harness.viewer.reader import Memo, Reader, reading
-from meta_harness.viewer.templating import render
+from meta_harness.viewer.pages import Memo, Reader, reading
+from meta_harness.viewer.rendering import address, body, document, policy, render
 
 _HTML, _JSON = "text/html", "application/json"
 _Answer = Callable[[Reader, pages.Query], str]
@@ -29,6 +28,7 @@ class Viewer:
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="viewer")
 
     def routes(self) -> list[web.RouteDef]:
+        """The pages and `/api/trace`, all GET. They check no token, Host or Origin: the application must."""
         answers: list[tuple[str, _Answer, str]] = [
             *((address(name)[1:], partial(_page, name), _HTML) for name in pages.PAGES),
             ("/live", _live, _HTML),

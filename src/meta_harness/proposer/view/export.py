@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from meta_harness.analysis.catalog import SqlView, load_views, rebased
 from meta_harness.analysis.connection import named_query
-from meta_harness.analysis.views import SqlView, load_views, rebased
 from meta_harness.core.resources import sql_digest
 from meta_harness.evaluation.results import Results
 from meta_harness.proposer.view.integrity import Seals, make_folder

@@ -1,4 +1,4 @@
-"""How `promote` has each running server learn a release before the switch, through files in the store."""
+"""How `promote` has each running server train a release before the switch, through files in the store."""
 
 import json
 import os
@@ -22,15 +22,15 @@ _NOTE_AFTER_S = 2.0
 
 
 @contextmanager
-def warmed(layout: Layout, release: Release, observer: Observer, limit_s: float) -> Iterator[None]:
+def servers_ready(layout: Layout, release: Release, observer: Observer, limit_s: float) -> Iterator[None]:
     """Enters once every server has the release ready. Raises if one cannot run it, or not in `limit_s`."""
-    call = secrets.token_hex(8)
-    path = servers_folder(layout) / "next.json"
+    promotion_id = secrets.token_hex(8)
+    path = _servers_folder(layout) / "next.json"
     with FileLock(path.with_suffix(".held")):
-        write_text(path, json.dumps({"call": call, "release": asdict(release)}))
+        write_text(path, json.dumps({"call": promotion_id, "release": asdict(release)}))
         try:
             note_at, deadline = time.monotonic() + _NOTE_AFTER_S, time.monotonic() + limit_s
-            while not all(_is_ready(report, call) for report in _reports(layout)):
+            while not all(_is_ready(report, promotion_id) for report in _reports(layout)):
                 if time.monotonic() > deadline:
                     raise MetaHarnessError(
                         f"Nothing was promoted, because `serve` did not learn {release.candidate} within "
@@ -45,19 +45,19 @@ def warmed(layout: Layout, release: Release, observer: Observer, limit_s: float)
             path.unlink(missing_ok=True)
 
 
-def announced(layout: Layout) -> tuple[str, Release] | None:
-    """The call of a promotion under way, and its release."""
+def pending_promotion(layout: Layout) -> tuple[str, Release] | None:
+    """The id of a promotion under way, and its release."""
     path = layout.servers / "next.json"
     fields = read_index(path)
-    if not fields or not is_held(path.with_suffix(".held")):
+    if not fields or not _is_locked(path.with_suffix(".held")):
         return None
     return fields["call"], Release(**fields["release"])
 
 
 @contextmanager
-def enlisted(layout: Layout) -> Iterator[Path]:
-    """Makes promotions wait for this process. Yields the file for `report`."""
-    lock = servers_folder(layout) / f"{os.getpid()}-{secrets.token_hex(4)}.lock"
+def registered_server(layout: Layout) -> Iterator[Path]:
+    """Makes promotions wait for this process. Yields the file for `report_ready`."""
+    lock = _servers_folder(layout) / f"{os.getpid()}-{secrets.token_hex(4)}.lock"
     with FileLock(lock):
         try:
             yield lock.with_suffix(".json")
@@ -66,21 +66,21 @@ def enlisted(layout: Layout) -> Iterator[Path]:
             lock.unlink(missing_ok=True)
 
 
-def report(path: Path, call: str, problem: str | None) -> None:
-    write_text(path, json.dumps({"call": call, "problem": problem}))
+def report_ready(path: Path, promotion_id: str, problem: str | None) -> None:
+    write_text(path, json.dumps({"call": promotion_id, "problem": problem}))
 
 
-def servers_folder(layout: Layout) -> Path:
+def _servers_folder(layout: Layout) -> Path:
     with writing(layout.servers):
         layout.servers.mkdir(exist_ok=True)
     return layout.servers
 
 
 def _reports(layout: Layout) -> list[Path]:
-    return [lock.with_suffix(".json") for lock in layout.servers.glob("*.lock") if is_held(lock)]
+    return [lock.with_suffix(".json") for lock in layout.servers.glob("*.lock") if _is_locked(lock)]
 
 
-def is_held(lock: Path) -> bool:
+def _is_locked(lock: Path) -> bool:
     """The system releases the lock of a process that was killed."""
     try:
         with FileLock(lock, timeout=0):
@@ -89,8 +89,8 @@ def is_held(lock: Path) -> bool:
         return True
 
 
-def _is_ready(path: Path, call: str) -> bool:
+def _is_ready(path: Path, promotion_id: str) -> bool:
     found = read_index(path)
-    if found.get("call") == call and found["problem"]:
+    if found.get("call") == promotion_id and found["problem"]:
         raise MetaHarnessError(f"Nothing was promoted, because `serve` cannot run it: {found['problem']}")
-    return found.get("call") == call
+    return found.get("call") == promotion_id

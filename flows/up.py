@@ -1,24 +1,95 @@
-"""`up`: a workspace's own Prefect server, its schedules and `serve`, as three child processes."""
+"""A workspace's deployments, and `up`: its own Prefect server, scheduler and `serve` as child processes."""
 
 import os
 import select
 import signal
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from meta_harness.core.config.search import ScheduleConfig
 from meta_harness.errors import InputError, MetaHarnessError
-from meta_harness.flows import lifeline
 from meta_harness.store.layout import Layout
 from meta_harness.store.login import USER, password
 
+_HEADER = """\
+# Printed by `meta-harness deployments`, for a process worker that has meta-harness installed:
+#   prefect work-pool create --type process meta-harness
+#   prefect --no-prompt deploy --all
+#   prefect worker start --pool meta-harness --limit 1
+"""
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """`cron` is empty for one that runs only when asked."""
+
+    name: str
+    entrypoint: str
+    cron: str = ""
+    parameters: dict[str, Any] = field(default_factory=dict)
+
+
+def deployments(schedule: ScheduleConfig) -> list[Deployment]:
+    flows = "meta_harness.flows"
+    return [
+        Deployment("nightly", f"{flows}.scheduled.nightly", schedule.search),
+        Deployment("regression", f"{flows}.scheduled.regression", schedule.regression),
+        Deployment("compaction", f"{flows}.scheduled.compaction", schedule.compaction),
+        Deployment("search", f"{flows}.search.search", parameters={"more": schedule.more}),
+        *(Deployment(stage, f"{flows}.stages.{stage}") for stage in ("evaluate", "analyze", "propose")),
+    ]
+
+
+def prefect_yaml(schedule: ScheduleConfig, workspace: str, name: str | None = None) -> str:
+    """With a `name`, deployments are `FLOW/NAME`, so that workspaces can share a server."""
+    import yaml
+
+    entries = [
+        {
+            "name": name or each.name,
+            "entrypoint": each.entrypoint,
+            "work_pool": {"name": "meta-harness"},
+            "parameters": {"workspace": workspace, **each.parameters},
+            "schedules": [{"cron": each.cron, "timezone": schedule.timezone}] if each.cron else [],
+        }
+        for each in deployments(schedule)
+    ]
+    return _HEADER + yaml.safe_dump(
+        {"name": "meta-harness", "pull": [], "deployments": entries}, sort_keys=False
+    )
+
+
 _STOP_S = 45
+# Runs a module as `-m` does, beside a thread that sends SIGTERM when standard input ends.
+_CHILD = """
+import os, runpy, signal, sys, threading
+threading.Thread(target=lambda: (os.read(0, 1), os.kill(os.getpid(), signal.SIGTERM)), daemon=True).start()
+del sys.argv[0]
+runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+"""
+
+
+def start_child(module: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
+    """Runs a module in a process that ends with its parent, even one that is killed.
+
+    It gets SIGTERM once every process that has the other end of its `stdin` has closed that or died.
+    """
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", _CHILD, module, *map(str, arguments)],
+        stdin=subprocess.PIPE,
+        # Ctrl-C must reach the parent alone, which stops its children in order.
+        start_new_session=True,
+        **options,
+    )
 
 
 def bypass_proxies() -> None:
@@ -100,7 +171,8 @@ class UpProcesses:
         assert server.stdin
         ready, tell = map(self._stack.enter_context, socket.socketpair())
         arguments = ["meta_harness.flows.scheduler", self._layout.root, tell.fileno()]
-        # It holds the server's lifeline too, to record how its runs end after this process is killed.
+        # It inherits the server's `stdin`, so that if this process is killed, the server stays up until the
+        # scheduler has recorded how its runs ended.
         self._start(
             "The scheduler", *arguments, pass_fds=[tell.fileno(), server.stdin.fileno()], **self._prefect
         )
@@ -112,7 +184,7 @@ class UpProcesses:
         return {"env": self._prefect_env, "cwd": self._home}
 
     def _start(self, name: str, *arguments: Any, **options: Any) -> subprocess.Popen[bytes]:
-        child = self._children[name] = lifeline.start(*arguments, **options)
+        child = self._children[name] = start_child(*arguments, **options)
         self._stack.callback(_stop, child)
         return child
 

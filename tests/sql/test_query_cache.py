@@ -1,8 +1,8 @@
-"""Holding tables in memory changes no answer."""
+"""The query cache changes no answer."""
 
 import pytest
 
-from meta_harness.analysis import query_cache as held
+from meta_harness.analysis import connection
 from meta_harness.analysis.connection import Analysis
 from tests.support.stored import CRASH, Stored
 
@@ -11,11 +11,11 @@ QUERIES = ("from leaderboard", "from candidates", "from trials order by trial_id
 
 @pytest.mark.parametrize("table_bytes", [15_000, 10**9])
 def test_answers_follow_the_store(tmp_path, monkeypatch, table_bytes):
-    monkeypatch.setattr(held, "_TABLE_BYTES", table_bytes)
+    monkeypatch.setattr(connection, "_TABLE_BYTES", table_bytes)
     (root := tmp_path / "it's [here]").mkdir()
     stored = Stored(root, search=["a", "b", "c"])
-    with Analysis(root / "catalog.duckdb") as holding:
-        holding.hold(stored.store.generations.current)
+    with Analysis(root / "catalog.duckdb") as cached:
+        cached.hold(stored.store.generations.current)
         for change in (
             lambda: stored.add("seed", ["a", "a", CRASH], origin="seed"),
             lambda: stored.add("child", parent="seed"),
@@ -24,14 +24,14 @@ def test_answers_follow_the_store(tmp_path, monkeypatch, table_bytes):
         ):
             change()
             for query in QUERIES:
-                assert holding.rows(query) == stored.analysis.rows(query)
+                assert cached.rows(query) == stored.analysis.rows(query)
 
 
 def test_an_interrupted_refresh_counts_no_row_twice(tmp_path, monkeypatch):
     stored = Stored(tmp_path, search=["a", "b"])
     stored.analysis.hold(stored.store.generations.current)
     stored.add("seed", ["a", "b"])
-    add = held.QueryCache._add
+    add = connection.QueryCache._add
 
     def interrupted(self, table, *arguments):
         add(self, table, *arguments)
@@ -39,7 +39,7 @@ def test_an_interrupted_refresh_counts_no_row_twice(tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(held.QueryCache, "_add", interrupted)
+        patch.setattr(connection.QueryCache, "_add", interrupted)
         with pytest.raises(KeyboardInterrupt):
             stored.sql("from trials")
     assert stored.sql("select count(*) from trials") == [(2,)]

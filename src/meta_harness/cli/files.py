@@ -1,0 +1,112 @@
+"""The commands that write results to files, and `import`, which reads trajectories from them."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import click
+
+from meta_harness.errors import InputError
+
+
+@click.command()
+@click.argument("out", type=click.Path(dir_okay=False, path_type=Path), required=False)
+@click.pass_obj
+def report(root: Path, out: Path | None) -> None:
+    """Write the search as one self-contained HTML file.
+
+    OUT is replaced if it exists. Default: report.html in the workspace; if that is read-only, here or in
+    the temporary folder.
+    """
+    from meta_harness.cli.console import say
+    from meta_harness.errors import InputError
+    from meta_harness.viewer.report import write_report
+    from meta_harness.workspace import Workspace
+
+    if out is None:
+        writable = (folder for folder in (root, Path()) if os.access(folder, os.W_OK))
+        out = (next(writable, None) or Path(tempfile.mkdtemp())) / "report.html"
+    if not out.parent.is_dir():
+        raise InputError(f"There is no folder {out.parent}.")
+    with Workspace(root).analysis():
+        pass  # Opening it takes the old score from an edited file, and sets a damaged one aside.
+    pages = write_report(root, out)
+    say(f"Wrote {out}: {pages} pages, {out.stat().st_size / 1e6:.1f} MB.")
+
+
+@click.group()
+def export() -> None:
+    """Write results in forms that other tools read."""
+
+
+@export.command()
+@click.argument("out", type=click.Path(path_type=Path))
+@click.option(
+    "--format",
+    type=click.Choice(["atif", "jsonl"]),
+    default="atif",
+    help="atif (default): a folder with an ATIF 1.8 file for each trial. jsonl: a file with a line for each.",
+)
+@click.option(
+    "--candidate", metavar="NAME", multiple=True, help="Only this candidate. Repeat it for several."
+)
+@click.option(
+    "--split",
+    metavar="NAME",
+    multiple=True,
+    help="Default: search. A sealed split is exported only if named.",
+)
+@click.pass_obj
+def traces(root: Path, out: Path, format: str, candidate: tuple[str, ...], split: tuple[str, ...]) -> None:
+    """Write the trajectories of scored trials to OUT, which must not exist yet."""
+    from meta_harness.cli.console import say
+    from meta_harness.traces.export import export_traces
+    from meta_harness.workspace import Workspace
+
+    count = export_traces(Workspace(root), out, format=format, candidates=candidate, splits=split)
+    say(f"Wrote {count:,} {'trajectory' if count == 1 else 'trajectories'} to {out}.")
+    if set(split) - {"search"}:
+        say("They hold sealed samples and their answers. Keep them away from the proposer.", stderr=True)
+
+
+@export.command()
+@click.argument("name")
+@click.argument("out", type=click.Path(path_type=Path))
+@click.pass_obj
+def harness(root: Path, name: str, out: Path) -> None:
+    """Write a candidate to the new folder OUT, to run without meta-harness.
+
+    The live candidate is written as it was released, and any other with the present data and model.
+    """
+    from meta_harness.cli.console import say
+    from meta_harness.release.export import export_harness
+    from meta_harness.workspace import Workspace
+
+    for note in export_harness(Workspace(root), name, out):
+        say(note)
+
+
+_REFUSALS_SHOWN = 20
+
+
+@click.command("import")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--outcome", type=click.Choice(["failed", "passed"]), help="For the trajectories that state no score."
+)
+@click.pass_obj
+def import_(root: Path, paths: tuple[Path, ...], outcome: str | None) -> None:
+    """Read ATIF files, folders of them, and Harbor jobs, as evidence for the proposer."""
+    from meta_harness.cli.console import say
+    from meta_harness.traces.importing import import_traces
+    from meta_harness.workspace import Workspace
+
+    tally = import_traces(Workspace(root), paths, outcome)
+    counts = {"already there": tally.known, "given a new outcome": tally.corrected}
+    others = "".join(f", {count:,} {words}" for words, count in counts.items() if count)
+    say(f"Imported {tally.added:,} {'trajectory' if tally.added == 1 else 'trajectories'}{others}.")
+    if tally.without_outcome:
+        say(f"No outcome is stated for {tally.without_outcome:,}. To give one, repeat with --outcome.")
+    if tally.refused:
+        shown = "\n".join(tally.refused[:_REFUSALS_SHOWN])
+        raise InputError(f"Left out {len(tally.refused):,}. Mend or remove each, and import again.\n{shown}")

@@ -1,0 +1,268 @@
+"""The commands that evaluate, search and test, and `doctor`, which checks that they can."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from meta_harness.cli.results import json_option
+from meta_harness.errors import BudgetExhaustedError, IncompleteError
+
+if TYPE_CHECKING:
+    from meta_harness.search import Search
+
+_DEMO_ITERATIONS = 3
+
+
+@click.command("eval")
+@click.argument("harness", metavar="FILE_OR_NAME")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as a JSON object.")
+@click.pass_obj
+def evaluate_command(root: Path, harness: str, as_json: bool) -> None:
+    """Score a harness on the search split.
+
+    A file is registered under its stem. Samples that it has been scored on already are not run again.
+    """
+    from meta_harness.analysis.formatting import result_line
+    from meta_harness.cli.console import TerminalObserver, say
+    from meta_harness.workspace import Workspace
+
+    with Workspace(root, TerminalObserver()).open() as search:
+        result = search.score(harness)
+        if as_json:
+            click.echo(json.dumps(result))
+        else:
+            say(result_line(search.results.analysis, result["candidate"]))
+
+
+@click.command()
+@click.option(
+    "--iterations", type=click.IntRange(min=0), help="Iterations that the workspace should have in all."
+)
+@click.option("--more", type=click.IntRange(min=0), help="Iterations beyond those that it has.")
+@click.option("--dry-run", is_flag=True, help="Estimate the cost, and call no model.")
+@click.pass_obj
+def search(root: Path, iterations: int | None, more: int | None, dry_run: bool) -> None:
+    """Search for better harnesses. Run it again to resume."""
+    if dry_run:
+        _print_estimate(root, iterations, more)
+    else:
+        _search(root, iterations, more)
+
+
+@click.command()
+@click.argument("folder", metavar="[DIR]", type=click.Path(path_type=Path), default="demo")
+@click.pass_obj
+def demo(root: Path, folder: Path) -> None:
+    """Run a whole search on the bundled task: free, with no key."""
+    from meta_harness.cli.console import say
+    from meta_harness.core.config import CONFIG_NAME, load_config
+    from meta_harness.errors import InputError
+    from meta_harness.scaffold.examples import create_example
+
+    folder = root / folder
+    if not (folder / CONFIG_NAME).exists():
+        create_example(folder, "tickets", free=True)
+    config = load_config(folder)
+    if (config.model.provider, config.proposer.kind) != ("local", "rules"):
+        raise InputError(
+            f"{folder} is a workspace that may spend money, which `demo` never does. "
+            "Name another folder, or run `search` there."
+        )
+    say(f"Searching in {folder} with a small local model and the rule-based proposer: free.", stderr=True)
+    _search(folder, _DEMO_ITERATIONS, None)
+
+
+def _search(root: Path, iterations: int | None, more: int | None) -> None:
+    from meta_harness.cli.console import TerminalObserver, invocation
+    from meta_harness.workspace import Workspace
+
+    with Workspace(root, TerminalObserver()).open(labels=True) as search:
+        plan = search.plan(iterations, more)
+        plan.check()
+        try:
+            _run_flow(search, iterations, more)
+        except KeyboardInterrupt:
+            # The total, because repeating `--more` would count from wherever this run stopped.
+            resume = f"{invocation(root)} search --iterations {plan.target}"
+            raise IncompleteError(f"Interrupted. Finished work is kept; resume with: {resume}") from None
+        except (BudgetExhaustedError, IncompleteError):
+            _print_summary(search, root)
+            raise
+        _print_summary(search, root)
+
+
+def _run_flow(search: "Search", iterations: int | None, more: int | None) -> None:
+    """Evaluates what is pending until Prefect is ready, then goes on as a flow."""
+    # A cluster's tasks belong to the flow, so its evaluations wait for that.
+    waiting = [] if search.evaluator.cluster else search.pending()
+    # The terminal has its own account of the run; Prefect's log goes to its server only.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    from meta_harness.flows.embedded import prefect_server
+
+    with prefect_server(search.project.layout) as ready:
+        from meta_harness.flows.search import continue_as_flow
+
+        while waiting and not ready.done():
+            search.evaluate(waiting.pop(0))
+        if not ready.done():
+            search.observer.note("Waiting for the embedded Prefect server to start.")
+        ready.result()
+        continue_as_flow(search, iterations, more)
+
+
+def _print_summary(search: "Search", root: Path) -> None:
+    from meta_harness.analysis.formatting import SCORE_HEADERS, dollars, score_cells
+    from meta_harness.cli.console import invocation, print_table, say
+
+    rows = search.results.analysis.named("standing", control=search.project.domain.control)
+    if not rows:
+        return
+    roles = {row["role"]: row["candidate"] for row in rows}
+    say(
+        f"\nSearch split, {rows[0]['n']} samples; score is {search.project.config.objective.metric}",
+        style="bold",
+    )
+    print_table(["", *SCORE_HEADERS], [[row["role"], *score_cells(row)] for row in rows])
+    say(f"\nThis run spent {dollars(search.budget.spent_usd)} and {search.budget.spent_tokens:,} tokens.")
+    say("The search chose on these samples, so only the sealed test shows whether a gain is real.\n")
+
+    steps = {"test": "score the finalists on the test split"}
+    if "best" in roles:
+        steps[f"show {roles['best']}"] = "read the best harness"
+    else:
+        say("No candidate runs and meets the constraints yet.")
+    if search.project.domain.control and "no-model control" not in roles:
+        steps[f"eval {search.project.domain.control}"] = "see what no model at all scores"
+    steps["search --more 3"] = "go on"
+    prefix = invocation(root)
+    width = max(map(len, steps))
+    say("Next:", style="bold")
+    for command, purpose in steps.items():
+        say(f"  {prefix} {command:{width}}  # {purpose}")
+
+
+def _print_estimate(root: Path, iterations: int | None, more: int | None) -> None:
+    from meta_harness.analysis.formatting import dollars
+    from meta_harness.cli.console import print_table, say
+    from meta_harness.estimate import estimate
+    from meta_harness.workspace import Workspace
+
+    with Workspace(root).open() as search:
+        items = estimate(search, search.plan(iterations, more))
+    low, high = sum(item.low_usd for item in items), sum(item.high_usd for item in items)
+    rows = [[item.what, dollars(item.low_usd), dollars(item.high_usd), item.basis] for item in items]
+    print_table(["work", "low", "high", "based on"], rows)
+    cap = search.project.config.budget.usd
+    say(
+        f"\nEstimated cost: {dollars(low)} to {dollars(high)}. The run stops at its budget of {dollars(cap)}."
+    )
+    say("A proposal can be dearer than any so far; calls that are cached already cost nothing.")
+    if high > cap:
+        say("That may come first; running it again then resumes. Raise [budget] usd to avoid the stop.")
+    say("No model was called.")
+
+
+@click.command()
+@click.argument("names", metavar="[FILE_OR_NAME]...", nargs=-1)
+@click.option(
+    "--against",
+    metavar="FILE_OR_NAME",
+    help="The incumbent. Default: the live release, or else the best seed.",
+)
+@json_option
+@click.pass_obj
+def test(root: Path, names: tuple[str, ...], against: str | None, as_json: bool) -> None:
+    """Score the finalists against the incumbent on the sealed test split.
+
+    The default finalists are up to three leaders of the search. The first is judged least strictly, and
+    each new look makes later verdicts stricter, so test once, when the search is over.
+    """
+    from meta_harness.analysis.formatting import interval, percent
+    from meta_harness.cli.console import TerminalObserver, print_table, say
+    from meta_harness.workspace import Workspace
+
+    with Workspace(root, TerminalObserver()).open() as search:
+        look, rows = search.test(names, against)
+    if as_json:
+        click.echo(json.dumps({"look": look.number, "incumbent": look.incumbent, "results": rows}))
+        return
+    again = " (shown again, at no cost)" if look.repeated else ""
+    say(
+        f"Sealed test, look {look.number}{again}; score is {search.project.config.objective.metric}",
+        style="bold",
+    )
+    print_table(
+        ["split", "candidate", "samples", "score", "95% interval", "gain in points", "verdict"],
+        [
+            [r["split"], r["candidate"], r["n"], percent(r["score"]), interval(r), *_judgement(r)]
+            for r in rows
+        ],
+    )
+    if look.finalists:
+        say(
+            f"\nGains are paired with {look.incumbent}; their intervals allow for "
+            f"{len(look.finalists)} finalist(s) and {look.number - 1} earlier look(s). "
+            "Testing other candidates on these samples will be stricter."
+        )
+    else:
+        say(f"\nNo candidate challenges {look.incumbent} yet. Go on with `search`.")
+
+
+def _judgement(row: dict[str, Any]) -> list[str]:
+    if row["verdict"] is None:
+        return ["", "the incumbent"]
+    gain = f"{100 * row['gain']:+.1f} ({100 * row['gain_low']:+.1f} to {100 * row['gain_high']:+.1f})"
+    if row["samples_needed"]:
+        return [gain, f"cannot tell with this many samples, about {row['samples_needed']:,} needed"]
+    return [gain, ": ".join(filter(None, [row["verdict"], row["veto"]]))]
+
+
+@click.command("transfer")
+@click.argument("names", metavar="[FILE_OR_NAME]...", nargs=-1)
+@click.option(
+    "--model", "models", metavar="NAME", multiple=True, help="Only this [transfer.NAME]. Repeatable."
+)
+@json_option
+@click.pass_obj
+def transfer_command(root: Path, names: tuple[str, ...], models: tuple[str, ...], as_json: bool) -> None:
+    """Score the frontier, or the named candidates, under other base models.
+
+    Each [transfer.NAME] table names a model. Scores are on the search split, and stay out of the leaderboard.
+    """
+    from meta_harness.analysis.formatting import SCORE_HEADERS, dollars, score_cells
+    from meta_harness.cli.console import TerminalObserver, print_table, say
+    from meta_harness.workspace import Workspace
+
+    with Workspace(root, TerminalObserver()).open() as search:
+        rows = search.transfer(names, models)
+        spent_usd = search.budget.spent_usd
+    if as_json:
+        click.echo(json.dumps({"results": rows, "spent_usd": spent_usd}))
+        return
+    say(f"Transfer, on the search split; score is {search.project.config.objective.metric}", style="bold")
+    print_table(
+        ["model", *SCORE_HEADERS, "no answer"],
+        [[f"{r['transfer'] or '[model]'}: {r['model']}", *score_cells(r), r["faults"]] for r in rows],
+    )
+    say(f"\nSpent {dollars(spent_usd)}. The search chose on these samples, so the scores flatter.")
+
+
+@click.command()
+@click.option("--call", is_flag=True, help="Also make one short call to the model, which may cost a little.")
+@click.pass_obj
+def doctor(root: Path, call: bool) -> None:
+    """Check the sandbox, settings, data, keys and prices before a search. Repairs a damaged store."""
+    from meta_harness.cli.console import say
+    from meta_harness.diagnosis import diagnose
+
+    healthy = True
+    for finding in diagnose(root, call=call):
+        healthy &= finding.ok
+        mark, style = ("ok  ", "") if finding.ok else ("FAIL", "red")
+        say(f"{mark}  {finding.subject:9} {finding.text}", style=style)
+    if not healthy:
+        sys.exit(1)
