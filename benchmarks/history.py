@@ -7,7 +7,7 @@ import duckdb
 import pyarrow as pa
 
 from meta_harness.evaluation.statistics.forecast import stage_ends
-from meta_harness.records import Candidate
+from meta_harness.records import Candidate, Tree
 from meta_harness.store.schema import SCHEMAS
 from meta_harness.store.tables import microseconds, parquet_writer
 
@@ -96,7 +96,9 @@ def add_history(run, numbers, accuracy, raced=False):
 def _register(run, number, parent):
     hypothesis = "Closer examples should help the model tell the two commonest confusions apart."
     origin = "rules" if number else "seed"
-    candidate = Candidate(f"c{number}", SOURCE.format(number=number), parent, hypothesis, origin, number)
+    candidate = Candidate(
+        f"c{number}", Tree.of(SOURCE.format(number=number)), parent, hypothesis, origin, number
+    )
     run.results.register([(candidate, None)])
     if number:
         now, row = microseconds(time.time()), {"iteration": number, "run_id": "simulated", "duration_s": 1.0}

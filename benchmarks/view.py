@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from meta_harness.proposer.summary import estimate_tokens
-from meta_harness.records import Candidate, Grade, Step, Trial
+from meta_harness.records import Candidate, Grade, Step, Tree, Trial
 from meta_harness.search import Search
 from meta_harness.store.trials import TrialWriter
 from meta_harness.workspace import Workspace
@@ -44,7 +44,9 @@ def add_candidate(run: Search, number: int) -> None:
     draws = random.Random(number)
     parent = f"candidate_{draws.randrange(number)}" if number else None
     hypothesis = "Closer examples should help the model tell the two commonest confusions apart."
-    candidate = Candidate(f"candidate_{number}", f"K = {number}\n", parent, hypothesis, "rules", number)
+    candidate = Candidate(
+        f"candidate_{number}", Tree.of(f"K = {number}\n"), parent, hypothesis, "rules", number
+    )
     run.results.register([(candidate, None)])
     writer = TrialWriter(run.results.store, candidate, run.results.task.scope.setups)
     for index, sample in enumerate(run.results.task.datasets["main"].splits["search"]):

@@ -1,13 +1,15 @@
 """The frozen records that pass between the parts."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import astuple, dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import orjson
 
 from meta_harness.core.text import fold
+from meta_harness.errors import InputError
 
 Status = Literal["ok", "error", "timeout", "oom", "invalid_output"]
 MAIN_DATASET = "main"
@@ -64,14 +66,123 @@ class Sample:
         return Sample, astuple(self)
 
 
+HARNESS_FILE = "harness.py"
+_MAX_PATH_BYTES, _MAX_NAME_BYTES, _MAX_DEPTH = 1000, 255, 32
+
+
+class File(NamedTuple):
+    """One entry of a tree."""
+
+    sha256: str
+    size: int
+    executable: bool = False
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A candidate's files. Contents are read when asked for, and a pickled tree carries them all."""
+
+    files: Mapping[str, File] = field(default_factory=dict)
+    """By relative path, with `/` between folders."""
+    load: Callable[[str], bytes] = field(default={}.__getitem__, compare=False, repr=False)
+    """The content that has a SHA-256."""
+
+    @staticmethod
+    def of(source: str) -> "Tree":
+        """A lone `harness.py`."""
+        return Tree().changed({HARNESS_FILE: source.encode()})
+
+    def changed(
+        self, written: Mapping[str, bytes], deleted: Collection[str] = (), executable: Collection[str] = ()
+    ) -> "Tree":
+        """A tree with these changes. `executable` names those of the written files that are.
+
+        Raises InputError for a path that is not safe to write below a folder.
+        """
+        files, contents = dict(self.files), {}
+        for path in deleted:
+            del files[path]
+        for path, data in written.items():
+            _check_path(path)
+            files[path] = File(hashlib.sha256(data).hexdigest(), len(data), path in executable)
+            contents[files[path].sha256] = data
+        folders = {path[:at] for path in files for at in _slashes(path)}
+        if both := folders & files.keys():
+            raise InputError(f"{min(both)!r} is both a file and a folder. Rename or delete one.")
+        load = self.load
+        return Tree(dict(sorted(files.items())), lambda key: contents[key] if key in contents else load(key))
+
+    def read(self, path: str) -> bytes:
+        return self.load(self.files[path].sha256)
+
+    def text(self, path: str) -> str | None:
+        """None for a binary file."""
+        try:
+            text = self.read(path).decode()
+        except UnicodeDecodeError:
+            return None
+        return None if "\0" in text and not path.endswith(".py") else text
+
+    def differences(self, other: "Tree") -> list[str]:
+        """The paths that only one tree has, or that differ in content or mode. Reads no content."""
+        return sorted({path for path, _ in self.files.items() ^ other.files.items()})
+
+    @cached_property
+    def source(self) -> str:
+        """The text of `harness.py`; empty if there is none."""
+        return self.text(HARNESS_FILE) or "" if HARNESS_FILE in self.files else ""
+
+    @property
+    def is_lone_harness(self) -> bool:
+        """Whether `source` says all that there is to say of it."""
+        return len(self.files) == 1 and self == Tree.of(self.source)
+
+    @cached_property
+    def version(self) -> str:
+        if self.is_lone_harness:
+            return digest(self.source)
+        return digest({path: (file.sha256, file.executable) for path, file in self.files.items()})
+
+    def __hash__(self) -> int:
+        return hash(self.version)
+
+    def __reduce__(self) -> tuple[type["Tree"], tuple[Any, ...]]:
+        contents = {file.sha256: self.load(file.sha256) for file in self.files.values()}
+        return Tree, (dict(self.files), contents.__getitem__)
+
+
+def _slashes(path: str) -> list[int]:
+    found = [-1]
+    while (at := path.find("/", found[-1] + 1)) >= 0:
+        found.append(at)
+    return found[1:]
+
+
+def _check_path(path: str) -> None:
+    names = path.split("/")
+    if not path.isprintable() or "\\" in path:
+        problem = "has a backslash, or a character that is not printable UTF-8"
+    elif any(name.lower() in ("", ".", "..", ".git") for name in names):
+        problem = "must be relative, with no part that is `.`, `..` or `.git`"
+    elif (
+        len(names) > _MAX_DEPTH
+        or len(path.encode()) > _MAX_PATH_BYTES
+        or any(len(name.encode()) > _MAX_NAME_BYTES for name in names)
+    ):
+        problem = "is too long or too deep"
+    else:
+        return
+    raise InputError(f"The path {path[:100]!a} {problem}. Rename it.")
+
+
 @dataclass(frozen=True, slots=True)
 class Candidate:
     """One harness, and where it came from."""
 
     name: str
-    source: str
+    tree: Tree
     parent: str | None = None
-    """A name, or `NAME@VERSION` where the name means another source by now."""
+    """A name, or `NAME@VERSION` where the name means other files by now."""
     hypothesis: str = ""
     origin: str = "user"
     """`seed`, `control`, `user`, or the kind of proposer that wrote it."""
@@ -81,7 +192,11 @@ class Candidate:
 
     @property
     def version(self) -> str:
-        return digest(self.source)
+        return self.tree.version
+
+    @property
+    def source(self) -> str:
+        return self.tree.source
 
 
 OWNER_ONLY_KINDS = ("phase", "log")
@@ -112,7 +227,7 @@ class Outcome:
     error: str | None = None
     """One line, such as `KeyError: 'x'`."""
     error_site: str | None = None
-    """The innermost frame of the candidate's own file, such as `retrieve:42`."""
+    """The innermost frame of the candidate's code: `retrieve:42` in harness.py, else `rank.py:best:7`."""
 
 
 @dataclass(frozen=True, slots=True)

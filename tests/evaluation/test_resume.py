@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import crashes
 from meta_harness.analysis.formatting import result_line
-from meta_harness.records import Candidate
+from meta_harness.records import Candidate, Tree
 from tests.support.workspaces import ASK, harness
 
 FIXED = "def solve(self, query):\n    return {'label': 'login'}"
@@ -42,7 +42,7 @@ def test_each_new_best_reports_its_gain_over_its_parent(folder):
     with folder.open() as run:
         for number, (name, body, parent) in enumerate([("two", two, "fixed"), ("all", ASK, "two")], 1):
             run.results.register(
-                [(Candidate(name, harness(body), parent, origin="rules", iteration=number), None)]
+                [(Candidate(name, Tree.of(harness(body)), parent, origin="rules", iteration=number), None)]
             )
             run.evaluate(name)
             assert "+33.3 points" in result_line(run.results.analysis, name)

@@ -8,7 +8,7 @@ from meta_harness.proposer import iteration
 from meta_harness.proposer.checks import smoke
 from meta_harness.proposer.checks.predicate import predicate_problems
 from meta_harness.proposer.iteration import open_workbench, propose
-from meta_harness.records import Candidate, Step
+from meta_harness.records import Candidate, Step, Tree
 from tests.support.proposals import asking, store_history, write_proposal
 from tests.support.workspaces import harness, rows, write_rows
 
@@ -191,7 +191,9 @@ def test_the_smoke_run_learns_from_a_large_train_split_only_to_confirm_a_failure
     with folder.open() as run:
         for needed, asked in ((0, {"200 rows"}), (1000, {"200 rows", "1001 rows"})):
             source = harness(body.format(needed) + "\n    return {'label': 'login'}")
-            assert run.loop.wait(smoke.smoke_problems(run.evaluator, Candidate("draft", source))) == []
+            assert (
+                run.loop.wait(smoke.smoke_problems(run.evaluator, Candidate("draft", Tree.of(source)))) == []
+            )
             assert set(model.prompts) == asked
 
 

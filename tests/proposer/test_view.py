@@ -10,7 +10,7 @@ from meta_harness.proposer import summary
 from meta_harness.proposer.iteration import open_workbench
 from meta_harness.proposer.view import View
 from meta_harness.proposer.view import integrity as seals
-from meta_harness.records import Candidate
+from meta_harness.records import Candidate, Tree
 from tests.support.proposals import asking, store_history, write_proposal
 from tests.support.workspaces import Folder, rows, write_rows
 
@@ -68,7 +68,12 @@ def test_a_row_that_moves_to_the_test_split_leaves_the_view(folder):
     with folder.open() as run:
         two_candidates(run)
         run.results.register(
-            [(Candidate("cheat", f"# {moved[0]}", hypothesis="In other words"), "it embeds a sample")]
+            [
+                (
+                    Candidate("cheat", Tree.of(f"# {moved[0]}"), hypothesis="In other words"),
+                    "it embeds a sample",
+                )
+            ]
         )
         run.analyze()
     (view / "notes.md").write_text(f"Hard: {moved[0]}\nIn other words")
@@ -247,7 +252,8 @@ def test_the_summary_is_bounded_for_long_histories_and_huge_cjk_inputs(folder):
     with folder.open() as run:
         two_candidates(run)
         many = [
-            Candidate(f"idea_{n}", asking(str(n)), "ask", "仮説\n# " * 900, "rules", n + 2) for n in range(60)
+            Candidate(f"idea_{n}", Tree.of(asking(str(n))), "ask", "仮説\n# " * 900, "rules", n + 2)
+            for n in range(60)
         ]
         run.results.register([(candidate, "理由" * 2000) for candidate in many])
         text = run.analyze().summary
@@ -276,7 +282,7 @@ def test_tables_built_a_candidate_at_a_time_equal_the_workspaces_views(folder):
         objective={"metric": "macro_f1", "constraints": [{"metric": "accuracy", "max_drop": 0.1}]}
     )
     with folder.open() as run:
-        run.results.register([(Candidate("ask", asking("ask"), origin="seed"), None)])
+        run.results.register([(Candidate("ask", Tree.of(asking("ask")), origin="seed"), None)])
         store_history(run, "child", lambda n: n % 2, parent="ask")
         store_history(run, "partial", lambda n: n % 3, parent="child", limit=9)
         run.analyze()

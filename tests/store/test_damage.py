@@ -10,7 +10,7 @@ from meta_harness import release
 from meta_harness.diagnosis import diagnose
 from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.sealed import _log_look
-from meta_harness.records import Candidate
+from meta_harness.records import Candidate, Tree
 from meta_harness.serving.labels import Label, add_labels
 from meta_harness.workspace import Workspace
 from tests.support.contests import contestant, propose
@@ -52,7 +52,7 @@ def original(tmp_path_factory):
         add_labels(Workspace(folder.root), [Label("login", "sent ticket 1 about my password", split="train")])
         with folder.open(labels=True) as run:
             run.loop.wait(propose(run.evaluator, run.analyze(), "good", padding=1))
-            odd = Candidate("odd", "pass", "ask", "Two\n\nparts: yes", "hand", 1, "'a' in text\n")
+            odd = Candidate("odd", Tree.of("pass"), "ask", "Two\n\nparts: yes", "hand", 1, "'a' in text\n")
             run.results.register([(odd, "It is no harness.")])
         catch_up(folder)
         for name in ("ask", "good"):
@@ -114,7 +114,9 @@ def test_doctor_finds_damage_inside_a_file(original, copied):
 def test_a_lost_look_still_counts(copied, loss):
     def look(name):
         with copied.open() as run:
-            return _log_look(run.results, Candidate("ask", ""), [Candidate(name, "")], None).number
+            return _log_look(
+                run.results, Candidate("ask", Tree.of("")), [Candidate(name, Tree.of(""))], None
+            ).number
 
     interrupted = loss == "cut before its verdicts"
     if interrupted:

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from meta_harness.errors import InputError, MetaHarnessError
-from meta_harness.records import Candidate
+from meta_harness.records import Candidate, Tree
 from meta_harness.store.schema import SCHEMAS
 from tests.support.workspaces import ASK, Folder
 
@@ -23,9 +23,9 @@ def test_each_candidate_is_one_commit_that_git_reads(folder):
         run.results.resolve("ask.py")
         run.results.resolve("ask.py")
         (folder.root / "store/history.git/HEAD.lock").touch()
-        child = Candidate("child", "# é\n", "ask", "Shorter prompts help.", "rules", 1)
+        child = Candidate("child", Tree.of("# é\n"), "ask", "Shorter prompts help.", "rules", 1)
         run.results.register(
-            [(child, None), (Candidate("bad", "", "child", origin="rules"), "It is\nempty.")]
+            [(child, None), (Candidate("bad", Tree.of(""), "child", origin="rules"), "It is\nempty.")]
         )
     git(folder, "fsck", "--strict")
     commits = dict(folder.sql('select candidate, "commit" from candidates'))
@@ -58,7 +58,7 @@ def test_a_bad_reference_is_refused(folder, name):
 
 def test_an_unknown_format_is_refused_by_readers_and_writers(folder):
     folder.sql("select 1")
-    (folder.root / "store/format.json").write_text('{"version": 2}')
+    (folder.root / "store/format.json").write_text('{"version": 3}')
     for use in (lambda: folder.sql("select 1"), lambda: folder.evaluate("ask")):
         with pytest.raises(InputError, match="Upgrade"):
             use()

@@ -1,6 +1,6 @@
 """Harnesses of a chosen skill and cost, for races and sealed tests."""
 
-from meta_harness.records import Candidate
+from meta_harness.records import Candidate, Tree
 from tests.support.workspaces import harness
 
 
@@ -17,7 +17,7 @@ def contestant(right="True", padding=0):
 def propose(run, name, right="True", padding=0):
     """Registers a contestant as a proposal that descends from the seed."""
     candidate = Candidate(
-        name, harness(contestant(right, padding)), parent="ask", origin="rules", iteration=1
+        name, Tree.of(harness(contestant(right, padding))), parent="ask", origin="rules", iteration=1
     )
     run.results.register([(candidate, None)])
     return candidate

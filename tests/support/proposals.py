@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from meta_harness.records import Candidate, Grade, Step, Trial
+from meta_harness.records import Candidate, Grade, Step, Tree, Trial
 from meta_harness.store.trials import TrialWriter
 from tests.support.workspaces import harness
 
@@ -28,7 +28,7 @@ def write_proposal(view, name, source, parent="ask", **fields):
 
 def store_history(run, name, right=lambda number: True, *, split="search", limit=None, **fields):
     """Registers a candidate if it is new, with scripted trials: `right` says which samples it solves."""
-    candidate = Candidate(name, **{"source": asking(name), "origin": "rules", **fields})
+    candidate = Candidate(name, **{"tree": Tree.of(asking(name)), "origin": "rules", **fields})
     if not run.results.analysis.rows("from versions where candidate = ?", [name]):
         run.results.register([(candidate, None)])
     writer = TrialWriter(run.results.store, candidate, run.results.task.scope.setups)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from meta_harness.proposer.transcript import Transcript
-from meta_harness.records import Candidate, Grade, Step, Trial
+from meta_harness.records import Candidate, Grade, Step, Tree, Trial
 from meta_harness.release import promote
 from meta_harness.store.trials import TrialWriter
 from meta_harness.workspace import Workspace
@@ -37,9 +37,9 @@ def reply(prompt):
 
 def add_partial(run):
     """Right on the only two samples that it was tried on, each with a phase that quotes a task's tests."""
-    partial = Candidate("partial", harness(), "careful", "Stopped early.", "claude", 1)
+    partial = Candidate("partial", Tree.of(harness()), "careful", "Stopped early.", "claude", 1)
     run.results.register(
-        [(partial, None), (Candidate("refused", "(", "ask", "", "claude", 1), markup("reason"))]
+        [(partial, None), (Candidate("refused", Tree.of("("), "ask", "", "claude", 1), markup("reason"))]
     )
     writer = TrialWriter(run.results.store, partial, run.results.task.scope.setups)
     for sample in run.results.task.datasets["main"].splits["search"][:2]:
@@ -72,7 +72,7 @@ def history(tmp_path_factory):
             write_rows(folder.root / f"{split}.csv", table)
         folder.configure(model={"price": {"input": 100, "output": 100}})
         folder.evaluate("ask")
-        careful = Candidate("careful", harness(CAREFUL), "ask", markup("hypothesis"), "claude", 1)
+        careful = Candidate("careful", Tree.of(harness(CAREFUL)), "ask", markup("hypothesis"), "claude", 1)
         with folder.open() as run:
             run.results.register([(careful, None)])
             run.budget.begin_iteration(1)

@@ -5,6 +5,8 @@ from difflib import get_close_matches
 
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.errors import InputError
+from meta_harness.store.layout import Layout
+from meta_harness.store.trees import Trees
 
 
 class NotFoundError(InputError):
@@ -22,6 +24,11 @@ def find_candidate(analysis: Analysis, name: str) -> Row:
         hint = f"Try {', '.join(likely)}." if likely else "Run `search` or `eval` first."
         raise NotFoundError(f"There is no candidate `{name}`. {hint}")
     return rows[0]
+
+
+def stored_trees(analysis: Analysis, layout: Layout) -> Trees:
+    """Gives the files of any row of `versions`."""
+    return Trees(layout, lambda: analysis.rows("from stored('trees')"))
 
 
 def parent_source(analysis: Analysis, version: Row) -> str:

@@ -4,23 +4,22 @@ import os
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from meta_harness.analysis.connection import Analysis, Row
-from meta_harness.analysis.lookup import find_candidate
+from meta_harness.analysis.lookup import find_candidate, stored_trees
 from meta_harness.errors import InputError
 from meta_harness.evaluation.sources import follow, read_harness
 from meta_harness.evaluation.task import Task
-from meta_harness.records import Candidate, Sample, Step
-from meta_harness.store.history import commit_candidate
+from meta_harness.records import Candidate, Sample, Step, Tree
+from meta_harness.store.history import Base, commit_candidate
 from meta_harness.store.layout import Layout
 from meta_harness.store.tables import Store, microseconds
 
 Registration = tuple[Candidate, str | None]
 """A candidate, and the reason for its rejection if any."""
 
-_FIELDS = ("source", "parent", "hypothesis", "origin", "iteration", "predicate")
+_FIELDS = ("parent", "hypothesis", "origin", "iteration", "predicate")
 _BEST_REMEMBERED = 3
 _MOST_REMEMBERED = 8
 
@@ -33,7 +32,12 @@ class Results:
         self.store = Store(layout.store)
 
     def candidate(self, name: str) -> Candidate:
-        return as_candidate(find_candidate(self.analysis, name))
+        return self.as_candidate(find_candidate(self.analysis, name))
+
+    def as_candidate(self, row: Row) -> Candidate:
+        """From a row of `versions`."""
+        tree = stored_trees(self.analysis, self.layout).get(row["version"], row["source"])
+        return Candidate(row["candidate"], tree, **{field: row[field] for field in _FIELDS})
 
     def registered(self) -> dict[str, Row]:
         """The current version of each candidate, in order of registration."""
@@ -63,7 +67,7 @@ class Results:
             if reference in known and known[reference]["rejection"]:
                 raise InputError(f"`{reference}` was rejected: {known[reference]['rejection']}")
             if reference in known:
-                return as_candidate(known[reference])
+                return self.as_candidate(known[reference])
             if reference not in bundled:
                 names = ", ".join(list(dict.fromkeys([*bundled, *known]))[:20])
                 raise InputError(f"`{reference}` is neither a file nor a candidate. Known names: {names}.")
@@ -114,12 +118,7 @@ class Results:
 
         new = [candidate for candidate in candidates if is_new(candidate)]
         self.register([(candidate, None) for candidate in new])
-        return [c if c in new else as_candidate(known[c.name]) for c in candidates]
-
-
-def as_candidate(row: Row) -> Candidate:
-    """From a row of `versions`."""
-    return Candidate(row["candidate"], **{field: row[field] for field in _FIELDS})
+        return [c if c in new else self.as_candidate(known[c.name]) for c in candidates]
 
 
 def register(layout: Layout, analysis: Analysis, entries: Sequence[Registration]) -> None:
@@ -127,22 +126,23 @@ def register(layout: Layout, analysis: Analysis, entries: Sequence[Registration]
     if not entries:
         return
     known = analysis.rows('select serial, candidate, version, "commit" from versions order by serial')
-    commits = {row["candidate"]: row["commit"] for row in known}
-    commits |= {f"{row['candidate']}@{row['version']}": row["commit"] for row in known}
+    latest = {row["candidate"]: row for row in known}
+    latest |= {f"{row['candidate']}@{row['version']}": row for row in known}
     first = known[-1]["serial"] + 1 if known else 1
-    rows = []
+    trees, rows = stored_trees(analysis, layout), []
     for serial, (candidate, rejection) in enumerate(entries, first):
-        base = commits.get(candidate.name) or commits.get(candidate.parent)
-        commits[candidate.name] = commit_candidate(layout.history, candidate, serial, base, rejection)
-        rows.append(
-            {
-                **asdict(candidate),
-                "candidate": candidate.name,
-                "version": candidate.version,
-                "serial": serial,
-                "rejection": rejection,
-                "commit": commits[candidate.name],
-                "created_at": microseconds(time.time()),
-            }
-        )
+        before, base = latest.get(candidate.name) or latest.get(candidate.parent), None
+        trees.add(candidate.tree, before["version"] if before else None)
+        if before:
+            listed = not candidate.tree.is_lone_harness and before["version"] in trees
+            base = Base(before["commit"], trees.get(before["version"], "") if listed else Tree())
+        latest[candidate.name] = {
+            **{field: getattr(candidate, field) for field in (*_FIELDS, "version", "source")},
+            "candidate": candidate.name,
+            "serial": serial,
+            "rejection": rejection,
+            "commit": commit_candidate(layout.history, candidate, serial, base, rejection),
+            "created_at": microseconds(time.time()),
+        }
+        rows.append(latest[candidate.name])
     Store(layout.store).append("candidates", rows, name=f"{first:06}")

@@ -12,7 +12,7 @@ from meta_harness.errors import InputError
 from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.evaluation.frozen import is_released_with, open_release, score_release
 from meta_harness.evaluation.project import Project
-from meta_harness.evaluation.results import Results, as_candidate
+from meta_harness.evaluation.results import Results
 from meta_harness.evaluation.statistics.comparison import FALSE_ALARM_RATE, compare, levels
 from meta_harness.evaluation.statistics.load import load_terms
 from meta_harness.records import Candidate, digest
@@ -109,9 +109,9 @@ def _released(results: Results, release: Release) -> Candidate:
     names = release.candidate, f"{release.candidate[:60]}-live-{release.version[:6]}"
     for name in names:
         if name in known and known[name]["version"] == release.version:
-            return as_candidate(known[name])
-    source = release.harness(results.layout).source
-    candidate = Candidate(names[1], source, hypothesis=f"{release.candidate} as released")
+            return results.as_candidate(known[name])
+    tree = release.harness(results.layout).tree
+    candidate = Candidate(names[1], tree, hypothesis=f"{release.candidate} as released")
     results.register([(candidate, None)])
     return candidate
 

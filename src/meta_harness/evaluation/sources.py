@@ -8,7 +8,7 @@ from pathlib import Path
 
 from meta_harness.analysis.connection import Analysis
 from meta_harness.errors import InputError
-from meta_harness.records import Candidate
+from meta_harness.records import Candidate, Tree
 from meta_harness.store.files import read_index, write_text
 from meta_harness.store.layout import Layout
 
@@ -33,7 +33,7 @@ def read_harness(path: Path, origin: str) -> Candidate:
     except (SyntaxError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not Python source in UTF-8: {error}") from None
     docstring = re.match(r'\s*"""\s*(.*?)(?:"""|\n)', source)
-    return Candidate(path.stem, source, hypothesis=docstring[1] if docstring else "", origin=origin)
+    return Candidate(path.stem, Tree.of(source), hypothesis=docstring[1] if docstring else "", origin=origin)
 
 
 def follow(layout: Layout, paths: list[Path]) -> None:

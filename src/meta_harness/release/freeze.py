@@ -10,6 +10,7 @@ import numpy as np
 import tomli_w
 
 from meta_harness.analysis.connection import Analysis, Row
+from meta_harness.analysis.lookup import stored_trees
 from meta_harness.core.config import CONFIG_NAME
 from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.project import Project
@@ -39,8 +40,7 @@ def freeze(workspace: Project, task: Task, analysis: Analysis, candidate: Row) -
     release_id = digest(frozen, name, version, length=12)
     calls = bool(analysis.rows("select 1 from trials where candidate = ? and calls > 0 limit 1", [name]))
     release = Release(release_id, name, version, frozen, task.scope.setups, metric, terms.value, calls)
-    with atomic(release.source_path(layout)) as temporary:
-        temporary.write_bytes(candidate["source"].encode())
+    release.save_tree(layout, stored_trees(analysis, layout).get(version, candidate["source"]))
     with atomic(release.terms_path(layout)) as temporary, temporary.open("wb") as file:
         np.savez_compressed(file, left_out=left_out, **asdict(terms))
     return release

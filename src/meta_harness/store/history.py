@@ -3,33 +3,45 @@
 import json
 import shutil
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from dulwich.objects import Blob, Commit, ObjectID, Tree
+from dulwich.index import commit_tree
+from dulwich.object_store import iter_tree_contents, tree_lookup_path
+from dulwich.objects import Blob, Commit, ObjectID
 from dulwich.refs import Ref
 from dulwich.repo import Repo
 from filelock import FileLock
 
-from meta_harness.records import Candidate
+from meta_harness.records import Candidate, Tree
 from meta_harness.store.files import writing
 
 _AUTHOR = b"meta-harness <meta-harness@localhost>"
+_PLAIN, _EXECUTABLE = 0o100644, 0o100755
+# More new files than this are written as one pack.
+_MOST_LOOSE = 100
 LIVE_BRANCH = "@live"
 """Holds the releases. No candidate can have this name."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A commit, read back into what `commit_files` was given."""
+    """A commit's message, read back into what `commit_files` was given."""
 
     commit: str
     time_s: int
     subject: str
     body: str
     trailers: dict[str, str]
-    files: dict[str, str]
+
+
+class Base(NamedTuple):
+    """A commit to build on. Given its `tree`, the files that did not change are not read again."""
+
+    commit: str
+    tree: Tree = Tree()
 
 
 def read_branches(folder: Path, *, live: bool) -> list[list[Entry]]:
@@ -52,19 +64,29 @@ def read_branches(folder: Path, *, live: bool) -> list[list[Entry]]:
 
 def _read(repository: Repo, key: ObjectID) -> tuple[Entry, list[ObjectID]]:
     commit = cast(Commit, repository[key])
-    tree = cast(Tree, repository[commit.tree])
-    files = {item.path.decode(): cast(Blob, repository[item.sha]).data.decode() for item in tree.items()}
     subject, *body, footer = commit.message.decode().removesuffix("\n").split("\n\n")
     trailers = dict(line.split(": ", 1) for line in footer.split("\n"))
-    return Entry(
-        key.decode(), commit.commit_time, subject, "\n\n".join(body), trailers, files
-    ), commit.parents
+    return Entry(key.decode(), commit.commit_time, subject, "\n\n".join(body), trailers), commit.parents
+
+
+def read_tree(folder: Path, commit: str) -> Tree:
+    """The files of a commit, held in memory."""
+    with Repo(folder, bare=True) as repository:
+        items = list(iter_tree_contents(repository.object_store, _root(repository, commit)))
+        contents = {item.path.decode(): cast(Blob, repository[item.sha]).data for item in items}
+    return Tree().changed(
+        contents, executable={item.path.decode() for item in items if item.mode == _EXECUTABLE}
+    )
+
+
+def _root(repository: Repo, commit: str) -> ObjectID:
+    return cast(Commit, repository[commit.encode()]).tree
 
 
 def commit_candidate(
-    folder: Path, candidate: Candidate, serial: int, base: str | None, rejection: str | None
+    folder: Path, candidate: Candidate, serial: int, base: Base | None, rejection: str | None
 ) -> str:
-    """Commits the source as `harness.py` on top of commit `base`."""
+    """Commits its files on the branch of its name."""
     trailers = {
         "Parent": candidate.parent,
         "Origin": candidate.origin,
@@ -74,46 +96,66 @@ def commit_candidate(
         "Rejected": " ".join(rejection.split()) if rejection else None,
     }
     paragraphs = [candidate.name, candidate.hypothesis.strip()]
-    return commit_files(folder, candidate.name, {"harness.py": candidate.source}, paragraphs, trailers, base)
+    return commit_files(folder, candidate.name, candidate.tree, paragraphs, trailers, base)
 
 
 def commit_files(
     folder: Path,
     name: str,
-    files: dict[str, str],
+    tree: Tree,
     paragraphs: list[str],
     trailers: dict[str, str | None],
-    base: str | None,
+    base: Base | None,
 ) -> str:
-    """Commits on top of commit `base`, and points the branch `name` there."""
+    """Commits on top of `base`, and points the branch `name` there."""
     footer = "\n".join(f"{key}: {value}" for key, value in trailers.items() if value)
     message = "\n\n".join(filter(None, [*paragraphs, footer]))
 
-    blobs = {file: Blob.from_string(text.encode()) for file, text in files.items()}
-    tree = Tree()
-    for file, blob in blobs.items():
-        tree.add(file.encode(), 0o100644, blob.id)
     commit = Commit()
-    commit.tree = tree.id
-    commit.parents = [ObjectID(base.encode())] if base else []
+    commit.parents = [ObjectID(base.commit.encode())] if base else []
     commit.author = commit.committer = _AUTHOR
     commit.author_time = commit.commit_time = int(time.time())
     commit.author_timezone = commit.commit_timezone = 0
     commit.message = message.replace("\0", "").encode() + b"\n"
 
     with writing(folder), FileLock(folder.with_suffix(".lock")), _open(folder) as repository:
-        for item in (*blobs.values(), tree, commit):
-            repository.object_store.add_object(item)
+        commit.tree = _write_tree(repository, tree, base)
+        repository.object_store.add_object(commit)
         branch = Ref(f"refs/heads/{name}".encode())
         repository.refs[branch] = commit.id
         repository.refs.set_symbolic_ref(Ref(b"HEAD"), branch)
     return commit.id.decode()
 
 
+def _write_tree(repository: Repo, tree: Tree, base: Base | None) -> ObjectID:
+    objects, ids = repository.object_store, {}
+    if base and (same := {path for path, _ in tree.files.items() & base.tree.files.items()}):
+        # The history may have been deleted since that commit.
+        with suppress(KeyError):
+            items = iter_tree_contents(objects, _root(repository, base.commit))
+            ids = {path: item.sha for item in items if (path := item.path.decode()) in same}
+    blobs = {path: Blob.from_string(tree.read(path)) for path in tree.files if path not in ids}
+    ids |= {path: blob.id for path, blob in blobs.items()}
+    new = {blob.id: blob for blob in blobs.values() if blob.id not in objects}.values()
+    if len(new) > _MOST_LOOSE:
+        objects.add_objects([(blob, None) for blob in new])
+    else:
+        for blob in new:
+            objects.add_object(blob)
+    modes = {path: _EXECUTABLE if file.executable else _PLAIN for path, file in tree.files.items()}
+    return commit_tree(objects, [(path.encode(), ids[path], mode) for path, mode in modes.items()])
+
+
+def _release_record(folder: Path, commit: str) -> dict[str, Any]:
+    with Repo(folder, bare=True) as repository:
+        _, key = tree_lookup_path(repository.__getitem__, _root(repository, commit), b"release.json")
+        return dict(json.loads(cast(Blob, repository[key]).data))
+
+
 def release_events(folder: Path) -> list[dict[str, Any]]:
     """Each promotion and rollback as a row of `releases`, with all fields of its release."""
     return [
-        json.loads(entry.files["release.json"])
+        _release_record(folder, entry.commit)
         | {
             "action": "promote" if entry.subject.startswith("Promote") else "rollback",
             "forced": "Forced" in entry.trailers,

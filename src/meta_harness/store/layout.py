@@ -8,7 +8,8 @@ from pathlib import Path
 from meta_harness.errors import InputError
 from meta_harness.store.files import TEMPORARY_GLOB, write_text, writing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 adds `blobs/` and the table `trees`. Every file of format 1 is valid in it as it stands."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,10 @@ class Layout:
     @property
     def history(self) -> Path:
         return self.store / "history.git"
+
+    @property
+    def blobs(self) -> Path:
+        return self.store / "blobs"
 
     @property
     def ledger(self) -> Path:
@@ -96,17 +101,18 @@ class Layout:
             )
 
     def ensure(self) -> None:
-        """Claims the folders on first use. Refuses a format that this release does not know."""
+        """Claims the folders on first use, and upgrades format 1. Refuses a format that is not known."""
         marker = self.store / "format.json"
         if not marker.exists():
             self._claim(marker)
         try:
             version = json.loads(marker.read_bytes())["version"]
         except (ValueError, KeyError, TypeError):
-            # No release has written another format.
-            version = FORMAT_VERSION
-            write_text(marker, json.dumps({"version": version}))
-        if version != FORMAT_VERSION:
+            version = None
+        if version in (None, 1):
+            # One rename is the whole upgrade. A table's first file is written before views read it.
+            write_text(marker, json.dumps({"version": FORMAT_VERSION}))
+        elif version != FORMAT_VERSION:
             raise InputError(
                 f"This workspace has format {version}, and this release reads format {FORMAT_VERSION}. "
                 "Upgrade meta-harness to open it."

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -9,7 +10,8 @@ from typing import Any, Self
 from filelock import FileLock
 
 from meta_harness.errors import InputError, MetaHarnessError
-from meta_harness.records import Candidate
+from meta_harness.records import Candidate, File, Tree
+from meta_harness.store.blobs import Blobs
 from meta_harness.store.files import write_text
 from meta_harness.store.generations import Generations
 from meta_harness.store.layout import Layout
@@ -39,18 +41,37 @@ class Release:
         return layout.frozen / self.frozen
 
     def source_path(self, layout: Layout) -> Path:
+        """Holds a lone harness.py."""
         return layout.frozen / f"{self.release_id}.py"
+
+    def manifest_path(self, layout: Layout) -> Path:
+        """Lists the files of any other tree, whose contents are blobs."""
+        return layout.frozen / f"{self.release_id}.json"
 
     def terms_path(self, layout: Layout) -> Path:
         """What each search sample added to `score`."""
         return layout.frozen / f"{self.release_id}.npz"
 
+    def save_tree(self, layout: Layout, tree: Tree) -> None:
+        """The tree must be a stored one."""
+        if tree.is_lone_harness:
+            write_text(self.source_path(layout), tree.source)
+        else:
+            write_text(self.manifest_path(layout), json.dumps(tree.files))
+
     def harness(self, layout: Layout) -> Candidate:
-        path = self.source_path(layout)
-        candidate = Candidate(self.candidate, path.read_bytes().decode())
-        if candidate.version != self.version:
+        """Reads no table, so that a server needs no database."""
+        path, tree = self.manifest_path(layout), None
+        with suppress(ValueError, TypeError, AttributeError):
+            if path.exists():
+                files = {name: File(*file) for name, file in json.loads(path.read_bytes()).items()}
+                tree = Tree(files, Blobs(layout).get)
+            else:
+                path = self.source_path(layout)
+                tree = Tree.of(path.read_bytes().decode())
+        if tree is None or tree.version != self.version:
             raise InputError(f"{path} was changed after its release. Restore it from {layout.history}.")
-        return candidate
+        return Candidate(self.candidate, tree)
 
 
 @dataclass(frozen=True)
@@ -130,7 +151,7 @@ def _switching(layout: Layout) -> FileLock:
 
 
 def _switch(layout: Layout, state: LiveState, stack: tuple[Release, ...], details: dict[str, Any]) -> None:
-    from meta_harness.store.history import LIVE_BRANCH, commit_files
+    from meta_harness.store.history import LIVE_BRANCH, Base, commit_files
     from meta_harness.store.tables import Store, microseconds
 
     release, last, store = stack[-1], state.event, Store(layout.store)
@@ -138,11 +159,12 @@ def _switch(layout: Layout, state: LiveState, stack: tuple[Release, ...], detail
     verb = "Promote" if details["action"] == "promote" else "Roll back to"
     trailers = {"Release": release.release_id, "Replaces": previous, "Verdict": details.get("verdict")}
     trailers["Forced"] = "yes" if details["forced"] else None
-    files = {
-        "harness.py": release.harness(layout).source,
-        "release.json": json.dumps(asdict(release), indent=2) + "\n",
-    }
-    paragraphs, base = [f"{verb} {release.candidate}"], last["commit"] if last else None
+    tree = release.harness(layout).tree
+    if not tree.is_lone_harness:
+        # In a folder, since the candidate may have a release.json of its own.
+        tree = Tree({f"files/{path}": file for path, file in tree.files.items()}, tree.load)
+    files = tree.changed({"release.json": f"{json.dumps(asdict(release), indent=2)}\n".encode()})
+    paragraphs, base = [f"{verb} {release.candidate}"], Base(last["commit"]) if last else None
     event = {
         **asdict(release),
         **details,

@@ -21,11 +21,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from meta_harness.records import OPEN_SPLITS, SETUP_PREFIX, digest, input_key
+from meta_harness.records import OPEN_SPLITS, SETUP_PREFIX, input_key
 from meta_harness.store.damage import find_damage, is_readable
 from meta_harness.store.files import atomic, read_index, write_text, writing
 from meta_harness.store.generations import MERGED, link
-from meta_harness.store.history import read_branches, release_events
+from meta_harness.store.history import read_branches, read_tree, release_events
 from meta_harness.store.layout import Layout
 from meta_harness.store.schema import SCHEMAS
 from meta_harness.store.tables import EMPTY, Store, microseconds, parquet_writer
@@ -152,7 +152,7 @@ def _candidates(tables: _Tables, _lost: list[Path]) -> None:
     free = (serial for serial in count(1) if serial not in taken | stated)
     rows = []
     for _, entry in ordered:
-        trailers, source = entry.trailers, entry.files["harness.py"]
+        trailers, tree = entry.trailers, read_tree(tables.layout.history, entry.commit)
         serial = int(trailers.get("Serial") or next(free))
         # A taken serial is that of a registration which was killed before its row.
         if serial not in taken:
@@ -161,8 +161,8 @@ def _candidates(tables: _Tables, _lost: list[Path]) -> None:
                 {
                     "serial": serial,
                     "candidate": entry.subject,
-                    "version": digest(source),
-                    "source": source,
+                    "version": tree.version,
+                    "source": tree.source,
                     "parent": trailers.get("Parent"),
                     "hypothesis": entry.body,
                     "origin": trailers["Origin"],

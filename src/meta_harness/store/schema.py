@@ -39,6 +39,11 @@ _COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "commit": _TEXT,
         "created_at": _TIME,
     },
+    "trees": {
+        **dict.fromkeys(("version", "base", "path", "sha256"), _TEXT),
+        "size": _COUNT,
+        "executable": pa.bool_(),
+    },
     "eliminations": {"candidate": _TEXT, "version": _TEXT, "scope": _TEXT, "reason": _TEXT},
     "standings": {"serial": _INT, "scope": _TEXT, "candidate": _TEXT, "version": _TEXT, "place": _INT},
     "trials": {

@@ -12,7 +12,7 @@ from meta_harness.proposer.checks.leakage import Leakage
 from meta_harness.proposer.checks.predicate import predicate_problems
 from meta_harness.proposer.checks.smoke import smoke_problems
 from meta_harness.proposer.checks.source import source_problems
-from meta_harness.records import Candidate
+from meta_harness.records import Candidate, Tree
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,13 @@ class Checker:
         elif parent not in self._shown and parent not in self.earlier:
             parent = None
         return Candidate(
-            name, draft.source, parent, draft.hypothesis, self.origin, self._iteration, draft.predicate
+            name,
+            Tree.of(draft.source),
+            parent,
+            draft.hypothesis,
+            self.origin,
+            self._iteration,
+            draft.predicate,
         )
 
     async def judge(self, drafts: Sequence[Draft], *, interrupted: bool = False) -> list[Ruling]:

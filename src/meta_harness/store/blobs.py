@@ -1,0 +1,48 @@
+"""Content that is stored once, under its SHA-256: `store/blobs/AB/CDEF…`. A blob never changes."""
+
+import hashlib
+from pathlib import Path
+
+from meta_harness.errors import MetaHarnessError
+from meta_harness.store.files import atomic, writing
+from meta_harness.store.layout import Layout
+
+
+class Blobs:
+    """Usable from any thread or process, with no lock. Store a blob before the row that names it."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._own = layout.blobs
+        self._original = Layout(layout.root).blobs
+
+    def path(self, sha256: str) -> Path:
+        """Where the blob is, or would be written. The mirror of a read-only workspace has only new ones."""
+        own, original = (Path(folder, sha256[:2], sha256[2:]) for folder in (self._own, self._original))
+        return original if own != original and not own.exists() and original.exists() else own
+
+    def __contains__(self, sha256: str) -> bool:
+        return self.path(sha256).exists()
+
+    def put(self, data: bytes, *, replace: bool = False) -> str:
+        """Returns its SHA-256. `replace` writes over a blob that is there, which repairs a damaged one."""
+        sha256 = hashlib.sha256(data).hexdigest()
+        if replace or sha256 not in self:
+            path = Path(self._own, sha256[:2], sha256[2:])
+            with writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic(path) as temporary:
+                temporary.write_bytes(data)
+        return sha256
+
+    def get(self, sha256: str) -> bytes:
+        """Raises MetaHarnessError if the blob is missing or damaged."""
+        path = self.path(sha256)
+        try:
+            data = path.read_bytes()
+        except OSError as error:
+            problem = f"cannot be read: {error.strerror}"
+        else:
+            if hashlib.sha256(data).hexdigest() == sha256:
+                return data
+            problem = "is damaged"
+        raise MetaHarnessError(f"{path} {problem}. `meta-harness doctor` finds and repairs damaged files.")
