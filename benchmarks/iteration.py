@@ -36,10 +36,10 @@ class Stopwatch(Observer):
             self.marks.append((time.perf_counter(), sum(os.times()[:4])))
 
 
-async def propose(bench):
-    folder = bench.view / "proposals" / f"p{bench.iteration}"
+async def propose(_, context):
+    folder = context.folder / "proposals" / f"p{context.iteration}"
     folder.mkdir()
-    (folder / "harness.py").write_text(SOURCE.format(number=bench.iteration))
+    (folder / "harness.py").write_text(SOURCE.format(number=context.iteration))
     (folder / "proposal.json").write_text(json.dumps({"parent": "ask", "hypothesis": "Another wording."}))
 
 
@@ -48,7 +48,10 @@ def measure(root, rounds):
     from meta_harness.flows.search import continue_as_flow
 
     watch = Stopwatch()
-    with Workspace(root, watch).open() as run, patch("meta_harness.proposer.rules.propose", propose):
+    with (
+        Workspace(root, watch).open() as run,
+        patch("meta_harness.proposer.rules.RulesProposer.propose", propose),
+    ):
         continue_as_flow(run, None, rounds + 2)
         rows = run.results.analysis.rows("from candidates order by serial")[-rounds - 2 :]
     assert all(row["status"] == "evaluated" and row["origin"] == "rules" for row in rows), rows

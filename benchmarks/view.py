@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from meta_harness.proposer.summary import estimate_tokens
+from meta_harness.proposer.folder.summary import estimate_tokens
 from meta_harness.records import Candidate, Grade, Step, Tree, Trial
 from meta_harness.search import Search
 from meta_harness.store.trials import TrialWriter

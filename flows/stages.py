@@ -8,7 +8,7 @@ from prefect.cache_policies import NO_CACHE
 
 from meta_harness.flows.runs import announce_budget, open_search, workspace_flow
 from meta_harness.proposer import iteration as proposer
-from meta_harness.proposer.view import View
+from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.search import Search
 
 
@@ -23,14 +23,14 @@ def evaluate_candidate(search: Search, candidate: str) -> None:
     cache_policy=NO_CACHE,
     persist_result=False,
 )
-def analyze_history(search: Search, iteration: int) -> View:
+def analyze_history(search: Search, iteration: int) -> ProposerFolder:
     return search.analyze()
 
 
 @task(
     name="propose", task_run_name="propose iteration {iteration}", cache_policy=NO_CACHE, persist_result=False
 )
-def propose_candidates(search: Search, findings: View, iteration: int, target: int) -> list[str]:
+def propose_candidates(search: Search, findings: ProposerFolder, iteration: int, target: int) -> list[str]:
     search.observer.begin(f"Proposing for iteration {iteration}", 0, 0)
     search.observer.end()
     return search.propose(findings, iteration, target)

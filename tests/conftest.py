@@ -6,7 +6,7 @@ from hypothesis import settings
 pytest_plugins = [
     "tests.support.browser",
     "tests.support.classifiers",
-    "tests.support.small_bench",
+    "tests.support.small_context",
     "tests.support.gateways",
     "tests.support.harbor",
     "tests.support.embeddings",

@@ -15,6 +15,7 @@ from meta_harness.models.client import ModelClient
 from meta_harness.models.dispatch import Completion, cost_of
 from meta_harness.models.gateway import Gateway
 from meta_harness.models.thinking import prompt_of
+from meta_harness.proposer.iteration import configured
 from meta_harness.records import Candidate
 from meta_harness.search import Plan, Search
 
@@ -119,12 +120,12 @@ async def _probe(runner: Runner, candidate: Candidate, trials: int) -> tuple[flo
 
 
 def _proposer(results: Results, iterations: int) -> Item:
-    config = results.task.config.proposer
-    what = f"{iterations} iterations of `{config.kind}`"
-    if config.kind != "claude":
-        return Item(what, 0, 0, "free" if config.kind == "rules" else "its own spend is not metered")
+    max_usd = configured(results.task).max_usd()
+    what = f"{iterations} iterations of `{results.task.config.proposer.kind}`"
+    if not max_usd:
+        return Item(what, 0, 0, "free" if max_usd == 0 else "its own spend is not metered")
     paid = results.analysis.rows(
         "select sum(cost_usd) / count(distinct iteration) as usd from spend where role = 'proposer'"
     )[0]["usd"]
     basis = "its cap" if paid is None else "earlier iterations, and its cap"
-    return Item(what, iterations * min(paid or 0, config.max_usd), iterations * config.max_usd, basis)
+    return Item(what, iterations * min(paid or 0, max_usd), iterations * max_usd, basis)

@@ -14,8 +14,7 @@ from meta_harness.evaluation.sealed import Look, sealed_test
 from meta_harness.evaluation.set_aside import TooManyFailuresError
 from meta_harness.evaluation.transfer import transfer
 from meta_harness.proposer import iteration as proposer
-from meta_harness.proposer.claude.account import as_model
-from meta_harness.proposer.view import View
+from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.store.releases import live_release
 
 _FAILURES_IN_A_ROW = 3
@@ -69,14 +68,15 @@ class Search:
             return error
         return None
 
-    def analyze(self) -> View:
+    def analyze(self) -> ProposerFolder:
         """The findings, with the history behind them, as the proposer is to see them."""
         return proposer.analyze(self.evaluator)
 
-    def propose(self, findings: View, iteration: int, target: int) -> list[str]:
+    def propose(self, findings: ProposerFolder, iteration: int, target: int) -> list[str]:
         """One turn of the proposer. Returns the candidates that passed the checks."""
         kind, preflight = self.project.config.proposer.kind, self.evaluator.runner.model.preflight
-        if kind != "rules" and preflight:
+        # Nothing is paid for proposals while the model that would evaluate them is out of reach.
+        if preflight and proposer.configured(self.results.task).max_usd() != 0:
             self.loop.wait(preflight())
         self.observer.note(f"Iteration {iteration}: the `{kind}` proposer is working.")
         result = self.loop.wait(proposer.propose(self.evaluator, findings, iteration, target))
@@ -148,8 +148,8 @@ class Plan:
         if self.remaining:
             proposer.prepare(search.evaluator)
             search.loop.wait(search.evaluator.runner.prepare())
-            if task.config.proposer.kind == "claude":
-                models["proposer"] = as_model(task.config.proposer)
+            if model := proposer.configured(task).model():
+                models["proposer"] = model
         search.evaluator.runner.gateway.check_before_spending(models | task.judges())
 
     def next(self) -> int | None:

@@ -14,8 +14,8 @@ from meta_harness.errors import InputError
 from meta_harness.inputs.atif.credentials import Credentials
 from meta_harness.inputs.atif.document import MAX_FILE_BYTES
 from meta_harness.inputs.atif.rows import read_atif
-from meta_harness.proposer.view import View
-from meta_harness.proposer.view.sealed_inputs import Sealed
+from meta_harness.proposer.folder import ProposerFolder
+from meta_harness.proposer.folder.imported import SealedSamples
 from meta_harness.records import Sample
 from meta_harness.store.tables import Store
 from meta_harness.traces.export import export_traces
@@ -196,7 +196,7 @@ def test_our_export_comes_back_and_the_proposer_sees_only_what_is_open(folder, t
 
     def shown():
         with folder.open() as run:
-            summary = View(run.results).summary
+            summary = ProposerFolder(run.results).summary
         return summary, "".join(path.read_text() for path in folder.root.glob("view/imported/*"))
 
     summary, files = shown()
@@ -228,7 +228,7 @@ def test_our_export_comes_back_and_the_proposer_sees_only_what_is_open(folder, t
 def test_what_counts_as_touching_a_sealed_split(row, step, touched):
     held = [("fix_git-0123456789ab", "test", "My cardé is lost 𝒜"), ("b", "test", "hi")]
     held.append(("open-task-0123456789ab", "search", "an input that is open"))
-    sealed = Sealed(Sample(key, "main", split, text, "", ()) for key, split, text in held)
+    sealed = SealedSamples(Sample(key, "main", split, text, "", ()) for key, split, text in held)
     trajectory = {"task": None, "split": None, **row}, [{"source": "user", "message": "", **step}]
     assert sealed.touched([trajectory]) == [touched]
 
@@ -236,7 +236,7 @@ def test_what_counts_as_touching_a_sealed_split(row, step, touched):
 def test_a_part_of_a_sealed_input_counts_unless_open_inputs_have_it_too():
     shared, own = (" ".join(f"{word}{n}" for n in range(60)) for word in ("rule", "fact"))
     held = [("a", "test", f"{shared} {own}"), ("b", "search", f"{shared} and an open question")]
-    sealed = Sealed(Sample(key, "main", split, text, "", ()) for key, split, text in held)
+    sealed = SealedSamples(Sample(key, "main", split, text, "", ()) for key, split, text in held)
     quotations = [own[start : start + 125] for start in range(0, 250, 7)]
     trajectories = [
         ({"task": None, "split": None}, [{"source": "agent", "message": text}])
@@ -285,6 +285,6 @@ def test_the_proposer_is_shown_no_credential(folder, tmp_path):
     (tmp_path / "one.json").write_text(json.dumps(document))
     assert import_traces(Workspace(folder.root), [tmp_path / "one.json"], "failed").added == 1
     with folder.open() as run:
-        summary = View(run.results).summary
+        summary = ProposerFolder(run.results).summary
     shown = summary + "".join(path.read_text() for path in folder.root.glob("view/imported/*"))
     assert "Log in with" in summary and "login" in shown and "made-up" not in shown

@@ -3,7 +3,7 @@ from click.testing import CliRunner
 
 from meta_harness.cli.search import test as command
 from meta_harness.errors import InputError
-from meta_harness.proposer.view import View
+from meta_harness.proposer.folder import ProposerFolder
 from tests.support.contests import contestant, propose
 from tests.support.workspaces import Folder, rows, write_rows
 
@@ -67,7 +67,7 @@ def test_the_winner_is_tested_by_default_out_of_the_proposers_sight(folder):
         for name in run.pending():
             run.evaluate(name)
         assert verdicts(run, run.test()[0]) == [("good", "better")]
-        View(run.results)
+        ProposerFolder(run.results)
     shown = b"".join(path.read_bytes() for path in (folder.root / "view").rglob("*") if path.is_file())
     assert b"search ticket" in shown
     assert b"test ticket" not in shown

@@ -11,7 +11,7 @@ from meta_harness.core.config import load_config
 from meta_harness.estimate import estimate
 from meta_harness.harness.math_solver import MathSolver
 from meta_harness.harness.model import Model
-from meta_harness.proposer.view import View
+from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.release.export import export_harness
 from meta_harness.scaffold.folder import CLAUDE_MODEL
 from meta_harness.workspace import Workspace
@@ -51,7 +51,9 @@ def test_thinking_is_traced_and_shown_to_the_proposer(folder, model):
     with serving(folder.root) as site:
         assert "refund? login?" in get(f"{site}/trace?candidate=ask")[1]
     with folder.open() as run:
-        trace = next((View(run.results).path / "candidates/ask/trajectory").glob("[!l]*")).read_text()
+        trace = next(
+            (ProposerFolder(run.results).path / "candidates/ask/trajectory").glob("[!l]*")
+        ).read_text()
     assert trace.count("refund? login?") == 1
     assert "refund? login?" in [json.loads(line).get("thinking") for line in trace.splitlines()]
 
@@ -64,7 +66,7 @@ def test_a_judges_thinking_is_no_verdict_and_is_kept_from_the_proposer(tmp_path,
     assert desk.evaluate("echo")["score"] == 1
     assert desk.sql("select count(*) from steps where thinking like 'Be warm?%'") == [(1,)]
     with desk.open() as run:
-        assert "Be warm?" not in str(View(run.results).tables.rows("from steps"))
+        assert "Be warm?" not in str(ProposerFolder(run.results).tables.rows("from steps"))
 
 
 def test_a_turn_that_the_harness_wrote_gets_its_thinking_back(folder, model):

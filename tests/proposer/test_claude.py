@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import pytest
 
@@ -14,8 +15,7 @@ from meta_harness.errors import (
     ProviderRefusedError,
     SandboxError,
 )
-from meta_harness.proposer.claude import agent, caller, prepare, propose
-from meta_harness.proposer.claude.account import account
+from meta_harness.proposer.claude import ClaudeProposer, account, agent, caller
 from tests.support.messages_server import (
     KEY,
     Failure,
@@ -27,7 +27,8 @@ from tests.support.messages_server import (
     text,
     thinking,
 )
-from tests.support.small_bench import HARNESS, SEALED
+from tests.support.proposals import run_proposer
+from tests.support.small_context import HARNESS, SEALED
 
 WRITE = Turn(thinking("Write it."), *proposal("new", HARNESS, "seed"))
 DONE = Turn(text("Done."))
@@ -39,8 +40,8 @@ def look(path="summary.md"):
 
 
 @pytest.fixture
-async def start(small_bench, monkeypatch):
-    """Call with a script and settings, for a workbench and its server."""
+async def start(small_context, monkeypatch):
+    """Call with a script and settings, for a context and its server."""
     monkeypatch.setenv("PROPOSER_KEY", KEY)
     monkeypatch.setattr(caller, "OUTAGE_S", 0)
     async with AsyncExitStack() as stack:
@@ -48,7 +49,7 @@ async def start(small_bench, monkeypatch):
         async def begin(*script, window=1_000_000, **settings):
             server = await stack.enter_async_context(MessagesServer(script, window))
             settings = {"base_url": server.url, "api_key_env": "PROPOSER_KEY", "price": PRICE} | settings
-            return small_bench(kind="claude", **settings), server
+            return small_context(kind="claude", **settings), server
 
         yield begin
 
@@ -64,10 +65,10 @@ async def test_a_whole_iteration_is_run_recorded_and_charged(start):
         call("sql", query="SELECT sum(score) AS s FROM trials"),
         call("bash", command="cat summary.md"),
     )
-    bench, server = await start(study, WRITE, Turn(call("check")), DONE, effort="max")
-    await propose(bench)
-    assert (bench.view / "proposals/new/harness.py").read_text() == HARNESS
-    assert [step.kind for step in bench.steps[:7]] == [
+    context, server = await start(study, WRITE, Turn(call("check")), DONE, effort="max")
+    await run_proposer(context)
+    assert (context.folder / "proposals/new/harness.py").read_text() == HARNESS
+    assert [step.kind for step in context.steps[:7]] == [
         "prompt",
         "prompt",
         "model",
@@ -78,23 +79,23 @@ async def test_a_whole_iteration_is_run_recorded_and_charged(start):
     ]
     results = server.requests[1]["messages"][-1]["content"]
     assert [result["content"] for result in results] == ['["s"]\n[1.0]\n(1 rows)', "one\ntwo\n"]
-    assert [detail["paths"] for detail in bench.details("tool")[:2]] == [["parquet/trials"], ["summary.md"]]
+    assert [detail["paths"] for detail in context.details("tool")[:2]] == [["parquet/trials"], ["summary.md"]]
     assert "proposals/new: passes" in last_said(server, 3)
     assert server.requests[0]["output_config"] == {"effort": "max"}
-    assert bench.budget.spent_tokens == sum(sum(usage.values()) for usage in server.usage)
+    assert context.budget.spent_tokens == sum(sum(usage.values()) for usage in server.usage)
     charges = []
-    bench.ledger.export(lambda _, batch: charges.extend(batch))
+    context.ledger.export(lambda _, batch: charges.extend(batch))
     assert {charge.role for charge in charges} == {"proposer"}
-    assert 0 < sum(step.cost_usd for step in bench.steps) == pytest.approx(bench.budget.spent_usd)
+    assert 0 < sum(step.cost_usd for step in context.steps) == pytest.approx(context.budget.spent_usd)
 
 
 async def test_thirty_turns_are_mostly_read_from_the_cache(start):
-    bench, server = await start(
+    context, server = await start(
         *(look(f"trace{n}") for n in range(28)), WRITE, DONE, max_usd=100, budget={"usd": 100}
     )
     for n in range(28):
-        (bench.view / f"trace{n}").write_text(f"step {n} of a trace\n" * 400)
-    await propose(bench)
+        (context.folder / f"trace{n}").write_text(f"step {n} of a trace\n" * 400)
+    await run_proposer(context)
     print(f"cached share: {server.cached_share:.3f}")
     assert len(server.requests) == 30
     assert server.cached_share >= 0.8
@@ -110,23 +111,23 @@ async def test_no_tool_reaches_the_test_split_or_the_key(start):
         call("sql", query="FROM trials"),
         call("sql", query="FROM '../test.csv'"),
     ]
-    bench, server = await start(Turn(*attempts), WRITE, DONE)
-    await propose(bench)
-    assert all(detail["is_error"] for detail in bench.details("tool")[:4])
-    everything = repr([server.requests, bench.steps])
+    context, server = await start(Turn(*attempts), WRITE, DONE)
+    await run_proposer(context)
+    assert all(detail["is_error"] for detail in context.details("tool")[:4])
+    everything = repr([server.requests, context.steps])
     assert SEALED not in everything
     assert KEY not in everything
 
 
 async def test_the_environment_cannot_redirect_a_call_or_add_to_it(start, monkeypatch):
-    bench, server = await start(WRITE, DONE)
+    context, server = await start(WRITE, DONE)
     monkeypatch.setenv("ANTHROPIC_BASE_URL", f"{server.url}/elsewhere")
     monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "X-Unasked: unasked\nAuthorization: Bearer unasked")
     monkeypatch.setenv("http_proxy", server.url)
     monkeypatch.setenv("no_proxy", "")
     for name in "API_KEY", "AUTH_TOKEN", "PROFILE":
         monkeypatch.setenv(f"ANTHROPIC_{name}", "unasked")
-    await propose(bench)
+    await run_proposer(context)
     assert "unasked" not in repr(server.headers)
     assert server.targets == ["/v1/messages"] * 2
 
@@ -142,7 +143,7 @@ async def test_the_environment_cannot_redirect_a_call_or_add_to_it(start, monkey
 def test_prepare_finds_a_missing_key_or_price(monkeypatch, settings, message):
     monkeypatch.setenv("PROPOSER_KEY", KEY)
     with pytest.raises(InputError, match=message):
-        prepare(Config(task={"search": "s"}, proposer=settings))
+        ClaudeProposer(Path(), Config(task={"search": "s"}, proposer=settings)).check()
 
 
 def test_importing_the_proposer_does_not_import_the_client():
@@ -153,17 +154,17 @@ def test_importing_the_proposer_does_not_import_the_client():
 @pytest.mark.parametrize("stop", ["max_tokens", "schema_enforcement_failed", "pause_turn"])
 async def test_the_calls_of_an_incomplete_reply_are_not_run(start, stop):
     cut = Turn(thinking("Write."), *proposal("cut", HARNESS, "seed"), stop=stop)
-    bench, server = await start(cut, Turn(text(" "), thinking("Cut short"), stop=stop), WRITE, DONE)
-    await propose(bench)
-    assert list(await bench.check()) == ["new"]
+    context, server = await start(cut, Turn(text(" "), thinking("Cut short"), stop=stop), WRITE, DONE)
+    await run_proposer(context)
+    assert list(await context.check()) == ["new"]
     assert "No result" in last_said(server, 1)
     assert not server.rejections
 
 
 async def test_problems_are_handed_back_a_bounded_number_of_times(start):
     broken = Turn(*proposal("new", "pass", "seed"))
-    bench, server = await start(Turn(), broken, DONE, Turn(text("Done."), stop="stop_sequence"), repairs=2)
-    await propose(bench)
+    context, server = await start(Turn(), broken, DONE, Turn(text("Done."), stop="stop_sequence"), repairs=2)
+    await run_proposer(context)
     assert "no proposal yet" in last_said(server, 1)
     assert "defines no Harness" in last_said(server, 3)
     assert not server.script
@@ -196,110 +197,110 @@ async def test_problems_are_handed_back_a_bounded_number_of_times(start):
 )
 async def test_each_failure_has_its_error(start, monkeypatch, script, settings, error, message):
     monkeypatch.setenv("WRONG_KEY", "wrong")
-    bench, server = await start(*script, **settings)
+    context, server = await start(*script, **settings)
     with pytest.raises(error, match=message):
-        await propose(bench)
+        await run_proposer(context)
     assert not server.script
-    assert not (bench.view / "a").exists()
+    assert not (context.folder / "a").exists()
 
 
 async def test_a_refusal_keeps_its_details_and_calls_name_the_workspace(start):
-    bench, server = await start(Turn(text("No."), stop="refusal"), workspace_id="wrkspc_1")
+    context, server = await start(Turn(text("No."), stop="refusal"), workspace_id="wrkspc_1")
     with pytest.raises(ProposerError, match=r"cyber.*Declined"):
-        await propose(bench)
-    [step] = [step for step in bench.steps if step.kind == "model"]
+        await run_proposer(context)
+    [step] = [step for step in context.steps if step.kind == "model"]
     assert json.loads(step.detail)["stop_details"]["category"] == "cyber"
     assert server.headers[0]["anthropic-workspace-id"] == "wrkspc_1"
 
 
 @pytest.mark.parametrize("fault", ["overloaded", "dropped", "ended"])
 async def test_a_broken_stream_is_charged_and_asked_again(start, fault):
-    bench, server = await start(
+    context, server = await start(
         Failure(529), Turn(*proposal("cut", HARNESS, "seed"), fault=fault), WRITE, DONE
     )
-    await propose(bench)
-    assert list(await bench.check()) == ["new"]
+    await run_proposer(context)
+    assert list(await context.check()) == ["new"]
     assert server.requests[0] == server.requests[1] == server.requests[2]
-    assert [step.cost_usd > 0 for step in bench.recorded("model")] == [False, True, True, True]
-    assert [detail["estimated"] for detail in bench.details("model")] == [False, True, False, False]
-    assert bench.recorded("model")[1].output_tokens == server.requests[1]["max_tokens"]
-    assert bench.budget.spent_usd == pytest.approx(sum(step.cost_usd for step in bench.steps))
+    assert [step.cost_usd > 0 for step in context.recorded("model")] == [False, True, True, True]
+    assert [detail["estimated"] for detail in context.details("model")] == [False, True, False, False]
+    assert context.recorded("model")[1].output_tokens == server.requests[1]["max_tokens"]
+    assert context.budget.spent_usd == pytest.approx(sum(step.cost_usd for step in context.steps))
 
 
 async def test_a_server_that_bills_broken_streams_in_full_stays_under_the_cap(start):
-    bench, server = await start(*[Turn(text("Partly"), fault="dropped")] * 10, budget={"usd": 1.5})
+    context, server = await start(*[Turn(text("Partly"), fault="dropped")] * 10, budget={"usd": 1.5})
     with pytest.raises(BudgetExhaustedError):
-        await propose(bench)
+        await run_proposer(context)
     billed = sum(request["max_tokens"] for request in server.requests)
-    assert 0 < account(bench.config.proposer).pricing.cost_usd(0, billed) <= bench.budget.spent_usd <= 1.5
+    assert 0 < account(context.config.proposer).pricing.cost_usd(0, billed) <= context.budget.spent_usd <= 1.5
 
 
 async def test_an_endpoint_that_cannot_be_reached_costs_nothing(start):
     async with MessagesServer() as stopped:
         pass
-    bench, _ = await start(base_url=stopped.url)
+    context, _ = await start(base_url=stopped.url)
     with pytest.raises(ProposerError, match="kept failing"):
-        await propose(bench)
-    assert bench.budget.spent_usd == 0
+        await run_proposer(context)
+    assert context.budget.spent_usd == 0
 
 
 async def test_a_cancelled_stream_is_charged(start):
-    bench, server = await start(Turn(text("Partly"), fault="stalled"))
-    running = asyncio.create_task(propose(bench))
+    context, server = await start(Turn(text("Partly"), fault="stalled"))
+    running = asyncio.create_task(run_proposer(context))
     while not server.usage and not running.done():
         await asyncio.sleep(0.01)
     running.cancel()
     with pytest.raises(asyncio.CancelledError):
         await running
-    assert bench.budget.spent_usd > 0
+    assert context.budget.spent_usd > 0
 
 
 @pytest.mark.parametrize(("cap", "value"), [("max_turns", 4), ("max_usd", 0.8)])
 async def test_a_cap_is_announced_and_keeps_finished_proposals(start, cap, value):
-    bench, server = await start(WRITE, *[look()] * 40, **{cap: value})
-    await propose(bench)
-    assert await bench.check() == {"new": []}
+    context, server = await start(WRITE, *[look()] * 40, **{cap: value})
+    await run_proposer(context)
+    assert await context.check() == {"new": []}
     assert agent.WRAP_UP in json.dumps(server.requests[-1])
-    assert bench.steps[-1].output == f"Stopped at proposer.{cap}."
-    assert {"max_turns": len(server.requests), "max_usd": bench.budget.spent_usd}[cap] <= value
+    assert context.steps[-1].output == f"Stopped at proposer.{cap}."
+    assert {"max_turns": len(server.requests), "max_usd": context.budget.spent_usd}[cap] <= value
 
 
 async def test_the_time_cap_ends_a_stalled_stream(start):
-    bench, _ = await start(Turn(fault="stalled"), timeout_s=0.3)
+    context, _ = await start(Turn(fault="stalled"), timeout_s=0.3)
     with pytest.raises(ProposerError, match="timeout_s"):
-        await propose(bench)
+        await run_proposer(context)
 
 
 async def test_a_long_conversation_is_handed_over(start):
     handover = Turn(text("The parser is at fault."), create("a", "b"))
-    bench, server = await start(look(), look("long"), handover, WRITE, DONE, context_tokens=15_000)
-    (bench.view / "long").write_text("x" * 39_000)
-    await propose(bench)
+    context, server = await start(look(), look("long"), handover, WRITE, DONE, context_tokens=15_000)
+    (context.folder / "long").write_text("x" * 39_000)
+    await run_proposer(context)
     assert agent.HANDOVER in last_said(server, 2)
     assert len(server.requests[3]["messages"]) == 1
     assert "The parser is at fault." in last_said(server, 3)
     assert server.usage[3]["cache_read_input_tokens"] > 0
-    assert not (bench.view / "a").exists()
+    assert not (context.folder / "a").exists()
 
 
 @pytest.mark.parametrize("full", [[], [Turn(create("a", "b"), stop="model_context_window_exceeded")]])
 async def test_an_overflowing_conversation_starts_again(start, full):
-    bench, server = await start(look("long"), *full, WRITE, DONE, window=100_000 if full else 15_000)
-    (bench.view / "long").write_text("x" * 39_000)
-    await propose(bench)
+    context, server = await start(look("long"), *full, WRITE, DONE, window=100_000 if full else 15_000)
+    (context.folder / "long").write_text("x" * 39_000)
+    await run_proposer(context)
     assert len(server.requests[2]["messages"]) == 1
     assert "long" in last_said(server, 2).partition("Your last tool calls")[2]
-    assert await bench.check() == {"new": []}
-    assert not (bench.view / "a").exists()
+    assert await context.check() == {"new": []}
+    assert not (context.folder / "a").exists()
 
 
 async def test_a_tight_budget_shortens_replies_and_is_announced(start):
-    bench, server = await start(WRITE, *[look()] * 40, budget={"usd": 0.8})
+    context, server = await start(WRITE, *[look()] * 40, budget={"usd": 0.8})
     with pytest.raises(BudgetExhaustedError):
-        await propose(bench)
-    assert server.requests[0]["max_tokens"] < bench.config.proposer.max_tokens
+        await run_proposer(context)
+    assert server.requests[0]["max_tokens"] < context.config.proposer.max_tokens
     assert agent.WRAP_UP in json.dumps(server.requests[-1])
-    assert bench.budget.spent_usd <= 0.8
+    assert context.budget.spent_usd <= 0.8
 
 
 @pytest.mark.parametrize("edited", [False, True])
@@ -308,13 +309,13 @@ async def test_a_stopped_iteration_goes_on_from_its_last_reply(start, monkeypatc
         raise SandboxError("The engine went away.")
 
     trying = Turn(thinking("Try."), call("try", name="new", sample_ids=["a"]))
-    bench, server = await start(look(), trying, WRITE, max_turns=3)
-    monkeypatch.setattr(bench, "try_draft", stop)
+    context, server = await start(look(), trying, WRITE, max_turns=3)
+    monkeypatch.setattr(context, "try_draft", stop)
     with pytest.raises(SandboxError):
-        await propose(bench)
+        await run_proposer(context)
     if edited:
-        (bench.root / "instructions.md").write_text("Keep it short.")
-    await propose(bench)
+        (context.root / "instructions.md").write_text("Keep it short.")
+    await run_proposer(context)
     assert len(server.requests[2]["messages"]) == (1 if edited else 5)
-    assert bench.steps[-1].output == "Stopped at proposer.max_turns."
-    assert json.loads(bench.checkpoint.read_text())["spent_usd"] == pytest.approx(bench.budget.spent_usd)
+    assert context.steps[-1].output == "Stopped at proposer.max_turns."
+    assert json.loads(context.checkpoint.read_text())["spent_usd"] == pytest.approx(context.budget.spent_usd)

@@ -6,22 +6,24 @@ from pydantic import ValidationError
 from meta_harness.core.config.model import ProposerConfig
 from meta_harness.errors import InputError, ProposerError
 from meta_harness.proposer import instructions
-from meta_harness.proposer.command import propose
-from tests.support.small_bench import SEALED
+from tests.support.proposals import run_proposer
+from tests.support.small_context import SEALED
 
 WRITE = "mkdir -p proposals/a; cd proposals/a; echo class Harness: pass > harness.py; echo {} > proposal.json"
 
 
 @pytest.fixture
-def running(small_bench):
-    return lambda script, **settings: small_bench(kind="command", command=("sh", "-c", script), **settings)
+def running(small_context):
+    return lambda script, **settings: small_context(kind="command", command=("sh", "-c", script), **settings)
 
 
 async def test_it_gets_the_instructions_and_its_output_is_stored(running):
-    bench = running(f"cat > heard; echo out; echo err >&2; {WRITE}")
-    await propose(bench)
-    assert (bench.view / "heard").read_text() == instructions.render(bench.config, bench.root, bench.domain)
-    assert [(step.kind, step.output) for step in bench.steps] == [
+    context = running(f"cat > heard; echo out; echo err >&2; {WRITE}")
+    await run_proposer(context)
+    assert (context.folder / "heard").read_text() == instructions.render(
+        context.config, context.root, context.domain
+    )
+    assert [(step.kind, step.output) for step in context.steps] == [
         ("prompt", None),
         ("tool", "out\n"),
         ("stderr", "err\n"),
@@ -40,10 +42,10 @@ async def test_it_gets_only_what_is_named_and_never_the_test_split(running, tmp_
     script = f"""cat {tools}/* ../test.csv {tmp_path}/unnamed; grep -r sealed- ..
         ln ../test.csv hard; cat hard; env
         echo $AGENT_KEY > {state}/key; echo lost > {tools}/file; {WRITE}"""
-    bench = running(script, env=["AGENT_KEY"], read=[str(tools)], write=["../state"])
-    await propose(bench)
-    stored = repr(bench.steps)
-    assert "granted" in bench.recorded("tool")[0].output
+    context = running(script, env=["AGENT_KEY"], read=[str(tools)], write=["../state"])
+    await run_proposer(context)
+    stored = repr(context.steps)
+    assert "granted" in context.recorded("tool")[0].output
     assert "AGENT_KEY=[$AGENT_KEY]" in stored
     assert SEALED not in stored
     assert "key-of-the-agent" not in stored
@@ -57,26 +59,26 @@ async def test_it_has_the_network(running):
         writer.close()
 
     async with await asyncio.start_server(greet, "127.0.0.1", 0) as server:
-        bench = running(f"bash -c 'cat < /dev/tcp/127.0.0.1/{server.sockets[0].getsockname()[1]}'; {WRITE}")
-        await propose(bench)
-    assert bench.recorded("tool")[0].output == "hello"
+        context = running(f"bash -c 'cat < /dev/tcp/127.0.0.1/{server.sockets[0].getsockname()[1]}'; {WRITE}")
+        await run_proposer(context)
+    assert context.recorded("tool")[0].output == "hello"
 
 
 @pytest.mark.parametrize("setting", ["read", "write"])
 @pytest.mark.parametrize("path", [".", "..", "test.csv", "sealed", "../alias", "../data", "../absent"])
 async def test_a_path_that_would_expose_the_data_is_refused(running, tmp_path, setting, path):
-    bench = running(WRITE, **{setting: [path]})
-    (tmp_path / "alias").symlink_to(bench.root)
+    context = running(WRITE, **{setting: [path]})
+    (tmp_path / "alias").symlink_to(context.root)
     (tmp_path / "data").mkdir()
-    bench.hidden += (tmp_path / "data/ood.csv",)
+    context.hidden += (tmp_path / "data/ood.csv",)
     with pytest.raises(InputError, match="does not exist" if "absent" in path else "would expose"):
-        await propose(bench)
-    assert not bench.steps
+        await run_proposer(context)
+    assert not context.steps
 
 
 async def test_an_unset_variable_is_refused(running):
     with pytest.raises(InputError, match="NOT_SET_ANYWHERE"):
-        await propose(running(WRITE, env=["NOT_SET_ANYWHERE"]))
+        await run_proposer(running(WRITE, env=["NOT_SET_ANYWHERE"]))
 
 
 def test_the_command_is_required():
@@ -95,35 +97,35 @@ def test_the_command_is_required():
 async def test_failures_are_proposer_errors(running, monkeypatch, script, message):
     monkeypatch.setenv("AGENT_KEY", "key-of-the-agent")
     with pytest.raises(ProposerError, match=message):
-        await propose(running(script, env=["AGENT_KEY"]))
+        await run_proposer(running(script, env=["AGENT_KEY"]))
 
 
-async def test_a_missing_program_is_named(small_bench):
+async def test_a_missing_program_is_named(small_context):
     with pytest.raises(ProposerError, match="no-such-agent"):
-        await propose(small_bench(kind="command", command=["no-such-agent"]))
+        await run_proposer(small_context(kind="command", command=["no-such-agent"]))
 
 
 async def test_the_time_cap_fails_the_iteration(running):
-    bench = running("sleep 1000", timeout_s=0.2)
+    context = running("sleep 1000", timeout_s=0.2)
     with pytest.raises(ProposerError, match="timeout_s"):
-        await propose(bench)
-    assert bench.details("tool")[0]["exit_status"] is None
+        await run_proposer(context)
+    assert context.details("tool")[0]["exit_status"] is None
 
 
 async def test_problems_go_back_for_repair_without_following_a_link(running):
     first = "mkdir -p proposals/a; echo > proposals/a/harness.py; ln -s ../test.csv FEEDBACK.md"
-    bench = running(
+    context = running(
         f"if grep -q 'defines no Harness'; then cat FEEDBACK.md; {WRITE}; else {first}; fi", repairs=3
     )
-    await propose(bench)
-    assert ["defines no Harness" in step.output for step in bench.recorded("tool")] == [False, True]
-    assert await bench.check() == {"a": []}
-    assert SEALED in (bench.root / "test.csv").read_text()
+    await run_proposer(context)
+    assert ["defines no Harness" in step.output for step in context.recorded("tool")] == [False, True]
+    assert await context.check() == {"a": []}
+    assert SEALED in (context.root / "test.csv").read_text()
 
 
 @pytest.mark.parametrize("repairs", [0, 2])
 async def test_repairs_are_bounded(running, repairs):
-    bench = running("mkdir -p proposals/a; echo > proposals/a/harness.py", repairs=repairs)
-    await propose(bench)
-    assert len(bench.recorded("tool")) == repairs + 1
-    assert (bench.view / "FEEDBACK.md").exists() == bool(repairs)
+    context = running("mkdir -p proposals/a; echo > proposals/a/harness.py", repairs=repairs)
+    await run_proposer(context)
+    assert len(context.recorded("tool")) == repairs + 1
+    assert (context.folder / "FEEDBACK.md").exists() == bool(repairs)

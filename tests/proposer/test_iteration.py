@@ -7,7 +7,7 @@ from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.proposer import iteration
 from meta_harness.proposer.checks import smoke
 from meta_harness.proposer.checks.predicate import predicate_problems
-from meta_harness.proposer.iteration import open_workbench, propose
+from meta_harness.proposer.iteration import open_context, propose
 from meta_harness.records import Candidate, Step, Tree
 from tests.support.proposals import asking, store_history, write_proposal
 from tests.support.workspaces import harness, rows, write_rows
@@ -30,16 +30,16 @@ def turn(folder, number=1):
 
 
 def test_an_iteration_stores_accepted_and_rejected_proposals(seeded, scripted_proposer):
-    async def write(bench):
-        write_proposal(bench.view, "a_crash", harness("def solve(self, query):\n    return {}[query]"))
-        write_proposal(bench.view, "a_same", asking("ask") + "# new")
-        write_proposal(bench.view, "ask", asking("one"))
-        write_proposal(bench.view, "b_twin", asking("one"))
-        (write_proposal(bench.view, "c sloppy", asking("two")) / "proposal.json").unlink()
-        write_proposal(bench.view, "d_extra", asking("three"))
-        (bench.view / "notes.md").write_text("lesson")
-        bench.checkpoint.write_text("conversation")
-        bench.record(Step("text", output="done \ud800"))
+    async def write(context):
+        write_proposal(context.folder, "a_crash", harness("def solve(self, query):\n    return {}[query]"))
+        write_proposal(context.folder, "a_same", asking("ask") + "# new")
+        write_proposal(context.folder, "ask", asking("one"))
+        write_proposal(context.folder, "b_twin", asking("one"))
+        (write_proposal(context.folder, "c sloppy", asking("two")) / "proposal.json").unlink()
+        write_proposal(context.folder, "d_extra", asking("three"))
+        (context.folder / "notes.md").write_text("lesson")
+        context.checkpoint.write_text("conversation")
+        context.record(Step("text", output="done \ud800"))
 
     scripted_proposer(write)
     result = turn(seeded)
@@ -56,15 +56,15 @@ def test_an_iteration_stores_accepted_and_rejected_proposals(seeded, scripted_pr
     assert os.listdir(view / "proposals") == []
     (view / "notes.md").unlink()
     with seeded.open() as run:
-        assert not open_workbench(run.evaluator).checkpoint.exists()
+        assert not open_context(run.evaluator).checkpoint.exists()
     assert (view / "notes.md").read_text() == "lesson"
 
 
 @pytest.mark.parametrize("error", [ProposerError("it broke"), BudgetExhaustedError("it broke", "iteration")])
 def test_a_failed_proposer_keeps_what_it_finished(seeded, scripted_proposer, error):
-    async def fail(bench):
-        write_proposal(bench.view, "whole", asking("one"))
-        (write_proposal(bench.view, "cut", asking("two")) / "proposal.json").unlink()
+    async def fail(context):
+        write_proposal(context.folder, "whole", asking("one"))
+        (write_proposal(context.folder, "cut", asking("two")) / "proposal.json").unlink()
         raise error
 
     scripted_proposer(fail)
@@ -74,12 +74,12 @@ def test_a_failed_proposer_keeps_what_it_finished(seeded, scripted_proposer, err
 
 
 def test_another_error_propagates_and_the_next_run_goes_on_from_the_drafts(seeded, scripted_proposer):
-    async def stop(bench):
-        write_proposal(bench.view, "paid", asking("one"))
-        bench.record(Step("text", output="thought"))
+    async def stop(context):
+        write_proposal(context.folder, "paid", asking("one"))
+        context.record(Step("text", output="thought"))
         raise BudgetExhaustedError("no money")
 
-    async def idle(bench):
+    async def idle(context):
         pass
 
     scripted_proposer(stop)
@@ -93,9 +93,9 @@ def test_another_error_propagates_and_the_next_run_goes_on_from_the_drafts(seede
 
 
 def test_a_provider_failure_in_the_smoke_run_rejects_nothing(seeded, scripted_proposer, monkeypatch):
-    async def write(bench):
+    async def write(context):
         calls.append(1)
-        write_proposal(bench.view, "fine", asking("one"))
+        write_proposal(context.folder, "fine", asking("one"))
 
     async def refuse(*_):
         raise ProviderRefusedError("bad key")
@@ -112,13 +112,15 @@ def test_a_provider_failure_in_the_smoke_run_rejects_nothing(seeded, scripted_pr
     "moment", ["proposer", "Journal.save", "Checker.judge", "Results.register", "_close", "remove"]
 )
 def test_a_killed_iteration_ends_as_an_unbroken_one(seeded, scripted_proposer, monkeypatch, moment):
-    async def write(bench):
-        notes = bench.view / "notes.md"
+    async def write(context):
+        notes = context.folder / "notes.md"
         notes.write_text(notes.read_text() + "lesson;")
-        with (bench.view / "count").open("a") as file:
+        with (context.folder / "count").open("a") as file:
             file.write("x")
-        name = f"idea_{len(os.listdir(bench.view / 'proposals'))}_{(bench.view / 'count').read_text()}"
-        folder = write_proposal(bench.view, name, asking(notes.read_text()))
+        name = (
+            f"idea_{len(os.listdir(context.folder / 'proposals'))}_{(context.folder / 'count').read_text()}"
+        )
+        folder = write_proposal(context.folder, name, asking(notes.read_text()))
         if moment == "proposer" and not killed:
             (folder / "harness.py").write_text("half = 1")
             die()
@@ -150,10 +152,10 @@ def test_a_killed_iteration_ends_as_an_unbroken_one(seeded, scripted_proposer, m
 
 
 def test_a_checkpoint_keeps_the_drafts_unless_the_data_has_changed(seeded, scripted_proposer):
-    async def resume(bench):
-        seen.append((bench.checkpoint.exists(), os.listdir(bench.view / "proposals")))
-        write_proposal(bench.view, "half", asking("one"))
-        bench.checkpoint.write_text("conversation")
+    async def resume(context):
+        seen.append((context.checkpoint.exists(), os.listdir(context.folder / "proposals")))
+        write_proposal(context.folder, "half", asking("one"))
+        context.checkpoint.write_text("conversation")
         raise Killed
 
     seen = []
@@ -168,10 +170,10 @@ def test_a_checkpoint_keeps_the_drafts_unless_the_data_has_changed(seeded, scrip
 def test_try_returns_traces_of_search_samples_within_an_allowance(seeded):
     seeded.configure(limits={"try_samples": 3})
     with seeded.open() as run:
-        bench, splits = open_workbench(run.evaluator), run.results.task.datasets["main"].splits
+        context, splits = open_context(run.evaluator), run.results.task.datasets["main"].splits
         ids = [sample.sample_id for sample in splits["search"][:2]]
-        write_proposal(bench.view, "draft", asking(" please" + "." * 50_000))
-        report = run.loop.wait(bench.try_draft("draft", ids))
+        write_proposal(context.folder, "draft", asking(" please" + "." * 50_000))
+        report = run.loop.wait(context.try_draft("draft", ids))
         assert f"## {ids[1]}: ok, score 1" in report and "about my password please" in report
         assert len(report) < 35_000
         held_out = splits["test"][0].sample_id
@@ -181,7 +183,7 @@ def test_try_returns_traces_of_search_samples_within_an_allowance(seeded):
             ("../candidates/ask", ids[:1], "no draft"),
         ]:
             with pytest.raises(RequestError, match=words):
-                run.loop.wait(bench.try_draft(name, wanted))
+                run.loop.wait(context.try_draft(name, wanted))
 
 
 def test_the_smoke_run_learns_from_a_large_train_split_only_to_confirm_a_failure(folder, model):
@@ -200,12 +202,14 @@ def test_the_smoke_run_learns_from_a_large_train_split_only_to_confirm_a_failure
 def test_the_smoke_run_passes_a_partial_crash_and_shows_no_more_than_sees_allows(seeded):
     seeded.configure(proposer={"sees": "scores"})
     with seeded.open() as run:
-        bench = open_workbench(run.evaluator)
-        write_proposal(bench.view, "always", harness("def solve(self, query):\n    raise ValueError(query)"))
+        context = open_context(run.evaluator)
+        write_proposal(
+            context.folder, "always", harness("def solve(self, query):\n    raise ValueError(query)")
+        )
         mostly = "def solve(self, query):\n    return {'label': {'parcel': 'shipping'}[query.split()[-1]]}"
-        write_proposal(bench.view, "mostly", harness(mostly))
-        write_proposal(bench.view, "classless", "x = 1", parent="nobody")
-        found = run.loop.wait(bench.check())
+        write_proposal(context.folder, "mostly", harness(mostly))
+        write_proposal(context.folder, "classless", "x = 1", parent="nobody")
+        found = run.loop.wait(context.check())
     assert found["mostly"] == []
     assert "ValueError at line" in found["always"][0] and "ticket" not in found["always"][0]
     assert "class Harness" in found["classless"][0] and "`parent`" in found["classless"][1]
@@ -229,9 +233,9 @@ def test_a_predicate_is_judged_by_its_gap_alone(seeded):
         assert "differs by 0.20" in judge("text.startswith('faraway') and int(text.split()[2]) < 3")
         for broken in ("print(text)", "{}[text]", "exit(text)", "not python!"):
             assert "one quick Python expression" in judge(broken) and "faraway" not in judge(broken)
-        bench = open_workbench(run.evaluator)
-        write_proposal(bench.view, "narrow", asking("one"), predicate="'search' in text")
-        assert "differs by 1.00" in run.loop.wait(bench.check())["narrow"][0]
+        context = open_context(run.evaluator)
+        write_proposal(context.folder, "narrow", asking("one"), predicate="'search' in text")
+        assert "differs by 1.00" in run.loop.wait(context.check())["narrow"][0]
 
 
 def test_proposing_by_hand(folder):

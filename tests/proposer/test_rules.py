@@ -7,11 +7,12 @@ import pytest
 
 from meta_harness.core.config import Config
 from meta_harness.errors import InputError
-from meta_harness.proposer.rules import classification, propose
+from meta_harness.proposer.rules import classification
+from meta_harness.proposer.rules.classification import BRIDGES, RULES
 from meta_harness.proposer.rules.findings import Findings, Traits
 from meta_harness.proposer.rules.source import Source
-from meta_harness.proposer.rules.table import BRIDGES, RULES
 from tests.support.classifiers import ROWS, SEEDS
+from tests.support.proposals import run_proposer
 
 OWN = """#!/usr/bin/env python
 from __future__ import annotations
@@ -41,7 +42,7 @@ def ideas(candidates, calls, failures=None, **task):
     return list(classification.proposals(Findings(candidates, leaderboard, failures, Traits(**task)), 1))
 
 
-def make_bench(view, *, sees="both", domain="classification", **tables):
+def make_context(folder, *, sees="both", domain="classification", **tables):
     db = duckdb.connect()
     db.execute("create table candidates(candidate text, parent text, source text, status text, serial int)")
     db.executemany("insert into candidates values (?, null, ?, 'evaluated', 0)", list(SEEDS.items()))
@@ -56,8 +57,8 @@ def make_bench(view, *, sees="both", domain="classification", **tables):
             "t(candidate, cause, n)"
         )
     return SimpleNamespace(
-        view=view,
-        root=view,
+        folder=folder,
+        root=folder,
         multi_label=False,
         iteration=3,
         config=Config(task={"search": "search.csv", "domain": domain}, proposer={"sees": sees}, **tables),
@@ -70,7 +71,7 @@ def make_bench(view, *, sees="both", domain="classification", **tables):
     ("sees", "claim"), [("both", "label_outside_set group"), ("scores", "raise the score")]
 )
 async def test_it_writes_one_proposal_with_the_model_and_one_without(tmp_path, sees, claim, embedder):
-    await propose(make_bench(tmp_path, sees=sees))
+    await run_proposer(make_context(tmp_path, sees=sees))
     written = {path.parent.name: json.loads(path.read_text()) for path in tmp_path.glob("*/*/proposal.json")}
     assert {name: details["parent"] for name, details in written.items()} == {
         "nearest_neighbour_blend_3": "nearest_neighbour",
@@ -82,12 +83,12 @@ async def test_it_writes_one_proposal_with_the_model_and_one_without(tmp_path, s
 
 async def test_other_domains_are_refused(tmp_path):
     with pytest.raises(InputError, match="no rules for the terminal domain"):
-        await propose(make_bench(tmp_path, domain="terminal"))
+        await run_proposer(make_context(tmp_path, domain="terminal"))
 
 
 async def test_without_the_embedding_model_the_other_rules_go_on(tmp_path):
     (tmp_path / "empty").mkdir()
-    await propose(make_bench(tmp_path, corpus={"embedding_model": "empty"}))
+    await run_proposer(make_context(tmp_path, corpus={"embedding_model": "empty"}))
     assert (tmp_path / "proposals/nearest_neighbour_linear_3").is_dir()
 
 

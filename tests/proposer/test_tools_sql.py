@@ -7,7 +7,7 @@ import pytest
 from meta_harness.errors import RequestError
 from meta_harness.proposer.tools import sql_worker
 from meta_harness.proposer.tools.sql import MAX_QUERY_CHARS, query_view
-from tests.support.small_bench import SEALED, write_table
+from tests.support.small_context import SEALED, write_table
 
 
 def run_sql(view, query):
@@ -15,8 +15,8 @@ def run_sql(view, query):
 
 
 @pytest.fixture
-def view(small_bench):
-    return small_bench().view
+def view(small_context):
+    return small_context().folder
 
 
 def answer(view, query):

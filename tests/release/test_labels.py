@@ -3,7 +3,7 @@ from asyncio import to_thread
 import pytest
 
 from meta_harness.errors import InputError
-from meta_harness.proposer.view import View
+from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.serving.labels import Label, add_labels
 from meta_harness.store.compaction import compact_tables
 from meta_harness.store.tables import Store
@@ -76,7 +76,7 @@ async def test_a_served_input_that_lands_in_test_is_kept_from_the_proposer(folde
 
     def shown():
         with folder.open() as run:
-            View(run.results)
+            ProposerFolder(run.results)
         files = [path for path in (folder.root / "view").rglob("*") if path.is_file()]
         tables = [
             folder.sql("from read_parquet(?)", str(path)) for path in files if path.suffix == ".parquet"

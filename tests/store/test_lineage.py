@@ -19,12 +19,12 @@ BILLING = "def solve(self, query):\n    return {'label': 'billing'}"
 def lineage(folder):
     """All that is shown of `child` beside its parent."""
     with folder.open() as run:
-        bench = iteration.open_workbench(run.evaluator)
+        context = iteration.open_context(run.evaluator)
         history = {row["candidate"]: row for row in run.results.analysis.named("summary_history")}["child"]
         shown = {
             "gain": (history["gain"], history["fixed"], history["extra_tokens"]),
-            "tool": bench.diff("child"),
-            "view": bench.sql("from flips"),
+            "tool": context.diff("child"),
+            "view": context.sql("from flips"),
             "summary": [line for line in run.analyze().summary.splitlines() if "why child" in line],
             "result": run.results.analysis.named("result", candidate="child"),
             "views": [run.results.analysis.rows(f"from {view}") for view in ("flips", "effects")],
@@ -45,7 +45,7 @@ def test_editing_the_parent_changes_nothing_that_is_shown_of_its_child(folder):
     folder.evaluate("ask", BILLING)
     original = (folder.root / "ask.py").read_text()
     with folder.open() as run:
-        write_proposal(iteration.open_workbench(run.evaluator).view, "child", asking("!"))
+        write_proposal(iteration.open_context(run.evaluator).folder, "child", asking("!"))
         run.evaluate(*run.loop.wait(iteration.submit(run.evaluator)).candidates)
     before = lineage(folder)
     assert before["gain"][:2] == (pytest.approx(5 / 6), 8)
@@ -59,7 +59,7 @@ def test_a_parent_that_is_edited_before_its_child_is_stored(folder):
     folder.evaluate("ask", BILLING)
     original = (folder.root / "ask.py").read_text()
     with folder.open() as run:
-        write_proposal(iteration.open_workbench(run.evaluator).view, "child", asking("!"))
+        write_proposal(iteration.open_context(run.evaluator).folder, "child", asking("!"))
     folder.write("ask", ASK)
     with folder.open() as run:
         run.evaluate(*run.loop.wait(iteration.submit(run.evaluator)).candidates)
@@ -74,10 +74,10 @@ def test_a_parent_that_is_edited_before_its_child_is_stored(folder):
 def test_a_proposal_with_further_files_is_rejected_with_their_names(folder):
     folder.evaluate("ask")
     with folder.open() as run:
-        bench = iteration.open_workbench(run.evaluator)
-        (write_proposal(bench.view, "two", asking("?")) / "prompt.txt").write_text("Route it.")
-        (write_proposal(bench.view, "one", asking("!")) / "__pycache__").mkdir()
-        assert "'prompt.txt'" in run.loop.wait(bench.check())["two"][0]
+        context = iteration.open_context(run.evaluator)
+        (write_proposal(context.folder, "two", asking("?")) / "prompt.txt").write_text("Route it.")
+        (write_proposal(context.folder, "one", asking("!")) / "__pycache__").mkdir()
+        assert "'prompt.txt'" in run.loop.wait(context.check())["two"][0]
         result = run.loop.wait(iteration.submit(run.evaluator))
     assert result.candidates == ("one",)
     assert "'prompt.txt'" in result.rejected["two"]

@@ -1,11 +1,11 @@
 """Scripted proposers, and histories that are written straight into a store."""
 
 import json
-import sys
-import types
 
 import pytest
 
+from meta_harness.proposer.base import load_proposer
+from meta_harness.proposer.rules import RulesProposer
 from meta_harness.records import Candidate, Grade, Step, Tree, Trial
 from meta_harness.store.trials import TrialWriter
 from tests.support.workspaces import harness
@@ -26,6 +26,13 @@ def write_proposal(view, name, source, parent="ask", **fields):
     return folder
 
 
+async def run_proposer(context):
+    """Runs the configured proposer as an iteration does."""
+    proposer = load_proposer(context.root, context.config)
+    proposer.check()
+    await proposer.propose(context)
+
+
 def store_history(run, name, right=lambda number: True, *, split="search", limit=None, **fields):
     """Registers a candidate if it is new, with scripted trials: `right` says which samples it solves."""
     candidate = Candidate(name, **{"tree": Tree.of(asking(name)), "origin": "rules", **fields})
@@ -44,10 +51,10 @@ def store_history(run, name, right=lambda number: True, *, split="search", limit
 
 @pytest.fixture
 def scripted_proposer(monkeypatch):
-    """Call with an async function of the workbench, which then stands in for the `rules` proposer."""
+    """Call with an async function of the context, which then stands in for the `rules` proposer."""
 
     def install(propose):
-        module = types.SimpleNamespace(propose=propose)
-        monkeypatch.setitem(sys.modules, "meta_harness.proposer.rules", module)
+        monkeypatch.setattr(RulesProposer, "check", lambda _: None)
+        monkeypatch.setattr(RulesProposer, "propose", staticmethod(propose))
 
     return install

@@ -12,7 +12,7 @@ from meta_harness.domains.terminal.environment.base import EngineLostError
 from meta_harness.domains.terminal.environment.environment import Environment
 from meta_harness.domains.terminal.oracle import check_tasks
 from meta_harness.errors import InputError, SandboxError
-from meta_harness.proposer.iteration import open_workbench
+from meta_harness.proposer.iteration import open_context
 from tests.support.task_folders import BUNDLED
 from tests.support.terminal import CHECK, bash
 from tests.support.workspaces import harness
@@ -125,11 +125,11 @@ def test_failure_groups_reach_the_proposer_and_the_tests_do_not(yard, model):
     view = yard.root / "view"
     with yard.open() as run:
         summary = run.analyze().summary
-        bench = open_workbench(run.evaluator)
+        context = open_context(run.evaluator)
         (view / "proposals/draft").mkdir()
         (view / "proposals/draft/harness.py").write_text(harness(body))
-        tried = run.loop.wait(bench.try_draft("draft", [run.results.task.samples("search")[2].sample_id]))
-        shown = str(bench.sql("from steps")) + str(bench.sql("select feedback from trials"))
+        tried = run.loop.wait(context.try_draft("draft", [run.results.task.samples("search")[2].sample_id]))
+        shown = str(context.sql("from steps")) + str(context.sql("select feedback from trials"))
     assert all(cause in summary for cause, _ in groups), summary
     assert "THE-ANSWER" in str(yard.sql("select output from phases"))
     traces = "".join(path.read_text() for path in view.glob("candidates/agent/trajectory/*"))

@@ -10,7 +10,7 @@ from meta_harness.errors import RequestError
 from meta_harness.proposer import syntax
 
 Rows = Callable[[str, Parameters], list[Row]]
-"""Runs a query, such as `Analysis.rows` or `Workbench.sql`."""
+"""Runs a query, such as `Analysis.rows` or `ProposerContext.sql`."""
 
 _IDS_SHOWN = 12
 _EXCERPT_CHARS = 400

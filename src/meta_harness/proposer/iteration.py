@@ -1,26 +1,25 @@
-"""One turn of the proposer, from the view to stored candidates. Each step can be killed and run again."""
+"""One turn of the proposer, from its folder to stored candidates. Each step can be killed and run again."""
 
-import importlib
 import json
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Literal
 
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError, ProposerError
 from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.evaluation.results import Results
+from meta_harness.evaluation.task import Task
 from meta_harness.proposer import instructions
+from meta_harness.proposer.base import Proposer, load_proposer
 from meta_harness.proposer.checks.drafts import PROPOSALS, Draft, read_drafts, safe_name
+from meta_harness.proposer.context import ProposerContext, checkpoint_path
+from meta_harness.proposer.folder import ProposerFolder
+from meta_harness.proposer.folder.cache import make_folder, remove
 from meta_harness.proposer.journal import Journal
-from meta_harness.proposer.view import View
-from meta_harness.proposer.view.integrity import make_folder, remove
-from meta_harness.proposer.workbench import Workbench, checkpoint_path
 from meta_harness.records import Step
 from meta_harness.store.files import writing
-from meta_harness.store.login import keep_from_proposer
 from meta_harness.store.tables import microseconds
 
 BY_HAND = "hand"
@@ -39,32 +38,34 @@ class Iteration:
     error: str | None = None
 
 
+def configured(task: Task) -> Proposer:
+    return load_proposer(task.root, task.config)
+
+
 def prepare(evaluator: Evaluator) -> None:
     """Raises what would fail every iteration, such as a missing key, before anything is spent."""
     _recover(evaluator)
     results = evaluator.results
-    keep_from_proposer(results.layout, results.task.config)
     instructions.render(results.task.config, results.task.root, results.task.domain)
-    if check := getattr(_proposer(results), "prepare", None):
-        check(results.task.config)
+    configured(results.task).check()
 
 
-def analyze(evaluator: Evaluator) -> View:
+def analyze(evaluator: Evaluator) -> ProposerFolder:
     """Groups the failures, and renders them with the whole history for the proposer."""
     _recover(evaluator)
-    return View(evaluator.results)
+    return ProposerFolder(evaluator.results)
 
 
 def next_iteration(results: Results) -> int:
     return int(results.analysis.rows("select coalesce(max(iteration), 0) + 1 as n from iterations")[0]["n"])
 
 
-def open_workbench(evaluator: Evaluator) -> Workbench:
+def open_context(evaluator: Evaluator) -> ProposerContext:
     """The tools of the next iteration, for someone who proposes by hand."""
-    return Workbench(evaluator, analyze(evaluator), next_iteration(evaluator.results), BY_HAND)
+    return ProposerContext(evaluator, analyze(evaluator), next_iteration(evaluator.results), BY_HAND)
 
 
-async def propose(evaluator: Evaluator, view: View, iteration: int, target: int) -> Iteration:
+async def propose(evaluator: Evaluator, findings: ProposerFolder, iteration: int, target: int) -> Iteration:
     """Runs the configured proposer, and stores what it wrote. `target` is the run's last iteration.
 
     The proposer's own failure, or the end of the iteration's budget, is recorded. Any other error propagates,
@@ -72,87 +73,92 @@ async def propose(evaluator: Evaluator, view: View, iteration: int, target: int)
     """
     results = evaluator.results
     if _stored_row(results, iteration) is None:
-        keep_from_proposer(results.layout, results.task.config)
-        bench = Workbench(evaluator, view, iteration)
+        context = ProposerContext(evaluator, findings, iteration)
         try:
-            journal = _begin(results, view, bench, target)
+            journal = _begin(results, findings, context, target)
             if not journal.finished:
-                journal = await _run_proposer(results, view, bench, journal)
-            await _register(evaluator, bench, journal)
+                journal = await _run_proposer(results, findings, context, journal)
+            await _register(evaluator, context, journal)
         finally:
-            bench.transcript.flush()
+            context.transcript.flush()
     return _result(results, iteration)
 
 
 async def submit(evaluator: Evaluator) -> Iteration:
-    """Stores the drafts now in the view as one iteration. Raises InputError if there is none."""
+    """Stores the drafts now in the folder as one iteration. Raises InputError if there is none."""
     _recover(evaluator)
     results = evaluator.results
     # Read first, since rendering shows a parent whose file was edited meanwhile as it is now.
     drafts = read_drafts(results.layout.view)
-    view, number = View(results), next_iteration(results)
+    findings, number = ProposerFolder(results), next_iteration(results)
     if not drafts:
         raise InputError(
-            f"There is nothing to submit. Write {view.path / PROPOSALS}/NAME/harness.py and proposal.json; "
-            "`meta-harness brief` says how."
+            f"There is nothing to submit. Write {findings.path / PROPOSALS}/NAME/harness.py and "
+            "proposal.json; `meta-harness brief` says how."
         )
-    journal = Journal(number, number, BY_HAND, view.context, time.time(), view.notes(), drafts, finished=True)
+    journal = Journal(
+        number, number, BY_HAND, findings.visibility, time.time(), findings.notes(), drafts, finished=True
+    )
     journal.save(_journal_path(results))
-    await _register(evaluator, Workbench(evaluator, view, number, BY_HAND), journal)
+    await _register(evaluator, ProposerContext(evaluator, findings, number, BY_HAND), journal)
     return _result(results, number)
-
-
-def _proposer(results: Results) -> ModuleType:
-    return importlib.import_module(f"meta_harness.proposer.{results.task.config.proposer.kind}")
 
 
 def _journal_path(results: Results) -> Path:
     return results.layout.store / "iteration.json"
 
 
-def _begin(results: Results, view: View, bench: Workbench, target: int) -> Journal:
-    """The iteration's journal, with the view as the proposer should find it."""
+def _begin(results: Results, findings: ProposerFolder, context: ProposerContext, target: int) -> Journal:
+    """The iteration's journal, with the folder as the proposer should find it."""
     kind, earlier = results.task.config.proposer.kind, Journal.load(_journal_path(results))
-    if earlier and (earlier.iteration, earlier.origin) == (bench.iteration, kind):
+    if earlier and (earlier.iteration, earlier.origin) == (context.iteration, kind):
         earlier = replace(earlier, target=target)
-        # A conversation about other data could hold rows that are now held out.
-        if earlier.finished or (earlier.context == view.context and bench.checkpoint.exists()):
+        # The saved conversation is dropped if visibility changed: it could quote rows that are now held out.
+        if earlier.finished or (earlier.context == findings.visibility and context.checkpoint.exists()):
             return earlier
-        if earlier.context == view.context:
-            _rewind(view, bench, earlier)
-    with writing(bench.checkpoint):
-        bench.checkpoint.unlink(missing_ok=True)
-    view.tidy()
+        if earlier.context == findings.visibility:
+            _rewind(findings, context, earlier)
+    with writing(context.checkpoint):
+        context.checkpoint.unlink(missing_ok=True)
+    findings.remove_scratch()
     journal = Journal(
-        bench.iteration, target, kind, view.context, time.time(), view.notes(), read_drafts(view.path)
+        context.iteration,
+        target,
+        kind,
+        findings.visibility,
+        time.time(),
+        findings.notes(),
+        read_drafts(findings.path),
     )
     journal.save(_journal_path(results))
     return journal
 
 
-def _rewind(view: View, bench: Workbench, journal: Journal) -> None:
+def _rewind(findings: ProposerFolder, context: ProposerContext, journal: Journal) -> None:
     """Undoes a killed proposer's half-done work. The transcript keeps it."""
     kept = {draft.name for draft in journal.drafts}
-    for draft in read_drafts(view.path):
+    for draft in read_drafts(findings.path):
         if draft.name not in kept and draft.source:
-            bench.record(Step("discarded", safe_name(draft.name), draft.source, detail=_described(draft)))
-    if (notes := view.notes()) != journal.notes:
-        bench.record(Step("discarded", "notes.md", notes))
-    bench.transcript.flush()
-    view.write_notes(journal.notes)
-    with writing(view.path):
-        make_folder(view.path / PROPOSALS, only=kept)
+            context.record(Step("discarded", safe_name(draft.name), draft.source, detail=_described(draft)))
+    if (notes := findings.notes()) != journal.notes:
+        context.record(Step("discarded", "notes.md", notes))
+    context.transcript.flush()
+    findings.write_notes(journal.notes)
+    with writing(findings.path):
+        make_folder(findings.path / PROPOSALS, only=kept)
 
 
 def _described(draft: Draft) -> str:
     return json.dumps({"parent": draft.parent, "hypothesis": draft.hypothesis, "predicate": draft.predicate})
 
 
-async def _run_proposer(results: Results, view: View, bench: Workbench, journal: Journal) -> Journal:
+async def _run_proposer(
+    results: Results, findings: ProposerFolder, context: ProposerContext, journal: Journal
+) -> Journal:
     def save(finished: bool, error: str | None = None) -> Journal:
-        view.reclaim()
+        findings.restore_access()
         now = replace(
-            journal, notes=view.notes(), drafts=read_drafts(view.path), finished=finished, error=error
+            journal, notes=findings.notes(), drafts=read_drafts(findings.path), finished=finished, error=error
         )
         now = replace(now, duration_s=journal.duration_s + time.monotonic() - started)
         now.save(_journal_path(results))
@@ -160,7 +166,9 @@ async def _run_proposer(results: Results, view: View, bench: Workbench, journal:
 
     started = time.monotonic()
     try:
-        await _proposer(results).propose(bench)
+        proposer = configured(results.task)
+        proposer.check()
+        await proposer.propose(context)
     except Exception as error:
         if isinstance(error, ProposerError) or (
             isinstance(error, BudgetExhaustedError) and error.scope == "iteration"
@@ -172,20 +180,20 @@ async def _run_proposer(results: Results, view: View, bench: Workbench, journal:
     return save(True)
 
 
-async def _register(evaluator: Evaluator, bench: Workbench, journal: Journal) -> None:
+async def _register(evaluator: Evaluator, context: ProposerContext, journal: Journal) -> None:
     results = evaluator.results
-    rulings = await bench.checker.judge(journal.drafts, interrupted=journal.error is not None)
-    if bench.checker.overspent and not journal.error:
-        journal = replace(journal, error=str(bench.checker.overspent))
+    checked = await context.checker.judge(journal.drafts, interrupted=journal.error is not None)
+    if context.checker.overspent and not journal.error:
+        journal = replace(journal, error=str(context.checker.overspent))
     if results.task.config.proposer.history:
-        bench.record(Step("notes", output=journal.notes))
-    bench.transcript.flush()
-    results.register([(ruling.candidate, " ".join(ruling.problems) or None) for ruling in rulings])
+        context.record(Step("notes", output=journal.notes))
+    context.transcript.flush()
+    results.register([(each.candidate, " ".join(each.problems) or None) for each in checked])
     _close(evaluator, journal)
 
 
 def _stored_row(results: Results, iteration: int) -> dict[str, object] | None:
-    """Present once the iteration's candidates, or its own row, are stored."""
+    """The iteration's row, which appears as soon as its candidates are stored. `_close` completes it."""
     return next(
         iter(results.analysis.rows("select * from iterations where iteration = ?", [iteration])), None
     )
@@ -207,11 +215,11 @@ def _close(evaluator: Evaluator, journal: Journal) -> None:
         }
         results.store.append("iterations", [record], name=f"{journal.iteration:06}")
     evaluator.store_charges()
-    view = results.layout.view
-    with writing(view):
-        make_folder(view)
-        remove(view / PROPOSALS)
-        make_folder(view / PROPOSALS)
+    folder = results.layout.view
+    with writing(folder):
+        make_folder(folder)
+        remove(folder / PROPOSALS)
+        make_folder(folder / PROPOSALS)
         checkpoint_path(results.layout).unlink(missing_ok=True)
         _journal_path(results).unlink()
 

@@ -24,7 +24,7 @@ def tool_step(
     is_error: bool = False,
     **more: object,
 ) -> Step:
-    """One call by any kind of proposer. `paths` are the view's files that it named."""
+    """One call by any kind of proposer. `paths` are the files of its folder that the call named."""
     detail = {"tool": tool, "paths": paths, "is_error": is_error, **more}
     return Step("tool", json.dumps(arguments), output, duration_s, detail=json.dumps(detail))
 
@@ -43,7 +43,7 @@ class Transcript:
 
     def add(self, step: Step) -> None:
         if not self._rows:
-            # Outside the event loop nothing waits for long, and the caller flushes.
+            # With no event loop running there is no timer, and the caller flushes.
             with suppress(RuntimeError):
                 asyncio.get_running_loop().call_later(_FLUSH_AFTER_S, self.flush)
         fields = (each.encode(errors="replace").decode() if isinstance(each, str) else each for each in step)

@@ -5,9 +5,7 @@ import secrets
 
 from filelock import FileLock
 
-from meta_harness.core.config import Config
 from meta_harness.core.config.search import ServeConfig
-from meta_harness.errors import InputError
 from meta_harness.store.files import atomic, write_text, writing
 from meta_harness.store.layout import Layout
 
@@ -45,16 +43,3 @@ def serve_token(layout: Layout, config: ServeConfig) -> str:
 def viewer_link(url: str, layout: Layout, config: ServeConfig) -> str:
     """Logs a browser in. A token of the user's own is never printed, so the browser asks for that."""
     return f"{url}/" if own_token(config) else f"{url}/?token={password(layout)}"
-
-
-def keep_from_proposer(layout: Layout, config: Config) -> None:
-    """Raises InputError if `[proposer] env` would hand a secret to a proposer that has the network."""
-    if config.proposer.kind != "command":
-        return
-    secret, token = password(layout), own_token(config.serve)
-    given = {name: os.environ.get(name, "").strip() for name in config.proposer.env}
-    if leaks := [name for name, value in given.items() if secret in value or (token and value == token)]:
-        raise InputError(
-            f"proposer.env names {', '.join(leaks)}, which holds the secret of this workspace's servers. "
-            "Remove it."
-        )

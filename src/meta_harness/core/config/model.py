@@ -130,8 +130,8 @@ class BudgetConfig(Section):
 class ProposerConfig(Section):
     """What writes new candidates."""
 
-    kind: Literal["claude", "rules", "command"] = "rules"
-    """`rules` is free and needs no key."""
+    kind: str = "rules"
+    """`rules` (free, needs no key), `claude`, `command`, or a proposer that an installed package adds."""
     sees: Literal["scores", "summaries", "traces", "both"] = "both"
     """What the view and the tools show. `both` is summaries and traces."""
     history: bool = True
@@ -173,6 +173,9 @@ class ProposerConfig(Section):
 
     @model_validator(mode="after")
     def _runnable(self) -> Self:
+        # A candidate's origin is its proposer's kind, and these origins have meanings of their own.
+        if self.kind in ("seed", "control", "user", "hand"):
+            raise ValueError(f'kind "{self.kind}" is reserved, and cannot name a proposer')
         if self.kind == "command" and not self.command:
             raise ValueError('kind "command" needs `command`, the program and its arguments')
         return self

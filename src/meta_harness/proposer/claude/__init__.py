@@ -1,30 +1,59 @@
 """The `claude` proposer: a tool-using agent on Anthropic's Messages API."""
 
-from __future__ import annotations
+from dataclasses import dataclass, field
 
-from typing import TYPE_CHECKING
-
-from meta_harness.proposer.claude.account import account
-
-if TYPE_CHECKING:
-    from meta_harness.core.config import Config
-    from meta_harness.proposer.workbench import Workbench
-
-
-def prepare(config: Config) -> None:
-    """Raises InputError if the key or the model's price is missing. Makes no call."""
-    account(config.proposer)
+from meta_harness.core.config.model import ModelConfig, ProposerConfig
+from meta_harness.errors import InputError
+from meta_harness.models.endpoint import DEFAULT_URLS, find_key
+from meta_harness.models.prices import Pricing
+from meta_harness.proposer.base import Proposer
+from meta_harness.proposer.context import ProposerContext
 
 
-async def propose(bench: Workbench) -> None:
-    """Has the agent write proposals. Reaching a cap of `[proposer]` keeps those already written.
+class ClaudeProposer(Proposer):
+    def check(self) -> None:
+        account(self.config.proposer)
 
-    Raises ProviderRefusedError if no call can succeed, BudgetExhaustedError at a cap of `[budget]`, and
-    ProposerError if the iteration fails otherwise.
-    """
-    # The `anthropic` package takes seconds to import, which `prepare` should not pay.
-    from meta_harness.proposer.claude.agent import Agent
-    from meta_harness.proposer.claude.caller import Caller
+    def model(self) -> ModelConfig:
+        settings = self.config.proposer
+        return ModelConfig(
+            provider="anthropic",
+            name=settings.model,
+            thinking_tokens=1,
+            settings={"thinking": {"type": "adaptive"}, "output_config": {"effort": settings.effort}},
+            **{key: getattr(settings, key) for key in ("base_url", "api_key_env", "workspace_id", "price")},
+        )
 
-    async with Caller(bench, account(bench.config.proposer)) as caller:
-        await Agent(bench, caller).run()
+    def max_usd(self) -> float:
+        return self.config.proposer.max_usd
+
+    async def propose(self, context: ProposerContext) -> None:
+        """Has the agent write proposals. Reaching a cap of `[proposer]` keeps those already written.
+
+        Raises ProviderRefusedError if no call can succeed, BudgetExhaustedError at a cap of `[budget]`, and
+        ProposerError if the iteration fails otherwise.
+        """
+        # The `anthropic` package takes seconds to import, which `check` should not pay.
+        from meta_harness.proposer.claude.agent import Agent
+        from meta_harness.proposer.claude.caller import Caller
+
+        async with Caller(context, account(self.config.proposer)) as caller:
+            await Agent(context, caller).run()
+
+
+@dataclass(frozen=True)
+class Account:
+    """Where the proposer's calls go, with which key and at what price."""
+
+    base_url: str
+    pricing: Pricing
+    key: str = field(repr=False)
+
+
+def account(settings: ProposerConfig) -> Account:
+    """Raises InputError if the key or the price is missing."""
+    key = find_key("anthropic", settings.base_url, settings.api_key_env, table="proposer")
+    if key is None:
+        raise InputError("Set `[proposer] api_key_env` to the variable that holds the key for `base_url`.")
+    pricing = Pricing("anthropic", settings.model, settings.base_url, settings.price, table="proposer")
+    return Account(settings.base_url or DEFAULT_URLS["anthropic"], pricing, key)

@@ -1,25 +1,21 @@
 """The agent's loop: ask, run the tools, and hand failed proposals back."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import math
 import time
-from typing import TYPE_CHECKING
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
 
 from meta_harness.errors import ProposerError
-from meta_harness.proposer import instructions
 from meta_harness.proposer.checks.drafts import read_drafts
 from meta_harness.proposer.claude.caller import AgentReply, Caller, CapReachedError, ContextFullError
 from meta_harness.proposer.claude.conversation import Block, Conversation, text_block
-from meta_harness.proposer.claude.progress import Progress
-from meta_harness.proposer.feedback import needs_repair, repair_request
+from meta_harness.proposer.context import ProposerContext, needs_repair, repair_request
 from meta_harness.proposer.tools.toolbox import Toolbox
 from meta_harness.records import Step
-
-if TYPE_CHECKING:
-    from meta_harness.proposer.workbench import Workbench
+from meta_harness.store.files import read_index, write_text
 
 OPENING = (
     "Write this iteration's proposals. You have at most {turns} replies and {minutes:.0f} minutes, so make "
@@ -43,22 +39,45 @@ _WRAP_UP_SHARE = 0.75
 _RECALLED_CALLS = 30
 
 
+@dataclass
+class Progress:
+    """Saved after each turn, so that a search which is stopped does not pay for those turns again."""
+
+    conversation: Conversation
+    turns: int = 0
+    repairs: int = 0
+    spent_usd: float = 0.0
+    warned: bool = False
+    handing_over: bool = False
+    recent_calls: list[str] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        write_text(path, json.dumps(asdict(self)))
+
+    @classmethod
+    def load(cls, path: Path) -> Self | None:
+        """None if it is absent or damaged."""
+        if not (saved := read_index(path)):
+            return None
+        return cls(Conversation(**saved.pop("conversation")), **saved)
+
+
 class Agent:
-    def __init__(self, bench: Workbench, caller: Caller) -> None:
-        self._bench, self._caller, self._settings = bench, caller, bench.config.proposer
-        self._toolbox = Toolbox(bench)
-        system = instructions.render(bench.config, bench.root, bench.domain)
+    def __init__(self, context: ProposerContext, caller: Caller) -> None:
+        self._context, self._caller, self._settings = context, caller, context.config.proposer
+        self._toolbox = Toolbox(context)
+        system = context.instructions
         self._preamble = self._settings.model, system, self._toolbox.definitions()
-        self._state = Progress.load(bench.checkpoint) or Progress(Conversation(*self._preamble))
+        self._state = Progress.load(context.checkpoint) or Progress(Conversation(*self._preamble))
         caller.spent_usd = self._state.spent_usd
         self._started, self._allowed_s = (
             time.monotonic(),
-            self._settings.allowed_s(bench.budget.remaining_s()),
+            self._settings.allowed_s(context.budget.remaining_s()),
         )
-        budget = bench.config.budget
+        budget = context.config.budget
         self._allowed_usd = min(
             self._settings.max_usd,
-            budget.usd - bench.budget.spent_usd + caller.spent_usd,
+            budget.usd - context.budget.spent_usd + caller.spent_usd,
             math.inf if budget.iteration_usd is None else budget.iteration_usd,
         )
 
@@ -74,15 +93,15 @@ class Agent:
         except TimeoutError:
             if not clock.expired():
                 raise
-            self._bench.budget.check_time()
+            self._context.budget.check_time()
             cap = "timeout_s"
         finally:
             self._save()
-        self._bench.record(
+        self._context.record(
             Step("text", output=f"Stopped at proposer.{cap}.", detail=json.dumps({"cap": cap}))
         )
-        # A failed iteration keeps its finished drafts too, and is what has the others rejected.
-        drafts = read_drafts(self._bench.view)
+        # Failing the iteration rejects the unfinished drafts, and keeps the finished ones.
+        drafts = read_drafts(self._context.folder)
         if not drafts or not all(draft.described for draft in drafts):
             raise ProposerError(
                 f"The agent reached proposer.{cap} with a proposal unwritten. Raise that cap."
@@ -90,17 +109,17 @@ class Agent:
 
     def _save(self) -> None:
         self._state.spent_usd = self._caller.spent_usd
-        self._state.save(self._bench.checkpoint)
+        self._state.save(self._context.checkpoint)
 
     async def _open(self) -> None:
         saved = self._state.conversation
         if not saved.messages:
             self._begin("")
         elif (saved.model, saved.system, saved.tools) != self._preamble:
-            # Its thinking is bound to the old ones.
+            # The API rejects saved thinking blocks once the model, system prompt or tools have changed.
             self._start_again("")
         elif saved.messages[-1]["role"] == "assistant":
-            self._say(
+            self._send(
                 [await self._run_tool(call, "the search was stopped.") for call in saved.unanswered], RESUMED
             )
 
@@ -130,7 +149,7 @@ class Agent:
                 await self._run_tool(call, "the conversation is full.")
             self._start_again(reply.text)
             return True
-        state.conversation.hear(reply.blocks, reply.total_tokens)
+        state.conversation.add_reply(reply.blocks, reply.total_tokens)
         self._save()
         return await self._answer(reply)
 
@@ -138,12 +157,12 @@ class Agent:
         interruption = INTERRUPTIONS.get(reply.stop_reason)
         if interruption or reply.calls:
             declined = interruption and "the reply was incomplete."
-            self._say([await self._run_tool(call, declined) for call in reply.calls], interruption)
+            self._send([await self._run_tool(call, declined) for call in reply.calls], interruption)
             return True
-        problems = await self._bench.check()
+        problems = await self._context.check()
         if needs_repair(problems) and self._state.repairs < self._settings.repairs:
             self._state.repairs += 1
-            self._say([], repair_request(problems))
+            self._send([], repair_request(problems))
             return True
         if not problems:
             raise ProposerError("The agent finished without writing a proposal.")
@@ -160,19 +179,19 @@ class Agent:
             del self._state.recent_calls[:-_RECALLED_CALLS]
         return {"type": "tool_result", "tool_use_id": call["id"], "content": output, "is_error": is_error}
 
-    def _say(self, results: list[Block], note: str | None) -> None:
+    def _send(self, results: list[Block], note: str | None) -> None:
         state, notes = self._state, [note] if note else []
         if not state.warned and self._near_a_cap():
             state.warned = True
             notes.append(WRAP_UP)
         tokens = state.conversation.likely_tokens + sum(len(result["content"]) for result in results) // 3
-        # Never after the first reply, or a low setting would leave no conversation room for any work.
+        # At least two replies first: with a low `context_tokens`, the agent would only ever hand over.
         if state.conversation.replies > 1 and tokens > self._settings.context_tokens:
             state.handing_over = True
             notes.append(HANDOVER)
         for text in notes:
-            self._bench.record(Step("prompt", text))
-        state.conversation.say([*results, *map(text_block, notes)])
+            self._context.record(Step("prompt", text))
+        state.conversation.add_user_message([*results, *map(text_block, notes)])
 
     def _near_a_cap(self) -> bool:
         committed_usd = self._caller.spent_usd + self._caller.worst_usd(self._state.conversation)
@@ -194,6 +213,6 @@ class Agent:
         state, left_s = self._state, self._allowed_s - (time.monotonic() - self._started)
         opening = OPENING.format(turns=self._settings.max_turns - state.turns, minutes=left_s / 60) + recap
         state.conversation, state.warned, state.handing_over = Conversation(*self._preamble), False, False
-        self._bench.record(Step("prompt", state.conversation.system, detail='{"role": "system"}'))
-        self._bench.record(Step("prompt", opening))
-        state.conversation.say([text_block(opening)])
+        self._context.record(Step("prompt", state.conversation.system, detail='{"role": "system"}'))
+        self._context.record(Step("prompt", opening))
+        state.conversation.add_user_message([text_block(opening)])

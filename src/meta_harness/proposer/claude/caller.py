@@ -1,12 +1,10 @@
-"""One metered, streamed call, tried again after a passing failure."""
-
-from __future__ import annotations
+"""One metered, streamed call, retried after a transient failure."""
 
 import asyncio
 import json
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import anthropic
 import httpx2
@@ -17,12 +15,10 @@ from meta_harness.models.dialects.base import mend_unicode
 from meta_harness.models.endpoint import find_proxy
 from meta_harness.models.faults import TransientError, account_fault, classify
 from meta_harness.models.pacing import Backoff
-from meta_harness.proposer.claude.account import Account
+from meta_harness.proposer.claude import Account
 from meta_harness.proposer.claude.conversation import Block, Conversation, tool_calls
+from meta_harness.proposer.context import ProposerContext
 from meta_harness.records import Step
-
-if TYPE_CHECKING:
-    from meta_harness.proposer.workbench import Workbench
 
 # Longer than the gateway's, since giving up loses a whole conversation.
 OUTAGE_S = 300.0
@@ -61,7 +57,7 @@ class _Attempt:
     max_tokens: int
     started: float = field(default_factory=time.monotonic)
     message: Message | None = None
-    turned_down: bool = False
+    unbilled: bool = False
     """The provider never got the request, or answered it with an error, and so bills nothing."""
 
     @property
@@ -86,7 +82,7 @@ class _Attempt:
 
     def usage(self) -> tuple[int, int, int, int]:
         """Tokens of all input, of output, read from the cache and written to it. The most, where unknown."""
-        if self.turned_down:
+        if self.unbilled:
             return 0, 0, 0, 0
         usage = self.message and self.message.usage
         if usage:
@@ -97,8 +93,8 @@ class _Attempt:
 
 
 class Caller:
-    def __init__(self, bench: Workbench, account: Account) -> None:
-        self._bench, self._account, self._settings = bench, account, bench.config.proposer
+    def __init__(self, context: ProposerContext, account: Account) -> None:
+        self._context, self._account, self._settings = context, account, context.config.proposer
         direct = {"http://": None, "https://": None, "all://": None}
         http = anthropic.DefaultAsyncHttpxClient(mounts={} if find_proxy(account.base_url) else direct)
         # The package's own retries would be calls that the budget never sees.
@@ -138,7 +134,7 @@ class Caller:
             await asyncio.sleep(delay_s)
 
     def _triage(self, error: Exception, said: str, conversation: Conversation) -> TransientError:
-        """The failure as one that may pass. Raises if waiting would not help."""
+        """The failure as a transient one. Raises if waiting would not help."""
         if isinstance(error, anthropic.APITimeoutError):
             return TransientError(said, "timeout")
         # An error in mid-stream carries the 200 with which the stream began.
@@ -173,7 +169,7 @@ class Caller:
                 tokens = max(tokens // 2, _SHORTEST_USEFUL_REPLY)
 
     async def _call(self, conversation: Conversation, max_tokens: int) -> AgentReply:
-        async with self._bench.budget.reserve(
+        async with self._context.budget.reserve(
             usd=self.worst_usd(conversation, max_tokens), tokens=conversation.most_tokens + max_tokens
         ) as hold:
             attempt = _Attempt(conversation.most_tokens, max_tokens)
@@ -183,13 +179,13 @@ class Caller:
             except anthropic.APIError as error:
                 unsent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
                 refused = isinstance(error, anthropic.APIStatusError)
-                attempt.turned_down = attempt.message is None and (unsent or refused)
+                attempt.unbilled = attempt.message is None and (unsent or refused)
                 raise
             finally:
                 usage = attempt.usage()
                 cost_usd = self._account.pricing.cost_usd(*usage)
                 self.spent_usd += cost_usd
-                if attempt.turned_down:
+                if attempt.unbilled:
                     hold.waive()
                 else:
                     hold.settle(usage[0], usage[1], cost_usd)
@@ -216,14 +212,16 @@ class Caller:
         detail: dict[str, object] = {
             "model": self._settings.model,
             "stop_reason": attempt.stop_reason,
-            "estimated": not (attempt.counted or attempt.turned_down),
+            "estimated": not (attempt.counted or attempt.unbilled),
             "cache_read_tokens": usage[2],
             "cache_write_tokens": usage[3],
         }
         if attempt.stop_details:
             detail["stop_details"] = attempt.stop_details
         took_s = time.monotonic() - attempt.started
-        self._bench.record(Step("model", None, None, took_s, *usage[:2], cost_usd, detail=json.dumps(detail)))
+        self._context.record(
+            Step("model", None, None, took_s, *usage[:2], cost_usd, detail=json.dumps(detail))
+        )
         for block in attempt.blocks():
             if (kind := block["type"]) in ("thinking", "text") and block[kind]:
-                self._bench.record(Step(kind, output=block[kind]))
+                self._context.record(Step(kind, output=block[kind]))

@@ -32,7 +32,7 @@ class Conversation:
     counted_tokens: int = _HIDDEN_TOKENS
     """The length up to the end of the last reply, as the API reported it."""
     said_bytes: int = 0
-    """What was added since."""
+    """The size of the user messages since then."""
 
     @property
     def most_tokens(self) -> int:
@@ -57,11 +57,11 @@ class Conversation:
             "cache_control": _CACHE,
         }
 
-    def say(self, blocks: list[Block]) -> None:
+    def add_user_message(self, blocks: list[Block]) -> None:
         self.messages.append({"role": "user", "content": blocks})
         self.said_bytes += _size(blocks)
 
-    def hear(self, blocks: list[Block], total_tokens: int) -> None:
+    def add_reply(self, blocks: list[Block], total_tokens: int) -> None:
         """Adds a reply, less what the API would refuse to take back: blank text, and thinking at the end."""
         kept = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
         while kept and kept[-1]["type"] in ("thinking", "redacted_thinking"):

@@ -4,75 +4,76 @@ import asyncio
 import json
 from collections import defaultdict
 from itertools import islice
-from typing import TYPE_CHECKING
 
-from meta_harness.core.config import Config
 from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.proposer.base import Proposer
+from meta_harness.proposer.context import ProposerContext
 from meta_harness.proposer.rules import classification, custom, math
 from meta_harness.proposer.rules.findings import Findings, Traits
 from meta_harness.records import Step
-
-if TYPE_CHECKING:
-    from meta_harness.proposer.workbench import Workbench
 
 _PLANS = {"classification": classification.proposals, "math": math.proposals, "custom": custom.proposals}
 """Each domain's ideas, from the findings and the number of the iteration."""
 
 
-def prepare(config: Config) -> None:
-    """Refuses a domain without rules, before its seeds are paid for."""
-    if config.task.domain not in _PLANS:
-        raise InputError(
-            f"The rules proposer has no rules for the {config.task.domain} domain. "
-            'Set [proposer] kind to "claude" or "command".'
+class RulesProposer(Proposer):
+    def check(self) -> None:
+        """Refuses a domain without rules, before its seeds are paid for."""
+        if self.config.task.domain not in _PLANS:
+            raise InputError(
+                f"The rules proposer has no rules for the {self.config.task.domain} domain. "
+                'Set [proposer] kind to "claude" or "command".'
+            )
+
+    def max_usd(self) -> float:
+        return 0
+
+    async def propose(self, context: ProposerContext) -> None:
+        """Writes up to `search.candidates` proposals, and none when no rule is left to try."""
+        proposals = _PLANS[context.config.task.domain](
+            _findings(context, await _traits(context)), context.iteration
         )
+        for proposal in islice(proposals, context.config.search.candidates):
+            folder = context.folder / "proposals" / proposal.name
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "harness.py").write_text(proposal.source, encoding="utf-8")
+            details = {"parent": proposal.parent, "hypothesis": proposal.hypothesis}
+            (folder / "proposal.json").write_text(json.dumps(details), encoding="utf-8")
+            context.record(Step("rule", proposal.name, proposal.hypothesis))
 
 
-async def propose(bench: "Workbench") -> None:
-    """Writes up to `search.candidates` proposals, and none when no rule is left to try."""
-    prepare(bench.config)
-    proposals = _PLANS[bench.config.task.domain](_findings(bench, await _traits(bench)), bench.iteration)
-    for proposal in islice(proposals, bench.config.search.candidates):
-        folder = bench.view / "proposals" / proposal.name
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "harness.py").write_text(proposal.source, encoding="utf-8")
-        details = {"parent": proposal.parent, "hypothesis": proposal.hypothesis}
-        (folder / "proposal.json").write_text(json.dumps(details), encoding="utf-8")
-        bench.record(Step("rule", proposal.name, proposal.hypothesis))
-
-
-async def _traits(bench: "Workbench") -> Traits:
-    if bench.config.task.domain == "classification":
-        return Traits(bench.multi_label, await _can_embed(bench), not bench.config.corpus.files)
+async def _traits(context: ProposerContext) -> Traits:
+    if context.config.task.domain == "classification":
+        return Traits(context.multi_label, await _can_embed(context), not context.config.corpus.files)
     present = {
-        "tools": bench.config.custom.tools,
-        "hosted": bench.config.model.provider != "local",
-        "train": bench.sql("select 1 from samples where split = 'train' and target <> '' limit 1"),
+        "tools": context.config.custom.tools,
+        "hosted": context.config.model.provider != "local",
+        "train": context.sql("select 1 from samples where split = 'train' and target <> '' limit 1"),
     }
     return Traits(offers=frozenset(name for name, found in present.items() if found))
 
 
-async def _can_embed(bench: "Workbench") -> bool:
+async def _can_embed(context: ProposerContext) -> bool:
     from meta_harness.inputs.corpus.embedding import Embedder
 
     try:
-        await asyncio.to_thread(Embedder(bench.root, bench.config.corpus.embedding_model).embed, [""])
+        await asyncio.to_thread(Embedder(context.root, context.config.corpus.embedding_model).embed, [""])
     except MetaHarnessError as error:
         # A candidate that needs the model could never be scored, and would stop every later search.
-        bench.record(Step("rule", "left out the rules that use embeddings", str(error)))
+        context.record(Step("rule", "left out the rules that use embeddings", str(error)))
         return False
     return True
 
 
-def _findings(bench: "Workbench", task: Traits) -> Findings:
-    candidates = bench.sql("select candidate, parent, source, status from candidates order by serial")
-    leaderboard = bench.sql(
+def _findings(context: ProposerContext, task: Traits) -> Findings:
+    candidates = context.sql("select candidate, parent, source, status from candidates order by serial")
+    leaderboard = context.sql(
         "select candidate, calls from leaderboard order by feasible desc, score desc, tokens, serial"
     )
-    if not bench.config.proposer.sees_summaries:
+    if not context.config.proposer.sees_summaries:
         return Findings(candidates, leaderboard, None, task)
     failures: dict[str, dict[str, int]] = defaultdict(dict)
-    for row in bench.sql(
+    for row in context.sql(
         "select candidate, cause, sum(n) as n from failure_groups group by candidate, cause"
     ):
         failures[row["candidate"]][row["cause"]] = int(row["n"])

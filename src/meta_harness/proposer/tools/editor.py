@@ -1,4 +1,4 @@
-"""The commands of Anthropic's text editor tool, confined to a view."""
+"""The commands of Anthropic's text editor tool, confined to the proposer's folder."""
 
 from pathlib import Path, PurePosixPath
 from typing import Literal
@@ -24,13 +24,13 @@ class Edit(BaseModel):
     insert_text: str | None = None
 
 
-def edit(view: Path, request: Edit) -> str:
+def edit(root: Path, request: Edit) -> str:
     """Carries out one command. Raises RequestError for every mistake."""
-    path = files.inside(view, request.path)
+    path = files.inside(root, request.path)
     try:
         if request.command == "view":
-            return _show(view, path, request.view_range)
-        files.write_file(view, path, _new_text(view, path, request).encode())
+            return _show(root, path, request.view_range)
+        files.write_file(root, path, _new_text(root, path, request).encode())
     except OSError as error:
         raise RequestError(f"{path}: {error.strerror}. The editor follows no links.") from None
     except UnicodeError:
@@ -38,8 +38,8 @@ def edit(view: Path, request: Edit) -> str:
     return f"Wrote {path}."
 
 
-def _read(view: Path, path: PurePosixPath) -> str:
-    data = files.read_file(view, path, MAX_FILE_BYTES + 1)
+def _read(root: Path, path: PurePosixPath) -> str:
+    data = files.read_file(root, path, MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise RequestError(f"{path} is over {MAX_FILE_BYTES:,} bytes. Read parts of it with the shell.")
     return data.decode()
@@ -50,11 +50,11 @@ def _lines(text: str) -> list[str]:
     return text.removesuffix("\n").split("\n") if text else []
 
 
-def _show(view: Path, path: PurePosixPath, span: tuple[int, int] | None) -> str:
+def _show(root: Path, path: PurePosixPath, span: tuple[int, int] | None) -> str:
     try:
-        lines = _lines(_read(view, path))
+        lines = _lines(_read(root, path))
     except IsADirectoryError:
-        return "\n".join(files.list_folder(view, path))
+        return "\n".join(files.list_folder(root, path))
     first, last = span or (1, -1)
     if span and not (1 <= first <= len(lines) and (last == -1 or last >= first)):
         raise RequestError(f"`view_range` must run forwards within lines 1 to {len(lines)}; -1 is the end.")
@@ -62,12 +62,12 @@ def _show(view: Path, path: PurePosixPath, span: tuple[int, int] | None) -> str:
     return "\n".join(f"{number}\t{line}" for number, line in enumerate(shown, first))
 
 
-def _new_text(view: Path, path: PurePosixPath, request: Edit) -> str:
+def _new_text(root: Path, path: PurePosixPath, request: Edit) -> str:
     if request.command == "create":
         if request.file_text is None:
             raise RequestError("`create` needs `file_text`.")
         return request.file_text
-    text = _read(view, path)
+    text = _read(root, path)
     if request.command == "str_replace":
         if not request.old_str:
             raise RequestError("`str_replace` needs `old_str`.")

@@ -1,7 +1,7 @@
-"""The host's access to a view, whose contents the proposer controls.
+"""The host's access to the proposer's folder, `root`, whose contents the proposer controls.
 
-Every path is opened one name at a time from the view's own descriptor, following no link. What is checked is
-therefore what is used, whatever is swapped in meanwhile.
+Every path is opened one name at a time from the descriptor of `root`, following no link. So swapping in a
+link between a check and the use gains the proposer nothing.
 """
 
 import os
@@ -16,11 +16,11 @@ from meta_harness.errors import RequestError
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def inside(view: Path, path: str) -> PurePosixPath:
-    """`path` relative to the view. Raises RequestError if its spelling leads elsewhere."""
+def inside(root: Path, path: str) -> PurePosixPath:
+    """`path` relative to `root`. Raises RequestError if its spelling leads elsewhere."""
     named = PurePosixPath(path)
-    if named.is_relative_to(view):
-        named = named.relative_to(view)
+    if named.is_relative_to(root):
+        named = named.relative_to(root)
     if named.is_absolute() or ".." in named.parts or "\0" in path:
         raise RequestError(
             f"{path!r} is outside the view. Give a path from your working folder, without `..`."
@@ -29,9 +29,9 @@ def inside(view: Path, path: str) -> PurePosixPath:
 
 
 @contextmanager
-def open_folder(view: Path, path: PurePosixPath, create: bool = False) -> Iterator[int]:
-    """A descriptor of a folder in the view. Raises OSError at a link."""
-    folder = os.open(view, os.O_RDONLY | os.O_DIRECTORY)
+def open_folder(root: Path, path: PurePosixPath, create: bool = False) -> Iterator[int]:
+    """A descriptor of a folder under `root`. Raises OSError at a link."""
+    folder = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     try:
         for name in path.parts:
             if create:
@@ -45,9 +45,9 @@ def open_folder(view: Path, path: PurePosixPath, create: bool = False) -> Iterat
 
 
 @contextmanager
-def open_file(view: Path, path: PurePosixPath) -> Iterator[int]:
+def open_file(root: Path, path: PurePosixPath) -> Iterator[int]:
     """A descriptor for reading a plain file that has no other name. Raises OSError or RequestError."""
-    with open_folder(view, path.parent) as folder:
+    with open_folder(root, path.parent) as folder:
         # Without O_NONBLOCK, opening a FIFO waits for a writer.
         file = os.open(path.name or ".", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
     try:
@@ -61,22 +61,22 @@ def open_file(view: Path, path: PurePosixPath) -> Iterator[int]:
         os.close(file)
 
 
-def read_file(view: Path, path: PurePosixPath, limit: int) -> bytes:
-    """The start of a plain file in the view. Raises OSError or RequestError for anything else."""
-    with open_file(view, path) as descriptor, open(descriptor, "rb", closefd=False) as file:
+def read_file(root: Path, path: PurePosixPath, limit: int) -> bytes:
+    """The start of a plain file under `root`. Raises OSError or RequestError for anything else."""
+    with open_file(root, path) as descriptor, open(descriptor, "rb", closefd=False) as file:
         return file.read(limit)
 
 
-def list_folder(view: Path, path: PurePosixPath) -> list[str]:
+def list_folder(root: Path, path: PurePosixPath) -> list[str]:
     """The sorted names in a folder; those of folders end in a slash."""
-    with open_folder(view, path) as folder, os.scandir(folder) as entries:
+    with open_folder(root, path) as folder, os.scandir(folder) as entries:
         return sorted(entry.name + "/" * entry.is_dir(follow_symlinks=False) for entry in entries)
 
 
-def write_file(view: Path, path: PurePosixPath, data: bytes) -> None:
+def write_file(root: Path, path: PurePosixPath, data: bytes) -> None:
     """Replaces the name in one step, so that nothing is written through a link or left half done."""
     draft = f".{secrets.token_hex(8)}"
-    with open_folder(view, path.parent, create=True) as folder:
+    with open_folder(root, path.parent, create=True) as folder:
         try:
             with open(
                 os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), "wb"

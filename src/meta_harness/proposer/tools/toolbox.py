@@ -1,25 +1,28 @@
 """The tools that an agent is offered, and the running of one call."""
 
-from __future__ import annotations
-
+import os
+import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
 from meta_harness.errors import RequestError
-from meta_harness.proposer.feedback import describe
-from meta_harness.proposer.tools import editor, files, shell, sql
-from meta_harness.proposer.tools.capture import Excerpt
+from meta_harness.proposer.context import ProposerContext, describe
+from meta_harness.proposer.tools import editor, files, sql
+from meta_harness.proposer.tools.capture import Excerpt, capture
 from meta_harness.proposer.transcript import tool_step
-
-if TYPE_CHECKING:
-    from meta_harness.proposer.workbench import Workbench
+from meta_harness.sandbox.base import Command, Sandbox
 
 EDITOR = "str_replace_based_edit_tool"
 MAX_RESULT_BYTES = 40_000
+SHELL_TIMEOUT_S = 120.0
+MAX_SHELL_BYTES = 19_000
+# The script arrives on standard input, where no limit on an argument's length applies.
+_LAUNCHER = 'exec 2>&1; eval "$(cat)"'
 
 
 class Sql(BaseModel):
@@ -55,15 +58,17 @@ class Tool:
     arguments: type[BaseModel]
     run: Callable[[Any], Awaitable[str]]
     paths: Callable[[Any], list[str]]
-    """The files of the view that a call reads or names."""
+    """The files of the folder that a call reads or names."""
 
 
 class Toolbox:
     """The tools that the workspace's `sees` allows."""
 
-    def __init__(self, bench: Workbench) -> None:
-        self._bench = bench
-        self._tools = self._basic_tools() | (self._trace_tools() if bench.config.proposer.sees_traces else {})
+    def __init__(self, context: ProposerContext) -> None:
+        self._context = context
+        self._tools = self._basic_tools() | (
+            self._trace_tools() if context.config.proposer.sees_traces else {}
+        )
 
     def definitions(self) -> list[dict[str, Any]]:
         """The `tools` of a Messages request."""
@@ -94,35 +99,37 @@ class Toolbox:
         excerpt.add(output.encode(errors="replace"))
         result = ToolResult(excerpt.text() if output.strip() else "(no output)", is_error)
         took_s = time.monotonic() - started
-        self._bench.record(tool_step(name, arguments, result.output, took_s, paths=paths, is_error=is_error))
+        self._context.record(
+            tool_step(name, arguments, result.output, took_s, paths=paths, is_error=is_error)
+        )
         return result
 
     def decline(self, name: str, arguments: dict[str, Any], reason: str) -> ToolResult:
         """Records a call that is not run."""
         result = ToolResult(f"No result: {reason}", is_error=True)
-        self._bench.record(tool_step(name, arguments, result.output, is_error=True))
+        self._context.record(tool_step(name, arguments, result.output, is_error=True))
         return result
 
     def _basic_tools(self) -> dict[str, Tool]:
-        bench, view = self._bench, self._bench.view
+        context, folder = self._context, self._context.folder
         return {
             "sql": Tool(
-                f"Runs one read-only DuckDB query. Tables: {', '.join(sql.tables(view))}. `DESCRIBE name` "
+                f"Runs one read-only DuckDB query. Tables: {', '.join(sql.tables(folder))}. `DESCRIBE name` "
                 f"lists a table's columns. Returns at most {sql.MAX_ROWS} rows, within {sql.TIMEOUT_S:g} s. "
                 "It cannot open files: name the tables.",
                 Sql,
-                lambda call: sql.query_view(view, call.query),
-                lambda call: [f"parquet/{table}" for table in sql.tables_named(view, call.query)],
+                lambda call: sql.query_view(folder, call.query),
+                lambda call: [f"parquet/{table}" for table in sql.tables_named(folder, call.query)],
             ),
             "bash": Tool(
                 "Runs a script in a new bash in your working folder, with grep and python3 (standard library "
-                f"only) and no network, for at most {shell.TIMEOUT_S:g} s. Only files in that folder last "
+                f"only) and no network, for at most {SHELL_TIMEOUT_S:g} s. Only files in that folder last "
                 "between calls. Long output loses its middle. It cannot run a harness or call the model.",
                 Bash,
-                lambda call: shell.run_shell(bench.sandbox, view, call.command),
-                lambda call: shell.paths_named(view, call.command),
+                lambda call: run_shell(context.sandbox, folder, call.command),
+                lambda call: _paths_named(folder, call.command),
             ),
-            EDITOR: Tool("", editor.Edit, self._edit, lambda call: [str(files.inside(view, call.path))]),
+            EDITOR: Tool("", editor.Edit, self._edit, lambda call: [str(files.inside(folder, call.path))]),
             "check": Tool(
                 "Runs the checks that every proposal must pass, and lists the problems.",
                 Check,
@@ -144,19 +151,19 @@ class Toolbox:
                 "their traces. The allowance is small: use it to see that a mechanism works, not to "
                 "estimate a score.",
                 Try,
-                lambda call: self._bench.try_draft(call.name, call.sample_ids),
+                lambda call: self._context.try_draft(call.name, call.sample_ids),
                 lambda call: [f"proposals/{call.name}/harness.py"],
             ),
         }
 
     async def _edit(self, call: editor.Edit) -> str:
-        return editor.edit(self._bench.view, call)
+        return editor.edit(self._context.folder, call)
 
     async def _diff(self, call: Diff) -> str:
-        return self._bench.diff(call.candidate, call.other)
+        return self._context.diff(call.candidate, call.other)
 
     async def _check(self, call: Check) -> str:
-        return describe(await self._bench.check())
+        return describe(await self._context.check())
 
 
 def _parse(tool: Tool, arguments: dict[str, Any]) -> BaseModel:
@@ -165,3 +172,27 @@ def _parse(tool: Tool, arguments: dict[str, Any]) -> BaseModel:
     except ValidationError as error:
         problems = (f"`{'.'.join(map(str, each['loc']))}`: {each['msg']}" for each in error.errors())
         raise RequestError("Wrong arguments. " + "; ".join(problems)) from None
+
+
+async def run_shell(sandbox: Sandbox, folder: Path, script: str, timeout_s: float = SHELL_TIMEOUT_S) -> str:
+    """What the script printed. It has no network, and none of the host's variables.
+
+    Raises RequestError, with the same text, if it failed or ran out of time.
+    """
+    command = Command(("bash", "-c", _LAUNCHER), cwd=folder, writable=(folder,))
+    result = await capture(sandbox, command, script, timeout_s=timeout_s, limit=MAX_SHELL_BYTES)
+    output = result.stdout + result.stderr
+    if result.exit_status is None:
+        raise RequestError(f"{output}\n[stopped after {timeout_s:g} s]".lstrip())
+    if result.exit_status:
+        raise RequestError(f"{output}\n[exit status {result.exit_status}]".lstrip())
+    return output
+
+
+def _paths_named(folder: Path, script: str) -> list[str]:
+    """The words of a script that begin with a name in the folder. Patterns are kept as written."""
+    present = set(os.listdir(folder))
+    words = (
+        PurePosixPath(word) for word in re.findall(r"[^\s'\"`;|&<>()=]+", script.replace(f"{folder}/", ""))
+    )
+    return list(dict.fromkeys(str(word) for word in words if word.parts and word.parts[0] in present))

@@ -1,6 +1,6 @@
-"""All that a proposer may use in one iteration. It shows nothing that the view does not."""
+"""All that a proposer may use in one iteration. It shows nothing that its folder does not."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -8,11 +8,11 @@ from meta_harness.analysis.connection import Parameters, Row
 from meta_harness.errors import RequestError
 from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.harness.shell_agent import ends
-from meta_harness.proposer import diff
+from meta_harness.proposer import diff, instructions
 from meta_harness.proposer.checks.checker import Checker
 from meta_harness.proposer.checks.drafts import Draft, read_drafts
+from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.proposer.transcript import Transcript
-from meta_harness.proposer.view import View
 from meta_harness.records import OWNER_ONLY_KINDS, Step, Trial
 from meta_harness.sandbox.base import Sandbox
 from meta_harness.sandbox.choose import open_sandbox
@@ -22,32 +22,41 @@ MAX_SAMPLES_A_TRY = 8
 _TRY_CHARS = 32_000
 _STEPS_SHOWN = 30
 
+Problems = Mapping[str, Sequence[str]]
+"""What to repair in each proposal. An empty list means that it passes."""
+
 
 def checkpoint_path(layout: Layout) -> Path:
     return layout.store / "proposer.checkpoint"
 
 
-class Workbench:
+class ProposerContext:
     """`origin` is what its candidates are stored with; by default, the configured kind of proposer."""
 
-    def __init__(self, evaluator: Evaluator, view: View, iteration: int, origin: str | None = None) -> None:
-        self._evaluator, self._view = evaluator, view
+    def __init__(
+        self, evaluator: Evaluator, findings: ProposerFolder, iteration: int, origin: str | None = None
+    ) -> None:
+        self._evaluator, self._findings = evaluator, findings
         runner, results = evaluator.runner, evaluator.results
-        self.view = view.path
+        self.folder = findings.path
         self.root = results.task.root
         self.iteration = iteration
         self.multi_label = any(dataset.multi_label for dataset in results.task.datasets.values())
-        self.config, self.domain, self.budget, self.hidden = (
-            results.task.config,
-            results.task.domain,
-            runner.gateway.budget,
-            runner.runtime.hidden,
-        )
+        self.config, self.budget = results.task.config, runner.gateway.budget
+        self.hidden = runner.runtime.hidden
+        """The paths that untrusted code must not read."""
         self.checkpoint = checkpoint_path(results.layout)
-        """A file outside the view for the proposer's own state. It lasts until the iteration is recorded."""
-        self.checker = Checker(evaluator, view.names, iteration, origin or results.task.config.proposer.kind)
+        """A file outside the folder for the proposer's own state, kept until the iteration is recorded."""
+        self.checker = Checker(
+            evaluator, findings.names, iteration, origin or results.task.config.proposer.kind
+        )
         self.transcript = Transcript(results, self.budget.run_id, iteration)
         self._tries_left = results.task.config.limits.try_samples
+
+    @cached_property
+    def instructions(self) -> str:
+        """The text of INSTRUCTIONS.md, made afresh since the proposer can write that file."""
+        return instructions.render(self.config, self.root, self._evaluator.results.task.domain)
 
     @property
     def sandbox(self) -> Sandbox:
@@ -60,22 +69,24 @@ class Workbench:
         return open_sandbox(local, owner=self.root, hidden=self.hidden)
 
     def sql(self, query: str, parameters: Parameters = None) -> list[Row]:
-        """A trusted query over the host's own copy of the view's tables. Those withheld have no rows."""
-        return self._view.tables.rows(query, parameters)
+        """A trusted query over the host's own copy of the folder's tables. Those withheld have no rows."""
+        return self._findings.tables.rows(query, parameters)
 
     def record(self, step: Step) -> None:
         self.transcript.add(step)
 
-    async def check(self) -> dict[str, list[str]]:
-        """What to repair in each proposal now in the view. An empty list means that it passes."""
-        rulings = await self.checker.judge(read_drafts(self.view))
-        # To repair anything a command must be run, and paid for, again: a lapse alone is not worth that.
-        costly = self.checker.origin == "command" and not any(ruling.problems for ruling in rulings)
-        return {ruling.draft.name: [] if costly else ruling.problems + ruling.lapses for ruling in rulings}
+    async def check(self, *, warnings_alone: bool = True) -> dict[str, list[str]]:
+        """What to repair in each proposal now in the folder. An empty list means that it passes.
+
+        Without `warnings_alone`, what would not reject a proposal is listed only beside something that would.
+        """
+        results = await self.checker.judge(read_drafts(self.folder))
+        listed = warnings_alone or any(result.problems for result in results)
+        return {result.draft.name: result.problems + result.lapses if listed else [] for result in results}
 
     def diff(self, candidate: str, other: str | None = None) -> str:
         """A candidate, or a draft in `proposals/`, against `other` or its parent."""
-        if candidate in self._view.names:
+        if candidate in self._findings.names:
             return diff.compare(self.sql, candidate, other)
         draft = self._draft(candidate, "candidate or draft")
         parent = self.checker.candidate(draft).parent
@@ -115,12 +126,32 @@ class Workbench:
 
     def _draft(self, name: str, kind: str) -> Draft:
         folder = name.removeprefix("proposals/")
-        draft = next((draft for draft in read_drafts(self.view) if draft.name == folder), None)
+        draft = next((draft for draft in read_drafts(self.folder) if draft.name == folder), None)
         if draft is None:
             raise RequestError(f"There is no {kind} {name[:80]!r}. A draft is proposals/NAME/harness.py.")
         if draft.problem and not draft.source.strip():
             raise RequestError(draft.problem)
         return draft
+
+
+def needs_repair(problems: Problems) -> bool:
+    return not problems or any(problems.values())
+
+
+def describe(problems: Problems) -> str:
+    if not problems:
+        return "There is no proposal yet. Write proposals/NAME/harness.py and proposals/NAME/proposal.json."
+    return "\n".join(
+        f"proposals/{name}: " + ("fails" + "".join(f"\n- {each}" for each in found) if found else "passes")
+        for name, found in problems.items()
+    )
+
+
+def repair_request(problems: Problems) -> str:
+    return (
+        f"Your proposals were checked.\n\n{describe(problems)}\n\n"
+        "Mend what fails, in place, and leave what passes as it is. A proposal that still fails is rejected."
+    )
 
 
 def _trace(trial: Trial, chars: int) -> str:
@@ -135,7 +166,7 @@ def _trace(trial: Trial, chars: int) -> str:
         output = None if step.kind in OWNER_ONLY_KINDS else step.output
         fields |= {f"[{number}] {step.kind} in": step.input, f"[{number}] {step.kind} out": output}
     texts = {label: text for label, text in fields.items() if text is not None}
-    # Short fields leave their share to the long ones.
+    # Each field gets an equal share of `chars`, and what short fields do not use goes to the long ones.
     share = chars
     for left, size in zip(range(len(texts), 0, -1), sorted(map(len, texts.values())), strict=True):
         if size > (share := chars // left):

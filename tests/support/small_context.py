@@ -1,4 +1,4 @@
-"""The smallest workbench that a proposer can run on: a real view, sandbox and budget, and simple checks."""
+"""The smallest context that a proposer can run on: a real view, sandbox and budget, and simple checks."""
 
 import json
 from importlib.resources import files
@@ -12,7 +12,9 @@ from meta_harness.core.config import Config
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import RequestError
 from meta_harness.models.budget import Budget
+from meta_harness.proposer.instructions import render
 from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.store.layout import Layout
 from meta_harness.store.ledger import Ledger
 
 SEALED = "sealed-row-7f3a"
@@ -24,11 +26,11 @@ def write_table(path, **columns):
     pq.write_table(pa.table(columns), path)
 
 
-class SmallBench:
+class SmallContext:
     """Its workspace holds SEALED in `test.csv` and `sealed/test.parquet`, outside the view."""
 
     def __init__(self, root, ledger, proposer, budget):
-        self.root, self.view, self.ledger, self.steps = root, root / "view", ledger, []
+        self.root, self.folder, self.ledger, self.steps = root, root / "view", ledger, []
         self.config = Config(
             task={"search": "search.csv", "test": "test.csv"}, proposer=proposer, budget=budget
         )
@@ -37,15 +39,21 @@ class SmallBench:
         self.domain = SimpleNamespace(
             instructions=files("meta_harness.proposer") / "prompts/classification.md"
         )
-        write_table(self.view / "parquet/trials/0.parquet", sample_id=["a", "b"], score=[1.0, 0.0])
+        root.mkdir(exist_ok=True)
+        Layout(root).ensure()
+        write_table(self.folder / "parquet/trials/0.parquet", sample_id=["a", "b"], score=[1.0, 0.0])
         write_table(root / "sealed/test.parquet", sample_id=[SEALED], score=[1.0])
         (root / "test.csv").write_text(f"text,label\n{SEALED},x\n")
-        (self.view / "summary.md").write_text("one\ntwo\n")
+        (self.folder / "summary.md").write_text("one\ntwo\n")
         self.checkpoint = root / "checkpoint"
         self.hidden = (root, root / "test.csv")
         self.sandbox = self.host_sandbox = open_sandbox(
             SandboxConfig(kind="local"), owner=root, hidden=self.hidden
         )
+
+    @property
+    def instructions(self):
+        return render(self.config, self.root, self.domain)
 
     def record(self, step):
         self.steps.append(step)
@@ -56,10 +64,10 @@ class SmallBench:
     def details(self, kind):
         return [json.loads(step.detail) for step in self.recorded(kind)]
 
-    async def check(self):
+    async def check(self, warnings_alone=True):
         return {
             path.parent.name: [] if "class Harness" in path.read_text() else ["defines no Harness"]
-            for path in sorted(self.view.glob("proposals/*/harness.py"))
+            for path in sorted(self.folder.glob("proposals/*/harness.py"))
         }
 
     async def try_draft(self, name, sample_ids):
@@ -70,7 +78,9 @@ class SmallBench:
 
 
 @pytest.fixture
-def small_bench(tmp_path):
+def small_context(tmp_path):
     """Call with the settings of `[proposer]`."""
     with Ledger(tmp_path / "ledger.sqlite") as ledger:
-        yield lambda budget=(), **proposer: SmallBench(tmp_path / "workspace", ledger, proposer, dict(budget))
+        yield lambda budget=(), **proposer: SmallContext(
+            tmp_path / "workspace", ledger, proposer, dict(budget)
+        )

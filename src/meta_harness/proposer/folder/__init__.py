@@ -1,8 +1,7 @@
-"""The proposer's working folder: copies of the train and search history, and nothing of any other split."""
+"""The proposer's folder, `view/`: copies of the train and search history, and nothing of any other split."""
 
 import glob
 import json
-import shutil
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -10,13 +9,11 @@ from meta_harness.analysis.connection import named_query
 from meta_harness.errors import RequestError
 from meta_harness.evaluation.results import Results
 from meta_harness.proposer import instructions
-from meta_harness.proposer.summary import summarize
+from meta_harness.proposer.folder.cache import FileCache, make_folder, remove
+from meta_harness.proposer.folder.imported import IMPORTED, write_imported
+from meta_harness.proposer.folder.summary import summarize
+from meta_harness.proposer.folder.tables import MovedRows, Tables, TableWriter, tables_shown
 from meta_harness.proposer.tools.files import read_file, write_file
-from meta_harness.proposer.view.export import Export
-from meta_harness.proposer.view.imported import IMPORTED, write_imported
-from meta_harness.proposer.view.integrity import Seals, make_folder, remove
-from meta_harness.proposer.view.moved import Moved
-from meta_harness.proposer.view.tables import Tables, tables_shown
 from meta_harness.records import digest
 from meta_harness.store.files import write_text, writing
 
@@ -25,8 +22,8 @@ MAX_NOTES_BYTES = 1_000_000
 _ENTRIES = ("INSTRUCTIONS.md", "summary.md", "candidates", "parquet", IMPORTED, "notes.md", "proposals")
 
 
-class View:
-    """A workspace's view, as rendered when this was made. Rendering rewrites only what is new or damaged."""
+class ProposerFolder:
+    """Creating one renders the folder, and rewrites only the files that are new or damaged."""
 
     def __init__(self, results: Results) -> None:
         self._results = results
@@ -35,14 +32,15 @@ class View:
         self.tables = Tables(private / "tables")
         with writing(self.path):
             private.mkdir(exist_ok=True)
-            self._seals = Seals(private / "seals.json")
-            self._moved = Moved(results, private / "moved.json")
+            self._files = FileCache(private / "cache.json")
+            self._moved = MovedRows(results.analysis, private / "moved.json")
             if self._moved.is_new:
                 self._set_notes_aside(private)
-            self._export = Export(results, self.tables, self._seals, self._moved)
-            self.names, self.context = self._export.names, self._export.context
-            self.summary = self._render()
-            self._seals.save()
+            settings, scope_id = results.task.config.proposer, results.task.scope.id
+            writer = TableWriter(self.tables, results.analysis, settings, scope_id, self._moved)
+            self.names, self.visibility = list(writer.states), writer.visibility
+            self.summary = self._render(writer)
+            self._files.save()
 
     def notes(self) -> str:
         """notes.md, or the stored copy if that is no longer a plain file."""
@@ -58,19 +56,19 @@ class View:
                     remove(self.path / NOTES)
                 write_file(self.path, NOTES, text.encode())
 
-    def reclaim(self) -> None:
-        """Makes the folders usable again after a proposer has had them."""
+    def restore_access(self) -> None:
+        """Undoes a proposer's removing, replacing or locking the folders that the host reads next."""
         with writing(self.path):
             make_folder(self.path)
             make_folder(self.path / "proposals")
 
-    def tidy(self) -> None:
+    def remove_scratch(self) -> None:
         """Removes scratch files, so that an iteration starts from the history and the notes alone."""
         with writing(self.path):
             make_folder(self.path, only=_ENTRIES)
 
     def _set_notes_aside(self, private: Path) -> None:
-        self.reclaim()
+        self.restore_access()
         if notes := self._read_notes():
             write_text(private / f"notes-{digest(notes)}.md", notes)
         self.write_notes("")
@@ -82,18 +80,19 @@ class View:
         except (OSError, RequestError):
             return None
 
-    def _render(self) -> str:
+    def _render(self, writer: TableWriter) -> str:
         results, settings = self._results, self._results.task.config.proposer
-        self.reclaim()
+        self.restore_access()
         # Scratch files may hold copies of what may no longer be shown.
-        if self._seals.changed("context", self.context):
-            self.tidy()
-        self._export.write()
+        if self._files.changed("visibility", self.visibility):
+            self.remove_scratch()
+        writer.write(self._files)
         self._copy_tables()
-        imported = write_imported(results, self.path, self._seals)
-        summary = summarize(self.tables.rows, results.task.config, self._write_candidates(), imported)
-        self._seals.text(self.path / "summary.md", summary)
-        self._seals.text(
+        imported = write_imported(results, self.path, self._files)
+        trace_bytes = self._write_candidates(writer.keys if settings.sees_traces else {})
+        summary = summarize(self.tables.rows, results.task.config, trace_bytes, imported)
+        self._files.text(self.path / "summary.md", summary)
+        self._files.text(
             self.path / "INSTRUCTIONS.md",
             instructions.render(results.task.config, results.task.root, results.task.domain),
         )
@@ -107,13 +106,10 @@ class View:
             files = self.tables.files(table)
             make_folder(folder := self.path / "parquet" / table, only={file.name for file in files})
             for file in files:
-                self._seals.ensure(
-                    folder / file.name, self._export.file_keys[file], partial(shutil.copyfile, file)
-                )
+                self._files.copy(file, folder / file.name)
 
-    def _write_candidates(self) -> int:
-        """Returns the bytes of all trajectories."""
-        keys = self._export.keys if self._results.task.config.proposer.sees_traces else {}
+    def _write_candidates(self, keys: dict[str, str]) -> int:
+        """Writes trajectories for the candidates in `keys`, and returns their size in bytes."""
         make_folder(self.path / "candidates", only=self.names)
         trace_bytes = 0
         for row in self.tables.rows(named_query("view_scores")):
@@ -124,11 +120,11 @@ class View:
                 sources["parent.py"] = earlier
             make_folder(folder, only=[*sources, "score.json", *["trajectory"] * (name in keys)])
             for file, source in sources.items():
-                self._seals.text(folder / file, source)
+                self._files.text(folder / file, source)
             row["metrics"] = dict(row["metrics"] or ())
-            self._seals.text(folder / "score.json", json.dumps(row, indent=2, ensure_ascii=False) + "\n")
+            self._files.text(folder / "score.json", json.dumps(row, indent=2, ensure_ascii=False) + "\n")
             if name in keys:
-                trace_bytes += self._seals.ensure(
+                trace_bytes += self._files.ensure(
                     folder / "trajectory", keys[name], partial(self._trajectories, name)
                 )
         return trace_bytes

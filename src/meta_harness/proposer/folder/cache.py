@@ -1,17 +1,19 @@
-"""Keeps the files of a folder that someone else can write as they should be, rewriting only what must be.
+"""The cache of rendered files: each is rewritten only if its inputs changed, or someone else changed it.
 
-No confined proposer runs meanwhile, so whatever it planted is found by `lstat` and removed before use.
+No proposer runs during a render, so `lstat` finds any link or special file that one left behind.
 """
 
 import hashlib
 import json
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
-from meta_harness.store.files import write_text
+from meta_harness.store.files import read_index, write_text
 
 
 def remove(path: Path) -> None:
@@ -27,7 +29,7 @@ def remove(path: Path) -> None:
         folder = pending.pop()
         for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):
-                # Moved to the top, since a nest can be deeper than any path may be long.
+                # Moved up first: folders can be nested deeper than the longest path that the system allows.
                 os.chmod(entry, 0o700)
                 pending.append(Path(entry).rename(path / secrets.token_hex(8)))
             else:
@@ -50,9 +52,9 @@ def make_folder(path: Path, only: Collection[str] | None = None) -> None:
 
 
 def _fingerprint(path: Path) -> tuple[str, int]:
-    """A digest that any change to a file, or to a flat folder, alters; and their size.
+    """A digest of a file's or a flat folder's metadata, and its size in bytes.
 
-    It rests on the time of the last change of status, which a process cannot set.
+    Every write changes `ctime`, and unlike `mtime` a process cannot set it back.
     """
     try:
         found = [("", path.lstat())]
@@ -64,36 +66,46 @@ def _fingerprint(path: Path) -> tuple[str, int]:
     return hashlib.sha256(repr(marks).encode()).hexdigest()[:16], sum(mark[2] for mark in marks)
 
 
-class Seals:
-    """What each path was last written from, and how it looked then. Kept out of the proposer's reach.
+class FileCache:
+    """For each path, a key for the inputs that it was written from, and its fingerprint just afterwards.
 
-    A write that a crash cut short leaves a path that matches no seal, so it is written again.
+    `index` must be out of the proposer's reach. A file that a crash cut short has no entry there, and so is
+    written again.
     """
 
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        self._old: dict[str, list[str]] = json.loads(file.read_bytes()) if file.exists() else {}
-        self._new: dict[str, list[str]] = {}
+    def __init__(self, index: Path) -> None:
+        self._index = index
+        self._saved: dict[str, list[str]] = read_index(index)
+        self._entries: dict[str, list[str]] = {}
+
+    def is_current(self, path: Path, key: str) -> bool:
+        self._entries[str(path)] = entry = [key, _fingerprint(path)[0]]
+        return self._saved.get(str(path)) == entry
 
     def ensure(self, path: Path, key: str, write: Callable[[Path], object]) -> int:
-        """Calls `write` on a free path, unless it is untouched since `key` was written. Returns its bytes."""
+        """Unless `path` is current, removes it and has `write` create it. Returns its size in bytes."""
         fingerprint, size = _fingerprint(path)
-        if self._old.get(str(path)) != [key, fingerprint]:
+        if self._saved.get(str(path)) != [key, fingerprint]:
             remove(path)
             write(path)
             fingerprint, size = _fingerprint(path)
-        self._new[str(path)] = [key, fingerprint]
+        self._entries[str(path)] = [key, fingerprint]
         return size
 
     def text(self, path: Path, text: str) -> None:
         data = text.encode()
-        self.ensure(path, hashlib.sha256(data).hexdigest()[:16], lambda free: free.write_bytes(data))
+        self.ensure(path, hashlib.sha256(data).hexdigest()[:16], lambda target: target.write_bytes(data))
 
-    def changed(self, topic: str, key: str) -> bool:
-        """Whether `key` differs from the one given for this topic last time."""
-        self._new[topic] = [key]
-        return self._old.get(topic) != [key]
+    def copy(self, source: Path, path: Path) -> None:
+        """`source` is a file that this render has already brought up to date."""
+        self.ensure(path, self._entries[str(source)][0], partial(shutil.copyfile, source))
+
+    def changed(self, name: str, key: str) -> bool:
+        """Whether the last render gave another key for `name`."""
+        self._entries[name] = [key]
+        return self._saved.get(name) != [key]
 
     def save(self) -> None:
-        if self._new != self._old:
-            write_text(self._file, json.dumps(self._new))
+        """Call it once the render is complete. Entries that the render did not use are dropped."""
+        if self._entries != self._saved:
+            write_text(self._index, json.dumps(self._entries))

@@ -6,10 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from meta_harness.errors import RequestError
-from meta_harness.proposer import summary
-from meta_harness.proposer.iteration import open_workbench
-from meta_harness.proposer.view import View
-from meta_harness.proposer.view import integrity as seals
+from meta_harness.proposer.folder import ProposerFolder, summary
+from meta_harness.proposer.folder.cache import remove
+from meta_harness.proposer.iteration import open_context
 from meta_harness.records import Candidate, Tree
 from tests.support.proposals import asking, store_history, write_proposal
 from tests.support.workspaces import Folder, rows, write_rows
@@ -102,7 +101,7 @@ def test_results_of_another_model_leave_the_view(folder):
 def test_adding_a_candidate_leaves_the_others_files_alone(folder):
     with folder.open() as run:
         two_candidates(run)
-        view = View(run.results).path
+        view = ProposerFolder(run.results).path
         old = [*view.glob("candidates/*/trajectory/*"), *view.glob("parquet/steps/*")]
         stamps = [path.stat().st_ctime_ns for path in old]
         store_history(run, "third", parent="child", iteration=2)
@@ -116,7 +115,7 @@ def test_whatever_is_planted_or_damaged_is_restored_without_following_it(folder,
     (outside / "secret").write_text("secret")
     with folder.open() as run:
         two_candidates(run)
-        view = View(run.results).path
+        view = ProposerFolder(run.results).path
         whole = contents(view)
         edited, deleted, piped, *_ = sorted(view.glob("candidates/ask/trajectory/*"))
         times = edited.stat()
@@ -148,7 +147,7 @@ def test_a_nest_deeper_than_any_path_is_removed(tmp_path):
         outer, descriptor = descriptor, os.open("nested", os.O_RDONLY, dir_fd=descriptor)
         os.close(outer)
     os.close(descriptor)
-    seals.remove(tmp_path / "nested")
+    remove(tmp_path / "nested")
     assert os.listdir(tmp_path) == []
 
 
@@ -163,11 +162,11 @@ def test_a_render_that_was_cut_short_heals(folder, monkeypatch):
         run.analyze()
         store_history(run, "child", parent="ask")
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(View, "_trajectories", die)
+            patch.setattr(ProposerFolder, "_trajectories", die)
             run.analyze()
-        healed = contents(View(run.results).path)
+        healed = contents(ProposerFolder(run.results).path)
         shutil.rmtree(folder.root / "view")
-        assert contents(View(run.results).path) == healed
+        assert contents(ProposerFolder(run.results).path) == healed
 
 
 @pytest.mark.parametrize(
@@ -180,21 +179,21 @@ def test_sees_is_enforced_in_the_view_and_the_tools(folder, sees, findings, trac
         run.analyze()
     folder.configure(proposer={"sees": sees})
     with folder.open() as run:
-        bench = open_workbench(run.evaluator)
-        files = contents(bench.view)
+        context = open_context(run.evaluator)
+        files = contents(context.folder)
         assert any("Label this" in text for text in files.values()) == traces
         assert any("search ticket" in text for text in files.values()) == (sees != "scores")
         assert ("parquet/flips/child.parquet" in files) == findings
         assert ("wrong_label" in files["summary.md"]) == findings
         assert ("trajectory" in files["summary.md"]) == traces
         assert "child: 0.800" in files["summary.md"]
-        assert bool(bench.sql("from steps")) == bool(bench.sql("from trials")) == traces
-        assert bool(bench.sql("from failure_groups")) == findings
-        assert ("Label this" in bench.diff("child")) == traces
+        assert bool(context.sql("from steps")) == bool(context.sql("from trials")) == traces
+        assert bool(context.sql("from failure_groups")) == findings
+        assert ("Label this" in context.diff("child")) == traces
         if not traces:
-            write_proposal(bench.view, "draft", asking("draft"))
+            write_proposal(context.folder, "draft", asking("draft"))
             with pytest.raises(RequestError, match="withholds"):
-                run.loop.wait(bench.try_draft("draft", ["any"]))
+                run.loop.wait(context.try_draft("draft", ["any"]))
 
 
 def test_without_history_only_the_seeds_are_shown(folder):
@@ -204,16 +203,16 @@ def test_without_history_only_the_seeds_are_shown(folder):
     (folder.root / "view/notes.md").write_text("child was good")
     folder.configure(proposer={"history": False})
     with folder.open() as run:
-        bench = open_workbench(run.evaluator)
-        files = contents(bench.view)
+        context = open_context(run.evaluator)
+        files = contents(context.folder)
         del files["INSTRUCTIONS.md"]
         assert [name for name, text in files.items() if "child" in name + text] == []
-        assert bench.sql("select candidate from frontier") == [{"candidate": "ask"}]
-        assert len(bench.sql("from unsolved")) == 20
+        assert context.sql("select candidate from frontier") == [{"candidate": "ask"}]
+        assert len(context.sql("from unsolved")) == 20
         with pytest.raises(RequestError, match="no candidate"):
-            bench.diff("ask", "child")
-        write_proposal(bench.view, "again", asking("child"))
-        (problem,) = run.loop.wait(bench.check())["again"]
+            context.diff("ask", "child")
+        write_proposal(context.folder, "again", asking("child"))
+        (problem,) = run.loop.wait(context.check())["again"]
         assert "duplicate" in problem and "child" not in problem
 
 
@@ -265,16 +264,16 @@ def test_the_summary_is_bounded_for_long_histories_and_huge_cjk_inputs(folder):
 def test_the_behavioural_diff_names_samples_and_the_first_differing_step(folder):
     with folder.open() as run:
         two_candidates(run)
-        bench = open_workbench(run.evaluator)
-        report = bench.diff("child")
+        context = open_context(run.evaluator)
+        report = context.diff("child")
         assert f"broke: 1 {run.results.task.datasets['main'].splits['search'][0].sample_id}" in report
         assert "fixed: 15" in report and "tokens a sample: 22 -> 22" in report
         assert "first difference: step 0 (build_context), output" in report
-        assert "No effect" in bench.diff("child", "child")
-        write_proposal(bench.view, "draft", asking("draft"))
-        assert "Logic: 1 lines changed" in bench.diff("draft")
+        assert "No effect" in context.diff("child", "child")
+        write_proposal(context.folder, "draft", asking("draft"))
+        assert "Logic: 1 lines changed" in context.diff("draft")
         with pytest.raises(RequestError, match="no parent"):
-            bench.diff("ask")
+            context.diff("ask")
 
 
 def test_tables_built_a_candidate_at_a_time_equal_the_workspaces_views(folder):
@@ -287,7 +286,7 @@ def test_tables_built_a_candidate_at_a_time_equal_the_workspaces_views(folder):
         store_history(run, "partial", lambda n: n % 3, parent="child", limit=9)
         run.analyze()
         store_history(run, "ask", lambda n: n < 25)
-        shown = View(run.results).tables
+        shown = ProposerFolder(run.results).tables
         for table in (
             "candidates",
             "metrics",

@@ -1,0 +1,238 @@
+"""The part of the history that a proposer may see, as Parquet tables that it cannot write.
+
+The host queries only these files, and the proposer's folder gets copies. A table that the proposer may not
+see has no rows, so that a query of it still runs.
+"""
+
+import glob
+import json
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from meta_harness.analysis.catalog import SqlView, load_views, rebased
+from meta_harness.analysis.connection import Analysis, Parameters, Row, literal, named_query
+from meta_harness.core.config.model import ProposerConfig
+from meta_harness.core.resources import OFFLINE, sql_digest
+from meta_harness.proposer.folder.cache import FileCache, make_folder
+from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS, digest
+from meta_harness.store.files import staging, write_text
+
+T = TypeVar("T")
+
+SCORES = ("candidates", "samples", "metrics", "leaderboard", "frontier")
+FINDINGS = ("failure_groups", "confusions", "flips", "unsolved")
+TRACES = ("trials", "steps")
+EARLIER = ("earlier_scores", "earlier_trials", "earlier_steps")
+"""Results of parents before their files were edited, for diffs and gains. They are not copied."""
+_ALL = SCORES + FINDINGS + TRACES + EARLIER
+_BY_CANDIDATE = (*TRACES, "candidates", "metrics", "failure_groups", "confusions", "flips")
+"""These have a file for each candidate, so that a new candidate leaves the other files as they are."""
+# No candidate can have this name. Its file holds those with no trials, and gives an empty table its columns.
+_UNTRIED = "+untried"
+_SEED_ORIGINS = ("seed", "control")
+# Planning a query costs as much as running it on thousands of trials, so candidates share queries.
+_BATCH_TRIALS = 5000
+# Shorter texts occur by chance.
+_REDACTED_CHARS = 12
+
+
+def tables_shown(config: ProposerConfig) -> tuple[str, ...]:
+    return SCORES + FINDINGS * config.sees_summaries + TRACES * config.sees_traces
+
+
+class MovedRows:
+    """Rows that were once in the train or search split, and are held out now.
+
+    A proposer may have paraphrased one, which redacting would miss. So notes and hypotheses from before the
+    move are withheld whole.
+    """
+
+    def __init__(self, analysis: Analysis, file: Path) -> None:
+        self._file = file
+        self.inputs: list[str] = [row["input"] for row in analysis.named("view_moved")]
+        known, last = json.loads(file.read_bytes()) if file.exists() else ([], -1)
+        self._digests = sorted(map(digest, self.inputs))
+        self.is_new = not set(self._digests) <= set(known)
+        """Whether a row has moved since `save`."""
+        self.iteration: int = last
+        """The last iteration that may have seen one of them."""
+        if self.is_new:
+            self.iteration = analysis.named("view_last_iteration")[0]["iteration"]
+
+    def save(self) -> None:
+        write_text(self._file, json.dumps([self._digests, self.iteration]))
+
+    def redact(self, text: str) -> str:
+        for moved in self.inputs:
+            if len(moved) >= _REDACTED_CHARS:
+                text = text.replace(moved, "[removed]")
+        return text
+
+
+class Tables:
+    """Queries over the tables."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def connection(self) -> duckdb.DuckDBPyConnection:
+        connection = duckdb.connect(config={**OFFLINE, "temp_directory": ""})
+        connection.execute("set timezone = 'UTC'; set enable_progress_bar = false")
+        for table in _ALL:
+            connection.execute(f"create view {table} as from {self.source(table)}")
+        return connection
+
+    def source(self, table: str) -> str:
+        """The table as a `from` clause names it."""
+        files = literal(f"{glob.escape(str(self.folder))}/{table}/*.parquet")
+        return f"read_parquet({files}, hive_partitioning = false)"
+
+    def rows(self, query: str, parameters: Parameters = None) -> list[Row]:
+        rows: list[Row] = self.connection.sql(query, params=parameters).to_arrow_table().to_pylist()
+        return rows
+
+    def files(self, table: str) -> list[Path]:
+        return sorted((self.folder / table).iterdir())
+
+    def file(self, table: str, candidate: str) -> Path:
+        return self.folder / table / f"{candidate}.parquet"
+
+
+class TableWriter:
+    """Brings the tables up to date with the store. `scope_id` identifies the current data and model."""
+
+    def __init__(
+        self, tables: Tables, analysis: Analysis, settings: ProposerConfig, scope_id: str, moved: MovedRows
+    ) -> None:
+        self._tables, self._analysis, self._settings, self._moved = tables, analysis, settings, moved
+        states = analysis.named("view_states")
+        self.states = {
+            row["candidate"]: row for row in states if settings.history or row["origin"] in _SEED_ORIGINS
+        }
+        """The candidates that are shown, in order of registration."""
+        self.visibility = digest(
+            scope_id, settings.sees, settings.history, moved.inputs, moved.iteration, sql_digest()
+        )
+        """Changes when what the proposer saw before may no longer be shown."""
+        self.keys = {name: digest(self.visibility, row) for name, row in self.states.items() if row["trials"]}
+        """For each candidate with trials, a digest of them."""
+
+    def write(self, files: FileCache) -> None:
+        make_folder(self._tables.folder, only=_ALL)
+        self._write_by_candidate(files)
+        settings, states = self._settings, list(self.states.values())
+
+        def whole(table: str, inputs: object, rows: Callable[[], pa.Table]) -> None:
+            make_folder(self._tables.folder / table, only=["all.parquet"])
+            key = digest(self.visibility, inputs)
+            files.ensure(self._tables.file(table, "all"), key, partial(_write_parquet, rows))
+
+        splits = ["train"] if settings.sees == "scores" else list(OPEN_SPLITS)
+        whole("samples", None, partial(self._fetch, "view_samples", splits=splits))
+        solvers = list(self.states) if settings.sees_summaries else []
+        whole("unsolved", states, partial(self._fetch, "view_unsolved", candidates=solvers))
+        for table, base in (("leaderboard", "metrics"), ("frontier", "leaderboard")):
+            whole(table, states, partial(self._derive, table, base, self._tables.source(base)))
+        edited = sorted({row["parent_ref"] for row in states if row["parent_ref"] != row["parent"]} - {None})
+        for table in EARLIER:
+            names = edited if table == "earlier_scores" or settings.sees_traces else []
+            whole(table, edited, partial(self._earlier, table, names))
+
+    def _write_by_candidate(self, files: FileCache) -> None:
+        file, shown = self._tables.file, tables_shown(self._settings)
+        filled = [table for table in _BY_CANDIDATE if table in shown and self.keys]
+        tables = dict.fromkeys(self.keys, filled)
+        tables[_UNTRIED] = [table for table in _BY_CANDIDATE if table == "candidates" or table not in filled]
+        for table in _BY_CANDIDATE:
+            wanted = {file(table, name).name for name in tables if table in tables[name]}
+            make_folder(self._tables.folder / table, only=wanted)
+
+        untried = [row for row in self.states.values() if not row["trials"]]
+        parents = {name: row["parent"] for name, row in self.states.items() if row["parent"]}
+        # Flips compare a candidate with its parent, so they change with the parent's trials too.
+        keys = {name: digest(key, self.keys.get(parents.get(name, ""))) for name, key in self.keys.items()}
+        keys[_UNTRIED] = digest(self.visibility, untried)
+        stale = [
+            name
+            for name, key in keys.items()
+            if not all(files.is_current(file(table, name), key) for table in tables[name])
+        ]
+        connection = self._analysis.connection
+        for batch in batches(stale, lambda name: self.states.get(name, {}).get("trials", 0), _BATCH_TRIALS):
+            connection.execute(
+                f"create or replace temp table batch_trials as {named_query('view_trials')}",
+                {"candidates": [*batch, *(parents.get(name, name) for name in batch)]},
+            )
+            derived = cache(partial(self._derive, base="trials", source="temp.batch_trials"))
+            for name in batch:
+                for table in tables[name]:
+                    rows = partial(self._rows_of, name, table, derived)
+                    files.ensure(file(table, name), keys[name], partial(_write_parquet, rows))
+        connection.execute("drop table if exists temp.batch_trials")
+
+    def _rows_of(self, name: str, table: str, derived: Callable[[str], pa.Table]) -> pa.Table:
+        """`derived` gives a table's rows for the whole batch that the candidate is in."""
+        if table == "steps":
+            return self._fetch("view_steps", candidate=name)
+        names = [each for each in self.states if each not in self.keys] if name == _UNTRIED else [name]
+        rows = derived(table)
+        rows = rows.filter(pc.is_in(rows["candidate"], pa.array(names, pa.string())))
+        return self._redacted(rows) if table == "candidates" else rows
+
+    def _earlier(self, table: str, names: list[str]) -> pa.Table:
+        columns = "*"
+        if table == "earlier_steps":
+            columns += f" replace (if(kind in {OWNER_ONLY_KINDS}, null, output) as output)"
+        query = f"select {columns} from {table} where {bool(names)} and candidate in ?::varchar[]"
+        return self._analysis.connection.sql(query, params=[names]).to_arrow_table()
+
+    def _fetch(self, query: str, **parameters: Any) -> pa.Table:
+        return self._analysis.connection.sql(named_query(query), params=parameters).to_arrow_table()
+
+    def _derive(self, view: str, base: str, source: str) -> pa.Table:
+        """The rows that one of `sql/views` would have if the view `base` held only `source`."""
+        return self._analysis.connection.sql(rebased(self._views, view, base, source)).to_arrow_table()
+
+    @cached_property
+    def _views(self) -> list[SqlView]:
+        return load_views()
+
+    def _redacted(self, table: pa.Table) -> pa.Table:
+        if not self._moved.inputs:
+            return table
+        rows = table.to_pylist()
+        for row in rows:
+            if row["origin"] not in _SEED_ORIGINS and (row["iteration"] or 0) <= self._moved.iteration:
+                row["hypothesis"] = None
+            for column in ("source", "parent_source", "hypothesis", "reason", "predicate"):
+                row[column] = row[column] and self._moved.redact(row[column])
+        return pa.Table.from_pylist(rows, table.schema)
+
+
+def batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Consecutive groups. Each ends with the item that brings its total size to `limit`."""
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        if (total := total + size(item)) >= limit:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def _write_parquet(rows: Callable[[], pa.Table], path: Path) -> None:
+    table = rows()
+    # Staged outside the table's folder, where a query would read it. The store removes what a crash leaves.
+    with staging(path.parents[2]) as temporary:
+        with temporary.open("wb") as file:
+            pq.write_table(table, file, compression="zstd", store_schema=False, row_group_size=20_000)
+        temporary.replace(path)
