@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from meta_harness.core.text import fold
 from meta_harness.errors import InputError
+from meta_harness.harness.labels import fold
 
 Status = Literal["ok", "error", "timeout", "oom", "invalid_output"]
 MAIN_DATASET = "main"

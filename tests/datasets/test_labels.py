@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meta_harness.core.text import normalize, read_label
+from meta_harness.harness.labels import normalize, read_label
 
 
 @pytest.mark.parametrize(

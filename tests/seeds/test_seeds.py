@@ -51,10 +51,36 @@ def test_a_reply_is_tidied_but_never_guessed_at(reply, label, build_classifier):
     assert harness.solve("card") == {"label": label}
 
 
-def test_an_empty_reply_is_asked_for_again_without_limits(build_classifier):
-    harness, calls = build_classifier(SEEDS["few_shot"], replies=["", "bug"])
+@pytest.mark.parametrize(
+    ("reply", "label"),
+    [
+        ("Sure!\n\n**Refund**", "refund"),
+        ("Sure! The label is refund.", "refund"),
+        ('```json\n{"label": "bug"}\n```', "bug"),
+        ("Lost.", "lost"),
+        ("theft", "theft"),
+    ],
+)
+def test_a_label_is_read_wherever_the_grader_would_read_it(reply, label, build_classifier):
+    harness, calls = build_classifier(SEEDS["few_shot"], replies=[reply])
+    assert harness.solve("card") == {"label": label}
+    assert len(calls) == 1
+
+
+def test_after_an_opening_several_labels_are_read_but_none_is_chosen(build_classifier):
+    several, _ = build_classifier(SEEDS["few_shot"], [*ROWS, ("thief", ("lost", "refund"))])
+    assert several.parse_output("Sure!\nLabels: Lost; refund") == {"label": ["lost", "refund"]}
+    assert several.parse_output("Sure!\nlost\nor\nbug") == {"label": ["Sure!"]}
+    one, _ = build_classifier(SEEDS["few_shot"])
+    assert one.parse_output("Sure!\nlost\nbug") == {"label": "Sure!"}
+
+
+@pytest.mark.parametrize("opening", ["", "Sure!", "**The label is:**"])
+def test_a_reply_that_stopped_before_its_label_is_asked_for_again_without_limits(opening, build_classifier):
+    harness, calls = build_classifier(SEEDS["few_shot"], replies=[opening, f"{opening}\nbug"])
     assert harness.solve("app") == {"label": "bug"}
     assert [(call["max_tokens"], call["stop"]) for call in calls] == [(7, ["\n"]), (None, None)]
+    assert calls[0]["messages"] == calls[1]["messages"]
 
 
 def test_long_examples_are_clipped_and_cannot_add_turns(build_classifier):

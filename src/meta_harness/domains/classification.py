@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from meta_harness.core.text import normalize, read_label
 from meta_harness.domains.base import Attempt, Domain, failed
+from meta_harness.harness.labels import normalize, read_label
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import Grade, Sample
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from meta_harness.core.config.task import DatasetConfig
-from meta_harness.core.text import normalize
 from meta_harness.errors import InputError
+from meta_harness.harness.labels import normalize
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import MAIN_DATASET, OPEN_SPLITS, Sample, digest, input_key
 from meta_harness.store.layout import Layout

@@ -5,14 +5,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from meta_harness.harness.base import BaseHarness, Document, Example
+from meta_harness.harness.labels import normalize, read_label
 from meta_harness.harness.retrieval import Bm25, Index
 from meta_harness.harness.text import clip, words
 
-_DECORATION = " \t\"'`*.。"
+_LEAD = re.compile(r"(?i)^[\s*]*labels?\s*:")
+# A first line that only leads up to the answer: empty, or like "Sure!" and "The label is:".
+_OPENING = re.compile(r"(?:^|[!:.,！：。，])[\s*]*$")
 
 
 class Classifier(BaseHarness):
-    """Retrieves the closest examples, shows them to the model, and reads one line of reply."""
+    """Retrieves the closest examples, shows them to the model, and reads the label in its reply."""
 
     shots = 5
     """How many examples to retrieve."""
@@ -49,11 +52,15 @@ class Classifier(BaseHarness):
         return self.ask(self.build_context(query, retrieved))
 
     def parse_output(self, raw: str) -> dict[str, Any]:
-        """The first line, less quotes and a leading `Label:`. Never picks one label out of several."""
-        line = re.sub(r"(?i)^[\s*]*labels?\s*:", "", raw.strip().partition("\n")[0])
+        """The first line's label; if that is no known label, the one that the rest of the reply states."""
+        first, *rest = [_LEAD.sub("", line) for line in raw.strip().split("\n")]
         if not self.multi_label:
-            return {"label": self._spelled(line)}
-        return {"label": [self._spelled(part) for part in re.split("[;；]", line) if part.strip()]}
+            return {"label": self._known(first) or self._known(raw) or first.strip()}
+        parts, *others = [re.split("[;；]", line) for line in (first, *rest)]
+        if not any(map(self._known, parts)):
+            lists = [other for other in others if any(map(self._known, other))]
+            parts = lists[0] if len(lists) == 1 else parts
+        return {"label": [self._known(part) or part.strip() for part in parts if part.strip()]}
 
     def prompt(
         self, query: str, examples: Iterable[Document] = (), *, list_labels: bool = False, note: str = ""
@@ -76,8 +83,8 @@ class Classifier(BaseHarness):
             reply = self.model.chat(messages, system=system, choices=choices)
         else:
             reply = self.model.chat(messages, system=system, max_tokens=self._reply_tokens(), stop=["\n"])
-            if reply.stop_reason == "end" and not reply.text.strip():
-                # The reply began with a line break.
+            if reply.stop_reason == "end" and self._is_opening(reply.text):
+                # The label would have come after the line break that stopped the reply.
                 reply = self.model.chat(messages, system=system)
         return self.parse_output(reply.text)
 
@@ -106,13 +113,18 @@ class Classifier(BaseHarness):
         """Whether the example has exactly the answer's labels."""
         return set(example.metadata["labels"]) == set(labels_in(answer))
 
-    def _spelled(self, text: str) -> str:
-        text = text.strip()
-        if text in self.labels:
-            return text
-        bare = text.strip(_DECORATION)
-        matches = [label for label in self.labels if label.strip(_DECORATION).casefold() == bare.casefold()]
-        return matches[0] if len(matches) == 1 else text
+    def _known(self, text: str) -> str | None:
+        """The one known label that the text states, read as the grader reads it."""
+        if text.strip() in self.labels:
+            return text.strip()
+        spellings = {normalize(label): label for label in self.labels}
+        return spellings.get(read_label(text, spellings))
+
+    def _is_opening(self, line: str) -> bool:
+        if not self.labels:
+            return not line.strip()
+        known = set(self.labels).intersection(labels_in(Classifier.parse_output(self, line)))
+        return not known and bool(_OPENING.search(line))
 
     def _reply_tokens(self) -> int:
         # Room for the longest label at two ASCII characters a token, or a token for each byte of others.

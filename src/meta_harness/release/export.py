@@ -18,7 +18,7 @@ from meta_harness.release import live, require_servable
 from meta_harness.store.files import writing
 
 _RUNTIME = (
-    *("errors.py", "core/text.py", "harness/*.py", "standalone/*.py", "models/dialects/*.py"),
+    *("errors.py", "harness/*.py", "standalone/*.py", "models/dialects/*.py"),
     *(f"models/{name}.py" for name in ("base", "endpoint", "faults", "thinking")),
 )
 _INSTALLED = "needs meta-harness installed, or a function of yours"

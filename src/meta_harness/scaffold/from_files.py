@@ -10,11 +10,11 @@ import polars as pl
 
 from meta_harness.core.config import CONFIG_NAME
 from meta_harness.core.config.task import CustomConfig, ReadingConfig
-from meta_harness.core.text import normalize
 from meta_harness.domains.custom.rows import all_columns, read_whole_rows
 from meta_harness.domains.custom.scorers import label_problem
 from meta_harness.domains.math import data as math_data
 from meta_harness.errors import InputError
+from meta_harness.harness.labels import normalize
 from meta_harness.inputs.datasets import checks
 from meta_harness.inputs.datasets.columns import input_names, is_positional
 from meta_harness.inputs.datasets.read import Rows, read_rows, tables_in

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meta_harness.analysis.connection import Analysis, Row
-from meta_harness.core.text import clean, normalize
 from meta_harness.errors import InputError
 from meta_harness.evaluation.project import Project
+from meta_harness.harness.labels import clean, normalize
 from meta_harness.inputs.datasets.table import MAX_CELL_CHARS
 from meta_harness.records import MAIN_DATASET, OPEN_SPLITS, Sample, input_key
 from meta_harness.release import require_servable

@@ -11,7 +11,6 @@ from typing import Any
 from meta_harness.core.config.model import BudgetConfig
 from meta_harness.core.config.search import ServeConfig
 from meta_harness.core.observer import Observer
-from meta_harness.core.text import normalize
 from meta_harness.domains.classification import grade
 from meta_harness.errors import (
     BudgetExhaustedError,
@@ -23,6 +22,7 @@ from meta_harness.errors import (
 from meta_harness.evaluation.frozen import open_release
 from meta_harness.evaluation.project import Project
 from meta_harness.evaluation.trial import Attempt, TrainedHarness
+from meta_harness.harness.labels import normalize
 from meta_harness.models.budget import ROUNDING_USD, Budget
 from meta_harness.models.gateway import Gateway
 from meta_harness.records import MAIN_DATASET, Outcome, Sample

@@ -18,9 +18,9 @@ from aiohttp.typedefs import Handler
 
 from meta_harness.core.config.search import ServeConfig
 from meta_harness.core.observer import Observer
-from meta_harness.core.text import clean
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
 from meta_harness.evaluation.project import Project
+from meta_harness.harness.labels import clean
 from meta_harness.models.endpoint import is_loopback
 from meta_harness.models.gateway import Gateway
 from meta_harness.records import Outcome

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from meta_harness.core.text import clean, normalize, read_label
 from meta_harness.errors import MetaHarnessError, RequestError
 from meta_harness.harness.base import Example
+from meta_harness.harness.labels import clean, normalize, read_label
 from meta_harness.harness.model import RequestError as HarnessRequestError
 from meta_harness.models.base import ModelReply, ModelRequest
 from meta_harness.models.thinking import answer_of, split_thinking

@@ -6,10 +6,10 @@ from decimal import Decimal
 from typing import Any
 
 from meta_harness.core.config.task import CustomConfig
-from meta_harness.core.text import fold
 from meta_harness.domains.custom.api import Case, answer_of, parsed, text_of
 from meta_harness.domains.custom.verdict import ScorerVerdict
 from meta_harness.harness.answers import json_values, stated_text, stated_value
+from meta_harness.harness.labels import fold
 
 VERSION = 2
 """Raised whenever a built-in scorer would grade an answer differently."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from meta_harness.core.config.task import DatasetConfig, ReadingConfig
-from meta_harness.core.text import normalize
 from meta_harness.domains.math.answers import Solved, as_text, first_solution, read_cell
+from meta_harness.harness.labels import normalize
 from meta_harness.inputs.datasets.load import Dataset, load_dataset
 from meta_harness.records import Sample, digest
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import polars as pl
 
-from meta_harness.core.text import fold, normalize
 from meta_harness.errors import InputError
+from meta_harness.harness.labels import fold, normalize
 from meta_harness.inputs.datasets.read import Rows
 from meta_harness.records import OPEN_SPLITS
 

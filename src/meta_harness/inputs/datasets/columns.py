@@ -8,8 +8,8 @@ from pathlib import Path
 import polars as pl
 
 from meta_harness.core.config.task import ReadingConfig
-from meta_harness.core.text import normalize
 from meta_harness.errors import InputError
+from meta_harness.harness.labels import normalize
 
 HEADER_ROWS = 200
 """The header is looked for among this many rows."""

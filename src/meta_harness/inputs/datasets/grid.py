@@ -9,8 +9,8 @@ from pathlib import Path
 import polars as pl
 
 from meta_harness.core.config.task import ReadingConfig
-from meta_harness.core.text import normalize
 from meta_harness.errors import InputError
+from meta_harness.harness.labels import normalize
 from meta_harness.inputs.datasets.columns import (
     HEADER_ROWS,
     find_header,

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from meta_harness.core.config.task import DatasetConfig, ReadingConfig
-from meta_harness.core.text import normalize
 from meta_harness.errors import InputError
+from meta_harness.harness.labels import normalize
 from meta_harness.inputs.datasets.spool import Spool
 from meta_harness.records import OPEN_SPLITS, LazyText, Sample, digest
 

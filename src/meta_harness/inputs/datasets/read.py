@@ -12,8 +12,8 @@ import orjson
 import polars as pl
 
 from meta_harness.core.config.task import ReadingConfig
-from meta_harness.core.text import normalize
 from meta_harness.errors import InputError
+from meta_harness.harness.labels import normalize
 from meta_harness.inputs.datasets.binary import read_parquet, read_workbook
 from meta_harness.inputs.datasets.columns import choose_columns, has_columns, input_names
 from meta_harness.inputs.datasets.delimited import read_delimited

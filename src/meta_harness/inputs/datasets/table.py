@@ -10,8 +10,8 @@ import orjson
 import polars as pl
 
 from meta_harness.core.config.task import ReadingConfig
-from meta_harness.core.text import normalize
 from meta_harness.errors import InputError
+from meta_harness.harness.labels import normalize
 
 MAX_FILE_BYTES = 2**30
 MAX_ROWS = 5_000_000

@@ -9,8 +9,8 @@ from operator import itemgetter
 from pathlib import Path
 
 from meta_harness.analysis.connection import Row
-from meta_harness.core.text import fold
 from meta_harness.evaluation.results import Results
+from meta_harness.harness.labels import fold
 from meta_harness.inputs.atif.credentials import Credentials
 from meta_harness.proposer.folder.cache import FileCache, remove
 from meta_harness.proposer.folder.tables import batches
