@@ -47,7 +47,7 @@ class Meter(ModelClient):
     async def complete(self, request: ModelRequest, **_: Any) -> Completion:
         tokens = round(len(orjson.dumps(request)) / _FEWEST_BYTES_A_TOKEN)
         answer, stop_reason = (request.choices[0], "end") if request.choices else ("?", "length")
-        reply = ModelReply(answer, tokens, self.asker.most_output_tokens(request), stop_reason)
+        reply = ModelReply(answer, tokens, self.thinking.most_output_tokens(request), stop_reason)
         if request.tools:
             # Keeps a tool loop going to its last turn, and runs no tool.
             call = {"id": f"call_{len(request.messages)}", "name": "no such tool", "arguments": {}}

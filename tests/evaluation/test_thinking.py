@@ -81,7 +81,7 @@ def test_an_export_gives_thinking_room_and_leaves_it_out(folder, model, tmp_path
     body = "def solve(self, query):\n    return {'label': self.model(query, max_tokens=9, stop='\\n')}"
     assert folder.evaluate("short", body)["score"] == 1
     export_harness(Workspace(folder.root), "short", tmp_path / "out")
-    printed = subprocess.check_output([sys.executable, "-IS", tmp_path / "out/predict.py", "my invoice"])
+    printed = subprocess.check_output([sys.executable, "-I", tmp_path / "out/predict.py", "my invoice"])
     assert json.loads(printed) == {"label": "billing"}
 
 

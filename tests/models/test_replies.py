@@ -10,7 +10,7 @@ import pytest
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import ProviderRefusedError, RequestError
 from meta_harness.models.base import ModelReply, ModelRequest
-from meta_harness.models.dialects import Translator
+from meta_harness.models.dialect import Translator
 from meta_harness.models.faults import TransientError
 from meta_harness.models.hosted import HostedProvider
 from meta_harness.models.thinking import split_thinking
@@ -165,7 +165,7 @@ async def test_room_that_the_model_lacks_is_given_up(open_gateway, echo_server):
 
 def test_openais_own_endpoint_gets_tools_through_responses():
     config = ModelConfig(provider="openai", name="m", settings={"reasoning_effort": "low", "seed": 1})
-    translator = Translator(config.model_dump(), orjson)
+    translator = Translator(config.model_dump())
     assert translator.draft(ModelRequest((USER,), 9)).dialect.url.endswith("/v1/chat/completions")
     draft = translator.draft(ModelRequest((USER,), 9, tools=({"name": "add"},)))
     assert draft.dialect.url == "https://api.openai.com/v1/responses"

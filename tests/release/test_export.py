@@ -1,13 +1,17 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from meta_harness.errors import InputError
+from tests.support.model_server import Fault
 from tests.support.releases import command, promote
 from tests.support.workspaces import oracle, rows, write_rows
 
+# A folder that is only put on the path has its .pth files ignored, and so the editable meta-harness too.
+LIBRARIES = f"import sys; sys.path.append({str(Path(pytest.__file__).parents[1])!r})"
 PROGRAM = """
 import json, sys
 sys.path.insert(0, sys.argv[1])
@@ -47,9 +51,10 @@ def solve(self, query):
 """
 
 
-def run(out, texts, options="", flags="-IS"):
-    """With -S, nothing that is installed can be imported."""
-    program = [sys.executable, flags, "-c", PROGRAM.format(options), str(out), *texts]
+def run(out, texts, options="", flags=None):
+    """With -S, nothing that is installed can be imported. By default, all but meta-harness can."""
+    source = PROGRAM.format(options) if flags else LIBRARIES + PROGRAM.format(options)
+    program = [sys.executable, flags or "-IS", "-c", source, str(out), *texts]
     done = subprocess.run(program, capture_output=True, text=True, cwd=out.parent)
     return json.loads(done.stdout) if done.returncode == 0 else done.stderr
 
@@ -72,7 +77,7 @@ def test_a_clean_interpreter_sends_the_same_prompts_and_predicts_the_same(folder
     model.prompts.clear()
     assert run(out, texts) == predictions
     assert sorted(model.prompts) == prompts
-    assert run(out, texts[:1], "model=lambda prompt: 'Login'") == ["login"]
+    assert run(out, texts[:1], "model=lambda prompt: 'Login'", "-IS") == ["login"]
     assert not any(b"test ticket" in path.read_bytes() for path in out.rglob("*") if path.is_file())
 
 
@@ -118,9 +123,9 @@ def test_the_corpus_needs_the_package_or_a_hook_and_says_so(folder, tmp_path):
     out = tmp_path / "out"
     assert "`self.corpus`" in command(folder, "export", "harness", "searcher", out)
     assert run(out, texts, flags="-I") == predictions and len(set(predictions)) == 3
-    assert "needs `corpus`" in run(out, texts)
+    assert "needs `corpus`" in run(out, texts, flags="-IS")
     hook = "services={'corpus': lambda **_: [{'text': '', 'label': 'login'}]}"
-    assert run(out, texts[:1], hook) == ["login"]
+    assert run(out, texts[:1], hook, "-IS") == ["login"]
     with pytest.raises(InputError, match="exists already"):
         command(folder, "export", "harness", "searcher", out)
 
@@ -196,3 +201,44 @@ def test_a_prediction_that_fails_or_is_interrupted_leaves_the_next_unharmed(fold
     said = subprocess.check_output([sys.executable, "-IS", "-c", FAULTS, tmp_path / "out"], text=True)
     errors = "KeyError", "RuntimeError", "ChildProcessError", "KeyboardInterrupt"
     assert said.splitlines() == [f"{error} login" for error in errors]
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+def test_an_export_retries_names_what_to_install_and_keeps_other_keys_to_itself(
+    folder, model, tmp_path, monkeypatch, provider
+):
+    url = model.url if provider == "openai" else model.anthropic_url
+    folder.configure(model={"provider": provider, "base_url": url, "price": {"input": 0, "output": 0}})
+    folder.evaluate("ask")
+    out = tmp_path / "out"
+    assert "requirements.txt" in "".join(command(folder, "export", "harness", "ask", out).split())
+    assert (out / "requirements.txt").read_text().startswith(provider)
+    said = run(out, ["my invoice"], flags="-IS")
+    assert "needs the package `orjson`" in said and "requirements.txt" in said
+    monkeypatch.setenv(f"{provider.upper()}_API_KEY", "made-up")
+    monkeypatch.setenv(f"{provider.upper()}_CUSTOM_HEADERS", "X-Api-Key: made-up")
+    monkeypatch.setenv("OPENAI_ORG_ID", "made-up")
+    model.script.append(Fault(503, "busy"))
+    assert run(out, ["my invoice"]) == ["billing"] and not model.script
+    assert "made-up" not in str(model.headers)
+    assert "authorization" not in map(str.lower, model.headers[-1])
+
+
+def test_an_export_predicts_the_same_where_there_is_no_fork(folder, model, tmp_path):
+    folder.evaluate("shots", SHOTS, "import random")
+    texts, predictions = scored(folder, "shots")
+    out, prompts = tmp_path / "out", sorted(model.prompts)
+    command(folder, "export", "harness", "shots", out)
+    windows = "import os, socket, sys; del os.fork, socket.send_fds; sys.modules['fcntl'] = None\n"
+    (out / "predict.py").write_text(windows + (out / "predict.py").read_text())
+    model.prompts.clear()
+    assert run(out, texts) == predictions
+    assert sorted(model.prompts) == prompts
+
+
+def test_the_import_path_in_exports_of_0_2_0_still_works(folder, tmp_path):
+    folder.evaluate("ask")
+    command(folder, "export", "harness", "ask", tmp_path / "out")
+    script = tmp_path / "out/predict.py"
+    script.write_text(script.read_text().replace("release.standalone", "standalone.runner"))
+    assert run(tmp_path / "out", ["my invoice"], flags="-I") == ["billing"]

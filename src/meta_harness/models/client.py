@@ -16,7 +16,7 @@ from meta_harness.models.base import DEFAULT_MAX_TOKENS, ModelReply, ModelReques
 from meta_harness.models.budget import Budget
 from meta_harness.models.dispatch import Call, Completion, Dispatcher, cost_of
 from meta_harness.models.prices import Pricing
-from meta_harness.models.thinking import Asker, Calls
+from meta_harness.models.thinking import Calls, ThinkingPolicy
 from meta_harness.store.ledger import Ledger
 
 _CHECK = ModelRequest(({"role": "user", "content": "Say yes."},), max_tokens=16)
@@ -36,7 +36,7 @@ class ModelClient:
         self._ledger = ledger
         self._budget = budget
         self._provider = provider
-        self.asker = Asker(config.model_dump())
+        self.thinking = ThinkingPolicy(config.model_dump())
         self._identities = {
             limit: orjson.dumps(config.identity() | {"max_tokens": limit}, option=orjson.OPT_SORT_KEYS)
             for limit in (config.max_tokens, DEFAULT_MAX_TOKENS)
@@ -44,7 +44,7 @@ class ModelClient:
         self._dispatcher: Dispatcher | None = None
         self._preparing = asyncio.Lock()
         self._closed = False
-        self._flights: dict[object, tuple[Call, asyncio.Task[Completion]]] = {}
+        self._in_flight: dict[object, tuple[Call, asyncio.Task[Completion]]] = {}
 
     @cached_property
     def pricing(self) -> Pricing:
@@ -53,7 +53,7 @@ class ModelClient:
 
     @property
     def busy(self) -> bool:
-        return bool(self._flights)
+        return bool(self._in_flight)
 
     async def prepare(self) -> None:
         """Checks key and price and fetches a local model, with no call. The first miss does so too."""
@@ -61,7 +61,7 @@ class ModelClient:
 
     async def check(self) -> None:
         """Makes one small call, past the cache. Raises if the model does not answer it."""
-        request = replace(_CHECK, max_tokens=self.asker.most_output_tokens(_CHECK))
+        request = replace(_CHECK, max_tokens=self.thinking.most_output_tokens(_CHECK))
         try:
             await self._fetch(request, None, Call(None, None, "check"))
         except RequestError as error:
@@ -97,7 +97,7 @@ class ModelClient:
                 asked, self._key(asked, 0, 0, self.config.max_tokens), Call(None, None, "check")
             )
 
-        completion, reply = await self.asker.ask(request, Calls(send, probe, cached))
+        completion, reply = await self.thinking.complete(request, Calls(send, probe, cached))
         return completion if reply is completion.reply else replace(completion, reply=reply)
 
     def _key(self, request: ModelRequest, repeat: int, draw: int, limit: int) -> bytes:
@@ -117,16 +117,16 @@ class ModelClient:
         if key and (completion := self._look_up(key)):
             return completion
         name = key or object()
-        joined = name in self._flights
+        joined = name in self._in_flight
         if not joined:
-            flight = asyncio.create_task(self._fly(name, request, call, key))
+            sending = asyncio.create_task(self._dispatch(name, request, call, key))
             # Its waiters may all be gone by the time it fails.
-            flight.add_done_callback(lambda done: done.cancelled() or done.exception())
-            self._flights[name] = call, flight
-        call, flight = self._flights[name]
+            sending.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._in_flight[name] = call, sending
+        call, sending = self._in_flight[name]
         call.waiters += 1
         try:
-            completion = await asyncio.shield(flight)
+            completion = await asyncio.shield(sending)
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if self._closed and task and not task.cancelling():
@@ -144,29 +144,31 @@ class ModelClient:
             self._dispatcher.recover(refused=refused)
 
     async def close(self, grace_s: float = 5) -> None:
-        """Starts no more calls, and gives those on the wire a moment to land in the cache."""
+        """Starts no more calls, and gives those already sent a moment to reach the cache."""
         self._closed = True
         if self._dispatcher:
             self._dispatcher.halt(_closed())
-        flights = [flight for _, flight in self._flights.values()]
+        tasks = [task for _, task in self._in_flight.values()]
         try:
-            if flights and self._dispatcher:
-                await asyncio.wait(flights, timeout=grace_s)
+            if tasks and self._dispatcher:
+                await asyncio.wait(tasks, timeout=grace_s)
         finally:
-            for flight in flights:
-                flight.cancel()
-            await asyncio.gather(*flights, return_exceptions=True)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
             if self._provider:
                 await self._provider.close()
 
-    async def _fly(self, name: object, request: ModelRequest, call: Call, key: bytes | None) -> Completion:
+    async def _dispatch(
+        self, name: object, request: ModelRequest, call: Call, key: bytes | None
+    ) -> Completion:
         try:
             if self.preflight and call.role != "check":
                 await self.preflight()
             dispatcher = self._dispatcher or await self._ready()
             return await dispatcher.send(request, call, key)
         finally:
-            del self._flights[name]
+            del self._in_flight[name]
 
     async def _ready(self) -> Dispatcher:
         async with self._preparing:

@@ -5,9 +5,8 @@ import os
 from urllib.parse import urlsplit
 
 from meta_harness.errors import InputError
+from meta_harness.models.providers import provider_spec
 
-DEFAULT_URLS = {"anthropic": "https://api.anthropic.com", "openai": "https://api.openai.com/v1"}
-ANTHROPIC_HEADERS = {"anthropic-version": "2026-10-21"}
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".lan", ".home.arpa")
 
 
@@ -51,7 +50,8 @@ def find_key(
 
     The provider's usual variable serves its own endpoint alone; any other gets only what `api_key_env` names.
     """
-    prefix, default_url = provider.upper(), DEFAULT_URLS[provider]
+    spec = provider_spec(provider)
+    prefix, default_url = spec.env_prefix, spec.url
     elsewhere = os.environ.get(f"{prefix}_BASE_URL", "").rstrip("/") not in ("", default_url)
     if base_url is None and elsewhere:
         raise InputError(

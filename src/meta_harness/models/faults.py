@@ -1,11 +1,16 @@
-"""Tells apart the ways in which an endpoint fails: for now, for good, or through the request."""
+"""Reads an HTTP response, and classifies a failure as temporary, permanent, or the request's fault."""
 
+import json
 import math
 import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
+from typing import Any
+from urllib.parse import urlsplit
+
+import orjson
 
 from meta_harness.errors import ProviderRefusedError, RequestError
 
@@ -27,6 +32,19 @@ NEEDS_RESPONSES = re.compile(r"v1/responses|Responses API")
 _UNKNOWN_MODEL = re.compile(r"is not a valid model ID|model_not_found")
 _MODERATED = re.compile(r"moderation|flagged", re.IGNORECASE)
 _KEY_ADVICE = "Check the key, and that `[model] api_key_env` names its variable."
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_DETAIL_CHARACTERS = 500
+# Self-hosted servers take placeholder keys such as "none", which a reply may well contain.
+_REAL_KEY_LENGTH = 20
+_ERROR_STATUS = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "invalid_prompt": 400,
+}
 
 
 class TransientError(Exception):
@@ -112,3 +130,82 @@ def classify(status: int, detail: str, headers: Mapping[str, str], max_tokens: i
         f"The endpoint does not serve this model ({said}). Check `[model] name` and `base_url`; "
         "an OpenAI-compatible URL usually ends in /v1."
     )
+
+
+def read_response(
+    status: int,
+    headers: Mapping[str, str],
+    content: bytes,
+    max_tokens: int,
+    key: str | None,
+    proxy: str | None,
+) -> dict[str, Any]:
+    """The JSON of a successful response, without the key. For any other, raises what `classify` gives."""
+    if key and len(key) >= _REAL_KEY_LENGTH:
+        content = content.replace(key.encode(), b"[hidden]")
+    try:
+        payload = load_json(content)
+    except ValueError:
+        payload = None
+    error = _error_in(payload)
+    if status == 200 and error is None:
+        if isinstance(payload, dict):
+            return payload
+        raise TransientError("the reply was not a JSON object", billed=True)
+    detail = redact(content.decode(errors="replace") if error is None else _describe(error), key, proxy)
+    fault = classify(_status_of(error) if status == 200 else status, detail, headers, max_tokens)
+    if status == 200 and isinstance(fault, TransientError) and fault.kind != "rate_limit":
+        fault.billed = True
+    raise fault
+
+
+def redact(text: str, key: str | None, proxy: str | None) -> str:
+    """The text on one printable line, short, and without the key or the proxy's password."""
+    for secret in (key, urlsplit(proxy or "").password):
+        if secret:
+            text = text.replace(secret, "[hidden]")
+    printable = "".join(each if each.isprintable() else " " for each in text[:_DETAIL_CHARACTERS])
+    return " ".join(printable.split())
+
+
+def load_json(text: str | bytes) -> Any:
+    """JSON, with U+FFFD for cut UTF-8 and for half a surrogate pair. Raises ValueError if it is no JSON."""
+    with suppress(ValueError):
+        return orjson.loads(text)
+    try:
+        value = json.loads(text if isinstance(text, str) else text.decode(errors="replace"))
+        return orjson.loads(mend_unicode(json.dumps(value, ensure_ascii=False)))
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def mend_unicode(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def _error_in(payload: Any) -> dict[str, Any] | None:
+    """The error that a body reports. Routers put one in a 200, or in its choice, when generation fails."""
+    match payload:
+        case {"error": dict(error)} | {"choices": [{"error": dict(error)}, *_]} if error:
+            return error
+        case {"error": str(message)} if message:
+            return {"message": message}
+        case {"object": "error"}:
+            return dict(payload)
+    return None
+
+
+def _status_of(error: dict[str, Any] | None) -> int:
+    code, kind = (error or {}).get("code"), (error or {}).get("type")
+    if str(code).isdecimal() and 400 <= int(str(code)) < 600:
+        return int(str(code))
+    return _ERROR_STATUS.get(str(code)) or _ERROR_STATUS.get(str(kind), 500)
+
+
+def _describe(error: dict[str, Any]) -> str:
+    parts = [error.get(field) for field in ("type", "code", "param", "message")]
+    if isinstance(error.get("details"), dict):
+        parts.insert(1, error["details"].get("error_code"))
+    if isinstance(error.get("metadata"), dict):
+        parts.append(error["metadata"].get("raw"))
+    return ": ".join(dict.fromkeys(part for part in parts if part and isinstance(part, str)))

@@ -7,7 +7,6 @@ import logging
 import socket
 from dataclasses import replace
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 import orjson
@@ -15,10 +14,10 @@ import orjson
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import ProviderRefusedError, RequestError
 from meta_harness.models.base import SMALLEST_WINDOW, ModelReply, ModelRequest
-from meta_harness.models.dialects import REJECTIONS, Draft, Translator
-from meta_harness.models.dialects.base import load
+from meta_harness.models.dialect import REJECTIONS, Draft, Translator
 from meta_harness.models.endpoint import find_key, find_proxy, is_private
-from meta_harness.models.faults import TransientError, classify
+from meta_harness.models.faults import TransientError, read_response, redact
+from meta_harness.models.providers import provider_spec
 from meta_harness.models.request import min_input_tokens
 
 # Fewer than prose averages, so that an estimate errs toward spending less.
@@ -29,25 +28,13 @@ _OLLAMA_PORT = ":11434"
 
 MAX_REPLY_BYTES = 32 * 2**20
 _CONNECT_S = 10
-_DETAIL_CHARACTERS = 500
-# Self-hosted servers take placeholder keys such as "none", which a reply may well contain.
-_REAL_KEY_LENGTH = 20
-_ERROR_STATUS = {
-    "invalid_request_error": 400,
-    "authentication_error": 401,
-    "permission_error": 403,
-    "not_found_error": 404,
-    "rate_limit_error": 429,
-    "rate_limit_exceeded": 429,
-    "invalid_prompt": 400,
-}
 
 
 class HostedProvider:
     def __init__(self, config: ModelConfig, *, free: bool = True) -> None:
         self.config = config
-        self._translator = Translator(config.model_dump(), orjson)
-        self._transport = Transport(config, self._translator.url, self._translator.headers)
+        self._translator = Translator(config.model_dump())
+        self._transport = Transport(config, self._translator.url)
         # The check for a cut prompt is a call that no budget sees, so only the user's own server gets it.
         self._may_cut = is_private(self._translator.url)
         self._is_free = free
@@ -63,7 +50,7 @@ class HostedProvider:
         await self._transport.close()
 
     async def complete(self, request: ModelRequest) -> ModelReply:
-        reply = await self._send(request)
+        reply = await self._translator.send(request, self._post)
         is_own = self._is_free or self._is_ollama
         if self._may_cut and is_own and (read := reply.input_tokens) and await self._was_cut(request, read):
             raise RequestError(
@@ -87,17 +74,10 @@ class HostedProvider:
             output_tokens=reply.output_tokens or min(request.max_tokens, -(-written // _BYTES_A_TOKEN)),
         )
 
-    async def _send(self, request: ModelRequest) -> ModelReply:
-        draft: Draft | ModelReply = self._translator.draft(request)
-        while isinstance(draft, Draft):
-            try:
-                payload = await self._transport.post(draft.dialect.url, draft.body, draft.request.max_tokens)
-            except REJECTIONS as error:
-                draft = self._translator.retry(draft, error)
-            else:
-                self._is_ollama |= payload.get("system_fingerprint") == "fp_ollama"
-                return self._translator.decode(draft, payload)
-        return draft
+    async def _post(self, draft: Draft) -> dict[str, Any]:
+        payload = await self._transport.post(draft.dialect.url, draft.body, draft.request.max_tokens)
+        self._is_ollama |= payload.get("system_fingerprint") == "fp_ollama"
+        return payload
 
     async def _was_cut(self, request: ModelRequest, read: int) -> bool:
         """Whether the server dropped the start of the prompt, of which it says it read `read` tokens.
@@ -128,44 +108,26 @@ class HostedProvider:
     async def _count(self, request: ModelRequest) -> int:
         """The prompt's tokens as the server reports them; 0 if it turns the prompt down."""
         try:
-            return (await self._send(replace(request, max_tokens=1))).input_tokens
+            return (await self._translator.send(replace(request, max_tokens=1), self._post)).input_tokens
         except REJECTIONS:
             return 0
 
 
 class Transport:
-    """Raises InputError at once if the endpoint's key is absent."""
+    """Posts JSON to one endpoint. Raises InputError at once if the endpoint's key is absent."""
 
-    def __init__(self, config: ModelConfig, url: str, headers: dict[str, str]) -> None:
+    def __init__(self, config: ModelConfig, url: str) -> None:
         self._timeout_s = config.timeout_s
         self._key = find_key(config.provider, config.base_url, config.api_key_env)
         # Looked up once: aiohttp's `trust_env` uses a thread a request, and sends what ~/.netrc holds.
         self._proxy = find_proxy(url)
+        headers = provider_spec(config.provider).headers(config.model_dump(), self._key)
         self._headers = {"content-type": "application/json", "user-agent": "meta-harness", **headers}
-        if self._key:
-            self._headers["authorization"] = f"Bearer {self._key}"
         self._session: aiohttp.ClientSession | None = None
 
     async def post(self, url: str, body: dict[str, Any], max_tokens: int) -> dict[str, Any]:
         response, content = await self._exchange(url, orjson.dumps(body))
-        if self._key and len(self._key) >= _REAL_KEY_LENGTH:
-            content = content.replace(self._key.encode(), b"[hidden]")
-        try:
-            payload = load(content, orjson)
-        except ValueError:
-            payload = None
-        status, error = response.status, _error_in(payload)
-        if status == 200 and error is None:
-            if isinstance(payload, dict):
-                return payload
-            raise TransientError("the reply was not a JSON object", billed=True)
-        detail = content.decode(errors="replace") if error is None else _describe(error)
-        fault = classify(
-            _status_of(error) if status == 200 else status, self._clean(detail), response.headers, max_tokens
-        )
-        if status == 200 and isinstance(fault, TransientError) and fault.kind != "rate_limit":
-            fault.billed = True
-        raise fault
+        return read_response(response.status, response.headers, content, max_tokens, self._key, self._proxy)
 
     async def close(self) -> None:
         if self._session:
@@ -209,12 +171,7 @@ class Transport:
             raise TransientError(self._clean(f"the connection broke: {error}"), billed=True) from None
 
     def _clean(self, text: str) -> str:
-        """The text on one printable line, short, and without secrets."""
-        for secret in (self._key, urlsplit(self._proxy or "").password):
-            if secret:
-                text = text.replace(secret, "[hidden]")
-        printable = "".join(each if each.isprintable() else " " for each in text[:_DETAIL_CHARACTERS])
-        return " ".join(printable.split())
+        return redact(text, self._key, self._proxy)
 
 
 def _lasting_socket(address: aiohttp.AddrInfoType) -> socket.socket:
@@ -225,31 +182,3 @@ def _lasting_socket(address: aiohttp.AddrInfoType) -> socket.socket:
         if hasattr(socket, name):
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), 60)
     return connection
-
-
-def _error_in(payload: Any) -> dict[str, Any] | None:
-    """The error that a body reports. Routers put one in a 200, or in its choice, when generation fails."""
-    match payload:
-        case {"error": dict(error)} | {"choices": [{"error": dict(error)}, *_]} if error:
-            return error
-        case {"error": str(message)} if message:
-            return {"message": message}
-        case {"object": "error"}:
-            return dict(payload)
-    return None
-
-
-def _status_of(error: dict[str, Any] | None) -> int:
-    code, kind = (error or {}).get("code"), (error or {}).get("type")
-    if str(code).isdecimal() and 400 <= int(str(code)) < 600:
-        return int(str(code))
-    return _ERROR_STATUS.get(str(code)) or _ERROR_STATUS.get(str(kind), 500)
-
-
-def _describe(error: dict[str, Any]) -> str:
-    parts = [error.get(field) for field in ("type", "code", "param", "message")]
-    if isinstance(error.get("details"), dict):
-        parts.insert(1, error["details"].get("error_code"))
-    if isinstance(error.get("metadata"), dict):
-        parts.append(error["metadata"].get("raw"))
-    return ": ".join(dict.fromkeys(part for part in parts if part and isinstance(part, str)))

@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from meta_harness.core.config.model import Price
 from meta_harness.errors import InputError
-from meta_harness.models.endpoint import DEFAULT_URLS, is_private
+from meta_harness.models.endpoint import is_private
+from meta_harness.models.providers import provider_spec
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
-# What writing to the five-minute cache costs there, as a multiple of plain input.
-_ANTHROPIC_WRITE = 1.25
-# Nobody can host these, so a private endpoint that serves one is a proxy. It may put a route before the name.
+# Nobody can self-host these, so a private endpoint that serves one is a paid proxy. It may prefix the name.
 _CLOSED_WEIGHTS = re.compile(
     r"(?:^|[/.])((?:claude-|gpt-[3-9]|chatgpt-|o[134](?:-|$)|gemini-|grok-[3-9])[^/]*)$", re.IGNORECASE
 )
@@ -49,14 +48,16 @@ class Pricing:
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         self._flat = override or Price(input=0, output=0)
-        if provider == "anthropic" and self._flat.cache_write is None:
-            self._flat = self._flat.model_copy(update={"cache_write": _ANTHROPIC_WRITE * self._flat.input})
+        spec = None if provider == "local" else provider_spec(provider)
+        if spec and self._flat.cache_write is None:
+            cache_write = spec.cache_write_factor * self._flat.input
+            self._flat = self._flat.model_copy(update={"cache_write": cache_write})
         self._listed: ModelInfo | None = None
         self._context = {key: value for key, value in (settings or {}).items() if isinstance(value, str)}
-        # The list takes longer over a sum than the cache takes over a whole call.
+        # Working out a listed price takes longer than all the rest of a cached call.
         self._cost_at = lru_cache(maxsize=8192)(self._calculate)
-        if override is None and provider != "local":
-            url = base_url or DEFAULT_URLS[provider]
+        if override is None and spec:
+            url = base_url or spec.url
             private, closed = is_private(url), _CLOSED_WEIGHTS.search(name)
             self._listed = _look_up(name, url) or (_look_up(closed[1], url) if closed and private else None)
             if self._listed and private and _OPEN_WEIGHTS.match(name):

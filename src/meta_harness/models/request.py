@@ -1,14 +1,17 @@
-"""Turns what a harness asked for into a request that is safe to send."""
+"""Turns what a harness asked for into a request that is safe to send.
+
+Exports use `read_request` with nothing installed, so `orjson` is imported only where it is used.
+"""
 
 import json
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import orjson
-
-from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import RequestError
 from meta_harness.models.base import ModelRequest
+
+if TYPE_CHECKING:
+    from meta_harness.core.config.model import ModelConfig
 
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_CHOICES = 10_000
@@ -22,8 +25,10 @@ _MAX_CHOICE_TOKENS = 1024
 _MOST_CHARACTERS_A_TOKEN = 8
 
 
-def parse_request(arguments: Any, config: ModelConfig) -> ModelRequest:
+def parse_request(arguments: Any, config: "ModelConfig") -> ModelRequest:
     """Validates a harness's untrusted arguments. Raises RequestError saying what is wrong with them."""
+    import orjson
+
     if not isinstance(arguments, dict) or not arguments.keys() <= _FIELDS:
         raise RequestError(f"A model call takes only {', '.join(sorted(_FIELDS))}.")
     try:
@@ -33,6 +38,11 @@ def parse_request(arguments: Any, config: ModelConfig) -> ModelRequest:
     if size > MAX_REQUEST_BYTES:
         message = f"The prompt has {size:,} bytes; the limit is {MAX_REQUEST_BYTES:,}."
         raise RequestError(message, "context_overflow")
+    return read_request(arguments, config.max_tokens)
+
+
+def read_request(arguments: dict[str, Any], max_tokens: int) -> ModelRequest:
+    """As `parse_request`, without its checks of size and encoding. `max_tokens` is that of `[model]`."""
     system = arguments.get("system")
     messages = _list(arguments.get("messages"), "messages", MAX_REQUEST_BYTES)
     if system is None and messages and _object(messages[0], "A message").get("role") == "system":
@@ -49,7 +59,7 @@ def parse_request(arguments: Any, config: ModelConfig) -> ModelRequest:
     stops = _texts([stop] if isinstance(stop, str) else stop, "stop", MAX_STOPS)
     return ModelRequest(
         messages=_conversation(messages),
-        max_tokens=_max_tokens(arguments.get("max_tokens"), choices, config.max_tokens),
+        max_tokens=_max_tokens(arguments.get("max_tokens"), choices, max_tokens),
         system=None if system is None else _text(system, "`system`") or None,
         tools=tools,
         choices=choices,
@@ -62,6 +72,8 @@ def max_input_tokens(request: ModelRequest) -> int:
 
     Choices may be shown twice, in the instruction and in the schema; templates indent and explain tools.
     """
+    import orjson
+
     tokens = len(orjson.dumps(request)) + 128 + 8 * len(request.messages)
     if request.choices:
         tokens += 512 + len(orjson.dumps(request.choices)) + 2 * len(request.choices)

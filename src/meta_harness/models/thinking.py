@@ -18,6 +18,7 @@ from meta_harness.models.base import (
     read_choice,
     system_prompt,
 )
+from meta_harness.models.providers import provider_spec
 
 _PROBE = ModelRequest(({"role": "user", "content": "Problem: 2 + 3. Be brief."},), DEFAULT_MAX_TOKENS)
 _LEAST_THINKING_TOKENS = 8192
@@ -26,7 +27,7 @@ _CHARACTERS_A_TOKEN = 4
 _UNSEEN_TOKENS = 4
 # Anthropic compiles each new schema, under a rate limit of its own.
 _COMPILED_SCHEMAS = 4
-# Any other model that thinks is found out by its first starved reply, but no estimate can foresee that.
+# Any other model that thinks is recognised when thinking first cuts a reply short: too late for an estimate.
 _THINKS_BY_DEFAULT = re.compile(
     r"(^|/)(o\d|gpt-([5-9]|oss))|gemini-(2\.5|[3-9])|deepseek-(r|v[4-9])|qwq|magistral|thinking"
     r"|claude-(fable|mythos|opus-5-[5-9]|sonnet-5-[6-9])",
@@ -74,17 +75,17 @@ Result = TypeVar("Result", bound=_Result)
 
 @dataclass(frozen=True, slots=True)
 class Calls(Generic[Result]):
-    """The ways to a reply, for one request."""
+    """The ways to get a reply for one request: the model, or the cache."""
 
     send: Callable[[ModelRequest], Awaitable[Result]]
     probe: Callable[[ModelRequest], Awaitable[Result]]
-    """Sends a request that is no candidate's."""
+    """Sends a request of our own, which is charged to no candidate."""
     cached: Callable[[ModelRequest, int], Result | None]
     """What is stored for a request, under this `[model] max_tokens`."""
 
 
-class Asker:
-    """Belongs to one model. `model` holds the keys of `[model]`."""
+class ThinkingPolicy:
+    """Learns whether one model thinks, and sizes its calls to fit. `model` holds the keys of `[model]`."""
 
     def __init__(self, model: Mapping[str, Any]) -> None:
         self._limit: int = model["max_tokens"]
@@ -103,22 +104,23 @@ class Asker:
         self._needs_probe = bool(model["base_url"]) and not self._is_claude
         self._probe_thought = False
         self._opens_thought = False
-        self._schemas: set[tuple[str, ...]] | None = set() if model["provider"] == "anthropic" else None
+        limits_schemas = self._is_hosted and provider_spec(model["provider"]).compiles_schemas
+        self._schemas: set[tuple[str, ...]] | None = set() if limits_schemas else None
 
     def most_output_tokens(self, request: ModelRequest) -> int:
         """The limit with which the request would now be sent."""
         return request.max_tokens + self._room * self._thinks
 
-    async def ask(self, request: ModelRequest, calls: Calls[Result]) -> tuple[Result, ModelReply]:
+    async def complete(self, request: ModelRequest, calls: Calls[Result]) -> tuple[Result, ModelReply]:
         """The call that answered, and its reply as the harness is to see it."""
         if request.choices and self._schemas is not None and not self._is_stored(request, calls):
             unenforced = replace(request, system=system_prompt(request), choices=())
             if self._is_stored(unenforced, calls) or not _admit(self._schemas, request.choices):
-                result, reply = await self._unstarved(unenforced, calls)
+                result, reply = await self._complete_with_room(unenforced, calls)
                 reply = answer_of(reply, request)
                 if reply.text in request.choices or reply.stop_reason in ("refusal", "filtered"):
                     return result, reply
-        result, reply = await self._unstarved(request, calls)
+        result, reply = await self._complete_with_room(request, calls)
         return result, answer_of(reply, request)
 
     def _with_room(self, request: ModelRequest) -> ModelRequest:
@@ -127,12 +129,16 @@ class Asker:
     def _is_stored(self, request: ModelRequest, calls: Calls[Result]) -> bool:
         return any(calls.cached(each, self._limit) for each in (request, self._with_room(request)))
 
-    async def _unstarved(self, request: ModelRequest, calls: Calls[Result]) -> tuple[Result, ModelReply]:
+    async def _complete_with_room(
+        self, request: ModelRequest, calls: Calls[Result]
+    ) -> tuple[Result, ModelReply]:
         for asked, limit in self._stored_forms(request):
             if result := calls.cached(asked, limit):
                 reply = await self._read(result.reply, asked, calls)
                 is_whole = asked.max_tokens >= request.max_tokens or reply.stop_reason != "length"
-                if is_whole and not (self._is_starved(reply, asked) or self._is_spoilt(result.reply, asked)):
+                if is_whole and not (
+                    self._was_cut_by_thinking(reply, asked) or self._is_faulty_old_entry(result.reply, asked)
+                ):
                     return result, reply
                 if is_whole and asked is request and result.reply.thinking is None:
                     # After an empty reply, the seeds of 0.2.0 asked again with no limits of their own.
@@ -144,7 +150,7 @@ class Asker:
         if not (self._thinks or self._is_stored(request, calls)):
             result = await calls.send(request)
             reply = await self._read(result.reply, request, calls)
-            if not self._is_starved(reply, request):
+            if not self._was_cut_by_thinking(reply, request):
                 return result, reply
             # Thinking that one candidate's prompt asks for says nothing of the other candidates' calls.
             if has_thought(reply) or _has_unseen_tokens(reply, request):
@@ -181,7 +187,7 @@ class Asker:
             return replace(reply, text="", thinking=reply.text, thinking_tokens=reply.output_tokens or 1)
         return reply
 
-    def _is_starved(self, reply: ModelReply, request: ModelRequest) -> bool:
+    def _was_cut_by_thinking(self, reply: ModelReply, request: ModelRequest) -> bool:
         """Whether the token limit or a stop sequence was met on account of thinking."""
         if reply.stop_reason != "length":
             is_empty = reply.stop_reason == "end" and not (reply.text or reply.tool_calls)
@@ -191,19 +197,19 @@ class Asker:
         # A tool call that was cut off leaves no text either.
         return not request.tools and (not reply.text or _has_unseen_tokens(reply, request))
 
-    def _is_spoilt(self, raw: ModelReply, request: ModelRequest) -> bool:
+    def _is_faulty_old_entry(self, raw: ModelReply, request: ModelRequest) -> bool:
         """Whether 0.2.0 cached this reply with a fault that cannot be mended now."""
         if raw.thinking is not None or not self._is_hosted or raw.stop_reason == "refusal":
             return False
         if raw.tool_calls:
             return self._thinks and not self._is_claude
-        was_starved = raw.stop_reason == "length" and self._thought_unasked
+        was_cut_by_thinking = raw.stop_reason == "length" and self._thought_unasked
         was_truncated = SMALLEST_WINDOW <= raw.input_tokens < len(prompt_of(request).split())
-        return not raw.text or was_starved or was_truncated
+        return not raw.text or was_cut_by_thinking or was_truncated
 
 
 def answer_of(reply: ModelReply, request: ModelRequest) -> ModelReply:
-    """Holds a reply whose thinking is split off to the request's choices, stop sequences and limit."""
+    """Applies the request's choices, stop sequences and limit to a reply whose thinking is split off."""
     text, stop_reason = reply.text, reply.stop_reason
     if request.choices:
         text = read_choice(text, request.choices)

@@ -1,4 +1,4 @@
-"""Writes a harness as a folder that runs on the standard library."""
+"""Writes a harness as a folder that runs without meta-harness."""
 
 import json
 import shutil
@@ -13,14 +13,16 @@ from meta_harness.evaluation.corpus import CorpusService
 from meta_harness.evaluation.project import Project
 from meta_harness.evaluation.task import Task
 from meta_harness.inputs.datasets.load import Dataset
+from meta_harness.models.providers import provider_spec
 from meta_harness.records import MAIN_DATASET
 from meta_harness.release import live, require_servable
 from meta_harness.store.files import writing
 
 _RUNTIME = (
-    *("errors.py", "harness/*.py", "standalone/*.py", "models/dialects/*.py"),
-    *(f"models/{name}.py" for name in ("base", "endpoint", "faults", "thinking")),
+    *("errors.py", "harness/*.py", "release/standalone*.py", "models/providers/*.py"),
+    *(f"models/{name}.py" for name in ("base", "dialect", "endpoint", "faults", "request", "thinking")),
 )
+_REQUIREMENTS = {"anthropic": "anthropic>=2.25,<3", "openai": "openai>=3.77,<4"}
 _INSTALLED = "needs meta-harness installed, or a function of yours"
 _NEEDS = {
     "corpus": f"`self.corpus`, which {_INSTALLED} as services['corpus']",
@@ -44,19 +46,23 @@ def export_harness(workspace: Project, name: str, out: Path) -> list[str]:
         source = release.harness(workspace.layout).source
     elif row["rejection"]:
         raise InputError(f"`{name}` was rejected: {row['rejection']}")
-    datasets = origin.datasets()
+    datasets, provider = origin.datasets(), origin.config.model.provider
+    requirements = [] if provider == "local" else [_REQUIREMENTS[provider_spec(provider).sdk], "orjson>=3.13"]
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
             draft = Path(scratch, "harness")
             _write_runtime(draft)
+            (draft / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements))
             (draft / "harness.py").write_bytes(source.encode())
             _write_task(draft, origin, name, datasets[MAIN_DATASET])
             _write_corpus(draft, origin, datasets, workspace.for_reading().layout.corpora)
             draft.rename(out)
     notes = [f"Wrote {name} to {out}, {how}. Try: python {out / 'predict.py'} TEXT"]
     notes += [f"It uses {_NEEDS[service]}." for service in used]
-    if origin.config.model.provider == "local":
+    if requirements:
+        notes.append(f"To call the model from another environment: pip install -r {out / 'requirements.txt'}")
+    else:
         notes.append("The local model is not exported: if the harness calls it, pass `model=` to `load`.")
     return notes
 
@@ -68,7 +74,7 @@ def _write_runtime(folder: Path) -> None:
         copy.parent.mkdir(parents=True, exist_ok=True)
         (copy.parent / "__init__.py").touch()
         shutil.copyfile(path, copy)
-    (runtime / "standalone" / "predict.py").rename(folder / "predict.py")
+    shutil.copyfile(package / "release" / "predict.py", folder / "predict.py")
 
 
 def _write_task(folder: Path, origin: Project, name: str, dataset: Dataset) -> None:

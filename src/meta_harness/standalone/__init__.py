@@ -1,1 +1,1 @@
-"""What an exported harness runs on. Standard library only, but for `installed`."""
+"""The import path that folders exported by 0.2.0 use. The code is in `release/standalone.py`."""

@@ -53,6 +53,7 @@ class Price(Section):
 class ModelConfig(Section):
     """The frozen model."""
 
+    # Each but `local` is a module in `models/providers/`.
     provider: Literal["anthropic", "openai", "local"] = "local"
     """`openai` is any compatible endpoint."""
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from meta_harness.core.config.model import ModelConfig, ProposerConfig
 from meta_harness.errors import InputError
-from meta_harness.models.endpoint import DEFAULT_URLS, find_key
+from meta_harness.models.endpoint import find_key
 from meta_harness.models.prices import Pricing
+from meta_harness.models.providers import provider_spec
 from meta_harness.proposer.base import Proposer
 from meta_harness.proposer.context import ProposerContext
 
@@ -56,4 +57,4 @@ def account(settings: ProposerConfig) -> Account:
     if key is None:
         raise InputError("Set `[proposer] api_key_env` to the variable that holds the key for `base_url`.")
     pricing = Pricing("anthropic", settings.model, settings.base_url, settings.price, table="proposer")
-    return Account(settings.base_url or DEFAULT_URLS["anthropic"], pricing, key)
+    return Account(settings.base_url or provider_spec("anthropic").url, pricing, key)

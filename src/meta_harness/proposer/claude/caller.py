@@ -11,9 +11,8 @@ import httpx2
 from anthropic.types import Message
 
 from meta_harness.errors import BudgetExhaustedError, ProposerError, ProviderRefusedError, RequestError
-from meta_harness.models.dialects.base import mend_unicode
 from meta_harness.models.endpoint import find_proxy
-from meta_harness.models.faults import TransientError, account_fault, classify
+from meta_harness.models.faults import TransientError, account_fault, classify, mend_unicode
 from meta_harness.models.pacing import Backoff
 from meta_harness.proposer.claude import Account
 from meta_harness.proposer.claude.conversation import Block, Conversation, tool_calls

@@ -1,13 +1,15 @@
-"""The Messages dialect."""
+"""Anthropic's Messages API."""
 
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import orjson
+
 from meta_harness.models.base import ModelReply, ModelRequest, choice_schema, system_prompt
-from meta_harness.models.dialects.base import Dialect, Json, count, is_unchanged, rejects
-from meta_harness.models.endpoint import DEFAULT_URLS
+from meta_harness.models.dialect import Dialect, count, is_unchanged, rejects
 from meta_harness.models.faults import TransientError
+from meta_harness.models.providers import ProviderSpec, bearer
 
 _STOP_REASONS = {
     "max_tokens": "length",
@@ -27,9 +29,10 @@ _REPLAYED_FIELDS = {
 
 
 class MessagesDialect(Dialect):
-    def __init__(self, name: str, base_url: str | None, settings: Mapping[str, Any], json: Json) -> None:
-        base_url = (base_url or DEFAULT_URLS["anthropic"]).removesuffix("/v1")
-        super().__init__(f"{base_url}/v1/messages", name, settings, json)
+    path = "/v1/messages"
+
+    def __init__(self, name: str, base_url: str, settings: Mapping[str, Any]) -> None:
+        super().__init__(name, base_url.removesuffix("/v1"), settings)
         # Unasked-for thinking multiplies what a short answer costs. An effort is a request for thinking.
         is_asked_for = "thinking" in settings or "effort" in settings.get("output_config", {})
         self._thinking = None if is_asked_for else {"type": "disabled"}
@@ -38,7 +41,7 @@ class MessagesDialect(Dialect):
         body = {
             "model": self._name,
             "max_tokens": request.max_tokens,
-            "messages": _messages(request.messages, self._json),
+            "messages": _messages(request.messages),
             **self._settings,
         }
         if self._thinking:
@@ -100,14 +103,14 @@ class MessagesDialect(Dialect):
             tool_calls=calls,
             cache_read_tokens=read,
             cache_write_tokens=written,
-            opaque=self._json.dumps(blocks).decode() if thoughts and calls else None,
+            opaque=orjson.dumps(blocks).decode() if thoughts and calls else None,
             thinking="\n\n".join(filter(None, thoughts)),
             thinking_tokens=count(output_details, "thinking_tokens") or len(thoughts),
-            stop_details=self._json.dumps(details).decode() if details else None,
+            stop_details=orjson.dumps(details).decode() if details else None,
         )
 
 
-def _messages(messages: tuple[dict[str, Any], ...], json: Json) -> list[dict[str, Any]]:
+def _messages(messages: tuple[dict[str, Any], ...]) -> list[dict[str, Any]]:
     encoded: list[dict[str, Any]] = []
     previous_role = None
     for message in messages:
@@ -123,7 +126,7 @@ def _messages(messages: tuple[dict[str, Any], ...], json: Json) -> list[dict[str
                 {"type": "tool_use", "id": call["id"], "name": call["name"], "input": call["arguments"]}
                 for call in calls
             ]
-            encoded.append({"role": role, "content": _replay(message, uses, json) or said + uses})
+            encoded.append({"role": role, "content": _replay(message, uses) or said + uses})
         # A model may reply with nothing, but the API does not take an empty turn back.
         elif role == "user" or text.strip():
             encoded.append({"role": role, "content": text})
@@ -131,12 +134,12 @@ def _messages(messages: tuple[dict[str, Any], ...], json: Json) -> list[dict[str
     return encoded
 
 
-def _replay(message: dict[str, Any], uses: list[dict[str, Any]], json: Json) -> list[dict[str, Any]] | None:
+def _replay(message: dict[str, Any], uses: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
     """The turn as the model wrote it, thinking included, unless the harness has since changed it."""
     with suppress(LookupError, TypeError, ValueError):
         blocks = [
             {field: block[field] for field in _REPLAYED_FIELDS[block["type"]]}
-            for block in json.loads(message["opaque"])
+            for block in orjson.loads(message["opaque"])
         ]
         text = "".join(block["text"] for block in blocks if block["type"] == "text")
         if is_unchanged(text, message["content"]) and uses == [
@@ -144,3 +147,21 @@ def _replay(message: dict[str, Any], uses: list[dict[str, Any]], json: Json) -> 
         ]:
             return [block for block in blocks if block["type"] != "text" or block["text"].strip()]
     return None
+
+
+def _headers(model: Mapping[str, Any], key: str | None) -> dict[str, str]:
+    headers = bearer(model, key) | {"anthropic-version": "2026-10-21"}
+    if workspace := model.get("workspace_id"):
+        headers["anthropic-workspace-id"] = workspace
+    return headers
+
+
+PROVIDER = ProviderSpec(
+    url="https://api.anthropic.com",
+    env_prefix="ANTHROPIC",
+    dialects={"messages": MessagesDialect},
+    headers=_headers,
+    sdk="anthropic",
+    cache_write_factor=1.25,
+    compiles_schemas=True,
+)

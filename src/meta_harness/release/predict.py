@@ -5,6 +5,7 @@
     harness = load(model=lambda prompt: "...")  # or your own model
     harness.predict("some text")
 
+Calling the endpoint needs `pip install -r requirements.txt`; your own model needs nothing.
 From a shell, `python predict.py TEXT...` prints a line of JSON for each text.
 """
 
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from meta_harness.standalone.runner import Standalone
+    from meta_harness.release.standalone import Standalone
 
 
 def load(
@@ -25,7 +26,7 @@ def load(
     folder = Path(__file__).resolve().parent
     # Last, so that an installed meta-harness comes first, and brings corpus search and embeddings.
     sys.path.append(str(folder / "runtime"))
-    from meta_harness.standalone.runner import Standalone
+    from meta_harness.release.standalone import Standalone
 
     return Standalone(folder, model, services or {})
 

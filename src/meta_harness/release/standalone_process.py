@@ -19,12 +19,12 @@ from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import Any
 
-from meta_harness.harness.base import Example, connect
+from meta_harness.harness.base import Example, Services, connect
 from meta_harness.harness.boot import run_source
 from meta_harness.harness.model import RequestError
 
 _POLL_MS = 50
-_START = "import sys; sys.path[:] = sys.argv[2:]; from meta_harness.standalone.process import main; main()"
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main; main()"
 
 
 class HarnessProcess:
@@ -46,7 +46,7 @@ class HarnessProcess:
         weakref.finalize(self, _stop, self._control, process)
 
     def call(self, answer: Callable[..., Any], job: str, *arguments: Any) -> Any:
-        """Runs a job of `_Trained`, whose requests go to `answer`.
+        """Runs a job of `_Jobs`, whose requests go to `answer`.
 
         The harness sees only a RequestError. Any other ends the job, since a harness that caught it would
         answer differently from the one that was tested.
@@ -83,16 +83,16 @@ def _stop(control: socket.socket, process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-class _Trained:
-    """The other end. Each job is the method of the same name."""
+class _Jobs(Services):
+    """Holds the harness. Each job is the method of the same name."""
 
-    def __init__(self) -> None:
-        self._turn = threading.Lock()
+    module_name = "harness"
 
     def load(self, source: str, task: dict[str, Any]) -> bool:
+        self._task = task
         connect(self, task)
         random.seed(0)
-        module = sys.modules["harness"] = ModuleType("harness")
+        module = sys.modules[self.module_name] = ModuleType(self.module_name)
         run_source(source, module)
         self._harness = module.Harness()
         return bool(self._harness.online)
@@ -107,17 +107,60 @@ class _Trained:
         random.seed(seed)
         return self._harness.solve(text)
 
+    def log(self, name: str, value: Any) -> None:
+        """There is no trace to add it to."""
+
+
+class InProcess(_Jobs):
+    """Stands in for `HarnessProcess` where there is no `fork`, as on Windows.
+
+    The harness runs in the caller's process, so a prediction sees what earlier ones changed.
+    """
+
+    module_name = "exported_harness"
+    # A harness finds its task on its base class, and its seed in `random`: both belong to the whole process.
+    _lock = threading.RLock()
+
+    def call(self, answer: Callable[..., Any], job: str, *arguments: Any) -> Any:
+        with self._lock:
+            self._answer, callers_state = answer, random.getstate()
+            self._failure: BaseException | None = None
+            if job != "load":
+                connect(self, self._task)
+                random.setstate(self._learning_state)
+            try:
+                return getattr(self, job)(*arguments)
+            finally:
+                if job != "solve":
+                    self._learning_state: tuple[Any, ...] = random.getstate()
+                random.setstate(callers_state)
+                if self._failure:
+                    raise self._failure
+
     def request(self, service: str, /, **arguments: Any) -> Any:
-        with self._turn:
+        try:
+            return self._answer(service, **arguments)
+        except RequestError:
+            raise
+        except BaseException as error:
+            self._failure = error  # Raised again after the job, in case the harness catches it.
+            raise
+
+
+class _Child(_Jobs):
+    """The other end of a `HarnessProcess`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def request(self, service: str, /, **arguments: Any) -> Any:
+        with self._lock:
             kind, value = _exchange(self._link, ("request", (service, arguments)))
         if kind == "refused":
             raise RequestError(*value)
         if kind == "raised":
             raise SystemExit  # The caller has given the job up.
         return value
-
-    def log(self, name: str, value: Any) -> None:
-        """There is no trace to add it to."""
 
     def run(self, descriptor: int) -> None:
         with Connection(descriptor) as self._link, suppress(EOFError, OSError):
@@ -169,13 +212,13 @@ def _enter(folder: str) -> None:
 
 def main() -> None:
     """Serves until the caller closes the control socket, or dies."""
-    control, harness = socket.socket(fileno=int(sys.argv[1])), _Trained()
+    control, harness = socket.socket(fileno=int(sys.argv[1])), _Child()
     control.set_inheritable(False)
     with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as scratch:
         os.mkdir(trained := os.path.join(scratch, "trained"))
         _enter(trained)
-        while (order := socket.recv_fds(control, 1, 1))[0]:
-            if order[0] == b"f":
-                harness.run_forked(order[1][0], trained, scratch)
+        while (message := socket.recv_fds(control, 1, 1))[0]:
+            if message[0] == b"f":
+                harness.run_forked(message[1][0], trained, scratch)
             else:
-                harness.run(order[1][0])
+                harness.run(message[1][0])

@@ -1,0 +1,160 @@
+"""How requests and replies are written for an API, and how to adapt when an endpoint rejects one."""
+
+import logging
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from meta_harness.errors import ProviderRefusedError, RequestError
+from meta_harness.models.base import ABOUT_SCHEMA, DEFAULT_MAX_TOKENS, ModelReply, ModelRequest
+from meta_harness.models.faults import NEEDS_RESPONSES, RejectedError, TransientError, load_json
+from meta_harness.models.providers import provider_spec
+from meta_harness.models.thinking import has_marker
+
+REJECTIONS = (RejectedError, RequestError, ProviderRefusedError)
+"""The failures that `Translator.retry` may find a way around."""
+
+_LIMIT_REACHED = re.compile(r"output limit was reached")
+_ABOUT_LIMIT = re.compile(r"max_(completion_|output_|new_)?tokens|in the completion|output tokens")
+
+
+class Dialect(ABC):
+    """One API's wire format, for one model at one endpoint. It sends nothing itself."""
+
+    path: str
+    """What follows `base_url` in the URL of a call."""
+    takes_tools = True
+    """If not, a call with tools goes to the provider's last dialect."""
+
+    def __init__(self, name: str, base_url: str, settings: Mapping[str, Any]) -> None:
+        self.url, self._name, self._settings = base_url + self.path, name, settings
+
+    @abstractmethod
+    def encode(self, request: ModelRequest, *, enforce_choices: bool) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def decode(self, payload: dict[str, Any]) -> ModelReply:
+        """Counts that the endpoint left out are 0, and inline thinking stays in the text.
+
+        A garbled payload raises a lookup or type error, and an unfinished one TransientError.
+        """
+
+    def adapt(self, body: dict[str, Any], complaint: str) -> bool:
+        """Stops sending a default of ours that the endpoint complains of. Returns whether `body` held one."""
+        return False
+
+
+def count(usage: Any, field: str) -> int:
+    """A token count from a usage object; 0 if it is absent or makes no sense."""
+    value = usage.get(field) if isinstance(usage, dict) else None
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**31 else 0
+
+
+def tool_call(call_id: Any, name: Any, written: Any) -> dict[str, Any]:
+    """Broken arguments are the model's own answer, and paid for, so the harness gets them."""
+    arguments = written or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = load_json(arguments)
+    return {
+        "id": str(call_id),
+        "name": str(name),
+        "arguments": arguments if isinstance(arguments, dict) else {"invalid_json": written},
+    }
+
+
+def is_unchanged(written: str, content: str) -> bool:
+    """Whether a turn's content is what the model wrote, but for the thinking that was split off."""
+    return written.strip() == content.strip() or (has_marker(written) and content in written)
+
+
+def rejects(complaint: str, field: str) -> bool:
+    """Whether the complaint says that the endpoint or the model does not take the field."""
+    unknown = "support|deprecated|unrecognized|unknown|not permitted|not allowed"
+    return bool(re.search(rf"\b{field}\b", complaint) and re.search(unknown, complaint, re.IGNORECASE))
+
+
+class Draft(NamedTuple):
+    """A request, as it is about to be sent."""
+
+    request: ModelRequest
+    dialect: Dialect
+    body: dict[str, Any]
+    enforces_choices: bool
+
+
+class Translator:
+    """Chooses one model's dialect, and learns from error messages what its endpoint does not accept.
+
+    `model` holds the keys of `[model]`. The caller does the HTTP, so an export can use the provider's SDK.
+    """
+
+    def __init__(self, model: Mapping[str, Any]) -> None:
+        spec = provider_spec(model["provider"])
+        self._dialects = [
+            spec.dialects[api](model["name"], model["base_url"] or spec.url, model["settings"])
+            for api in ([model["api"]] if model.get("api") else spec.dialects)
+        ]
+        default, last = self._dialects[0], self._dialects[-1]
+        self.url = default.url
+        self._by_use_of_tools = {False: default, True: default if default.takes_tools else last}
+        self._unenforceable: set[int] = set()
+
+    async def send(self, request: ModelRequest, post: Callable[[Draft], Awaitable[Any]]) -> ModelReply:
+        """Posts the request, and again in another form for as long as a rejection suggests one."""
+        draft: Draft | ModelReply = self.draft(request)
+        while isinstance(draft, Draft):
+            try:
+                payload = await post(draft)
+            except REJECTIONS as error:
+                draft = self.retry(draft, error)
+            else:
+                return self.decode(draft, payload)
+        return draft
+
+    def draft(self, request: ModelRequest) -> Draft:
+        enforce = bool(request.choices) and hash(request.choices) not in self._unenforceable
+        dialect = self._by_use_of_tools[bool(request.tools)]
+        return Draft(request, dialect, dialect.encode(request, enforce_choices=enforce), enforce)
+
+    def decode(self, draft: Draft, payload: Any) -> ModelReply:
+        """Raises TransientError for a payload that holds no reply."""
+        try:
+            return draft.dialect.decode(payload)
+        except (LookupError, TypeError, AttributeError, ValueError):
+            raise TransientError(
+                f"the reply was not in the format of {draft.dialect.url}", billed=True
+            ) from None
+
+    def retry(self, draft: Draft, error: Exception) -> Draft | ModelReply:
+        """What to send in place of a rejected draft, or the reply that the rejection stands for.
+
+        Raises the error if there is neither.
+        """
+        request, complaint = draft.request, str(error)
+        if isinstance(error, RejectedError):
+            if _LIMIT_REACHED.search(complaint):
+                spent = request.max_tokens
+                return ModelReply("", 0, spent, "length", thinking="", thinking_tokens=spent)
+            if NEEDS_RESPONSES.search(complaint) and draft.dialect is not self._dialects[-1]:
+                self._by_use_of_tools[bool(request.tools)] = self._dialects[-1]
+                return self.draft(request)
+            if draft.dialect.adapt(draft.body, complaint):
+                return self.draft(request)
+        # Room for thinking or for long work may be more than the model writes or its window has left.
+        if request.max_tokens > DEFAULT_MAX_TOKENS and _ABOUT_LIMIT.search(complaint):
+            return self.draft(replace(request, max_tokens=max(request.max_tokens // 2, DEFAULT_MAX_TOKENS)))
+        if not (
+            isinstance(error, RejectedError) and draft.enforces_choices and ABOUT_SCHEMA.search(complaint)
+        ):
+            raise error
+        if not self._unenforceable:
+            logging.getLogger(__name__).warning(
+                "The endpoint rejects the schema for `choices`, so they are asked for but not enforced."
+            )
+        # Remembered for this list only, so that one candidate's list cannot affect another candidate.
+        self._unenforceable.add(hash(request.choices))
+        return self.draft(request)

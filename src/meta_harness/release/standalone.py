@@ -1,0 +1,237 @@
+"""Runs an exported harness: trains it, has it predict, and answers its requests.
+
+Exports carry this module, so it imports nothing outside the standard library until a request needs it.
+"""
+
+import json
+import os
+import threading
+import zlib
+from base64 import b64encode
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from meta_harness.errors import MetaHarnessError, RequestError
+from meta_harness.harness.base import Example
+from meta_harness.harness.labels import clean, normalize, read_label
+from meta_harness.harness.model import RequestError as HarnessRequestError
+from meta_harness.models.base import ModelReply, ModelRequest
+from meta_harness.models.endpoint import find_key, find_proxy
+from meta_harness.models.providers import provider_spec
+from meta_harness.models.request import read_request
+from meta_harness.models.thinking import Calls, ThinkingPolicy, answer_of, split_thinking
+from meta_harness.release.standalone_process import HarnessProcess, InProcess
+
+if TYPE_CHECKING:
+    from meta_harness.models.dialect import Draft
+
+
+class Standalone:
+    """Makes one prediction at a time.
+
+    Where meta-harness is installed, older exports use this class too, so it must read their `task.json`.
+    """
+
+    def __init__(
+        self, folder: Path, model: Callable[[str], str] | None, services: Mapping[str, Callable[..., Any]]
+    ) -> None:
+        self._folder, self._model, self._services = folder, model, services
+        self._task = json.loads((folder / "task.json").read_bytes())
+        self._spellings = {normalize(label): label for label in self._task["labels"]}
+        self._shown = 0
+        self._lock = threading.Lock()
+        self._process = HarnessProcess() if hasattr(os, "fork") else InProcess()
+        rows = [json.loads(line) for line in (folder / "train.jsonl").read_bytes().splitlines()]
+        source = (folder / "harness.py").read_text("utf-8-sig")
+        online = self._call("load", source, self._task) or self._task["online"]
+        self._shown = 0 if online else len(rows)
+        for row in rows:
+            prediction = self._guess(row["input"]) if online else None
+            self._shown += bool(online)
+            self._call("learn", Example(row["input"], row["label"], tuple(row["labels"]), prediction))
+        self._call("freeze")
+
+    def predict(self, text: str) -> dict[str, Any]:
+        """The harness's result, with labels spelt as in the data."""
+        text = clean(text)
+        output = self._call("solve", text, zlib.crc32(text.encode()))
+        if not self._task["has_labels"]:
+            return output if isinstance(output, dict) else {"answer": output}
+        given = output["label"]
+        labels = [given] if isinstance(given, str) else given
+        spelt = sorted(
+            {self._spellings.get(read_label(label, self._spellings), label.strip()) for label in labels}
+        )
+        return {**output, "label": spelt[0] if isinstance(given, str) else spelt}
+
+    def _call(self, job: str, *arguments: Any) -> Any:
+        with self._lock:
+            return self._process.call(self._answer, job, *arguments)
+
+    def _answer(self, service: str, /, **arguments: Any) -> Any:
+        try:
+            if service in self._services:
+                return self._services[service](**arguments)
+            if service == "model":
+                return self._complete(arguments)
+            if service in ("corpus", "embed") and self._retrieval:
+                return self._retrieval.answer(service, arguments, self._shown)
+            other = "Install meta-harness, or pass" if service in ("corpus", "embed") else "Pass"
+            raise MetaHarnessError(
+                f"This harness needs `{service}`, which is not exported. "
+                f"{other} `load(services={{{service!r}: your_function}})`."
+            )
+        except RequestError as error:
+            raise HarnessRequestError(str(error), error.kind) from None
+
+    def _guess(self, text: str) -> str | None:
+        """What an online harness is told that it predicted."""
+        try:
+            output = self.predict(text)
+        except MetaHarnessError:
+            raise
+        except Exception:
+            return None
+        answer = output["label"] if self._task["has_labels"] else output.get("answer", output)
+        if self._task["has_labels"] and isinstance(answer, list):
+            return "; ".join(answer)
+        return (
+            answer
+            if isinstance(answer, str)
+            else json.dumps(answer, ensure_ascii=False, separators=(",", ":"))
+        )
+
+    def _complete(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        request = read_request(arguments, self._task["model"]["max_tokens"])
+        if not self._model:
+            reply = self._endpoint.complete(request)
+        elif request.tools:
+            raise MetaHarnessError(
+                "This harness has the model call tools. Pass `load(services={'model': …})`."
+            )
+        else:
+            texts = [request.system, *(message["content"] for message in request.messages)]
+            reply = ModelReply(self._model("\n\n".join(filter(None, texts))), 0, 0)
+            reply = answer_of(split_thinking(reply, request), request)
+        return {
+            "text": reply.text,
+            "stop_reason": reply.stop_reason,
+            "tool_calls": list(reply.tool_calls),
+            "opaque": reply.opaque,
+        }
+
+    @cached_property
+    def _endpoint(self) -> "_Endpoint":
+        try:
+            return _Endpoint(self._task["model"])
+        except ModuleNotFoundError as error:
+            raise MetaHarnessError(
+                f"Calling the model needs the package `{error.name}`. "
+                f"Run `pip install -r {self._folder / 'requirements.txt'}`, or pass `load(model=…)`."
+            ) from None
+
+    @cached_property
+    def _retrieval(self) -> "_Retrieval | None":
+        try:
+            return _Retrieval(self._folder, self._task)
+        except ImportError:
+            return None
+
+
+class _Sent(NamedTuple):
+    reply: ModelReply
+
+
+class _Endpoint:
+    """The model of `task.json`. Requests and replies are handled as in the sandbox; the SDK does the HTTP."""
+
+    def __init__(self, model: dict[str, Any]) -> None:
+        if model["provider"] == "local":
+            raise MetaHarnessError("The local model is not exported. Pass your own as `load(model=…)`.")
+        from meta_harness.models.dialect import Translator
+
+        spec = provider_spec(model["provider"])
+        self._sdk = sdk = import_module(spec.sdk)
+        self._translator, self._thinking = Translator(model), ThinkingPolicy(model)
+        self._key = find_key(model["provider"], model["base_url"], model["api_key_env"])
+        self._proxy = find_proxy(self._translator.url)
+        self._headers = {"Authorization": sdk.omit, **spec.headers(model, self._key)}
+        direct = dict.fromkeys(("http://", "https://", "all://"))
+        self._client = sdk.Client(
+            # Given no key, an SDK would take one from the environment, whichever endpoint that is meant for.
+            api_key=self._key or "unused",
+            base_url=model["base_url"] or spec.url,
+            timeout=model["timeout_s"],
+            http_client=sdk.DefaultHttpxClient(mounts={} if self._proxy else direct, follow_redirects=False),
+        )
+        # No argument keeps out the headers that the environment sets, and those may hold another key.
+        self._client._custom_headers = {}
+        if model["base_url"]:
+            self._headers |= dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), sdk.omit)
+
+    def complete(self, request: ModelRequest) -> ModelReply:
+        """Raises RequestError for a prompt past the window, and MetaHarnessError for any other failure."""
+        from meta_harness.models.faults import RejectedError, TransientError, redact
+
+        try:
+            # `_post` blocks and never suspends, so this needs no event loop, and works inside the caller's.
+            self._thinking.complete(request, Calls(self._send, self._send, lambda *_: None)).send(None)
+        except StopIteration as done:
+            reply: ModelReply = done.value[1]
+        except RejectedError as error:
+            raise MetaHarnessError(f"{self._translator.url} rejected the request: {error}") from None
+        except (TransientError, self._sdk.APIError) as error:
+            reason = redact(str(error.__cause__ or error), self._key, self._proxy)
+            raise MetaHarnessError(f"{self._translator.url} gave no usable reply: {reason}") from None
+        return reply
+
+    async def _send(self, request: ModelRequest) -> _Sent:
+        return _Sent(await self._translator.send(request, self._post))
+
+    async def _post(self, draft: "Draft") -> dict[str, Any]:
+        import httpx2
+
+        from meta_harness.models.faults import read_response
+
+        try:
+            response = self._client.post(
+                draft.dialect.url,
+                cast_to=httpx2.Response,
+                body=draft.body,
+                options={"headers": self._headers},
+            )
+        except self._sdk.APIStatusError as error:
+            response = error.response
+        status, limit = response.status_code, draft.request.max_tokens
+        return read_response(status, response.headers, response.content, limit, self._key, self._proxy)
+
+
+class _Retrieval:
+    """Corpus search and embeddings, with indexes built in the export's folder on first use.
+
+    Raises ImportError unless meta-harness is installed.
+    """
+
+    def __init__(self, folder: Path, task: dict[str, Any]) -> None:
+        from meta_harness.inputs.corpus.embedding import Embedder
+        from meta_harness.inputs.corpus.library import Library
+
+        self._is_train = task["corpus_is_train"]
+        self._embedder = Embedder(folder, task["embedding_model"])
+        self._library = Library(folder / "corpus", _report_lost, self._embedder, lambda: None)
+
+    def answer(self, service: str, arguments: dict[str, Any], shown: int) -> Any:
+        """`shown` counts the train rows that the harness has been given."""
+        from meta_harness.inputs.corpus.request import Embed, Search, parse
+
+        if service == "corpus":
+            return self._library.search(parse(Search, arguments), shown if self._is_train else None)
+        vectors = self._embedder.embed(parse(Embed, arguments).texts)
+        return [b64encode(vector.tobytes()).decode() for vector in vectors]
+
+
+def _report_lost(folder: Path) -> None:
+    raise MetaHarnessError(f"{folder.parent} has lost its documents. Export the harness again.")
