@@ -17,7 +17,7 @@ from collections import Counter
 from decimal import Decimal
 from pathlib import Path
 
-from meta_harness.domains.math.answers import given_answer, read_cell
+from meta_harness.domains.math.data import given_answer, read_cell
 from meta_harness.domains.math.grader import Grader
 
 FRACTION = r"\\frac\{(\d+)\}\{(\d+)\}"

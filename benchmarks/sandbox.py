@@ -14,8 +14,7 @@ from pathlib import Path
 import psutil
 
 from meta_harness.core.config.search import SandboxConfig
-from meta_harness.sandbox.base import Command, Sandbox
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import Command, Sandbox, open_sandbox
 
 STARTS = 5
 LINES, IN_FLIGHT = 30_000, 64

@@ -10,9 +10,9 @@ import sys
 import time
 from pathlib import Path
 
-from meta_harness.domains.terminal.environment.base import Spec
+from meta_harness.domains.terminal.environment import Spec
 from meta_harness.domains.terminal.environment.engine import open_engine
-from meta_harness.domains.terminal.task.records import NetworkPolicy
+from meta_harness.domains.terminal.task import NetworkPolicy
 
 ROUNDS = 30
 COMMAND = "ls /"

@@ -16,8 +16,7 @@ from meta_harness.evaluation.trial import Runner
 from meta_harness.models.request import parse_request
 from meta_harness.proposer import iteration as proposer
 from meta_harness.release import live
-from meta_harness.sandbox.base import Command, Sandbox
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import Command, Sandbox, open_sandbox
 from meta_harness.store.lock import LOCK_WAIT_S, writer_lock
 from meta_harness.store.repair import repair
 from meta_harness.workspace import Workspace

@@ -182,3 +182,8 @@ def test_a_harness_cannot_read_its_scorer(desk):
 def test_a_row_that_a_built_in_scorer_cannot_grade_is_refused_at_once(desk):
     with pytest.raises(InputError, match=r"search\.jsonl.*'two'.*no label"):
         desk("", scorer="exact").sql("from samples")
+
+
+def test_an_unknown_scorer_gets_the_list_of_built_in_ones(desk):
+    with pytest.raises(InputError, match="one of exact, json_fields, numeric, judge"):
+        desk("", scorer="exakt").sql("from samples")

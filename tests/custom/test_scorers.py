@@ -7,10 +7,8 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from meta_harness.core.config.task import CustomConfig
-from meta_harness.domains.custom import Case
-from meta_harness.domains.custom.api import text_of
+from meta_harness.domains.custom import Case, ScorerVerdict, read_verdict, text_of
 from meta_harness.domains.custom.scorers import SCORERS, label_problem
-from meta_harness.domains.custom.verdict import ScorerVerdict, read_verdict
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.floats(allow_nan=False) | st.text(),
@@ -20,7 +18,9 @@ JSON = st.recursive(
 
 
 def verdict(scorer, label, answer, **settings):
-    return SCORERS[scorer](Case("q", label), {"answer": answer}, CustomConfig(scorer=scorer, **settings))
+    return SCORERS[scorer].grade(
+        Case("q", label), {"answer": answer}, CustomConfig(scorer=scorer, **settings)
+    )
 
 
 @pytest.mark.parametrize(

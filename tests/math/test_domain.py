@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from meta_harness.core.config.task import ReadingConfig
-from meta_harness.domains.math.answers import as_text, read_cell
+from meta_harness.domains.math.data import as_text, read_cell
 from meta_harness.errors import InputError
 from meta_harness.harness.math_solver import final_answer
 from meta_harness.inputs.datasets.split import Sizes

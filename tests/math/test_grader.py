@@ -124,7 +124,7 @@ DIFFERENT = [
 @pytest.mark.parametrize(("reference", "answer"), PLAIN)
 async def test_plain_cases_need_no_worker(grader, reference, answer, monkeypatch):
     assert await grader.compare(reference, f"{answer}, 7, 8, 9") == "no"
-    monkeypatch.setattr(module, "_Worker", None)
+    monkeypatch.setattr(module, "Worker", None)
     assert Grader().is_readable(reference)
     assert await Grader().compare(reference, answer) == "yes"
 
@@ -162,7 +162,7 @@ async def test_code_in_an_answer_is_not_run(grader, tmp_path):
 
 async def test_a_starved_worker_is_waited_for(grader):
     assert await grader.compare("7", "3 + 4") == "yes"
-    (serving,) = psutil.Process(grader._worker._process.pid).children()
+    (serving,) = psutil.Process(grader._worker.process.pid).children()
     serving.suspend()
     verdict = asyncio.ensure_future(grader.compare("8", "4 + 4"))
     await asyncio.sleep(0.2)
@@ -172,7 +172,7 @@ async def test_a_starved_worker_is_waited_for(grader):
 
 async def test_a_lost_worker_leaves_the_sample_unscored(grader):
     assert await grader.compare("7", "2 + 5") == "yes"
-    os.killpg(grader._worker._process.pid, signal.SIGKILL)
+    os.killpg(grader._worker.process.pid, signal.SIGKILL)
     with pytest.raises(UnscoredError, match="math grader failed"):
         await grader.compare("9", "4 + 5")
     assert await grader.compare("9", "4 + 5") == "yes"

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meta_harness.domains.math.answers import given_answer, read_cell
+from meta_harness.domains.math.data import given_answer, read_cell
 from meta_harness.domains.math.grader import Grader
 from meta_harness.harness.answers import json_values, stated_text, stated_value
 from meta_harness.harness.math_solver import final_answer

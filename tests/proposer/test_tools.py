@@ -12,7 +12,7 @@ from meta_harness.errors import RequestError
 from meta_harness.proposer.tools.capture import Excerpt
 from meta_harness.proposer.tools.editor import MAX_FILE_BYTES, Edit, edit
 from meta_harness.proposer.tools.toolbox import EDITOR, MAX_RESULT_BYTES, Toolbox, run_shell
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import open_sandbox
 from tests.support.small_context import SEALED
 
 

@@ -11,6 +11,8 @@ from meta_harness.workspace import Workspace
 from tests.support.releases import RECALL, command, promote, served
 from tests.support.workspaces import ASK, rows, write_rows
 
+NEW_PARCEL = "zone: near\nby\nkilos: 5"
+
 
 def join(folder):
     with folder.open(labels=True) as run:
@@ -125,16 +127,42 @@ async def test_other_domains_are_served_and_graded_by_sent_labels(folder, model,
         assert (await client.predict("two and two"))[1]["answer"] == "4"
 
 
-def test_a_custom_scorer_finds_every_column_in_a_new_row(folder):
+def priced(folder, header, row):
+    """A scorer whose feedback is the row's cells, and a label for a new input that is meant for search."""
     for number, split in enumerate(("train", "search", "test")):
-        (folder.root / f"{split}.csv").write_text(f"zone,note,kilos,price,customer\nfar,a,{number},9,trade\n")
+        (folder.root / f"{split}.csv").write_text(f"{header}\n{row.format(number)}\n")
     scorer = "def score(sample, output):\n    return {'score': 0, 'feedback': '|'.join(cells(sample))}\n"
     scorer += "def cells(sample):\n    return [sample.columns[name] for name in sorted(sample.columns)]\n"
     (folder.root / "own.py").write_text(scorer)
     task = {"domain": "custom", "input": ["zone", "note", "kilos"], "label": "price"}
     folder.configure(task=task, custom={"scorer": "own.py:score"})
-    add(folder, Label("14", "zone: near\nby\nkilos: 5", split="search"))
-    join(folder)
+    add(folder, Label("14", NEW_PARCEL, split="search"))
+
+
+def scored(folder):
     folder.evaluate("ask", ASK.replace("label", "answer"))
-    found = folder.sql("select feedback from trials where split = 'search' order by target")
-    assert found == [("|5||14|near\nby",), ("trade|1|a|9|far",)]
+    return [
+        row[0] for row in folder.sql("select feedback from trials where split = 'search' order by target")
+    ]
+
+
+def test_a_custom_scorer_finds_every_column_in_a_new_row(folder):
+    priced(folder, "zone,note,Kilos,Price", "far,a,{},9")
+    join(folder)
+    assert scored(folder) == ["5|14||near\nby", "1|9|a|far"]
+
+
+def test_a_new_row_that_lacks_a_column_is_never_scored(folder):
+    priced(folder, "zone,note,kilos,price,customer", "far,a,{},9,trade")
+    add(folder, Label("7", "zone: far\nnote: a\nkilos: 1"))
+    assert join(folder)[NEW_PARCEL] == ("train", "14")
+    assert scored(folder) == ["trade|1|a|7|far"]
+
+    # As if it had joined under a scorer that reads no column.
+    workspace = Workspace(folder.root)
+    workspace.layout.joined.write_text(workspace.layout.joined.read_text().replace("train", "search"))
+    assert NEW_PARCEL not in join(folder)
+    assert scored(folder) == ["trade|1|a|7|far"]
+    with folder.open() as run:
+        (dataset,) = run.results.task.datasets.values()
+    assert "lack the columns customer: 0 are in train, and 1 of search" in dataset.notes[-1]

@@ -13,7 +13,7 @@ import pytest
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.harness import landlock
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import open_sandbox
 from meta_harness.sandbox.endpoint import engine_socket
 
 
@@ -101,7 +101,7 @@ def test_auto_pulls_the_image_and_takes_docker(engine, tmp_path):
 )
 def test_auto_says_why_not_docker_and_docker_refuses(engine, tmp_path, monkeypatch, behaviour, reason):
     engine.behaviour = behaviour
-    if limit := {"silent": "engine.ANSWER_TIMEOUT_S", "stalls": "image_job.PULL_STALL_S"}.get(behaviour):
+    if limit := {"silent": "engine.ANSWER_TIMEOUT_S", "stalls": "engine.PULL_STALL_S"}.get(behaviour):
         monkeypatch.setattr(f"meta_harness.sandbox.{limit}", 0.1)
     sandbox = choose(tmp_path)
     assert sandbox.name == "local"
@@ -113,7 +113,7 @@ def test_auto_says_why_not_docker_and_docker_refuses(engine, tmp_path, monkeypat
 def test_without_an_engine_the_client_is_not_imported():
     code = """
 import pathlib, sys
-from meta_harness.sandbox.choose import SandboxConfig, open_sandbox
+from meta_harness.sandbox import SandboxConfig, open_sandbox
 print(open_sandbox(SandboxConfig(), owner=pathlib.Path(), hidden=()).name, "docker" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "local False\n"

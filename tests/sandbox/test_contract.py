@@ -14,8 +14,7 @@ import pytest
 
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
-from meta_harness.sandbox.base import MAX_TASKS, Command
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import MAX_TASKS, Command, open_sandbox
 from tests.support.confined import marked, output, run, script, until
 
 
@@ -307,8 +306,8 @@ HOST = """
 import asyncio, sys
 from pathlib import Path
 from meta_harness.core.config.search import SandboxConfig
-from meta_harness.sandbox.base import Command
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import Command
+from meta_harness.sandbox import open_sandbox
 
 async def main(config, *argv):
     sandbox = open_sandbox(SandboxConfig.model_validate_json(config), owner=Path.cwd(), hidden=())

@@ -8,8 +8,7 @@ import pytest
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.runtime.session import HarnessSession
-from meta_harness.sandbox.base import Command
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import Command, open_sandbox
 from meta_harness.sandbox.endpoint import engine_socket
 from meta_harness.sandbox.engine import MACHINE, OWNER, PID, STARTED, DockerEngine, labels
 

@@ -13,9 +13,7 @@ import pytest
 
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
-from meta_harness.sandbox import local
-from meta_harness.sandbox.base import Command
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import Command, local, open_sandbox
 from tests.support.confined import marked, output, run, script, until
 
 READ = "for name in sys.argv[1:]: attempt(name, lambda: open(name).read())"

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from meta_harness.domains.terminal.task.dockerfile import base_images
+from meta_harness.domains.terminal.task import base_images
 from tests.support.terminal import Yard
 
 SCORES = "select score from leaderboard"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-from meta_harness.sandbox.base import Command
+from meta_harness.sandbox import Command
 
 PRELUDE = """
 import os, signal, socket, sys, time

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from meta_harness.domains.terminal.environment.base import Spec
+from meta_harness.domains.terminal.environment import Spec
 from meta_harness.domains.terminal.environment.engine import open_engine
-from meta_harness.domains.terminal.task.records import NetworkPolicy
+from meta_harness.domains.terminal.task import NetworkPolicy
 from meta_harness.sandbox.engine import OWNER
 
 OFFLINE = NetworkPolicy("no-network")

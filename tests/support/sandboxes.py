@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from meta_harness.core.config.search import SandboxConfig
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import open_sandbox
 
 IMAGE = os.environ.get("META_HARNESS_TEST_IMAGE", SandboxConfig().image)
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from meta_harness.runtime.session import HarnessSession
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import open_sandbox
 
 TASK = {"domain": "classification", "description": "Route it.", "labels": ["a", "b"], "multi_label": False}
 IMPORTS = (

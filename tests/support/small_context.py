@@ -13,7 +13,7 @@ from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import RequestError
 from meta_harness.models.budget import Budget
 from meta_harness.proposer.instructions import render
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import open_sandbox
 from meta_harness.store.layout import Layout
 from meta_harness.store.ledger import Ledger
 

@@ -8,9 +8,9 @@ import pytest
 from meta_harness import Workspace
 from meta_harness.core.observer import Observer
 from meta_harness.core.resources import resource
-from meta_harness.domains.terminal.environment.base import EngineLostError
+from meta_harness.domains.terminal.environment import EngineLostError
 from meta_harness.domains.terminal.environment.environment import Environment
-from meta_harness.domains.terminal.oracle import check_tasks
+from meta_harness.domains.terminal.grading import check_tasks
 from meta_harness.errors import InputError, SandboxError
 from meta_harness.proposer.iteration import open_context
 from tests.support.task_folders import BUNDLED

@@ -8,12 +8,23 @@ from contextlib import suppress
 
 import pytest
 
-from meta_harness.domains.terminal.environment import base
-from meta_harness.domains.terminal.environment.base import Capabilities, CommandResult, Download, Spec
-from meta_harness.domains.terminal.environment.engine import open_engine
-from meta_harness.domains.terminal.environment.files import extract
-from meta_harness.domains.terminal.environment.images import content_key
-from meta_harness.domains.terminal.task.records import NetworkPolicy
+from meta_harness.domains.terminal.environment import (
+    MAX_ALLOWED_HOSTS,
+    MAX_DOWNLOAD_ENTRIES,
+    BuildError,
+    Capabilities,
+    CommandResult,
+    ContainerLostError,
+    Download,
+    EngineLostError,
+    MissingPathError,
+    Spec,
+    StartError,
+    TooLargeError,
+)
+from meta_harness.domains.terminal.environment.container import extract
+from meta_harness.domains.terminal.environment.engine import content_key, open_engine
+from meta_harness.domains.terminal.task import NetworkPolicy
 from meta_harness.errors import InputError
 from meta_harness.sandbox.endpoint import engine_socket
 from tests.support.environments import OFFLINE, containers_of, docker, eventually, exists
@@ -29,7 +40,7 @@ def context(folder, lines):
 def test_each_unmet_need_is_named():
     capabilities = Capabilities(cpus=2, memory_mb=100, route=False)
     assert not capabilities.unmet(2, 100, [NetworkPolicy()])
-    crowded = NetworkPolicy("allowlist", ("a.test",) * (base.MAX_ALLOWED_HOSTS + 1))
+    crowded = NetworkPolicy("allowlist", ("a.test",) * (MAX_ALLOWED_HOSTS + 1))
     assert set(capabilities.unmet(3, 101, [crowded])) == {"cpus", "memory", "network"}
 
 
@@ -44,7 +55,7 @@ async def test_an_image_is_built_once_and_its_entrypoint_survives(task_engine, t
         *(e.build(folder, timeout_s=120, args={"TOKEN": "s3cret", "N": "1"}) for e in engines)
     )
     try:
-        (built,) = (image for image in images if not image.reused)
+        (built,) = (image for image in images if image.output)
         assert {image.id for image in images} == {built.id}
         assert "built [redacted] 1" in built.output and "s3cret" not in built.output
         spec = Spec(built.id, cpus=0.5, memory_mb=64, workdir="/made", env={"A": "s3cret"}, network=OFFLINE)
@@ -74,15 +85,15 @@ def test_an_images_key_follows_content_modes_and_arguments(tmp_path):
 
 
 async def test_a_broken_or_slow_build_keeps_its_output_and_leaves_nothing(task_engine, tmp_path):
-    with pytest.raises(base.BuildError, match="non-zero code: 3") as broken:
+    with pytest.raises(BuildError, match="non-zero code: 3") as broken:
         await task_engine.build(context(tmp_path, "RUN expr 6 \\* 7000; exit 3"), timeout_s=120)
     assert "42000" in broken.value.output and not broken.value.timed_out
     mark = uuid.uuid4().hex
-    with pytest.raises(base.BuildError, match="took over") as slow:
+    with pytest.raises(BuildError, match="took over") as slow:
         await task_engine.build(context(tmp_path, f"RUN sleep 999; : {mark}"), timeout_s=2)
     assert slow.value.timed_out
     await eventually(lambda: mark not in docker("ps", "-a", "--no-trunc"))
-    assert (await task_engine.fetch(IMAGE, timeout_s=1)).reused
+    assert not (await task_engine.fetch(IMAGE, timeout_s=1)).output
 
 
 async def test_exec_is_scoped_and_its_services_keep_their_output(environment):
@@ -110,14 +121,16 @@ async def test_files_travel_both_ways_and_links_stay_behind(environment, tmp_pat
     await environment.upload(source / "deep" / "data", "/new/place/one")
     assert (await environment.exec("cmp one deep/data", cwd="/new/place", user="nobody")).exit_code == 0
     await environment.exec("ln -s /etc/passwd link; mkfifo pipe; chmod 4755 one", cwd="/new/place")
-    assert await environment.download("/new/place", back) == Download(("deep/data", "one"), ("link", "pipe"))
+    assert await environment.download("/new/place", back) == Download(("deep/data", "one"))
+    assert sorted(path.name for path in back.iterdir()) == ["deep", "one"]
     assert (back / "one").read_bytes() == b"\0\xff" and (back / "one").stat().st_mode == 0o100755
     assert (await environment.download("/new/place/deep/data", back)).files == ("data",)
-    assert await environment.download("/new/place/link", back) == Download((), ("link",))
-    with pytest.raises(base.MissingPathError):
+    assert await environment.download("/new/place/link", back) == Download(())
+    assert not (back / "link").is_symlink()
+    with pytest.raises(MissingPathError):
         await environment.download("/absent", back)
     await environment.exec("truncate -s 1T /huge")
-    with pytest.raises(base.TooLargeError):
+    with pytest.raises(TooLargeError):
         await environment.download("/huge", back, max_bytes=10)
 
 
@@ -134,17 +147,17 @@ def test_a_hostile_archive_writes_nothing_outside(tmp_path):
     (folder / "link").symlink_to(tmp_path)
     assert extract(archive(["../out", f"{tmp_path}/out", "link/out", "fine"]), folder, 9).files == ("fine",)
     assert os.listdir(tmp_path) == ["in"]
-    with pytest.raises(base.TooLargeError):
-        extract(archive(["x"] * (base.MAX_DOWNLOAD_ENTRIES + 1)), folder, 9)
+    with pytest.raises(TooLargeError):
+        extract(archive(["x"] * (MAX_DOWNLOAD_ENTRIES + 1)), folder, 9)
 
 
 async def test_a_lost_container_is_told_from_a_failed_start(task_engine, environment, tmp_path):
-    with pytest.raises(base.StartError):
+    with pytest.raises(StartError):
         await task_engine.environment(Spec(IMAGE, workdir="/etc/passwd", network=OFFLINE)).start()
     running = asyncio.create_task(environment.exec("touch /begun; sleep 99"))
     await exists(environment, "/begun")
     docker("kill", environment.name)
-    with pytest.raises(base.ContainerLostError):
+    with pytest.raises(ContainerLostError):
         await running
     docker("rm", environment.name)
     for attempt in (
@@ -152,7 +165,7 @@ async def test_a_lost_container_is_told_from_a_failed_start(task_engine, environ
         environment.download("/etc", tmp_path),
         environment.save("/etc", tmp_path / "etc.tar"),
     ):
-        with pytest.raises(base.ContainerLostError):
+        with pytest.raises(ContainerLostError):
             await attempt
 
 
@@ -166,7 +179,7 @@ async def test_a_lost_engine_is_named(docker_image, tmp_path, tmp_path_factory, 
         link.unlink()
         environment._container.api.close()
         for attempt in (environment.exec("true"), engine.build(context(tmp_path, "RUN true"), timeout_s=9)):
-            with pytest.raises(base.EngineLostError):
+            with pytest.raises(EngineLostError):
                 await attempt
         link.symlink_to(real)
 
@@ -189,8 +202,8 @@ async def test_repeated_cancellation_leaves_no_container(task_engine, tmp_path):
 async def test_a_killed_host_leaves_no_container(docker_image, tmp_path):
     program = f"""
 import asyncio, os, pathlib
-from meta_harness.domains.terminal.environment.base import Spec
-from meta_harness.domains.terminal.task.records import NetworkPolicy
+from meta_harness.domains.terminal.environment import Spec
+from meta_harness.domains.terminal.task import NetworkPolicy
 from meta_harness.domains.terminal.environment.engine import open_engine
 async def main():
     engine = await open_engine(pathlib.Path({str(tmp_path)!r}), {IMAGE!r})

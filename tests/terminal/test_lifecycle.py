@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from meta_harness.domains.terminal.environment.base import OperationError
+from meta_harness.domains.terminal.environment import OperationError
 from meta_harness.domains.terminal.environment.environment import Environment
 from meta_harness.errors import IncompleteError
 from tests.support.model_server import Fault

@@ -3,18 +3,16 @@
 import json
 import random
 import shlex
-import shutil
 import uuid
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from meta_harness.domains.terminal.environment import network as gate_host
-from meta_harness.domains.terminal.environment.base import OperationError, Spec
+from meta_harness.domains.terminal.environment import OperationError, Spec
+from meta_harness.domains.terminal.environment import environment as environment_module
 from meta_harness.domains.terminal.environment.engine import open_engine
-from meta_harness.domains.terminal.environment.gate.resolver import matches
-from meta_harness.domains.terminal.task.records import NetworkPolicy
+from meta_harness.domains.terminal.environment.helpers.firewall import matches
+from meta_harness.domains.terminal.task import NetworkPolicy
 from meta_harness.errors import InputError
 from meta_harness.sandbox.engine import labels
 from tests.support.environments import OFFLINE, containers_of, docker
@@ -248,10 +246,11 @@ async def test_what_cannot_be_enforced_is_refused(world, tmp_path):
 
 async def test_public_leaves_out_metadata_services_unless_listed(world, tmp_path, monkeypatch):
     """One of this file's servers stands for such a service, in a copy of the firewall's program."""
-    gate = shutil.copytree(Path(gate_host.__file__).with_name("gate"), tmp_path / "gate")
-    with (gate / "firewall.py").open("a") as file:
-        file.write(f"METADATA += map(ip_network, {[world.bad.v4, world.bad.v6]})\n")
-    monkeypatch.setattr(gate_host, "__file__", str(tmp_path / "network.py"))
+    *python, source = environment_module._python("firewall")
+    added = f"METADATA += map(ip_network, {[world.bad.v4, world.bad.v6]})\nif __name__"
+    monkeypatch.setattr(
+        environment_module, "_python", lambda _: [*python, source.replace("if __name__", added)]
+    )
     async with world.start(PUBLIC) as environment:
         assert await reaches(environment, world.good) >= V4 | V6
         assert not await reaches(environment, world.bad) & (V4 | V6)

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meta_harness.domains.terminal.environment.base import MAX_OUTPUT_BYTES, CommandResult
-from meta_harness.domains.terminal.environment.capture import Capture
+from meta_harness.domains.terminal.environment import MAX_OUTPUT_BYTES, Capture, CommandResult
 from meta_harness.domains.terminal.environment.channel import Splitter
 from meta_harness.errors import RequestError
 from tests.support.environments import exists, programs

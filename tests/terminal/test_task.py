@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from meta_harness.cli import cli
 from meta_harness.core.config import load_config
-from meta_harness.domains.terminal.task.load import load_task
-from meta_harness.domains.terminal.task.records import NetworkPolicy
-from meta_harness.domains.terminal.task.variables import resolve_env
+from meta_harness.domains.terminal.load import load_task, read_config
+from meta_harness.domains.terminal.task import NetworkPolicy, resolve_env
 from meta_harness.errors import InputError
 from tests.support.task_folders import BUNDLED, task_folder
 
@@ -165,7 +164,8 @@ def test_bundled_tasks_are_offline_solved_and_declared():
     for task in map(load_task, BUNDLED):
         assert task.network_policies == {NetworkPolicy("no-network")}
         assert all(step.solution for step in task.steps)
-        assert (task.needs, task.ignored_keys, task.metadata["provenance"]) == ((), (), "model-written")
+        metadata = read_config(task.folder / "task.toml").metadata
+        assert (task.needs, task.ignored_keys, metadata["provenance"]) == ((), (), "model-written")
 
 
 def test_init_copies_the_bundled_tasks(tmp_path):

@@ -1,7 +1,7 @@
 """Our reading of a folder against Harbor's own."""
 
-from meta_harness.domains.terminal.task import tables
-from meta_harness.domains.terminal.task.load import load_task
+from meta_harness.domains.terminal import task_toml
+from meta_harness.domains.terminal.load import load_task
 from tests.support.task_folders import BUNDLED, task_folder
 
 # Harbor's models and resolvers do the work; this only lays their answers out as `summary` does ours.
@@ -155,7 +155,7 @@ def test_harbor_accepts_the_bundled_tasks_and_reads_them_and_odd_ones_as_we_do(h
 
 def test_we_know_exactly_the_keys_that_harbor_knows(harbor):
     names = ("Task", "Environment", "Healthcheck", "Agent", "Verifier", "Solution", "Step", "Artifact")
-    ours = {f"{name}Config": getattr(tables, f"{name}Table") for name in names}
-    ours["VerifierCollectConfig"] = tables.CollectTable
+    ours = {f"{name}Config": getattr(task_toml, f"{name}Table") for name in names}
+    ours["VerifierCollectConfig"] = task_toml.CollectTable
     for name, keys in harbor(HARBOR_KEYS, *ours).items():
         assert set(ours[name].model_fields) - {"version", "memory", "storage"} == set(keys), name

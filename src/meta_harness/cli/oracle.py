@@ -23,7 +23,7 @@ def oracle(root: Path, names: tuple[str, ...], nothing: bool, as_json: bool) -> 
     from dataclasses import asdict
 
     from meta_harness.cli.console import TerminalObserver, print_table, say
-    from meta_harness.domains.terminal.oracle import check_tasks
+    from meta_harness.domains.terminal.grading import check_tasks
     from meta_harness.workspace import Workspace
 
     workspace = Workspace(root)

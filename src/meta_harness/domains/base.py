@@ -122,6 +122,10 @@ class Domain(ABC):
         """A row whose label was sent in, as `load` would give it. Raises InputError if it is unusable."""
         return sample
 
+    def missing_columns(self) -> list[str]:
+        """Columns that grading may read and a label for a new input lacks. If any, such rows join train."""
+        return []
+
     @property
     def cleans_corpus(self) -> bool:
         return self.decontaminates_train or bool(self.config.corpus.files)

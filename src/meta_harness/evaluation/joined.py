@@ -1,4 +1,4 @@
-"""Labels that were sent in, laid over the rows of the files."""
+"""Merges the labels that were sent in with the rows of the files."""
 
 import json
 from dataclasses import replace
@@ -59,15 +59,24 @@ def with_joined(domain: "Domain", datasets: dict[str, Dataset], joined: Joined) 
         for sample in samples:
             key = input_key(sample.input)
             row = joined.get(key)
-            # What a search has seen stays where it is, even if a sealed file has it now.
+            # An input that a search has seen stays unsealed, even if a sealed file has it now.
             if row and row["split"] in OPEN_SPLITS and split not in OPEN_SPLITS:
                 continue
             placed.add(key)
             splits[split].append(labelled(split, sample.input, row["targets"], sample) if row else sample)
-    for key, row in joined.items():
-        if key not in placed and row["split"] in splits:
-            splits[row["split"]].append(labelled(row["split"], row["input"], row["targets"], None))
-    return _cleaned(domain, datasets | {MAIN_DATASET: replace(main, splits=splits)})
+    new = [row for key, row in joined.items() if key not in placed and row["split"] in splits]
+    notes = main.notes
+    if new and (missing := domain.missing_columns()):
+        train = [row for row in new if row["split"] == "train"]
+        left_out = f", and {len(new) - len(train):,} of search or test are left out" * (train != new)
+        notes += (
+            f"Labels for new inputs are not scored, as they lack the columns {', '.join(missing)}: "
+            f"{len(train):,} are in train{left_out}. To have one scored, add its row to the search file.",
+        )
+        new = train
+    for row in new:
+        splits[row["split"]].append(labelled(row["split"], row["input"], row["targets"], None))
+    return _cleaned(domain, datasets | {MAIN_DATASET: replace(main, splits=splits, notes=notes)})
 
 
 def _cleaned(domain: "Domain", datasets: dict[str, Dataset]) -> dict[str, Dataset]:

@@ -1,4 +1,4 @@
-"""Has the labels that were sent in join the data."""
+"""Assigns each label that was sent in to a split, once and for all."""
 
 import json
 
@@ -24,9 +24,11 @@ def join_labels(project: Project, analysis: Analysis) -> int:
     joined = read_joined(project.layout)
     samples = analysis.rows("select input, split from samples order by split in ('train', 'search')")
     places = {input_key(sample["input"]): sample["split"] for sample in samples}
+    train_only = bool(project.domain.missing_columns())
     for row in new:
         key = row["input_key"]
-        split = places.get(key) or row["wanted_split"] or split_by_content(key, project.config.task)
+        wanted = "train" if train_only else row["wanted_split"]
+        split = places.get(key) or wanted or split_by_content(key, project.config.task)
         joined.setdefault(key, {"input": row["input"], "split": split})["targets"] = row["targets"]
     write_text(project.layout.joined, json.dumps(joined))
     return len(new)

@@ -22,7 +22,7 @@ from meta_harness.core.resources import sql_digest
 from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.sources import edited
 from meta_harness.records import digest
-from meta_harness.sandbox.images import rebuilt_images
+from meta_harness.sandbox.endpoint import rebuilt_images
 from meta_harness.store.damage import find_damage
 from meta_harness.store.files import atomic, read_index, write_text, writing
 from meta_harness.store.generations import Generations

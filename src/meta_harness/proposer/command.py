@@ -11,7 +11,7 @@ from meta_harness.proposer.tools.capture import capture
 from meta_harness.proposer.tools.files import write_file
 from meta_harness.proposer.transcript import tool_step
 from meta_harness.records import Step
-from meta_harness.sandbox.base import Command
+from meta_harness.sandbox import Command
 from meta_harness.store.layout import Layout
 from meta_harness.store.login import own_token, password
 

@@ -14,8 +14,7 @@ from meta_harness.proposer.checks.drafts import Draft, read_drafts
 from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.proposer.transcript import Transcript
 from meta_harness.records import OWNER_ONLY_KINDS, Step, Trial
-from meta_harness.sandbox.base import Sandbox
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import Sandbox, open_sandbox
 from meta_harness.store.layout import Layout
 
 MAX_SAMPLES_A_TRY = 8

@@ -10,8 +10,7 @@ from meta_harness.core.config.search import SandboxConfig
 from meta_harness.core.observer import Observer
 from meta_harness.records import Candidate
 from meta_harness.runtime.session import HarnessSession
-from meta_harness.sandbox.base import Sandbox
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import Sandbox, open_sandbox
 
 _FILES_A_TRIAL = 3
 _OTHER_FILES = 64

@@ -11,7 +11,7 @@ import orjson
 
 from meta_harness.errors import SandboxError
 from meta_harness.harness import wire
-from meta_harness.sandbox.base import Command, Process, Sandbox
+from meta_harness.sandbox import Command, Process, Sandbox
 
 _START_TIMEOUT_S = 120
 _EXIT_TIMEOUT_S = 10

@@ -12,7 +12,7 @@ from meta_harness.records import Outcome, SolveLimits
 from meta_harness.runtime.admission import Admission, Mode, Ticket
 from meta_harness.runtime.execution import Execution, Host
 from meta_harness.runtime.pipe import Channel, Pipe
-from meta_harness.sandbox.base import Sandbox
+from meta_harness.sandbox import Sandbox
 
 Job = tuple[Any, ...]
 _TICK_S = 0.025

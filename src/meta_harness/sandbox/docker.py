@@ -17,11 +17,8 @@ from docker.types import Mount, Ulimit
 
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
-from meta_harness.sandbox.attach import Attachment
-from meta_harness.sandbox.base import MAX_TASKS, Command, Process
-from meta_harness.sandbox.engine import DockerEngine, failing_as
-from meta_harness.sandbox.grants import check_grants, hidden_below
-from meta_harness.sandbox.image_job import require_image
+from meta_harness.sandbox import MAX_TASKS, Command, Process, check_grants, hidden_below
+from meta_harness.sandbox.engine import Attachment, DockerEngine, failing_as, require_image
 
 _TEMPORARY = "/scratch"
 _NOBODY = 65534
@@ -42,7 +39,7 @@ class DockerSandbox:
         self._owner = owner.resolve()
         self._hidden = [path.resolve() for path in (*hidden, socket)]
         self._engine = DockerEngine(socket)
-        self._engine.sweep()
+        self._engine.remove_orphans()
         # By id, so that a run keeps to one image even if its name is given to another meanwhile.
         self._image = require_image(self._engine, config.image)
 
@@ -127,7 +124,7 @@ class DockerSandbox:
         return list({mount["Target"]: mount for mount in mounts}.values()), masks
 
     def _user(self, command: Command) -> tuple[int, int]:
-        """The host's own user, who can use the grants. Root is that user only where nobody else could."""
+        """The host's user, who can use the granted paths. For root, `nobody` if the paths allow that."""
         if os.getuid() and not self._engine.rootless:
             return os.getuid(), os.getgid()
         needs_owner = command.writable or not all(map(_is_public, command.readable))

@@ -1,13 +1,18 @@
-"""Finds the Docker engine's socket without importing its client, which is slow to load."""
+"""Finds the Docker engine and its images' ids without importing its client, which is slow to load."""
 
 import hashlib
 import json
 import os
 import socket
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from meta_harness.errors import SandboxError
+from meta_harness.store.files import read_index, write_text
+from meta_harness.store.layout import Layout
 
 _DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
 
@@ -41,3 +46,41 @@ def _context_address() -> str | None:
         return str(json.loads(meta.read_bytes())["Endpoints"]["docker"]["Host"])
     except (OSError, ValueError, KeyError):
         return None
+
+
+def rebuilt_images(layout: Layout, names: Sequence[str], wait_s: float) -> dict[str, str]:
+    """The id of each image that has been rebuilt since the workspace first saw it under that name.
+
+    An image may be pulled only when a trial needs it, so the first one seen is no change. If no engine
+    answers in time, the last one seen counts.
+    """
+    if not names:
+        return {}
+    before = read_index(layout.images)
+    is_whole = bool(before) and all(isinstance(ids, list) and len(ids) == 2 for ids in before.values())
+    seen = dict(before) if is_whole else {}
+    if layout.images.exists() and not is_whole:
+        # The index is damaged, so the images that the stored trials ran in are unknown.
+        seen = {name: [None, "unknown"] for name in names}
+    with suppress(SandboxError, OSError):
+        for name, found in _image_ids(names, wait_s):
+            seen[name] = [seen.get(name, [found])[0], found]
+    if seen != before:
+        write_text(layout.images, json.dumps(seen))
+    return {name: last for name, (first, last) in seen.items() if name in names and last != first}
+
+
+def _image_ids(names: Sequence[str], wait_s: float) -> Iterator[tuple[str, str]]:
+    """The name and id of each that the engine holds."""
+    address = engine_socket()
+    from http.client import HTTPConnection, HTTPException
+
+    for name in names:
+        with closing(HTTPConnection("docker")) as connection, suppress(HTTPException):
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(wait_s)
+            connection.sock.connect(str(address))
+            connection.request("GET", f"/images/{quote(name, safe='/:')}/json")
+            reply = connection.getresponse()
+            if reply.status == 200:
+                yield name, json.load(reply)["Id"]

@@ -1,12 +1,16 @@
-"""A checked connection to a Docker engine, and what sandboxes and terminal tasks both ask of it."""
+"""A Docker engine, for sandboxes and terminal tasks alike: containers, their streams, pulls and builds."""
 
+import asyncio
 import json
 import os
 import platform
+import queue
 import socket
+import struct
 import subprocess
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -14,19 +18,28 @@ from typing import Any, cast
 
 import docker
 import psutil
-from docker.errors import APIError, DockerException
+from docker.errors import APIError, DockerException, ImageNotFound
 from docker.types import LogConfig
 
 from meta_harness.errors import SandboxError
-from meta_harness.sandbox.jail.tree import Member
+from meta_harness.sandbox import STREAM_LIMIT
+from meta_harness.sandbox.supervisor import ProcessStat
 
 ANSWER_TIMEOUT_S = 5
 _REQUEST_TIMEOUT_S = 120
 OWNER, MACHINE, PID, STARTED = (f"meta-harness.{name}" for name in ("owner", "machine", "pid", "started"))
 
+_HEADER = struct.Struct(">BxxxI")
+_STDOUT = 1
+
+PULL_STALL_S = 30.0
+
+Event = dict[str, Any]
+Request = Callable[[docker.APIClient], Iterable[Event]]
+
 
 def explain(error: BaseException) -> str:
-    """The engine's own words, where a failure of the client holds them."""
+    """The engine's own message, if the client's error holds one."""
     return str(getattr(error, "explanation", None) or error)
 
 
@@ -54,7 +67,7 @@ class DockerEngine:
         self.rootless = "name=rootless" in (info.get("SecurityOptions") or ())
 
     def create(self, image: str, name: str, owner: Path, host: dict[str, Any], **settings: Any) -> None:
-        """A container that `sweep` can judge, with no log, health check or proxy from the user's settings."""
+        """A container labelled for `remove_orphans`, with no log, health check or proxy settings."""
         self.api.create_container(
             image,
             name=name,
@@ -74,7 +87,7 @@ class DockerEngine:
         return self._upgrade(f"exec/{exec_id}/start", {"Tty": tty})
 
     def _upgrade(self, path: str, body: object) -> socket.socket:
-        """The client reads ahead when it takes over a socket, which loses a quick program's first output."""
+        """By hand, since the client reads ahead on a socket that it takes over, and loses early output."""
         content = json.dumps(body)
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(_REQUEST_TIMEOUT_S)
@@ -129,13 +142,13 @@ class DockerEngine:
         with reaper.stdin:
             yield reaper
 
-    def sweep(self) -> None:
-        """Removes the containers of this machine's dead hosts."""
+    def remove_orphans(self) -> None:
+        """Removes the containers of processes on this machine that have died."""
         with failing_as("the Docker engine could not list its containers"):
             containers = self.api.containers(all=True, filters={"label": f"{MACHINE}={_machine()}"})
         for container in containers:
             found = container["Labels"]
-            # What cannot be judged or removed now is no reason to stop this run.
+            # A container that cannot be checked or removed now is no reason to stop this run.
             with suppress(APIError, psutil.AccessDenied, PermissionError):
                 if _started(int(found[PID])) != found[STARTED]:
                     self.remove(container["Id"])
@@ -148,18 +161,161 @@ def labels(owner: Path) -> dict[str, str]:
 
 
 def _machine() -> str:
-    """Where this process's number has a meaning: hosts in containers can share an engine."""
+    """Names the pid namespace, since processes in several containers can share an engine."""
     namespace = os.readlink("/proc/self/ns/pid") if sys.platform == "linux" else ""
     return f"{platform.node()}/{os.getuid()}/{namespace}"
 
 
 def _started(pid: int) -> str | None:
-    """Tells a live process from any other that has had its number."""
+    """A live process's start time, which tells it from an earlier one with the same pid."""
     try:
         process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return None
         # On Linux psutil's time moves when the clock is set, and the kernel's own count does not.
-        return str(Member(pid).started if sys.platform == "linux" else process.create_time())
+        return str(ProcessStat(pid).started if sys.platform == "linux" else process.create_time())
     except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
         return None
+
+
+class _FlowControl(asyncio.ReadTransport):
+    """Pauses the socket while either of its two readers is full."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        super().__init__()
+        self._transport = transport
+        self._full_readers = 0
+
+    def pause_reading(self) -> None:
+        self._full_readers += 1
+        self._transport.pause_reading()
+
+    def resume_reading(self) -> None:
+        self._full_readers -= 1
+        if not self._full_readers:
+            self._transport.resume_reading()
+
+
+class Attachment(asyncio.Protocol):
+    """A `Process` made of an attached socket and a way to ask for the container's exit status."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self, status: Callable[[], Awaitable[int]]) -> None:
+        self.stdout = asyncio.StreamReader(STREAM_LIMIT)
+        self.stderr = asyncio.StreamReader(STREAM_LIMIT)
+        self._ask_status = status
+        self._status: int | None = None
+        self._unread = bytearray()
+        self._ended = asyncio.Event()
+        self._stdin_closed = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        flow = _FlowControl(self._transport)
+        self.stdout.set_transport(flow)
+        self.stderr.set_transport(flow)
+
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        unread += data
+        while len(unread) >= _HEADER.size:
+            stream, size = _HEADER.unpack_from(unread)
+            end = _HEADER.size + size
+            if len(unread) < end:
+                break
+            (self.stdout if stream == _STDOUT else self.stderr).feed_data(unread[_HEADER.size : end])
+            del unread[:end]
+
+    def eof_received(self) -> None:
+        # Closing would wait for input that nobody is left to read.
+        self._transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.stdout.feed_eof()
+        self.stderr.feed_eof()
+        self._ended.set()
+
+    def write(self, data: bytes) -> None:
+        if not (self._stdin_closed or self._transport.is_closing()):
+            self._transport.write(data)
+
+    def close_stdin(self) -> None:
+        self._stdin_closed = True
+        self._transport.write_eof()
+
+    async def wait(self) -> int:
+        await self._ended.wait()
+        if self._status is None:
+            self._status = await self._ask_status()
+        return self._status
+
+
+def pull(image: str) -> Request:
+    return lambda api: api.pull(image, stream=True, decode=True)
+
+
+def require_image(engine: DockerEngine, image: str) -> str:
+    """Its id. Pulls it unless the engine holds it. Raises SandboxError, also if the pull stalls."""
+    with failing_as(f"the image {image} could not be had"):
+        with suppress(ImageNotFound):
+            return str(engine.api.inspect_image(image)["Id"])  # type: ignore[no-untyped-call]
+        news: queue.SimpleQueue[Event | str] = queue.SimpleQueue()
+        with ImageJob(engine, pull(image), news.put, news.put):
+            try:
+                while not isinstance(problem := news.get(timeout=PULL_STALL_S), str):
+                    pass
+            except queue.Empty:
+                problem = f"the pull made no progress for {PULL_STALL_S:g} s"
+        if problem:
+            raise DockerException(problem)
+        return str(engine.api.inspect_image(image)["Id"])  # type: ignore[no-untyped-call]
+
+
+class ImageJob:
+    """A pull or a build that runs while its block lasts. Only closing its own connection cancels it.
+
+    Its thread hands each event to `on_event`, and then the engine's error message, or "", to `on_end`.
+    """
+
+    def __init__(
+        self,
+        engine: DockerEngine,
+        request: Request,
+        on_event: Callable[[Event], None],
+        on_end: Callable[[str], None],
+    ) -> None:
+        self._engine, self._request = engine, request
+        self._on_event, self._on_end = on_event, on_end
+        self._connection: socket.socket | None = None
+        self._abandoned = False
+
+    def __enter__(self) -> None:
+        # Long builds must not use up the threads that every other request shares.
+        threading.Thread(target=lambda: self._on_end(self._follow()), daemon=True).start()
+
+    def __exit__(self, *_: object) -> None:
+        self._abandoned = True
+        self._hang_up()
+
+    def _follow(self) -> str:
+        try:
+            with docker.APIClient(f"unix://{self._engine.address}", self._engine.api.api_version) as api:
+                api.hooks["response"].append(self._connected)
+                for event in self._request(api):
+                    if "error" in event:
+                        return str(event["error"])
+                    self._on_event(event)
+        except Exception as error:
+            return explain(error)
+        return ""
+
+    def _connected(self, response: Any, **_: object) -> None:
+        self._connection = socket.socket(fileno=os.dup(response.raw.fileno()))
+        if self._abandoned:
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        if connection := self._connection:
+            with suppress(OSError), connection:
+                connection.shutdown(socket.SHUT_RDWR)

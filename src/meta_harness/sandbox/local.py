@@ -18,9 +18,7 @@ from pathlib import Path
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.harness import kernel, landlock
-from meta_harness.sandbox.base import MAX_TASKS, STREAM_LIMIT, Command, Process
-from meta_harness.sandbox.grants import carve, check_grants
-from meta_harness.sandbox.jail import syscalls
+from meta_harness.sandbox import MAX_TASKS, STREAM_LIMIT, Command, Process, check_grants, paths_without_hidden
 
 _SYSTEM = """
     /usr/bin /usr/sbin /usr/lib /usr/lib64 /usr/libexec /usr/share /bin /sbin /lib /lib64
@@ -37,16 +35,16 @@ _NETWORK = """
 # The packages are stubbed, since importing them would double the time that a start takes.
 _LAUNCH = """
 import sys
-for package in ("meta_harness", "meta_harness.harness"):
+for package in ("meta_harness", "meta_harness.harness", "meta_harness.sandbox"):
     sys.modules[package] = type(sys)(package)
     sys.modules[package].__path__ = [sys.argv[1] + "/" + package.replace(".", "/")]
-from meta_harness.sandbox.jail.supervisor import main
+from meta_harness.sandbox.supervisor import main
 main(int(sys.argv[2]))
 """
 
 
 def _landlock_abi() -> int:
-    if sys.platform != "linux" or platform.machine() not in syscalls.ARCHITECTURES:
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
         problem = "needs Linux on x86-64 or ARM64"
     elif abi := landlock.abi():
         return abi
@@ -60,7 +58,12 @@ def _resolved(paths: Iterable[str | Path]) -> list[Path]:
 
 
 def _covering(roots: Iterable[str | Path], hidden: Sequence[Path]) -> list[str]:
-    return [str(path) for root in _resolved(roots) if root not in hidden for path in carve(root, hidden)]
+    return [
+        str(path)
+        for root in _resolved(roots)
+        if root not in hidden
+        for path in paths_without_hidden(root, hidden)
+    ]
 
 
 class LocalSandbox:
@@ -118,7 +121,7 @@ class LocalSandbox:
                 await process.end()
 
     def _plan(self, command: Command) -> bytes:
-        """The supervisor's `Confinement`, which makes it the owner of a new temporary folder."""
+        """The supervisor's `Confinement`, with a new temporary folder that the supervisor will remove."""
         readable = [*command.readable, *(_NETWORK.split() if command.network else ())]
         temporary = os.path.realpath(tempfile.mkdtemp(prefix="meta-harness-"))
         plan = {
@@ -150,8 +153,8 @@ class _LocalProcess:
         self._control = control
         self._loop = asyncio.get_running_loop()
         self._ended = asyncio.Event()
-        self._handle = kernel.pidfd_open(supervisor.pid)
-        self._loop.add_reader(self._handle, self._reap)
+        self._pidfd = kernel.pidfd_open(supervisor.pid)
+        self._loop.add_reader(self._pidfd, self._reap)
 
     async def start(self, plan: bytes, cleanup: ExitStack) -> None:
         self._control.setblocking(False)
@@ -193,7 +196,7 @@ class _LocalProcess:
         await self._ended.wait()
 
     def _reap(self) -> None:
-        self._loop.remove_reader(self._handle)
-        os.close(self._handle)
+        self._loop.remove_reader(self._pidfd)
+        os.close(self._pidfd)
         self._supervisor.wait()
         self._ended.set()

@@ -6,8 +6,6 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from meta_harness.core.config.model import ModelConfig, Section, VariableName
 
-BUILT_IN_SCORERS = ("exact", "json_fields", "numeric", "judge")
-
 
 class ReadingConfig(Section):
     """How to turn a file into inputs and labels."""
@@ -113,8 +111,8 @@ class CustomConfig(Section):
     @model_validator(mode="after")
     def _coherent(self) -> Self:
         file, _, function = self.scorer.rpartition(":")
-        if self.scorer not in BUILT_IN_SCORERS and not (file.endswith(".py") and function.isidentifier()):
-            raise ValueError(f"`scorer` is one of {', '.join(BUILT_IN_SCORERS)}, or FILE.py:FUNCTION")
+        if self.own_scorer and not (file.endswith(".py") and function.isidentifier()):
+            raise ValueError("`scorer` is a built-in scorer's name, or FILE.py:FUNCTION")
         if self.scorer == "judge" and not self.rubric.strip():
             raise ValueError('scorer "judge" needs a `rubric`')
         owners = {"fields": "json_fields", "rel_tol": "numeric", "abs_tol": "numeric"}
@@ -127,7 +125,7 @@ class CustomConfig(Section):
 
     @property
     def own_scorer(self) -> str | None:
-        return None if self.scorer in BUILT_IN_SCORERS else self.scorer
+        return None if self.scorer.isidentifier() else self.scorer
 
 
 class TerminalConfig(Section):

@@ -2,27 +2,47 @@
 
 import asyncio
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import orjson
 
 from meta_harness.core.config import Config
 from meta_harness.core.config.model import ModelConfig
-from meta_harness.core.config.task import DatasetConfig
+from meta_harness.core.config.task import DatasetConfig, ReadingConfig
 from meta_harness.domains.base import Attempt, Domain, Service, failed
-from meta_harness.domains.custom.api import Case, answer_of, text_of
-from meta_harness.domains.custom.judge import MAX_ANSWER_CHARS, judge
-from meta_harness.domains.custom.pool import FunctionError, FunctionPool
-from meta_harness.domains.custom.scorers import SCORERS, VERSION, label_problem
-from meta_harness.domains.custom.sources import Sources
-from meta_harness.domains.custom.verdict import OWN_METRICS, ScorerVerdict
+from meta_harness.domains.custom import OWN_METRICS, Case, ScorerVerdict, answer_of, text_of
+from meta_harness.domains.custom.functions import FunctionError, FunctionPool, Sources
+from meta_harness.domains.custom.scorers import MAX_ANSWER_CHARS, SCORERS, VERSION, judge, label_problem
 from meta_harness.errors import InputError, RequestError
+from meta_harness.harness.labels import normalize
 from meta_harness.inputs.datasets.load import Dataset, load_dataset, split_files
 from meta_harness.records import MAIN_DATASET, Grade, Sample, Step
+
+if TYPE_CHECKING:
+    from meta_harness.inputs.datasets.read import Rows
+
+
+class _Header(NamedTuple):
+    """The columns of the main search file, by their role."""
+
+    inputs: dict[str, str]
+    """By the name that the settings, and so the lines of an input, give them."""
+    label: str | None
+    others: list[str]
+
+    @classmethod
+    def of(cls, columns: Collection[str], reading: ReadingConfig) -> Self:
+        from meta_harness.inputs.datasets.columns import input_names
+
+        named = {normalize(name): name for name in columns} | {name: name for name in columns}
+        inputs = {name: named.get(name) or named.get(normalize(name), name) for name in input_names(reading)}
+        label = reading.label and (named.get(reading.label) or named.get(normalize(reading.label)))
+        return cls(inputs, label, [name for name in columns if name not in (*inputs.values(), label)])
 
 
 class Custom(Domain):
@@ -33,11 +53,14 @@ class Custom(Domain):
     def __init__(self, root: Path, config: Config) -> None:
         super().__init__(root, config)
         self.settings = config.custom
+        if not self.settings.own_scorer and self.settings.scorer not in (names := [*SCORERS, "judge"]):
+            raise InputError(f"[custom] `scorer` is one of {', '.join(names)}, or FILE.py:FUNCTION.")
         self._columns: dict[str, dict[str, str]] = {}
-        self._blank_row: dict[str, str] = {}
+        """Each whole row, by sample id."""
+        self._header: _Header | None = None
         self._sources = Sources(root, self.settings)
         self._pool = FunctionPool(root, self.settings, self._sources)
-        # A dry run's empty replies must reach no judge, which costs money, and none of the workspace's code.
+        # No dry run: its empty replies would reach a judge, which costs money, or the workspace's code.
         self.open_ended = bool(self.settings.tools) or self.settings.scorer not in SCORERS
         objective = config.objective
         self._wanted = {objective.metric, *(each.metric for each in objective.constraints)} - OWN_METRICS
@@ -47,7 +70,7 @@ class Custom(Domain):
         return [self.settings.judge or self.config.model] if self.settings.scorer == "judge" else []
 
     def seeds(self) -> dict[str, Path]:
-        """Those for tools only where there are tools, and where the model can call them if it must."""
+        """`look_up` needs tools. `tool_loop` also needs a model that calls them, which local ones cannot."""
         names = ["zero_shot", "few_shot"]
         if self.settings.tools:
             names += ["look_up"] if self.config.model.provider == "local" else ["look_up", "tool_loop"]
@@ -70,7 +93,14 @@ class Custom(Domain):
     def load(self, name: str, table: DatasetConfig) -> Dataset:
         from meta_harness.domains.custom.rows import read_whole_rows
 
-        dataset = load_dataset(self.root, name, table, categorical=False, read=read_whole_rows)
+        readings: dict[Path, ReadingConfig] = {}
+
+        def read(path: Path, reading: ReadingConfig) -> "Rows":
+            rows = read_whole_rows(path, reading)
+            readings[path] = rows.config
+            return rows
+
+        dataset = load_dataset(self.root, name, table, categorical=False, read=read)
         splits = {split: list(map(self._unpack, samples)) for split, samples in dataset.splits.items()}
         for split, file in split_files(table).items():
             for sample in splits[split] if split != "train" else ():
@@ -80,24 +110,30 @@ class Custom(Domain):
                         f"{sample.input[:60]!r}: {problem}. Mend it, `label`, or [custom] scorer."
                     )
         if name == MAIN_DATASET:
-            self._blank_row = dict.fromkeys(self._columns[splits["search"][0].sample_id], "")
+            columns = self._columns[splits["search"][0].sample_id]
+            self._header = _Header.of(columns, readings[self.root / table.search])
         return replace(dataset, splits=splits)
 
     def labelled(self, sample: Sample, replaced: Sample | None = None) -> Sample:
         if problem := label_problem(sample.target, self.settings):
             raise InputError(f"The scorer `{self.settings.scorer}` cannot grade by this label: {problem}.")
-        task = self.config.task
-        if replaced:
-            columns = self._columns[replaced.sample_id]
-        else:
-            # A scorer that missed a column would stop every search, and a label cannot be taken back.
-            columns = self._blank_row | _input_cells(sample.input, task.input or ())
-        self._columns[sample.sample_id] = columns | ({task.label: sample.target} if task.label else {})
+        if (header := self._header) and (replaced or not header.others):
+            row = self._columns[replaced.sample_id] if replaced else _input_cells(sample.input, header.inputs)
+            self._columns[sample.sample_id] = row | ({header.label: sample.target} if header.label else {})
         return sample
+
+    def missing_columns(self) -> list[str]:
+        """The built-in scorers and the judge read only the input and the label."""
+        if not self.settings.own_scorer:
+            return []
+        if self._header is None:
+            self.load(MAIN_DATASET, self.config.task)
+        return self._header.others if self._header else []
 
     def metrics(self, datasets: dict[str, Dataset]) -> set[str]:
         """What the workspace's own scorer measures is known only when it returns, and is checked then."""
-        built_in = {"all_fields"} if self.settings.scorer == "json_fields" else set()
+        scorer = SCORERS.get(self.settings.scorer)
+        built_in = set(scorer.metrics if scorer else ())
         return super().metrics(datasets) | (self._wanted if self.settings.own_scorer else built_in)
 
     async def prepare(self) -> list[str]:
@@ -110,7 +146,7 @@ class Custom(Domain):
 
     def tools(self) -> list[dict[str, Any]]:
         if self.settings.tools and not self._pool.schemas:
-            # A proposer's instructions are written with or without a loop running, and before any trial.
+            # This is called before any trial, with or without a running loop, so it needs a loop of its own.
             with ThreadPoolExecutor(1) as thread:
                 self._pool.schemas = thread.submit(asyncio.run, self._describe_tools()).result()
         return self._pool.schemas
@@ -128,8 +164,12 @@ class Custom(Domain):
             return Grade("invalid_output", error=f"the answer is over {MAX_ANSWER_CHARS:,} characters")
         if sample.split == "train" and label_problem(sample.target, self.settings):
             return Grade("ok", prediction=prediction)
+        if self.settings.own_scorer and sample.sample_id not in self._columns:
+            return Grade(
+                "ok", prediction=prediction, feedback="Not scored: the row has only an input and a label."
+            )
         calls = [_tool_call(step) for step in attempt.steps if step.kind == "tool"]
-        case = Case(sample.input, sample.target or None, self._columns[sample.sample_id], calls)
+        case = Case(sample.input, sample.target or None, self._columns.get(sample.sample_id, {}), calls)
         started = time.monotonic()
         verdict = await self._score(case, outcome.output, attempt)
         detail = text_of({"score": verdict.score, "metrics": verdict.metrics})
@@ -144,12 +184,12 @@ class Custom(Domain):
     async def _score(self, case: Case, output: Any, attempt: Attempt) -> ScorerVerdict:
         scorer = self.settings.scorer
         if scorer in SCORERS:
-            return SCORERS[scorer](case, output, self.settings)
+            return SCORERS[scorer].grade(case, output, self.settings)
         if self.judges:
             return await judge(case, output, self.settings.rubric, self.judges[0], attempt)
         try:
             verdict = ScorerVerdict(
-                **await self._pool.call("score", f"The scorer {scorer}", case=case, output=output)
+                **await self._pool.call("score", f"The scorer {scorer}", case=asdict(case), output=output)
             )
         except FunctionError as error:
             raise FunctionError(
@@ -200,15 +240,14 @@ class Custom(Domain):
         return replace(sample, target=row["label"], targets=(row["label"],) if row["label"] else ())
 
 
-def _input_cells(text: str, names: str | tuple[str, ...]) -> dict[str, str]:
-    """The cells that an input is made of. Several are shown as lines of `name: cell`, in order."""
-    names = (names,) if isinstance(names, str) else names
-    if len(names) == 1:
-        return {names[0]: text}
-    cells, rest = {}, f"\n{text}"
-    for name in reversed(names):
+def _input_cells(text: str, columns: dict[str, str]) -> dict[str, str]:
+    """The cells that an input is made of. Several are lines of `name: cell`, without the blank ones."""
+    if len(columns) == 1:
+        return dict.fromkeys(columns.values(), text)
+    cells, rest = dict.fromkeys(columns.values(), ""), f"\n{text}"
+    for name, column in reversed(columns.items()):
         if (heading := f"\n{name}: ") in rest:
-            rest, _, cells[name] = rest.rpartition(heading)
+            rest, _, cells[column] = rest.rpartition(heading)
     return cells
 
 

@@ -1,174 +1,132 @@
-"""A workspace's own functions: loaded, described and called. Only a worker imports this."""
+"""A workspace's scorer and tools, seen from the host: their files, and the processes that run them."""
 
 import asyncio
-import importlib.util
-import inspect
+import hashlib
 import sys
-import traceback
-from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import suppress
+from importlib import metadata
+from modulefinder import ModuleFinder
 from pathlib import Path
-from types import ModuleType
-from typing import Any, get_type_hints
+from typing import Any
 
-import docstring_parser
-import orjson
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
-from pydantic_core import to_jsonable_python
+from meta_harness.core.config.task import CustomConfig
+from meta_harness.core.worker import Worker
+from meta_harness.errors import InputError, RequestError, UnscoredError
 
-from meta_harness.domains.custom.api import Case, ToolError
-from meta_harness.domains.custom.verdict import read_verdict
-
-MAX_RESULT_BYTES = 1_000_000
-_MESSAGE_CHARS = 1000
-
-Response = dict[str, Any]
-"""One of `result`; `refused`, with its `kind`; `passing`; `failed`, on this call; or `fault`, on any."""
+_LOAD_S = 120.0
 
 
-class Functions:
-    def __init__(self) -> None:
-        self._modules: dict[Path, ModuleType] = {}
-        self._folders: list[Path] = []
-        self._tools: dict[str, tuple[Callable[..., Any], type[BaseModel]]] = {}
-        # One loop for all calls, since a client made in one is bound to it.
-        self._loop = asyncio.new_event_loop()
+class Sources:
+    """The functions' files, found without running any; their digests; the versions of what they import."""
 
-    def load(self, scorer: str | None, tools: list[str]) -> Response:
-        """Its result is the tools' schemas."""
-        self._folders = [Path(each.rpartition(":")[0]).resolve().parent for each in (scorer, *tools) if each]
-        sys.path[:0] = map(str, self._folders)
-        schemas, reference = [], scorer
-        try:
-            if scorer:
-                self._scorer = self._function(scorer)
-                if not _takes_two(self._scorer):
-                    raise TypeError("a scorer takes two arguments: the sample and the harness's output")
-            for reference in tools:
-                function, name = self._function(reference), reference.rpartition(":")[2]
-                self._tools[name] = function, _arguments_model(function)
-                schemas.append(_schema(name, *self._tools[name]))
-        except BaseException as error:
-            return {"fault": f"Cannot load {reference}: {self._explain(error)}"}
-        return {"result": schemas}
+    def __init__(self, root: Path, config: CustomConfig) -> None:
+        self.paths, imported = _find(root, config)
+        self.packages = _versions(imported - sys.stdlib_module_names - {"meta_harness"})
+        self.contents = _contents(self.paths)
 
-    def score(self, case: dict[str, Any], output: Any) -> Response:
-        try:
-            returned = self._finish(self._scorer(Case(**case), output))
-        except BaseException as error:
-            return {"failed": f"The scorer raised {self._explain(error)}"}
-        try:
-            return {"result": asdict(read_verdict(returned))}
-        except ValueError as error:
-            return {"failed": f"The scorer{_home(self._scorer)} returned {error}"}
-
-    def tool(self, name: str, arguments: dict[str, Any]) -> Response:
-        function, model = self._tools[name]
-        try:
-            try:
-                checked = model.model_validate(arguments)
-            except ValidationError as error:
-                problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-                return {
-                    "refused": f"Bad arguments for {name}: {problems}"[:_MESSAGE_CHARS],
-                    "kind": "bad_request",
-                }
-            given = {
-                model.model_fields[key].alias or key: getattr(checked, key)
-                for key in checked.model_fields_set
-            }
-            result = to_jsonable_python(self._finish(function(**given)))
-            size = len(orjson.dumps(result))
-        except ToolError as error:
-            return {"refused": str(error)[:_MESSAGE_CHARS], "kind": "tool_error"}
-        except (ConnectionError, TimeoutError) as error:
-            return {"passing": f"The tool {name} raised {self._explain(error)}"}
-        except BaseException as error:
-            return {
-                "failed": f"The tool {name}{_home(function)} raised {self._explain(error)}, given "
-                f"{repr(arguments)[:_MESSAGE_CHARS]}. If that is the caller's mistake, raise ToolError"
-            }
-        if size > MAX_RESULT_BYTES:
-            return {
-                "refused": f"The result is over {MAX_RESULT_BYTES:,} bytes. Ask for less.",
-                "kind": "tool_error",
-            }
-        return {"result": result}
-
-    def _finish(self, returned: Any) -> Any:
-        return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
-
-    def _function(self, reference: str) -> Callable[..., Any]:
-        file, _, name = reference.rpartition(":")
-        path = Path(file).resolve()
-        if path not in self._modules:
-            self._modules[path] = _import(path)
-        function: Callable[..., Any] | None = getattr(self._modules[path], name, None)
-        if not callable(function):
-            raise LookupError(f"{file} defines no function `{name}`")
-        return function
-
-    def _explain(self, error: BaseException) -> str:
-        """The exception, and the innermost line of the workspace's own code that led to it."""
-        own = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if "site-packages" not in frame.filename
-            and any(Path(frame.filename).is_relative_to(folder) for folder in self._folders)
-        ]
-        site = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-        return f"{type(error).__name__}: {str(error)[:_MESSAGE_CHARS]}{site}"
+    def unchanged(self) -> bool:
+        return self.contents == _contents(self.paths)
 
 
-def _import(path: Path) -> ModuleType:
-    """Under its own name where that is free, so that a file which another imports runs once."""
-    loaded = sys.modules.get(path.stem)
-    if loaded and getattr(loaded, "__file__", None) == str(path):
-        return loaded
-    spec = importlib.util.spec_from_file_location(f"workspace_{path.stem}" if loaded else path.stem, path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def _find(root: Path, config: CustomConfig) -> tuple[list[Path], set[str]]:
+    """The named scripts, the modules that they import from their own folders, and `files`; other imports."""
+    references = filter(None, (config.own_scorer, *config.tools))
+    scripts = sorted({root / reference.rpartition(":")[0] for reference in references})
+    found = {*scripts, *(root / name for name in config.files)}
+    for path in sorted(found):
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Write it, or mend [custom].")
+    imported: set[str] = set()
+    for script in scripts:
+        finder = ModuleFinder([str(each.parent) for each in scripts])
+        # What cannot be compiled is reported, with its line, when it is run.
+        with suppress(SyntaxError, ValueError, ImportError, AttributeError):
+            finder.run_script(str(script))
+        found |= {Path(file) for module in finder.modules.values() if (file := vars(module)["__file__"])}
+        imported |= {name.partition(".")[0] for name in finder.badmodules}
+    return sorted(found), imported
 
 
-def _takes_two(function: Callable[..., Any]) -> bool:
+def _versions(modules: set[str]) -> dict[str, str]:
+    providers = metadata.packages_distributions() if modules else {}
+    return {name: metadata.version(name) for module in modules for name in providers.get(module, ())}
+
+
+def _contents(paths: list[Path]) -> list[tuple[str, str]]:
+    """The name and digest of each file, those within folders too."""
+    found = []
+    for path in paths:
+        for file in (path, *sorted(path.rglob("*"))):
+            if file.is_file() and "__pycache__" not in file.parts:
+                with file.open("rb") as stream:
+                    digest = hashlib.file_digest(stream, "sha256").hexdigest()
+                found.append((str(file.relative_to(path.parent)), digest))
+    return found
+
+
+class FunctionError(UnscoredError, InputError):
+    """The scorer or a tool failed on one call. It stops the run only if it fails on others too."""
+
+
+class FunctionPool:
+    """Starts workers as calls need them, for as long as `sources` stay as they were."""
+
+    def __init__(self, root: Path, config: CustomConfig, sources: Sources) -> None:
+        self.schemas: list[dict[str, Any]] = []
+        """The tools, once a worker has started."""
+        self._root, self._config, self._sources = root, config, sources
+        self._slots = asyncio.Semaphore(config.workers)
+        self._idle: list[Worker] = []
+
+    async def start(self) -> None:
+        """Raises InputError where the functions cannot be loaded."""
+        self._idle.append(await self._spawn())
+
+    async def call(self, method: str, title: str, **arguments: Any) -> Any:
+        """Raises RequestError for the caller's fault, UnscoredError for this call's, else InputError."""
+        async with self._slots:
+            worker = self._idle.pop() if self._idle else await self._spawn()
+            reply = await _call(worker, method, title, self._config.timeout_s, arguments)
+            self._idle.append(worker)
+        return _result(reply)
+
+    async def close(self) -> None:
+        while self._idle:
+            await asyncio.to_thread(self._idle.pop().close)
+
+    async def _spawn(self) -> Worker:
+        if not await asyncio.to_thread(self._sources.unchanged):
+            raise InputError("The scorer, a tool or one of their files changed during the run. Run again.")
+        config, files = self._config, list(map(str, self._sources.paths))
+        worker = Worker("meta_harness.domains.custom.worker", cwd=self._root)
+        arguments = {"scorer": config.own_scorer, "tools": config.tools, "files": files}
+        title, timeout_s = "Loading the functions of [custom]", max(_LOAD_S, config.timeout_s)
+        reply = await _call(worker, "load", title, timeout_s, arguments)
+        if "result" not in reply:
+            worker.kill()
+        self.schemas = _result(reply)
+        return worker
+
+
+async def _call(worker: Worker, method: str, title: str, timeout_s: float, arguments: dict[str, Any]) -> Any:
+    failure: type[Exception] = InputError if method == "load" else FunctionError
     try:
-        inspect.signature(function).bind(None, None)
-    except TypeError:
-        return False
-    return True
+        return await worker.acall(method, timeout_s, **arguments)
+    except TimeoutError:
+        # A tool may be waiting on a service that is slow just now. A scorer would overrun again.
+        failure = UnscoredError if method == "tool" else failure
+        raise failure(f"{title} took over {timeout_s:g} s. The limit is [custom] timeout_s.") from None
+    except ChildProcessError:
+        raise failure(f"{title} ended its process.") from None
 
 
-def _home(function: Callable[..., Any]) -> str:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
-
-
-def _arguments_model(function: Callable[..., Any]) -> type[BaseModel]:
-    hints = get_type_hints(function, include_extras=True)
-    described = {
-        p.arg_name: p.description for p in docstring_parser.parse(inspect.getdoc(function) or "").params
-    }
-    fields: dict[str, Any] = {}
-    for number, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
-        if (
-            parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-            or name not in hints
-        ):
-            raise TypeError(
-                f"give `{name}` a type annotation, and make it a parameter that is passed by name"
-            )
-        default = ... if parameter.default is parameter.empty else parameter.default
-        # Aliased, since names such as `json` and `copy` are BaseModel's own.
-        described_as: dict[str, Any] = {"description": described[name]} if described.get(name) else {}
-        fields[f"field_{number}"] = hints[name], Field(default, alias=name, **described_as)
-    return create_model("Arguments", __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields)
-
-
-def _schema(name: str, function: Callable[..., Any], model: type[BaseModel]) -> dict[str, Any]:
-    parameters = model.model_json_schema()
-    for part in (parameters, *parameters["properties"].values()):
-        part.pop("title", None)
-    description = docstring_parser.parse(inspect.getdoc(function) or "").description or ""
-    return {"name": name, "description": description.strip(), "parameters": parameters}
+def _result(reply: dict[str, Any]) -> Any:
+    if "refused" in reply:
+        raise RequestError(reply["refused"], reply["kind"])
+    if "transient" in reply:
+        raise UnscoredError(reply["transient"])
+    if "failed" in reply:
+        raise FunctionError(f"{reply['failed']}.")
+    if "fault" in reply:
+        raise InputError(f"{reply['fault']}. Mend it and run again; no candidate was charged with this.")
+    return reply["result"]

@@ -20,7 +20,7 @@ def read_whole_rows(path: Path, config: ReadingConfig, *, skip_incomplete: bool 
         raise InputError(
             "The custom domain keeps labels whole. Leave out `label_separator` and `label_prefix`."
         )
-    # The header is recognised by its input and label, so the input stands in for an absent label.
+    # `read_table` finds the header by the input and label columns. Without a label, it gets the input twice.
     stand_in = config.label or next(iter(input_names(config)), None)
     table = read_table(path, config.model_copy(update={"label": stand_in}))
     if not table.columns:

@@ -13,8 +13,7 @@ from typing import Any
 
 from meta_harness.core.config.task import DatasetConfig
 from meta_harness.domains.base import Attempt, Domain, failed
-from meta_harness.domains.math.answers import as_text, first_solution, given_answer, read_cell
-from meta_harness.domains.math.data import load_problems
+from meta_harness.domains.math.data import as_text, first_solution, given_answer, load_problems, read_cell
 from meta_harness.domains.math.grader import MAX_ANSWER_CHARS, Grader
 from meta_harness.errors import InputError
 from meta_harness.inputs.corpus.decontaminate import HeldOut

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from meta_harness.core.config import Config
 from meta_harness.core.config.task import DatasetConfig
 from meta_harness.domains.base import Attempt, Domain
-from meta_harness.domains.terminal.site import Site, open_site
-from meta_harness.domains.terminal.splits import load_splits, task_folders
-from meta_harness.domains.terminal.task.dockerfile import base_images
-from meta_harness.domains.terminal.trial import grade
+from meta_harness.domains.terminal.grading import grade
+from meta_harness.domains.terminal.load import load_splits, task_folders
+from meta_harness.domains.terminal.provision import Provisioner, open_provisioner
+from meta_harness.domains.terminal.task import base_images
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import Grade, Sample
 
 if TYPE_CHECKING:
-    from meta_harness.domains.terminal.task.records import Task
+    from meta_harness.domains.terminal.task import Task
 
 
 class Terminal(Domain):
@@ -26,7 +26,7 @@ class Terminal(Domain):
     open_ended = True
     keeps_unscored = True
     servable = False
-    site: Site
+    provisioner: Provisioner
     """There once `prepare` has returned."""
 
     def __init__(self, root: Path, config: Config) -> None:
@@ -65,8 +65,8 @@ class Terminal(Domain):
         return dataset
 
     async def prepare(self) -> list[str]:
-        self.site = await open_site(self.root, self.config)
-        return self.site.admit(self.tasks.values())
+        self.provisioner = await open_provisioner(self.root, self.config)
+        return self.provisioner.admit(self.tasks.values())
 
     async def run_trial(self, sample: Sample, dataset: Dataset, attempt: Attempt) -> Grade:
-        return await grade(self.site, self.tasks[sample.sample_id], attempt)
+        return await grade(self.provisioner, self.tasks[sample.sample_id], attempt)

@@ -1,31 +1,57 @@
-"""One pass through a task's phases, from its image to its reward."""
+"""One run of a task, phase by phase: build, start, set up, agent, collect, verify, clean up."""
 
 import asyncio
+import hashlib
+import math
+import shlex
+import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
+from statistics import fmean
+
+import orjson
 
 from meta_harness.domains.terminal.agents import Agent
-from meta_harness.domains.terminal.box import Box
-from meta_harness.domains.terminal.collect import Collector, Handover
-from meta_harness.domains.terminal.environment.base import EngineLostError
-from meta_harness.domains.terminal.phases import FAULTS, CommandError, Phase, PhaseError, PhaseLog
-from meta_harness.domains.terminal.rewards import Rewards, combine, reaches
-from meta_harness.domains.terminal.site import Site
-from meta_harness.domains.terminal.task.records import EnvironmentSpec, Task, TaskStep, VerifierSpec
-from meta_harness.domains.terminal.verifier import verify
+from meta_harness.domains.terminal.environment import EngineLostError, MissingPathError, TooLargeError
+from meta_harness.domains.terminal.phases import (
+    FAULTS,
+    KEPT_CHARS,
+    CommandError,
+    Phase,
+    PhaseError,
+    PhaseLog,
+    RewardError,
+)
+from meta_harness.domains.terminal.provision import Provisioner, TaskContainer
+from meta_harness.domains.terminal.task import Artifact, EnvironmentSpec, Task, TaskStep, VerifierSpec
 from meta_harness.records import Outcome, Step
 
 _SETUP_S = 360.0
 _TRANSFER_S = 600.0
 _LAST_LOGS_S = 20.0
 
+_KEPT_FILES = 20
+_LISTED_FILES = 1000
+
+Collected = list[tuple[Path, str]]
+"""Copies on the host, each with the folder of the container that its content came from."""
+
+_RESULTS = "/logs/verifier"
+_MAX_REWARD_BYTES = 2**20
+
+_REWARD_FILES = ("reward.json", "reward.txt")
+"""In order of precedence."""
+
+Rewards = dict[str, float]
+
 
 @dataclass
-class PassResult:
-    """How a pass ended. It has rewards unless it has a fault."""
+class RunResult:
+    """How a run of a task ended. It has rewards unless it has a fault."""
 
     rewards: Rewards = field(default_factory=dict)
     outcome: Outcome = field(default_factory=lambda: Outcome("ok"))
@@ -41,18 +67,27 @@ class PassResult:
 class Lifecycle:
     """Whatever happens, the logs are collected, the containers removed and each phase recorded."""
 
-    def __init__(self, site: Site, task: Task, agent: Agent, keep: Callable[[Step], None]) -> None:
-        self._site = site
+    def __init__(
+        self, provisioner: Provisioner, task: Task, agent: Agent, keep: Callable[[Step], None]
+    ) -> None:
+        self._provisioner = provisioner
         self._task = task
         self._agent = agent
-        self._log = PhaseLog(task.name, agent.name, site.waived(task), site.redactor(task), site.hooks, keep)
+        self._log = PhaseLog(
+            task.name,
+            agent.name,
+            provisioner.waived(task),
+            provisioner.redactor(task),
+            provisioner.hooks,
+            keep,
+        )
         self._images: dict[tuple[Path, str | None], str] = {}
-        self._boxes: list[Box] = []
-        self._uncollected: Box | None = None
+        self._containers: list[TaskContainer] = []
+        self._uncollected: TaskContainer | None = None
         self._image_tests: Path | None = None
-        self._result = PassResult()
+        self._result = RunResult()
 
-    async def run(self) -> PassResult:
+    async def run(self) -> RunResult:
         with tempfile.TemporaryDirectory(prefix="meta-harness-", ignore_cleanup_errors=True) as scratch:
             self._scratch = Path(scratch)
             try:
@@ -69,131 +104,281 @@ class Lifecycle:
                     await self._clean_up()
         return self._result
 
-    async def _prepare(self) -> Box:
+    async def _prepare(self) -> TaskContainer:
         async with self._log.phase("build") as phase:
             for spec in self._task.containers:
-                image = await self._site.image(spec)
+                image = await self._provisioner.image(spec)
                 self._images[spec.context, spec.image] = image.id
                 phase.identity = phase.identity or image.id
                 phase.write(self._log.redact(image.output))
             if not all(step.verifier.environment for step in self._task.steps):
-                await self._site.engine.fetch_helper()
+                await self._provisioner.engine.fetch_helper()
         async with self._log.phase("start", _TRANSFER_S) as phase:
-            box = await self._start(self._task.environment, phase)
-            self._uncollected = box
-            if box.has_tests:
-                # The agent may change them, and the task's tests may build on them.
+            container = await self._start(self._task.environment, phase)
+            self._uncollected = container
+            if container.has_tests:
+                # Saved now, since the task's tests may need the image's /tests, and the agent may change it.
                 self._image_tests = self._scratch / "tests.tar"
-                await box.environment.save("/tests", self._image_tests)
+                await container.environment.save("/tests", self._image_tests)
         async with self._log.phase("health_check") as phase:
-            await box.enter(phase)
-            await box.wait_until_healthy(phase, box.spec.healthcheck)
-        return box
+            await container.enter(phase)
+            await container.wait_until_healthy(phase, container.spec.healthcheck)
+        return container
 
-    async def _start(self, spec: EnvironmentSpec, phase: Phase) -> Box:
-        env = self._site.variables(spec)
+    async def _start(self, spec: EnvironmentSpec, phase: Phase) -> TaskContainer:
+        env = self._provisioner.variables(spec)
         image = self._images[spec.context, spec.image]
-        environment = self._site.environment(spec, image, env, self._task.network_policies)
-        self._boxes.append(box := Box(environment, spec, env, self._log.redact))
-        await box.start(phase)
-        return box
+        environment = self._provisioner.environment(spec, image, env, self._task.network_policies)
+        self._containers.append(container := TaskContainer(environment, spec, env, self._log.redact))
+        await container.start(phase)
+        return container
 
-    async def _steps(self, box: Box) -> None:
+    async def _steps(self, container: TaskContainer) -> None:
         earned: list[Rewards] = []
         for step in self._task.steps:
-            self._log.task_step, self._uncollected = step.name, box
-            await self._set_up(box, step)
-            await self._work(box, step)
-            earned.append(await self._verify(box, step, await self._collect(box, step)))
+            self._log.task_step, self._uncollected = step.name, container
+            await self._set_up(container, step)
+            await self._work(container, step)
+            earned.append(await self._verify(container, step, await self._collect(container, step)))
             if not reaches(earned[-1], step.min_reward):
                 break
         self._result.steps = len(earned)
         self._result.rewards = combine(earned, self._task.reward_strategy)
 
-    async def _set_up(self, box: Box, step: TaskStep) -> None:
+    async def _set_up(self, container: TaskContainer, step: TaskStep) -> None:
         async with self._log.phase("agent_setup") as phase:
-            await box.enter(phase, box.spec.network, step.agent.user)
+            await container.enter(phase, container.spec.network, step.agent.user)
             if step.files:
-                await box.environment.upload(step.files, box.environment.workdir)
+                await container.environment.upload(step.files, container.environment.workdir)
             has_script = step.files and (step.files / "setup.sh").is_file()
-            # Without a script, this still shows that the agent's user can have a shell.
-            result = await box.run(phase, "bash setup.sh" if has_script else ":", _SETUP_S, step.agent.user)
+            # Without a script, this still checks that the agent's user can start a shell.
+            result = await container.run(
+                phase, "bash setup.sh" if has_script else ":", _SETUP_S, step.agent.user
+            )
             if result.timed_out:
                 raise TimeoutError(f"The set-up ran for more than {_SETUP_S:g} s")
             if result.exit_code:
                 what = "setup.sh" if has_script else "The agent's shell"
                 raise CommandError(f"{what} exited with status {result.exit_code}")
-            await box.wait_until_healthy(phase, step.healthcheck)
+            await container.wait_until_healthy(phase, step.healthcheck)
 
-    async def _work(self, box: Box, step: TaskStep) -> None:
+    async def _work(self, container: TaskContainer, step: TaskStep) -> None:
         async with self._log.phase("agent_run") as phase:
-            await box.enter(phase, step.agent.network, step.agent.user)
-            timeout_s = step.agent.timeout_s or self._site.settings.agent_timeout_s
-            outcome = await self._agent.work(box, step, phase, timeout_s)
+            await container.enter(phase, step.agent.network, step.agent.user)
+            timeout_s = step.agent.timeout_s or self._provisioner.settings.agent_timeout_s
+            outcome = await self._agent.work(container, step, phase, timeout_s)
             if outcome.status != "ok":
                 late = outcome.status == "timeout"
                 kind = "AgentTimeout" if late else "AgentError"
                 phase.fail("timeout" if late else "error", kind, outcome.error or outcome.status)
                 if self._result.outcome.status == "ok":
                     self._result.outcome = outcome
-            await box.environment.check()
+            await container.environment.check()
 
-    async def _collect(self, box: Box, step: TaskStep | None) -> Handover:
+    async def _collect(self, container: TaskContainer, step: TaskStep | None) -> Collected:
         self._uncollected = None
         limit_s = _TRANSFER_S + sum(c.timeout_s for c in step.verifier.collect) if step else _LAST_LOGS_S
         async with self._log.phase("collect_logs", limit_s) as phase:
-            await box.enter(phase)
-            return await Collector(box, phase, self._log, self._scratch).collect(step)
+            await container.enter(phase)
+            return await Collector(container, phase, self._log, self._scratch).collect(step)
 
-    async def _verify(self, box: Box, step: TaskStep, handover: Handover) -> Rewards:
+    async def _verify(self, container: TaskContainer, step: TaskStep, collected: Collected) -> Rewards:
         spec, last = step.verifier, step is self._task.steps[-1]
         async with self._log.phase("verify", spec.timeout_s + _TRANSFER_S) as phase:
             if spec.environment:
                 if last:
-                    await self._remove(box, phase)
-                return await self._verify_separately(spec, spec.environment, handover, phase)
-            await box.enter(phase, spec.network, spec.user)
-            environment = self._site.engine.verifier_environment(box.environment)
-            self._boxes.append(tests := Box(environment, box.spec, box.env, box.redact))
+                    await self._remove(container, phase)
+                return await self._verify_separately(spec, spec.environment, collected, phase)
+            await container.enter(phase, spec.network, spec.user)
+            environment = self._provisioner.engine.verifier_environment(container.environment)
+            self._containers.append(
+                tests := TaskContainer(environment, container.spec, container.env, container.redact)
+            )
             await environment.start()
             if self._image_tests:
                 await environment.restore(self._image_tests, "/tests")
             rewards = await self._run_tests(tests, spec, phase)
             if not last:
                 await environment.release()
-                await box.chore("rm -rf /tests; chmod 777 /logs/verifier")
+                await container.run_as_root("rm -rf /tests; chmod 777 /logs/verifier")
             return rewards
 
     async def _verify_separately(
-        self, spec: VerifierSpec, environment: EnvironmentSpec, handover: Handover, phase: Phase
+        self, spec: VerifierSpec, environment: EnvironmentSpec, collected: Collected, phase: Phase
     ) -> Rewards:
-        box = await self._start(environment, phase)
-        await box.wait_until_healthy(phase, box.spec.healthcheck)
-        for folder, home in handover:
+        container = await self._start(environment, phase)
+        await container.wait_until_healthy(phase, container.spec.healthcheck)
+        for folder, origin in collected:
             if any(folder.iterdir()):
-                await box.environment.upload(folder, home)
-        await box.enter(phase, spec.network, spec.user)
-        return await self._run_tests(box, spec, phase)
+                await container.environment.upload(folder, origin)
+        await container.enter(phase, spec.network, spec.user)
+        return await self._run_tests(container, spec, phase)
 
-    async def _run_tests(self, box: Box, spec: VerifierSpec, phase: Phase) -> Rewards:
-        """Removes `box` once it has given a reward."""
-        collector = Collector(box, phase, self._log, self._scratch)
-        rewards = await verify(box, spec, phase, collector, self._site.resolve(spec.env), self._scratch)
+    async def _run_tests(self, container: TaskContainer, spec: VerifierSpec, phase: Phase) -> Rewards:
+        """Removes `container` once it has given a reward."""
+        collector = Collector(container, phase, self._log, self._scratch)
+        rewards = await verify(
+            container, spec, phase, collector, self._provisioner.resolve(spec.env), self._scratch
+        )
         self._result.verifier_output = phase.output.text()
-        await self._remove(box, phase)
+        await self._remove(container, phase)
         return rewards
 
     async def _clean_up(self) -> None:
         self._log.task_step = None
         async with self._log.phase("clean_up") as phase:
-            phase.identity = self._boxes[0].environment.name if self._boxes else None
-            await asyncio.gather(*(self._remove(box, phase) for box in list(self._boxes)))
+            phase.identity = self._containers[0].environment.name if self._containers else None
+            await asyncio.gather(*(self._remove(container, phase) for container in list(self._containers)))
 
-    async def _remove(self, box: Box, phase: Phase) -> None:
+    async def _remove(self, container: TaskContainer, phase: Phase) -> None:
         """A failure is noted on the phase, and replaces neither an earlier error nor a reward."""
         try:
-            await box.environment.stop()
+            await container.environment.stop()
         except FAULTS as error:
             phase.fail("error", type(error).__name__, str(error))
         else:
-            self._boxes.remove(box)
+            self._containers.remove(container)
+
+
+class Collector:
+    """Notes each file's digest on the phase, and keeps the text of the first few as `log` steps."""
+
+    def __init__(self, container: TaskContainer, phase: Phase, log: PhaseLog, scratch: Path) -> None:
+        self._container = container
+        self._phase = phase
+        self._log = log
+        self._scratch = scratch
+
+    async def collect(self, step: TaskStep | None) -> Collected:
+        """Without a step, copies only the logs, for which the container need not be running."""
+        await self.take("/logs/agent")
+        for command in step.verifier.collect if step else ():
+            result = await self._container.run(self._phase, command.command, command.timeout_s, command.user)
+            if result.exit_code:
+                self._phase.fail("error", "CommandError", f"A collect command exited with {result.exit_code}")
+        collected = [(await self.take("/logs/artifacts"), "/logs/artifacts")]
+        return collected + [await self._artifact(artifact) for artifact in (step.artifacts if step else ())]
+
+    async def take(self, source: str, origin: str | None = None, exclude: Sequence[str] = ()) -> Path:
+        """A folder with what `source` holds, empty if that is absent or too large. `origin` is its path."""
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        try:
+            download = await self._container.environment.download(source, folder)
+        except MissingPathError:
+            return folder
+        except TooLargeError as error:
+            self._phase.fail("error", type(error).__name__, f"{source} was left behind: {error}")
+            return folder
+        for name in download.files:
+            if _is_excluded(name, exclude):
+                (folder / name).unlink()
+            elif len(self._phase.artifacts) < _LISTED_FILES:
+                await self._note(folder / name, str(PurePosixPath(origin or source, name)))
+        for name in download.links:
+            if _is_excluded(name, exclude):
+                (folder / name).unlink()
+        return folder
+
+    async def _artifact(self, artifact: Artifact) -> tuple[Path, str]:
+        source = PurePosixPath(self._container.environment.workdir, artifact.source)
+        is_folder = await self._container.run_as_root(
+            f"if [ -d {shlex.quote(str(source))} ]; then echo yes; fi"
+        )
+        origin = str(source if is_folder else source.parent)
+        return await self.take(str(source), origin, artifact.exclude), origin
+
+    async def _note(self, file: Path, path: str) -> None:
+        path = path.encode(errors="replace").decode()
+        self._phase.artifacts[path], start = await asyncio.to_thread(_read, file)
+        if len(self._phase.artifacts) <= _KEPT_FILES and "\0" not in start:
+            redact = self._log.redact
+            self._log.record(Step("log", path, redact.pieces(start) if len(start) == KEPT_CHARS else start))
+
+
+def _read(file: Path) -> tuple[str, str]:
+    with file.open("rb") as data, file.open(encoding="utf-8", errors="replace") as text:
+        return hashlib.file_digest(data, "sha256").hexdigest(), text.read(KEPT_CHARS)
+
+
+def _is_excluded(name: str, patterns: Sequence[str]) -> bool:
+    """As tar does it: a pattern may match any run of the path's parts."""
+    plain = (pattern.removeprefix("./").rstrip("/") for pattern in patterns)
+    return any(fnmatch(f"/{name}/", f"*/{pattern}/*") for pattern in plain)
+
+
+async def verify(
+    container: TaskContainer,
+    spec: VerifierSpec,
+    phase: Phase,
+    collector: Collector,
+    env: Mapping[str, str],
+    scratch: Path,
+) -> Rewards:
+    """Copies the step's tests over any that the container has, runs them, and reads their reward."""
+    if spec.environment:
+        # The image or an artifact may have put a reward there.
+        await container.run_as_root(f"rm -rf {_RESULTS}; mkdir -p {_RESULTS} && chmod 777 {_RESULTS}")
+    if spec.tests:
+        staged = Path(tempfile.mkdtemp(dir=scratch))
+        await asyncio.to_thread(_stage, spec.tests, staged)
+        await container.environment.upload(staged, "/tests")
+    else:
+        await container.run_as_root("chmod +x /tests/test.sh")
+    result = await container.run(phase, "/tests/test.sh", spec.timeout_s, spec.user, env)
+    folder = await collector.take(_RESULTS)
+    if result.timed_out:
+        raise TimeoutError(f"The verifier ran for more than {spec.timeout_s:g} s")
+    files = [folder / name for name in _REWARD_FILES if (folder / name).is_file()]
+    return parse_rewards(
+        {f.name: f.read_bytes() if f.stat().st_size <= _MAX_REWARD_BYTES else b"" for f in files}
+    )
+
+
+def _stage(tests: Sequence[Path], staged: Path) -> None:
+    for folder in tests:
+        shutil.copytree(folder, staged, dirs_exist_ok=True, ignore=_dangling)
+        # The originals may be read-only, and the script need not be executable.
+        for path in [staged, *staged.rglob("*")]:
+            path.chmod(path.stat().st_mode | (0o700 if path.name == "test.sh" else 0o600))
+
+
+def _dangling(folder: str, names: list[str]) -> list[str]:
+    """`ignore_dangling_symlinks` would look for a relative link's target from the working folder."""
+    return [name for name in names if not Path(folder, name).exists()]
+
+
+def parse_rewards(files: Mapping[str, bytes]) -> Rewards:
+    """The rewards in the first of `_REWARD_FILES` that exists. `reward` is the score, from 0 to 1."""
+    name = next((name for name in _REWARD_FILES if name in files), None)
+    if name is None:
+        raise RewardError("The verifier wrote neither reward.json nor reward.txt in /logs/verifier.")
+    try:
+        rewards = orjson.loads(files[name]) if name == "reward.json" else {"reward": float(files[name])}
+    except ValueError:
+        rewards = None
+    if not (isinstance(rewards, dict) and rewards and all(map(_is_number, rewards.values()))):
+        wanted = "a flat object of finite numbers" if name == "reward.json" else "one finite number"
+        raise RewardError(f"The verifier's {name} is not {wanted}.")
+    if "reward" not in rewards:
+        if len(rewards) > 1:
+            raise RewardError("The verifier's reward.json has several numbers, and none is named `reward`.")
+        rewards["reward"] = next(iter(rewards.values()))
+    if not 0 <= rewards["reward"] <= 1:
+        raise RewardError(f"The verifier's reward is {rewards['reward']:g}; a score runs from 0 to 1.")
+    return {key: float(value) for key, value in rewards.items()}
+
+
+def combine(steps: Sequence[Rewards], strategy: str) -> Rewards:
+    """The rewards of the last step that ran, or their mean over those that did, where an absent one is 0."""
+    if strategy == "final":
+        return steps[-1]
+    keys = dict.fromkeys(key for rewards in steps for key in rewards)
+    return {key: fmean(rewards.get(key, 0.0) for rewards in steps) for key in keys}
+
+
+def reaches(rewards: Rewards, minimum: Mapping[str, float]) -> bool:
+    return all(rewards.get(key, -math.inf) >= least for key, least in minimum.items())
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

@@ -1,36 +1,84 @@
-"""Records each phase of one pass over a task as a step, and tells the hooks."""
+"""Records each phase of one run of a task as a step, and tells the user's hooks."""
 
 import asyncio
+import inspect
+import runpy
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import orjson
 
-from meta_harness.domains.terminal.environment import base
-from meta_harness.domains.terminal.environment.capture import Capture
-from meta_harness.domains.terminal.hooks import Event, Hook
-from meta_harness.domains.terminal.rewards import RewardError
+from meta_harness.domains.terminal.environment import (
+    BuildError,
+    Capture,
+    ContainerLostError,
+    EngineLostError,
+    OperationError,
+    StartError,
+)
 from meta_harness.domains.terminal.secrets import Redactor
-from meta_harness.errors import SandboxError
+from meta_harness.errors import InputError, SandboxError
 from meta_harness.records import Step
 
 KEPT_CHARS = 64_000
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that happened in a trial. Secrets are already masked."""
+
+    kind: Literal["start", "output", "end"]
+    phase: str
+    task: str
+    attempt: str
+    """The same for all events of one run of the task."""
+    text: str = ""
+    """For `output`: what a command printed."""
+    record: Mapping[str, Any] = field(default_factory=dict)
+    """For `end`: the phase's `status`, `error`, `exception_type` and the rest, as in the `phases` view."""
+
+
+Hook = Callable[[Event], object]
+
+
+def load_hooks(root: Path, references: Sequence[str]) -> list[Hook]:
+    """The functions named as `FILE.py:NAME`. Each file runs once."""
+    modules: dict[str, dict[str, Any]] = {}
+    hooks = []
+    for reference in references:
+        file, _, name = reference.rpartition(":")
+        try:
+            if file not in modules:
+                modules[file] = runpy.run_path(str(root / file))
+        except Exception as error:
+            raise InputError(f"Cannot load the hook {reference}: {type(error).__name__}: {error}") from None
+        if not callable(hook := modules[file].get(name)):
+            raise InputError(f"{root / file} defines no function `{name}`. Mend [terminal] hooks.")
+        if inspect.iscoroutinefunction(hook):
+            raise InputError(f"The hook {reference} is async. Make it a plain function.")
+        hooks.append(hook)
+    return hooks
 
 
 class CommandError(Exception):
     """A command that the task itself gives, such as its health check, did not succeed."""
 
 
+class RewardError(Exception):
+    """The verifier left no usable reward."""
+
+
 FAULTS = (
-    base.BuildError,
-    base.StartError,
-    base.ContainerLostError,
-    base.EngineLostError,
-    base.OperationError,
+    BuildError,
+    StartError,
+    ContainerLostError,
+    EngineLostError,
+    OperationError,
     CommandError,
     RewardError,
     TimeoutError,
@@ -72,7 +120,7 @@ class Phase:
 
 @dataclass
 class PhaseLog:
-    """The record of one pass."""
+    """Records the phases of one run of a task."""
 
     task: str
     agent: str
@@ -136,6 +184,6 @@ class PhaseLog:
             try:
                 hook(Event(kind, phase.name, self.task, self.attempt, **fields))
             except Exception as error:
-                # An observer's bug must neither change a score nor keep a container alive.
+                # A hook's bug must neither change a score nor keep a container alive.
                 if (message := f"A hook failed: {type(error).__name__}: {error}") not in phase.errors:
                     phase.errors.append(message)

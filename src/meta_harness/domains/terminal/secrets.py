@@ -63,7 +63,7 @@ class Redactor:
         )
 
     def _detail(self, detail: str) -> str:
-        """Its outer keys are our own words, which the views look up."""
+        """The outer keys stay unmasked, since the SQL views look them up."""
         masked = {key: self._within(value) for key, value in json.loads(detail).items()}
         return json.dumps(masked, ensure_ascii=False)
 

@@ -13,7 +13,7 @@ from meta_harness.errors import RequestError, SandboxError
 from meta_harness.evaluation.cluster.link import ClusterLink
 from meta_harness.records import Step, digest
 from meta_harness.runtime.session import HarnessSession
-from meta_harness.sandbox.choose import open_sandbox
+from meta_harness.sandbox import open_sandbox
 
 START_TIMEOUT_S = 120
 """For a worker's task to begin, which takes a free thread and perhaps the import of Prefect."""

@@ -7,7 +7,7 @@ from meta_harness.errors import RequestError
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.proposer import syntax
 from meta_harness.proposer.tools.capture import capture
-from meta_harness.sandbox.base import Command, Sandbox
+from meta_harness.sandbox import Command, Sandbox
 
 MAX_GAP = 0.2
 _TIMEOUT_S = 60.0

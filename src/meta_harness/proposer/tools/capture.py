@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from meta_harness.sandbox.base import Command, Sandbox
+from meta_harness.sandbox import Command, Sandbox
 
 _DRAIN_S = 1.0
 

@@ -1,15 +1,12 @@
-"""Answers one untrusted query, then exits.
+"""The process that answers one untrusted query.
 
 DuckDB may open no file at all, since any path that it can read it can also overwrite. Arrow reads the tables
 for it from descriptors opened here, and reads only the columns and row groups that the query needs.
 """
 
 import json
-import math
 import os
 import resource
-import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +15,7 @@ import duckdb
 import pyarrow as pa
 import pyarrow.dataset as ds
 
+from meta_harness.core.worker import Channel
 from meta_harness.errors import RequestError
 from meta_harness.proposer.tools import files
 from meta_harness.proposer.tools.sql import MAX_ROWS, PARQUET, tables, tables_named
@@ -93,22 +91,23 @@ def answer(view: Path, query: str, memory_mb: int) -> str:
     return "\n".join([*lines, f"({shown} rows{more})"])
 
 
+def _query(view: str, query: str, memory_mb: int) -> dict[str, str]:
+    try:
+        return {"result": answer(Path(view), query, memory_mb)}
+    except Exception as error:
+        hint = (
+            f"\nTables: {', '.join(tables(Path(view)))}" if isinstance(error, duckdb.CatalogException) else ""
+        )
+        return {"error": str(error)[:MAX_CELL_CHARS] + hint}
+
+
 def main() -> None:
-    job = json.load(sys.stdin)
-    view = Path(job["view"])
-    # Ends this process even if the host has died.
-    signal.alarm(math.ceil(job["timeout_s"]) + 5)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 10_240, most))
     pa.set_cpu_count(_THREADS)
-    try:
-        print(answer(view, job["query"], job["memory_mb"]), end="", flush=True)
-    except Exception as error:
-        hint = f"\nTables: {', '.join(tables(view))}" if isinstance(error, duckdb.CatalogException) else ""
-        print(str(error)[:MAX_CELL_CHARS] + hint, file=sys.stderr, flush=True)
-        os._exit(1)
+    Channel().serve(query=_query)
     # An orderly exit would wait for Arrow's threads to finish a scan that LIMIT abandoned.
     os._exit(0)
 

@@ -15,7 +15,7 @@ from meta_harness.proposer.context import ProposerContext, describe
 from meta_harness.proposer.tools import editor, files, sql
 from meta_harness.proposer.tools.capture import Excerpt, capture
 from meta_harness.proposer.transcript import tool_step
-from meta_harness.sandbox.base import Command, Sandbox
+from meta_harness.sandbox import Command, Sandbox
 
 EDITOR = "str_replace_based_edit_tool"
 MAX_RESULT_BYTES = 40_000

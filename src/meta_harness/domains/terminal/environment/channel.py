@@ -1,4 +1,4 @@
-"""The wire to a shell in the container, which needs nothing there but `sh`.
+"""Runs commands in a container, and lists and kills its processes, with nothing there but `sh`.
 
 An outer shell holds the streams and runs one inner shell after another, so that services keep their output
 when an inner shell exits or is killed. Both write a random mark and a letter between outputs: `S` opens a
@@ -8,14 +8,14 @@ report, `E` ends a command, `X` says that the inner shell is gone.
 import asyncio
 import secrets
 import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple, Self
 
-from meta_harness.domains.terminal.environment.base import MAX_OUTPUT_BYTES, CommandResult
-from meta_harness.domains.terminal.environment.capture import Capture
+from meta_harness.domains.terminal.environment import MAX_OUTPUT_BYTES, Capture, CommandResult, OperationError
 from meta_harness.domains.terminal.environment.container import ANSWER_TIMEOUT_S, Container
-from meta_harness.sandbox.attach import Attachment
+from meta_harness.sandbox.engine import Attachment
 
 _MAX_REPORT_BYTES = 2**22
 _KILLED = 137
@@ -53,6 +53,12 @@ _STEP = (
 _REPORT_TRIES = 20
 _PRELUDE = '[ -z "${BASH_VERSION-}" ] || shopt -s expand_aliases\n'
 
+_TIMEOUT_S = 60
+_MAX_LISTING_BYTES = 2**23
+_MAX_ROUNDS = 50
+# A process may put a line break in its name.
+_LIST = """for f in /proc/[0-9]*/stat; do while read -r l; do printf '%s ' "$l"; done <"$f"; echo; done"""
+
 
 class ShellStartError(Exception):
     """The container runs, but a shell does not. The message is what the attempt printed."""
@@ -65,7 +71,7 @@ class ShellState(NamedTuple):
     session: int
     cwd: str
     moment: tuple[int, int]
-    """Clock ticks and the newest process number. Ticks alone are too coarse, and numbers wrap around."""
+    """AgentClock ticks and the newest process number. Ticks alone are too coarse, and numbers wrap around."""
     exports: str
 
 
@@ -74,11 +80,11 @@ class Splitter:
 
     def __init__(self, mark: bytes) -> None:
         self._mark = mark
-        self._held = b""
+        self._pending = b""
 
     def feed(self, data: bytes) -> Iterator[tuple[bytes, bytes]]:
         """Yields data, each with the letter that followed it, or with none."""
-        data, start = self._held + data, 0
+        data, start = self._pending + data, 0
         while 0 <= (found := data.find(self._mark, start)) < len(data) - len(self._mark):
             end = found + len(self._mark) + 1
             yield data[start:found], data[end - 1 : end]
@@ -86,7 +92,7 @@ class Splitter:
         cut = data.rfind(self._mark[:1], max(start, len(data) - len(self._mark)))
         if cut < 0 or not self._mark.startswith(data[cut:]):
             cut = len(data)
-        self._held = data[cut:]
+        self._pending = data[cut:]
         yield data[start:cut], b""
 
 
@@ -198,3 +204,74 @@ class ShellChannel:
                     self._changed.set()
         self.closed = True
         self._changed.set()
+
+
+class ProcessStat(NamedTuple):
+    pid: int
+    name: str
+    parent: int
+    session: int
+    started: int
+    """AgentClock ticks since boot."""
+
+
+@asynccontextmanager
+async def _root_shell(container: Container) -> AsyncIterator[ShellChannel]:
+    channel = await ShellChannel.open(container, "0", {})
+    try:
+        async with asyncio.timeout(_TIMEOUT_S):
+            await channel.start_shell(":")
+            yield channel
+    except (ShellStartError, TimeoutError) as error:
+        await container.inspect()
+        raise OperationError(f"The container's processes could not be reached: {error!r}") from error
+    finally:
+        channel.close()
+
+
+async def _list(channel: ShellChannel) -> list[ProcessStat]:
+    channel.listen(_MAX_LISTING_BYTES)
+    if await channel.run(_LIST):
+        raise ShellStartError("the shell that listed them was killed")
+    assert channel.state
+    found = (_parse(line) for line in channel.result(0).stdout.split("\n"))
+    return [process for process in found if process and process.session != channel.state.session]
+
+
+def _parse(line: str) -> ProcessStat | None:
+    """One line of /proc/PID/stat, laid out as proc(5) says. None for what has ended."""
+    head, _, rest = line.rpartition(")")
+    pid, _, name = head.partition(" (")
+    fields = rest.split()
+    with suppress(ValueError, IndexError):
+        # A process whose first thread has ended looks dead while its other threads run.
+        if fields[0] not in "ZX" or int(fields[17]) > 1:
+            return ProcessStat(int(pid), name, int(fields[1]), int(fields[3]), int(fields[19]))
+    return None
+
+
+async def _signal(channel: ShellChannel, name: str, pids: Iterable[int]) -> None:
+    await channel.run(f"kill -{name} {' '.join(map(str, pids))}")
+
+
+async def kill_trees(container: Container, is_root: Callable[[ProcessStat], bool], also: int) -> None:
+    """Kills the roots, all below them, and `also`. They are paused first, so that none orphans a child."""
+    async with _root_shell(container) as channel:
+        paused: set[int] = set()
+        fresh = {also}
+        for _ in range(_MAX_ROUNDS):
+            await _signal(channel, "STOP", fresh)
+            paused |= fresh
+            if not (fresh := _trees(await _list(channel), is_root) - paused):
+                break
+        await _signal(channel, "KILL", paused | fresh)
+
+
+def _trees(processes: list[ProcessStat], is_root: Callable[[ProcessStat], bool]) -> set[int]:
+    children = defaultdict(list)
+    for process in processes:
+        children[process.parent].append(process.pid)
+    found = [process.pid for process in processes if is_root(process)]
+    for pid in found:
+        found += children.pop(pid, ())
+    return set(found)

@@ -1,32 +1,47 @@
 """The Docker engine as terminal tasks use it: what it can enforce, its images, its containers."""
 
 import asyncio
-from collections.abc import Mapping
+import hashlib
+import json
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from docker.errors import DockerException
+import docker
+from docker.errors import DockerException, NotFound
+from docker.utils.build import exclude_paths
+from filelock import FileLock, Timeout
 
-from meta_harness.domains.terminal.environment.base import (
+from meta_harness.domains.terminal.environment import (
+    MAX_OUTPUT_BYTES,
     BuildError,
     Capabilities,
+    Capture,
     Image,
     OperationError,
     Spec,
     StartError,
 )
 from meta_harness.domains.terminal.environment.container import Container, engine_lost, to_completion
-from meta_harness.domains.terminal.environment.environment import Environment
-from meta_harness.domains.terminal.environment.images import Images
-from meta_harness.domains.terminal.environment.network import Gate
-from meta_harness.domains.terminal.environment.verifier import VerifierEnvironment
-from meta_harness.domains.terminal.task.records import NetworkPolicy
+from meta_harness.domains.terminal.environment.environment import (
+    Environment,
+    FirewallSidecar,
+    VerifierEnvironment,
+)
+from meta_harness.domains.terminal.secrets import Redactor, secret_values
+from meta_harness.domains.terminal.task import NetworkPolicy, base_images
 from meta_harness.errors import InputError, SandboxError
 from meta_harness.sandbox.endpoint import engine_socket
-from meta_harness.sandbox.engine import DockerEngine
+from meta_harness.sandbox.engine import DockerEngine, Event, ImageJob, Request, explain, pull
 
 _DEFAULT_OUTSIDE = "bridge"
 _HELPER_FETCH_TIMEOUT_S = 600
+
+REPOSITORY = "meta-harness-task"
 
 
 async def open_engine(owner: Path, helper_image: str, outside: str | None = None) -> "TaskEngine":
@@ -50,7 +65,7 @@ class TaskEngine:
         self._engine = engine
         self._owner = owner.resolve()
         self._helper_image = helper_image
-        engine.sweep()
+        engine.remove_orphans()
         try:
             info = engine.api.info()
             drivers = {network["Name"]: network["Driver"] for network in engine.api.networks()}
@@ -67,16 +82,16 @@ class TaskEngine:
         )
 
     async def probe(self) -> None:
-        """Tries a firewall out, since no setting of the engine says whether its kernel offers one."""
-        if not (gate := self._gate()):
+        """Starts a firewall as a test, since no setting of the engine says whether its kernel offers one."""
+        if not (firewall := self._firewall()):
             return
         try:
             await self.fetch_helper()
-            await gate.start(NetworkPolicy("no-network"))
+            await firewall.start(NetworkPolicy("no-network"))
         except (BuildError, StartError, OperationError) as error:
             self.capabilities = replace(self.capabilities, firewall_problem=str(error))
         finally:
-            await to_completion(asyncio.ensure_future(gate.stop()))
+            await to_completion(asyncio.ensure_future(firewall.stop()))
 
     async def fetch(self, name: str, *, timeout_s: float) -> Image:
         """Pulls the image unless the engine holds it. Raises BuildError or EngineLostError."""
@@ -98,14 +113,120 @@ class TaskEngine:
         policies = (spec.network, *spec.later_networks)
         if unmet := self.capabilities.unmet(spec.cpus, spec.memory_mb, policies):
             raise InputError(f"The task cannot run on this engine: {'; '.join(unmet.values())}")
-        gate = self._gate() if any(policy.mode != "no-network" for policy in policies) else None
-        return Environment(spec, Container(self._engine, self._owner, "task"), gate, self.capabilities.route)
+        firewall = self._firewall() if any(policy.mode != "no-network" for policy in policies) else None
+        return Environment(
+            spec, Container(self._engine, self._owner, "task"), firewall, self.capabilities.route
+        )
 
     def verifier_environment(self, task: Environment) -> VerifierEnvironment:
         """Not yet started. It needs `task` running, and `fetch_helper` done."""
         return VerifierEnvironment(task, self._engine, self._owner, self._helper_image)
 
-    def _gate(self) -> Gate | None:
+    def _firewall(self) -> FirewallSidecar | None:
         if not self._outside:
             return None
-        return Gate(Container(self._engine, self._owner, "gate"), self._helper_image, self._outside)
+        return FirewallSidecar(
+            Container(self._engine, self._owner, "firewall"), self._helper_image, self._outside
+        )
+
+
+def content_key(folder: Path, args: Mapping[str, str]) -> str:
+    """A digest of the arguments and of what is sent: names, modes, links and content, but no times."""
+    ignore = folder / ".dockerignore"
+    lines = map(str.strip, ignore.read_text().splitlines() if ignore.exists() else ())
+    patterns = [line for line in lines if line and not line.startswith("#")]
+    entries = []
+    for name in sorted(exclude_paths(str(folder), patterns)):
+        path, content = folder / name, ""
+        if path.is_symlink():
+            content = os.readlink(path)
+        elif path.is_file():
+            with path.open("rb") as file:
+                content = hashlib.file_digest(file, "sha256").hexdigest()
+        entries.append((name, path.lstat().st_mode, content))
+    return hashlib.sha256(json.dumps([entries, sorted(args.items())]).encode()).hexdigest()
+
+
+class Images:
+    def __init__(self, engine: DockerEngine, network: str) -> None:
+        self._engine = engine
+        self._network = network
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def fetch(self, name: str, timeout_s: float) -> Image:
+        return await self._once(name, f"The image {name}", pull(name), timeout_s, {})
+
+    async def build(self, folder: Path, args: Mapping[str, str], timeout_s: float) -> Image:
+        try:
+            # With the ids of its bases, so that it is built again when one of them was.
+            bases = {f"FROM {name}": await self._find(name) or "" for name in base_images(folder, args)}
+            tag = f"{REPOSITORY}:{await asyncio.to_thread(content_key, folder, {**args, **bases})}"
+        except (OSError, UnicodeError) as error:
+            raise BuildError(f"{folder} cannot be read: {error}") from error
+
+        def request(api: docker.APIClient) -> Iterable[Event]:
+            options = {"buildargs": dict(args), "network_mode": self._network, "rm": True, "forcerm": True}
+            return api.build(str(folder), tag, decode=True, **options)  # type: ignore[arg-type]
+
+        return await self._once(tag, f"The image of {folder}", request, timeout_s, args)
+
+    async def _once(
+        self, name: str, subject: str, request: Request, timeout_s: float, args: Mapping[str, str]
+    ) -> Image:
+        if found := await self._find(name):
+            return Image(found)
+        async with self._locks[name], _exclusive(f"{self._engine.address} {name}"):
+            if found := await self._find(name):
+                return Image(found)
+            output, redact = Capture(MAX_OUTPUT_BYTES), Redactor(secret_values(args))
+            try:
+                problem = await asyncio.wait_for(_run(self._engine, request, output, redact), timeout_s)
+            except TimeoutError:
+                raise BuildError(f"{subject} took over {timeout_s:g} s", output.text(), True) from None
+            if not (found := await self._find(name)):
+                raise BuildError(f"{subject} could not be had: {problem}", output.text())
+            return Image(found, output.text())
+
+    async def _find(self, name: str) -> str | None:
+        try:
+            return str((await asyncio.to_thread(self._engine.api.inspect_image, name))["Id"])
+        except NotFound:
+            return None
+        except DockerException as error:
+            raise BuildError(f"The image {name} cannot be looked up: {explain(error)}") from error
+        except OSError as error:
+            raise engine_lost(error) from error
+
+
+@asynccontextmanager
+async def _exclusive(key: str) -> AsyncIterator[None]:
+    """A lock among this user's runs on this machine."""
+    digest = hashlib.sha256(f"{os.getuid()} {key}".encode()).hexdigest()
+    lock = FileLock(Path(tempfile.gettempdir(), f"meta-harness-image-{digest}.lock"))
+    while not lock.is_locked:
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            await asyncio.sleep(0.2)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+async def _run(engine: DockerEngine, request: Request, output: Capture, redact: Redactor) -> str:
+    """Adds what the engine prints to `output`. Returns its error message, if it had one."""
+    loop = asyncio.get_running_loop()
+    ended: asyncio.Queue[str] = asyncio.Queue()
+
+    def keep(event: Event) -> None:
+        if not event.get("progressDetail"):
+            text = event.get("stream") or (f"{event['status']}\n" if "status" in event else "")
+            output.add(redact(text).encode(errors="replace"))
+
+    def end(problem: str) -> None:
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(ended.put_nowait, redact(problem))
+
+    with ImageJob(engine, request, keep, end):
+        return await ended.get()

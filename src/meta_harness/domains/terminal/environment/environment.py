@@ -1,13 +1,14 @@
-"""A task's container, for one trial."""
+"""The containers of one trial: the task's, its firewall sidecar and its verifier's."""
 
 import asyncio
-from collections.abc import Mapping
-from contextlib import AsyncExitStack
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from meta_harness.domains.terminal.environment import files
-from meta_harness.domains.terminal.environment.base import (
+from meta_harness.domains.terminal.environment import (
     MAX_DOWNLOAD_BYTES,
     CommandResult,
     ContainerLostError,
@@ -16,15 +17,97 @@ from meta_harness.domains.terminal.environment.base import (
     Spec,
     StartError,
 )
-from meta_harness.domains.terminal.environment.container import Container, checked, to_completion
-from meta_harness.domains.terminal.environment.network import Gate
+from meta_harness.domains.terminal.environment.container import (
+    ANSWER_TIMEOUT_S,
+    Container,
+    P,
+    checked,
+    download,
+    restore,
+    save,
+    to_completion,
+    upload,
+)
+from meta_harness.domains.terminal.environment.helpers.launch import PREFIX
 from meta_harness.domains.terminal.environment.shell import Shell
-from meta_harness.domains.terminal.task.records import NetworkPolicy
+from meta_harness.domains.terminal.task import NetworkPolicy
 from meta_harness.errors import SandboxError
+from meta_harness.sandbox.engine import Attachment, DockerEngine
+
+_FIREWALL_SETTINGS = {
+    "cap_drop": ["ALL"],
+    "cap_add": ["NET_ADMIN", "NET_BIND_SERVICE"],
+    "security_opt": ["no-new-privileges"],
+    "mem_limit": 2**27,
+    "pids_limit": 64,
+}
 
 MAX_PROCESSES = 4096
 # As process 1 the shell reaps orphans and outlives `pkill sleep` and `kill -9 -1`.
 _IDLE = ["sh", "-c", "trap '' HUP INT QUIT TERM; while :; do sleep infinity; [ $? -gt 128 ] || exit; done"]
+
+_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# A shell, since tests often look for the task's Python processes, or kill them.
+_VERIFIER_IDLE = (
+    "trap '' HUP INT QUIT TERM; rm -rf /tests /logs; mkdir -p /task /tests /logs/verifier; "
+    "chmod 777 /logs/verifier; echo $$; read _"
+)
+_MOUNTER_SETTINGS = {
+    "cap_drop": ["ALL"],
+    "cap_add": ["SYS_ADMIN", "SYS_CHROOT", "SYS_PTRACE", "DAC_OVERRIDE", "FOWNER"],
+    # Docker's own AppArmor profile forbids every mount.
+    "security_opt": ["no-new-privileges", "apparmor=unconfined"],
+    "network_mode": "none",
+    "read_only": True,
+    "mem_limit": 2**27,
+    "pids_limit": 64,
+}
+
+
+class FirewallSidecar:
+    """Owns a trial's network and its firewall. The task joins that network, but cannot change it."""
+
+    _process: Attachment
+
+    def __init__(self, container: Container, image: str, outside: str) -> None:
+        self.name = container.name
+        self._container = container
+        self._image = image
+        self._outside = outside
+        self._lock = asyncio.Lock()
+        self._serial = 0
+
+    async def start(self, policy: NetworkPolicy) -> None:
+        await self._container.create(
+            self._image,
+            {**_FIREWALL_SETTINGS, "network_mode": self._outside},
+            entrypoint=_python("firewall"),
+            working_dir="/",
+            user="0",
+            stdin_open=True,
+        )
+        self._process = await self._container.attach()
+        await self._container.start()
+        await self.apply(policy)
+
+    async def apply(self, policy: NetworkPolicy) -> None:
+        async with self._lock:
+            # The number tells this answer from one that a cancelled call left unread.
+            self._serial += 1
+            self._process.write(f"{json.dumps([self._serial, policy.mode, policy.allowed_hosts])}\n".encode())
+            message = "no answer"
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                    while line := await self._process.stdout.readline():
+                        if int(line) == self._serial:
+                            return
+                    message = (await self._process.stderr.read()).decode(errors="replace").strip()
+        last_line = message.rpartition("\n")[2] or "its helper container has stopped"
+        await self._container.check_engine()
+        raise OperationError(f"The firewall could not be set: {last_line}")
+
+    async def stop(self) -> None:
+        await self._container.remove()
 
 
 def limits(spec: Spec) -> dict[str, Any]:
@@ -43,7 +126,9 @@ def limits(spec: Spec) -> dict[str, Any]:
 class Environment:
     """Any method may raise ContainerLostError or EngineLostError. A command that fails raises nothing."""
 
-    def __init__(self, spec: Spec, container: Container, gate: Gate | None, route: bool) -> None:
+    def __init__(
+        self, spec: Spec, container: Container, firewall: FirewallSidecar | None, route: bool
+    ) -> None:
         self.name = container.name
         self.route = route
         """False where the engine has no outside, so that even `public` reaches nothing."""
@@ -52,7 +137,7 @@ class Environment:
         """Where commands start, known after `start`."""
         self.spec = spec
         self._container = container
-        self._gate = gate
+        self._firewall = firewall
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -71,11 +156,11 @@ class Environment:
 
     async def _start(self) -> None:
         spec = self.spec
-        if self._gate:
-            await self._gate.start(spec.network)
+        if self._firewall:
+            await self._firewall.start(spec.network)
         host = {
             **limits(spec),
-            "network_mode": f"container:{self._gate.name}" if self._gate else "none",
+            "network_mode": f"container:{self._firewall.name}" if self._firewall else "none",
             "ipc_mode": "shareable",
         }
         await self._container.create(
@@ -85,7 +170,7 @@ class Environment:
             working_dir=spec.workdir,
             environment=checked(spec.env),
             # Without a name that resolves, programs that look up their own host fail or stall.
-            hostname=None if self._gate else "localhost",
+            hostname=None if self._firewall else "localhost",
         )
         await self._container.start()
         try:
@@ -99,8 +184,8 @@ class Environment:
 
     async def _remove(self) -> None:
         async with AsyncExitStack() as stack:
-            if self._gate:
-                stack.push_async_callback(self._gate.stop)
+            if self._firewall:
+                stack.push_async_callback(self._firewall.stop)
             await self._container.remove()
 
     async def _stop_after(self, first: BaseException | None) -> None:
@@ -122,7 +207,7 @@ class Environment:
     def shell(
         self, *, user: str | None = None, cwd: str | None = None, env: Mapping[str, str] | None = None
     ) -> Shell:
-        """A lasting shell. It starts with its first command, and ends with the container at the latest."""
+        """A persistent shell. It starts with its first command, and ends with the container at the latest."""
         return Shell(self._container, user, cwd or self.workdir, env or {})
 
     async def exec(
@@ -143,8 +228,8 @@ class Environment:
 
     async def set_network(self, policy: NetworkPolicy) -> None:
         """In force on return, also for connections that are already open."""
-        if self._gate:
-            await self._gate.apply(policy)
+        if self._firewall:
+            await self._firewall.apply(policy)
         elif self.route and policy.mode != "no-network":
             raise OperationError(f"The container cannot become {policy.mode}: `later_networks` lacks it")
         await self.check()
@@ -152,16 +237,104 @@ class Environment:
 
     async def upload(self, source: Path, target: str) -> None:
         """Copies a file to the absolute path `target`, or a folder's content into it, owned by root."""
-        await files.upload(self._container, source, target)
+        await upload(self._container, source, target)
 
     async def download(self, source: str, folder: Path, *, max_bytes: int = MAX_DOWNLOAD_BYTES) -> Download:
         """Copies a file, or a folder's content, into `folder`. Raises MissingPathError or TooLargeError."""
-        return await files.download(self._container, source, folder, max_bytes)
+        return await download(self._container, source, folder, max_bytes)
 
     async def save(self, source: str, archive: Path) -> None:
         """Keeps a folder's content as it is, with links, owners and modes. Not for what an agent wrote."""
-        await files.save(self._container, source, archive)
+        await save(self._container, source, archive)
 
     async def restore(self, archive: Path, target: str) -> None:
         """Puts what `save` kept into a folder that exists."""
-        await files.restore(self._container, archive, target)
+        await restore(self._container, archive, target)
+
+
+def _python(helper: str) -> list[str]:
+    source = (Path(__file__).with_name("helpers") / f"{helper}.py").read_text()
+    return ["python3", "-I", "-S", "-c", source]
+
+
+class _ChrootContainer(Container):
+    """Its programs start among the task's files, with the user and variables of the task's container."""
+
+    task_config: Mapping[str, Any]
+
+    async def spawn_with(
+        self,
+        protocol: Callable[[], P],
+        argv: Sequence[str],
+        user: str | None,
+        env: Mapping[str, str],
+        tty: bool,
+    ) -> P:
+        config = self.task_config
+        inherited = dict(entry.split("=", 1) for entry in config["Env"] or () if "=" in entry)
+        variables = {"PATH": _DEFAULT_PATH, "HOSTNAME": config["Hostname"], **inherited, **checked(env)}
+        argv = [*_python("launch"), user or config["User"] or "0", *argv]
+        prefixed = {PREFIX + name: value for name, value in variables.items()}
+        return await super().spawn_with(protocol, argv, "0", prefixed, tty)
+
+
+class VerifierEnvironment(Environment):
+    """Where a task's tests run: with its files, network and processes, and out of those processes' reach.
+
+    It is a second container, in which the task's file system is mounted with a private /tests and
+    /logs/verifier. `upload` and `download` reach only those two. A task's process could get at them only
+    through /proc or ptrace, and the kernel refuses both to a process that lacks one of its target's
+    capabilities. So the tests hold one more: the harmless CAP_LEASE.
+    """
+
+    _container: _ChrootContainer
+
+    def __init__(self, task: Environment, engine: DockerEngine, owner: Path, helper_image: str) -> None:
+        spec = Spec(helper_image, task.spec.cpus, task.spec.memory_mb, network=task.network)
+        super().__init__(spec, _ChrootContainer(engine, owner, "verifier"), None, task.route)
+        self.workdir = task.workdir
+        self._task = task
+        self._joined = f"container:{task.name}"
+        self._new_mounter = partial(Container, engine, owner, "mounts")
+
+    async def _start(self) -> None:
+        self._container.task_config = await self._task.config()
+        shared = dict.fromkeys(("network_mode", "pid_mode", "ipc_mode"), self._joined)
+        await self._container.create(
+            self.spec.image,
+            {**limits(self.spec), **shared, "cap_add": ["LEASE"]},
+            entrypoint=["sh", "-c", _VERIFIER_IDLE],
+            user="0",
+            stdin_open=True,
+        )
+        idle = await self._container.attach()
+        await self._container.start()
+        pid = await asyncio.wait_for(idle.stdout.readline(), ANSWER_TIMEOUT_S)
+        await self._mounts("share", pid.decode().strip())
+
+    async def release(self) -> None:
+        """Makes /tests and /logs plain folders of the task again. Until then it cannot remove them."""
+        await self._mounts("release")
+
+    async def _mounts(self, *arguments: str) -> None:
+        """In a container of its own, so that nothing which the tests run ever has the right to mount."""
+        mounter = self._new_mounter()
+        try:
+            await mounter.create(
+                self.spec.image,
+                {**_MOUNTER_SETTINGS, "pid_mode": self._joined},
+                entrypoint=[*_python("mounts"), *arguments],
+                user="0",
+            )
+            process = await mounter.attach()
+            await mounter.start()
+            message = "no answer"
+            with suppress(TimeoutError):
+                async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                    if await process.stdout.read():
+                        return
+                    message = (await process.stderr.read()).decode(errors="replace") or "it was killed"
+            await self._task.check()
+            raise OperationError(f"The helper that mounts the tests' folders failed: {message}")
+        finally:
+            await to_completion(asyncio.ensure_future(mounter.remove()))

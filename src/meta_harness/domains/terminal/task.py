@@ -1,14 +1,27 @@
 """A task as it runs: every default, legacy key and override of `task.toml` is already resolved."""
 
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from string import Template
+from typing import Literal
+
+from meta_harness.errors import InputError
 
 NetworkMode = Literal["public", "no-network", "allowlist"]
 NeedKind = Literal[
     "gpu", "tpu", "compose", "storage", "mcp", "skills", "windows", "prior_context", "harborignore"
 ]
+
+# Only a whole value is a template: "${HOME}/bin" is literal text in this format.
+_TEMPLATE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
+
+_ARG = re.compile(r"""^[ \t]*ARG[ \t]+(\w+)=["']?([^"'\s]*)""", re.IGNORECASE | re.MULTILINE)
+_FROM = re.compile(
+    r"^[ \t]*FROM[ \t]+(?:--\S+[ \t]+)*(\S+)(?:[ \t]+AS[ \t]+(\S+))?[ \t]*$", re.IGNORECASE | re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
@@ -143,7 +156,6 @@ class Task:
     solution_env: Mapping[str, str] = field(default_factory=dict)
     needs: tuple[Need, ...] = ()
     """Those of every container and step."""
-    metadata: Mapping[str, Any] = field(default_factory=dict)
     ignored_keys: tuple[str, ...] = ()
     """Keys that the format does not define and that resemble none it does."""
 
@@ -162,3 +174,37 @@ class Task:
         """Every policy that some phase asks for."""
         phases = (phase for step in self.steps for phase in (step.agent, step.verifier))
         return frozenset([*(spec.network for spec in self.containers), *(phase.network for phase in phases)])
+
+
+def resolve_env(env: Mapping[str, str], allowed: Collection[str]) -> dict[str, str]:
+    """Fills in `${NAME}` and `${NAME:-default}`. A host variable that is not in `allowed` counts as unset.
+
+    Raises InputError if such a variable has no default.
+    """
+    return {key: _resolve(value, allowed) for key, value in env.items()}
+
+
+def _resolve(value: str, allowed: Collection[str]) -> str:
+    match = _TEMPLATE.fullmatch(value)
+    if not match:
+        return value
+    name, default = match.groups()
+    if name in allowed and name in os.environ:
+        return os.environ[name]
+    if default is not None:
+        return default
+    if name in allowed:
+        raise InputError(f"The task needs the host variable {name}, which is not set. Export it.")
+    raise InputError(
+        f"The task asks for the host's {name}. To allow that, list it in [terminal] host_variables."
+    )
+
+
+def base_images(folder: Path, arguments: Mapping[str, str]) -> list[str]:
+    """Without the file's own stages. Empty if there is no Dockerfile."""
+    path = folder / "Dockerfile"
+    text = path.read_text(errors="replace").replace("\\\n", " ") if path.is_file() else ""
+    values = dict(reversed(_ARG.findall(text))) | dict(arguments)
+    found = _FROM.findall(text)
+    stages = {"scratch", *(stage.lower() for _, stage in found)}
+    return sorted({Template(name).safe_substitute(values) for name, _ in found} - stages)

@@ -1,17 +1,18 @@
-"""The engine and the workspace's settings together: which tasks may run, and in what containers."""
+"""Decides which tasks can run on this engine with these settings, and makes their containers."""
 
 import asyncio
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from meta_harness.core.config import Config
-from meta_harness.domains.terminal.environment import base
-from meta_harness.domains.terminal.hooks import Hook, load_hooks
+from meta_harness.domains.terminal.environment import CommandResult, Image, Spec
+from meta_harness.domains.terminal.phases import CommandError, Hook, Phase, load_hooks
 from meta_harness.domains.terminal.secrets import Redactor, secret_values
-from meta_harness.domains.terminal.task.records import EnvironmentSpec, NetworkPolicy, Task
-from meta_harness.domains.terminal.task.variables import resolve_env
+from meta_harness.domains.terminal.task import EnvironmentSpec, Healthcheck, NetworkPolicy, Task, resolve_env
 from meta_harness.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,16 +23,20 @@ NO_OUTSIDE = "outside_network"
 _WAIVABLE = ("cpus", "memory", "storage", "skills", "mcp")
 _REFUSALS_SHOWN = 20
 
+_ROOT = "0"
+_ROOT_COMMAND_S = 120.0
+_LOG_FOLDERS = "/logs/agent /logs/verifier /logs/artifacts"
 
-async def open_site(root: Path, config: Config) -> "Site":
+
+async def open_provisioner(root: Path, config: Config) -> "Provisioner":
     from meta_harness.domains.terminal.environment.engine import open_engine
 
     hooks = await asyncio.to_thread(load_hooks, root, config.terminal.hooks)
-    return Site(await open_engine(root, config.sandbox.image, config.terminal.network), config, hooks)
+    return Provisioner(await open_engine(root, config.sandbox.image, config.terminal.network), config, hooks)
 
 
-class Site:
-    """Shared by all trials of a run."""
+class Provisioner:
+    """The engine and the workspace's settings, shared by all trials of a run."""
 
     def __init__(self, engine: "TaskEngine", config: Config, hooks: Sequence[Hook]) -> None:
         self.engine = engine
@@ -43,7 +48,7 @@ class Site:
         allowed = {name: os.environ[name] for name in self.settings.host_variables if name in os.environ}
         self._secrets = secret_values(allowed)
         self.redact = Redactor(self._secrets)
-        """For what the harness, and so the model, is shown."""
+        """Masks the host's secrets in what the harness, and so the model, is shown."""
 
     def admit(self, tasks: Iterable[Task]) -> list[str]:
         """Raises InputError naming what each task needs and cannot have. Returns notes for the user."""
@@ -68,7 +73,7 @@ class Site:
         return notes
 
     def waived(self, task: Task) -> list[str]:
-        """What an admitted task goes without."""
+        """The requirements of an admitted task that are not met."""
         reaches_out = any(policy.mode != "no-network" for policy in task.network_policies)
         return sorted(self._unmet(task)) + [NO_OUTSIDE] * (reaches_out and not self.engine.capabilities.route)
 
@@ -76,16 +81,16 @@ class Site:
         return resolve_env(env, self.settings.host_variables)
 
     def variables(self, spec: EnvironmentSpec) -> dict[str, str]:
-        """Those of one container: the workspace's, and over them its own."""
+        """One container's variables. Its own override the workspace's."""
         return self._env | self.resolve(spec.env)
 
     def redactor(self, task: Task) -> Redactor:
-        """For what is stored. A secret that the task itself spells out may be one that the agent needs."""
+        """For what is stored. It also masks the task's own secrets, which the agent may need to see."""
         tables = [self.settings.env, *_variables(task)]
         named = (secret_values(self.resolve(env), by_name_only=True) for env in tables)
         return Redactor(self._secrets.union(*named))
 
-    async def image(self, spec: EnvironmentSpec) -> base.Image:
+    async def image(self, spec: EnvironmentSpec) -> Image:
         if spec.image:
             # A run keeps to one image, even if its name is given to another meanwhile.
             name = self._image_ids.get(spec.image, spec.image)
@@ -101,7 +106,7 @@ class Site:
     ) -> "Environment":
         unmet = self.engine.capabilities.unmet(spec.cpus, spec.memory_mb)
         return self.engine.environment(
-            base.Spec(
+            Spec(
                 image,
                 cpus=None if "cpus" in unmet else spec.cpus,
                 memory_mb=None if "memory" in unmet else spec.memory_mb,
@@ -132,3 +137,82 @@ class Site:
 def _variables(task: Task) -> list[Mapping[str, str]]:
     verifiers = (step.verifier.env for step in task.steps)
     return [*(spec.env for spec in task.containers), *verifiers, task.solution_env]
+
+
+class TaskContainer:
+    """A container as the phases use it: what a command prints goes, masked, to the phase that ran it."""
+
+    def __init__(
+        self, environment: "Environment", spec: EnvironmentSpec, env: Mapping[str, str], redact: Redactor
+    ) -> None:
+        self.environment = environment
+        self.spec = spec
+        self.env = env
+        self.has_tests = False
+        """Whether the image came with a /tests folder."""
+        self.redact = redact
+
+    async def start(self, phase: Phase) -> None:
+        await self.environment.start()
+        await self.enter(phase)
+        found = await self.run_as_root(
+            f"mkdir -p {_LOG_FOLDERS} && chmod 777 {_LOG_FOLDERS} && ls -d /tests/. /logs; :"
+        )
+        self.has_tests = "/tests/." in found.split()
+        if self.spec.upload_context:
+            await self.environment.upload(self.spec.context, self.environment.workdir)
+
+    async def enter(
+        self, phase: Phase, network: NetworkPolicy | None = None, user: str | None = None
+    ) -> None:
+        """Puts the phase's network in force, and notes where and as whom the phase runs."""
+        phase.identity, phase.user = self.environment.name, user
+        if network and network != self.environment.network:
+            await self.environment.set_network(network)
+        phase.network = self.environment.network.mode
+
+    async def run(
+        self,
+        phase: Phase,
+        command: str,
+        timeout_s: float,
+        user: str | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> CommandResult:
+        env = {**self.env, **(env or {})}
+        result = await self.environment.exec(command, user=user, env=env, timeout_s=timeout_s)
+        self.report(phase, result)
+        return result
+
+    def report(self, phase: Phase, result: CommandResult) -> None:
+        shown = masked(result, self.redact)
+        phase.write(shown.stdout)
+        phase.write(shown.stderr)
+
+    async def run_as_root(self, command: str) -> str:
+        """Runs one of our own commands, as root. Raises CommandError unless it succeeds."""
+        result = await self.environment.exec(command, user=_ROOT, cwd="/", timeout_s=_ROOT_COMMAND_S)
+        if result.exit_code:
+            await self.environment.check()
+            raise CommandError(f"The container cannot run a plain command: {result.stderr.strip()[:300]}")
+        return result.stdout
+
+    async def wait_until_healthy(self, phase: Phase, check: Healthcheck | None) -> None:
+        """Failures in the start period do not count. After it, `retries` in a row raise CommandError."""
+        started, failures = time.monotonic(), 0
+        while check:
+            starting = time.monotonic() - started < check.start_period_s
+            result = await self.run(phase, check.command, check.timeout_s)
+            if result.exit_code == 0:
+                return
+            failures += not starting
+            if failures >= max(1, check.retries):
+                if result.timed_out:
+                    raise TimeoutError(f"The health check gave no answer within {check.timeout_s:g} s")
+                raise CommandError(f"The health check kept failing, last with status {result.exit_code}")
+            await asyncio.sleep(check.start_interval_s if starting else check.interval_s)
+
+
+def masked(result: CommandResult, redact: Redactor) -> CommandResult:
+    mask = redact.pieces if result.truncated or result.timed_out else redact
+    return replace(result, stdout=mask(result.stdout), stderr=mask(result.stderr))

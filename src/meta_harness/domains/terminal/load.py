@@ -1,0 +1,345 @@
+"""Reads folders in Harbor's format as tasks, and folders of them as splits."""
+
+import hashlib
+import os
+import re
+import tomllib
+from collections.abc import Iterator
+from itertools import dropwhile
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from meta_harness.core.config.task import DatasetConfig
+from meta_harness.domains.terminal.task import (
+    AgentSpec,
+    Artifact,
+    CollectCommand,
+    EnvironmentSpec,
+    Healthcheck,
+    Need,
+    Task,
+    TaskStep,
+    VerifierSpec,
+)
+from meta_harness.domains.terminal.task_toml import (
+    MAIN_SERVICE,
+    EnvironmentTable,
+    HealthcheckTable,
+    StepTable,
+    TaskTable,
+    ignored_keys,
+)
+from meta_harness.errors import InputError
+from meta_harness.inputs.datasets.load import Dataset, split_files
+from meta_harness.records import OPEN_SPLITS, Sample, digest
+
+_COMPOSE_FILE = "docker-compose.yaml"
+
+MAX_TEXT_BYTES = 2**20
+_CANARY = re.compile(r"(?=.*canary)(<!--.*-->|#.*)", re.IGNORECASE)
+_IGNORED_NAMES = {".DS_Store", "__pycache__"}
+
+
+def reward_text(reward: float) -> str:
+    """Stands for the target and the prediction of a task, which has no answer to compare."""
+    return f"reward {reward:g}"
+
+
+def task_folders(folder: Path) -> list[Path]:
+    """The folder itself if it is a task, else each folder in it that is not hidden."""
+    if (folder / "task.toml").is_file():
+        return [folder]
+    found = sorted(folder.glob("[!.]*"))
+    # A dangling link is a task gone missing, which must not shrink the split unnoticed.
+    return [path for path in found if path.is_dir() or not path.exists()]
+
+
+def load_splits(root: Path, name: str, table: DatasetConfig) -> tuple[Dataset, dict[str, Task]]:
+    """The dataset, and each sample's task. A task that a search may see is left out of the sealed splits."""
+    splits: dict[str, list[Sample]] = {"train": []}
+    tasks: dict[str, Task] = {}
+    notes: list[str] = []
+    seen: set[object] = set()
+    for split, folder in split_files(table).items():
+        loaded = [load_task(path) for path in task_folders(root / folder)]
+        if not loaded:
+            raise InputError(f"{root / folder} holds no task. `{split}` must name a folder of task folders.")
+        if split in OPEN_SPLITS:
+            seen.update(each for task in loaded for each in _fingerprints(task))
+        elif shared := [task for task in loaded if not seen.isdisjoint(_fingerprints(task))]:
+            names = ", ".join(task.name for task in shared)
+            notes.append(f"{folder}: left out, because the train or search split has them too: {names}.")
+            loaded = [task for task in loaded if task not in shared]
+            if not loaded:
+                raise InputError(f"Every task in {root / folder} is in the train or search split too.")
+        own = {_sample_id(name, split, task): task for task in loaded}
+        target = reward_text(1)
+        splits[split] = [Sample(key, name, split, t.instruction, target, (target,)) for key, t in own.items()]
+        tasks |= own
+    return Dataset(name, splits, (), False, tuple(notes)), tasks
+
+
+def _fingerprints(task: Task) -> tuple[object, ...]:
+    """A renamed copy is the same task, and so is another version of it."""
+    return task.digest, (task.name, " ".join(task.instruction.split()))
+
+
+def _sample_id(dataset: str, split: str, task: Task) -> str:
+    readable = re.sub(r"[^A-Za-z0-9_-]+", "_", task.name)[:60]
+    return f"{readable}-{digest(dataset, split, task.name, task.digest, length=12)}"
+
+
+def load_task(folder: Path) -> Task:
+    """Reads and checks a task without running anything. Raises InputError, naming the file at fault."""
+    try:
+        return _load(folder.resolve())
+    except OSError as error:
+        raise InputError(f"Cannot read the task in {folder}: {error}.") from None
+
+
+def _load(folder: Path) -> Task:
+    refuse_escaping_links(folder)
+    config = read_config(folder / "task.toml")
+    ignored = ignored_keys(config, folder / "task.toml")
+    environment = _environment(config.environment, folder / "environment", config.environment.docker_image)
+    if config.steps:
+        steps = tuple(_step(config, step, folder, folder / "steps" / step.name) for step in config.steps)
+    else:
+        steps = (_step(config, StepTable(name="only"), folder, folder),)
+    containers = [environment, *(step.verifier.environment for step in steps if step.verifier.environment)]
+    needs = [*(need for container in containers for need in container.needs), *_task_needs(config, folder)]
+    return Task(
+        name=folder.name,
+        folder=folder,
+        digest=folder_digest(folder),
+        environment=environment,
+        steps=steps,
+        reward_strategy=config.multi_step_reward_strategy,
+        solution_env=config.solution.env,
+        needs=tuple(dict.fromkeys(needs)),
+        ignored_keys=ignored,
+    )
+
+
+def _step(config: TaskTable, step: StepTable, folder: Path, step_folder: Path) -> TaskStep:
+    solution = step_folder / "solution" if (step_folder / "solution").is_dir() else folder / "solution"
+    return TaskStep(
+        name=step.name if config.steps else None,
+        instruction=read_instruction(step_folder / "instruction.md"),
+        agent=AgentSpec(
+            timeout_s=step.agent.timeout_sec or config.agent.timeout_sec,
+            user=step.agent.user or config.agent.user,
+            network=step.agent.policy or config.agent.policy or config.environment.baseline,
+        ),
+        verifier=_verifier(config, step, folder, step_folder),
+        solution=solution if (solution / "solve.sh").is_file() else None,
+        files=step_folder / "workdir" if config.steps and (step_folder / "workdir").is_dir() else None,
+        healthcheck=_healthcheck(step.healthcheck),
+        min_reward={"reward": step.min_reward}
+        if isinstance(step.min_reward, float)
+        else step.min_reward or {},
+        artifacts=tuple(Artifact(entry.source, entry.exclude) for entry in config.artifacts + step.artifacts),
+    )
+
+
+def _verifier(config: TaskTable, step: StepTable, folder: Path, step_folder: Path) -> VerifierSpec:
+    shared, own = config.verifier, step.verifier
+    environment = (
+        _verifier_environment(config, step, folder, step_folder)
+        if (own.mode or shared.mode) == "separate"
+        else None
+    )
+    tests: tuple[Path, ...] = ()
+    if environment is None or environment.context == folder / "environment":
+        tests = tuple(
+            path for path in dict.fromkeys([folder / "tests", step_folder / "tests"]) if path.is_dir()
+        )
+        script = "test.bat" if config.environment.os == "windows" else "test.sh"
+        if not any((path / script).is_file() for path in tests):
+            raise InputError(
+                f"{step_folder / 'tests' / script} is missing. It must write /logs/verifier/reward.txt."
+            )
+    return VerifierSpec(
+        tests=tests,
+        timeout_s=own.timeout_sec if config.steps else shared.timeout_sec,
+        user=own.user or shared.user,
+        env=shared.env | own.env,
+        network=own.policy
+        or shared.policy
+        or (environment.network if environment else config.environment.baseline),
+        environment=environment,
+        collect=tuple(
+            CollectCommand(hook.command, hook.timeout_sec, hook.user) for hook in shared.collect + own.collect
+        ),
+    )
+
+
+def _verifier_environment(
+    config: TaskTable, step: StepTable, folder: Path, step_folder: Path
+) -> EnvironmentSpec:
+    """The nearest image or Dockerfile meant for the verifier, or else a fresh copy of the agent's."""
+    table = step.verifier.environment or config.verifier.environment or config.environment
+    levels = [(step.verifier.environment, step_folder / "tests")] if config.steps else []
+    for declared, context in [*levels, (config.verifier.environment, folder / "tests")]:
+        if declared and declared.docker_image:
+            return _environment(table, context, declared.docker_image)
+        if _has_build_file(context):
+            return _environment(table, context, None)
+    return _environment(table, folder / "environment", config.environment.docker_image)
+
+
+def _has_build_file(context: Path) -> bool:
+    return (context / "Dockerfile").is_file() or (context / _COMPOSE_FILE).is_file()
+
+
+def _environment(table: EnvironmentTable, context: Path, image: str | None) -> EnvironmentSpec:
+    if not image and not _has_build_file(context):
+        raise InputError(
+            f"{context / 'Dockerfile'} is missing. Add it, or set docker_image under [environment]."
+        )
+    return EnvironmentSpec(
+        context=context,
+        image=image or None,
+        upload_context=context.name == "environment"
+        and not _has_build_file(context)
+        and any(context.glob("*")),
+        build_timeout_s=table.build_timeout_sec,
+        cpus=table.cpus,
+        memory_mb=table.memory_mb or table.memory,
+        storage_mb=table.storage_mb or table.storage,
+        workdir=table.workdir,
+        env=table.env,
+        network=table.baseline,
+        healthcheck=_healthcheck(table.healthcheck),
+        needs=tuple(_container_needs(table, context)),
+    )
+
+
+def _healthcheck(table: HealthcheckTable | None) -> Healthcheck | None:
+    if table is None:
+        return None
+    return Healthcheck(
+        command=table.command,
+        interval_s=table.interval_sec,
+        timeout_s=table.timeout_sec,
+        start_period_s=table.start_period_sec,
+        start_interval_s=table.start_interval_sec,
+        retries=table.retries,
+    )
+
+
+def _container_needs(table: EnvironmentTable, context: Path) -> Iterator[Need]:
+    if table.gpus:
+        yield Need(
+            "gpu",
+            f"{table.gpus} GPU(s)" + (f" of type {' or '.join(table.gpu_types)}" if table.gpu_types else ""),
+        )
+    if table.tpu is not None:
+        yield Need("tpu", "a TPU")
+    if storage_mb := table.storage_mb or table.storage:
+        yield Need("storage", f"a storage limit of {storage_mb} MB")
+    if table.mcp_servers:
+        yield Need("mcp", "MCP servers for the agent")
+    if table.skills_dir:
+        yield Need("skills", f"the skills in {table.skills_dir}")
+    if table.os == "windows":
+        yield Need("windows", "a Windows container")
+    if (context / _COMPOSE_FILE).is_file():
+        yield Need("compose", f"Docker Compose, for {context.name}/{_COMPOSE_FILE}")
+
+
+def _task_needs(config: TaskTable, folder: Path) -> Iterator[Need]:
+    levels: list[TaskTable | StepTable] = [config, *config.steps]
+    for level in levels:
+        services = [entry.service for entry in level.artifacts] + [
+            hook.service for hook in level.verifier.collect
+        ]
+        yield from (
+            Need("compose", f"the Compose service {name}") for name in services if name != MAIN_SERVICE
+        )
+    for step_folder in [folder, *(folder / "steps" / step.name for step in config.steps)]:
+        if (step_folder / "trajectory.json").is_file():
+            yield Need("prior_context", "an agent that resumes the conversation in trajectory.json")
+        if any(any((step_folder / name).rglob(".harborignore")) for name in ("tests", "solution")):
+            yield Need("harborignore", "files left out by .harborignore")
+
+
+def read_config(file: Path) -> TaskTable:
+    """Parses and validates `task.toml`."""
+    try:
+        return TaskTable.model_validate(tomllib.loads(_read_text(file)))
+    except ValidationError as error:
+        problems = (
+            f"{'.'.join(map(str, problem['loc']))}: {problem['msg'].removeprefix('Value error, ')}"
+            for problem in error.errors()
+        )
+        raise InputError(f"{file}: {'; '.join(problems)}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid TOML: {error}.") from None
+
+
+def read_instruction(file: Path) -> str:
+    """The text, less the leading canary comments that mark benchmark data."""
+    lines = dropwhile(lambda line: _CANARY.fullmatch(line.strip()), _read_text(file).split("\n"))
+    instruction = "\n".join(dropwhile(lambda line: not line.strip(), lines))
+    if not instruction:
+        raise InputError(f"{file} is empty. Write there what the agent should do.")
+    return instruction
+
+
+def _read_text(file: Path) -> str:
+    if not file.is_file():
+        raise InputError(
+            f"{file} is missing. A task holds task.toml, instruction.md, environment/ and tests/test.sh."
+        )
+    if file.stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(f"{file} is larger than 1 MiB. Move data into environment/.")
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def folder_digest(folder: Path) -> str:
+    """SHA-256 over names, contents, executable bits and link targets, wherever the folder lies."""
+    digest = hashlib.sha256()
+    for path in _entries(folder):
+        if path.is_symlink():
+            content = b"link " + os.fsencode(path.readlink())
+        elif path.is_file():
+            with path.open("rb") as stream:
+                kind = b"program " if path.stat().st_mode & 0o100 else b"file "
+                content = kind + hashlib.file_digest(stream, "sha256").hexdigest().encode()
+        else:
+            content = b"folder"
+        digest.update(os.fsencode(path.relative_to(folder)) + b"\0" + content + b"\0")
+    return digest.hexdigest()
+
+
+def refuse_escaping_links(folder: Path) -> None:
+    """A link could carry a host file into a prompt or a container.
+
+    Links are followed, as copying the tests does. Those in the build context stay links, and need no check.
+    """
+
+    def check(path: Path, above: tuple[Path, ...]) -> None:
+        real = Path(os.path.realpath(path))
+        if not real.is_relative_to(folder):
+            raise InputError(f"{path} is a link that leaves the task's folder. Replace it with a copy.")
+        if real in above:
+            raise InputError(f"{path} is a link to a folder that holds it. Remove it.")
+        if path == folder / "environment":
+            check(path / "Dockerfile", above)
+        elif path.is_dir() and path != folder / ".git":
+            for child in path.iterdir():
+                check(child, (*above, real))
+
+    check(folder, ())
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.rglob("*")):
+        parts = path.relative_to(folder).parts
+        if parts[0] != ".git" and _IGNORED_NAMES.isdisjoint(parts):
+            yield path

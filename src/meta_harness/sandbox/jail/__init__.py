@@ -1,1 +1,0 @@
-"""Supervises one locally confined program. It is a process of its own, on the standard library alone."""
