@@ -42,7 +42,7 @@ def test_the_oracle_blames_no_task_for_a_lost_engine(yard, monkeypatch):
     monkeypatch.setattr(Environment, "start", lost)
     yard.task("good", files={"solution/solve.sh": "touch done"})
     with pytest.raises(SandboxError, match=r"good could not be checked.*stopped answering"):
-        check_tasks(Workspace(yard.root), (), Observer(), nothing=False)
+        check_tasks(yard.root, Workspace(yard.root).config, (), Observer(), nothing=False)
 
 
 def test_a_search_completes_and_the_bootstrap_shows_the_true_machine(yard, model, prefect_env):
