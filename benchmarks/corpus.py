@@ -17,12 +17,9 @@ import numpy as np
 import orjson
 
 from meta_harness.core.config.task import CorpusConfig
-from meta_harness.inputs.corpus.decontaminate import HeldOut
-from meta_harness.inputs.corpus.documents import write_documents
 from meta_harness.inputs.corpus.embedding import Embedder
-from meta_harness.inputs.corpus.files import read_entries
-from meta_harness.inputs.corpus.library import Library
-from meta_harness.inputs.corpus.request import Search
+from meta_harness.inputs.corpus.entries import HeldOut, read_entries
+from meta_harness.inputs.corpus.library import Library, Search, write_documents
 
 VOCABULARY = 200_000
 PROBLEM_WORDS, SOLUTION_WORDS = 50, 120

@@ -20,9 +20,8 @@ import ctranslate2
 
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.models.base import ModelRequest
-from meta_harness.models.local import LocalProvider
-from meta_harness.models.local.chat import ChatFormat
-from meta_harness.models.local.install import install
+from meta_harness.models.local import LocalProvider, install
+from meta_harness.models.local.engine import ChatFormat
 
 INSTRUCTION = (
     "Route a bank customer's message.\n\nClassify the last text. Reply with its label and nothing else."

@@ -13,8 +13,7 @@ from statistics import NormalDist
 import numpy as np
 
 from benchmarks.sealed import mean_of
-from meta_harness.evaluation.statistics.forecast import balanced_order, forecast, stage_ends
-from meta_harness.evaluation.statistics.terms import Array
+from meta_harness.evaluation.statistics import Array, balanced_order, forecast, stage_ends
 
 SAMPLES, CANDIDATES = 500, 40
 STAGES = stage_ends(SAMPLES)[:-1]

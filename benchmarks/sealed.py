@@ -9,8 +9,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from meta_harness.evaluation.statistics.comparison import compare, levels
-from meta_harness.evaluation.statistics.terms import Array, Terms
+from meta_harness.evaluation.statistics import Array, Terms, compare, levels
 
 SAMPLES, CANDIDATES, LABELS = 400, 15, 10
 

@@ -13,8 +13,7 @@ from meta_harness.core.observer import Observer
 from meta_harness.errors import InputError
 from meta_harness.evaluation.frozen import open_release, score_release
 from meta_harness.evaluation.project import Project
-from meta_harness.evaluation.statistics.comparison import compare
-from meta_harness.evaluation.statistics.terms import Terms
+from meta_harness.evaluation.statistics import Terms, compare
 from meta_harness.models.budget import Budget
 from meta_harness.models.gateway import Gateway
 from meta_harness.release import live

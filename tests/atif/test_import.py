@@ -12,14 +12,12 @@ from meta_harness import Workspace
 from meta_harness.cli import cli
 from meta_harness.errors import InputError
 from meta_harness.inputs.atif.credentials import Credentials
-from meta_harness.inputs.atif.document import MAX_FILE_BYTES
-from meta_harness.inputs.atif.rows import read_atif
+from meta_harness.inputs.atif.read import MAX_FILE_BYTES, read_atif
 from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.proposer.folder.imported import SealedSamples
 from meta_harness.records import Sample
 from meta_harness.store.tables import Store
-from meta_harness.traces.export import export_traces
-from meta_harness.traces.importing import import_traces
+from meta_harness.traces import export_traces, import_traces
 from tests.support.workspaces import rows, write_rows
 
 AGENT = {"name": "helper", "version": "1"}

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meta_harness.inputs.corpus.decontaminate import PREFIX_CHARS, HeldOut
+from meta_harness.inputs.corpus.entries import PREFIX_CHARS, HeldOut
 
 WORDS = st.lists(st.sampled_from("abcdefghijklmnopqrst"), min_size=1, max_size=20, unique=True)
 

@@ -6,12 +6,9 @@ import pytest
 
 from meta_harness.core.config.task import CorpusConfig
 from meta_harness.errors import InputError, MetaHarnessError
-from meta_harness.inputs.corpus.documents import write_documents
 from meta_harness.inputs.corpus.embedding import Embedder
-from meta_harness.inputs.corpus.files import read_entries
-from meta_harness.inputs.corpus.identity import Entry
-from meta_harness.inputs.corpus.library import Library
-from meta_harness.inputs.corpus.request import Search
+from meta_harness.inputs.corpus.entries import Entry, read_entries
+from meta_harness.inputs.corpus.library import Library, Search, write_documents
 from tests.support.classifiers import hashed_embeddings
 
 HASHED = SimpleNamespace(version="hashed", embed=lambda texts: np.array(hashed_embeddings(texts), "f"))

@@ -17,9 +17,9 @@ from meta_harness.cli.init import init
 from meta_harness.core.config import load_config
 from meta_harness.core.config.task import DatasetConfig
 from meta_harness.errors import InputError, MetaHarnessError
-from meta_harness.inputs.datasets import examples
 from meta_harness.inputs.datasets.load import load_dataset
 from meta_harness.inputs.datasets.split import Sizes, carve
+from meta_harness.scaffold import examples
 from meta_harness.scaffold.examples import create_example
 from meta_harness.workspace import Workspace
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from meta_harness.core.config.task import DatasetConfig
 from meta_harness.errors import InputError
-from meta_harness.inputs.datasets import spool, table
+from meta_harness.inputs.datasets import table
 from meta_harness.inputs.datasets.load import load_dataset
 
 
@@ -112,7 +112,7 @@ def test_inputs_on_disk_are_the_inputs_in_memory(texts):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         Path(folder, "a.csv").write_text("text,label\n" + "".join(f"{text},y\n" for text in texts), "utf-8")
         held = load_dataset(Path(folder), "main", DatasetConfig(search="a.csv"))
-        patch.setattr(spool, "HELD_CHARS", 200)
+        patch.setattr("meta_harness.inputs.datasets.load.IN_MEMORY_CHARS", 200)
         patch.setattr(table, "FIRST_PART_ROWS", 2)
         spooled = load_dataset(Path(folder), "main", DatasetConfig(search="a.csv"))
     samples = spooled.splits["search"]
@@ -124,7 +124,7 @@ def test_inputs_on_disk_are_the_inputs_in_memory(texts):
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl"])
 def test_a_large_file_is_never_in_memory_whole(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(spool, "HELD_CHARS", 100_000)
+    monkeypatch.setattr("meta_harness.inputs.datasets.load.IN_MEMORY_CHARS", 100_000)
     monkeypatch.setattr(table, "_PART_BYTES", 100_000)
     monkeypatch.setattr(table, "FIRST_PART_ROWS", 10)
     frame = pl.DataFrame({"text": [f"{n} {'word ' * 1000}." for n in range(4000)], "label": "y"})

@@ -11,7 +11,7 @@ from meta_harness.harness.math_solver import final_answer
 from meta_harness.inputs.datasets.split import Sizes
 from meta_harness.proposer import iteration
 from meta_harness.proposer.instructions import render
-from meta_harness.scaffold.from_files import create_workspace
+from meta_harness.scaffold import create_workspace
 from meta_harness.workspace import Workspace
 
 SEARCH = {

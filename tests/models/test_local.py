@@ -18,10 +18,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from meta_harness.core.config import ModelConfig
 from meta_harness.errors import ProviderRefusedError, RequestError
 from meta_harness.models.base import ModelRequest
-from meta_harness.models.local import LocalProvider, engine
-from meta_harness.models.local.chat import ChatFormat
-from meta_harness.models.local.choices import ChoiceTree
-from meta_harness.models.local.install import install
+from meta_harness.models.local import LocalProvider, engine, install
+from meta_harness.models.local.engine import ChatFormat, ChoiceTree
 
 WINDOW = 512
 INSTRUCTION = "Classify the last text. Reply with its label and nothing else."

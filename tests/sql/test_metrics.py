@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from meta_harness.core.config.search import Constraint, ObjectiveConfig
-from meta_harness.evaluation.statistics.load import load_terms
+from meta_harness.evaluation.statistics import load_terms
 from tests.support.stored import CRASH, Stored
 
 TARGETS = st.lists(st.sampled_from(["a", "b", "c", "a b", "b c"]), min_size=1, max_size=6)

@@ -8,9 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import racing, sealed
-from meta_harness.evaluation.statistics.comparison import compare, levels
-from meta_harness.evaluation.statistics.forecast import balanced_order, forecast, stage_ends
-from meta_harness.evaluation.statistics.terms import Terms
+from meta_harness.evaluation.statistics import Terms, balanced_order, compare, forecast, levels, stage_ends
 
 
 def paired(fixed, broke, same):

@@ -60,7 +60,7 @@ def export() -> None:
 def traces(root: Path, out: Path, format: str, candidate: tuple[str, ...], split: tuple[str, ...]) -> None:
     """Write the trajectories of scored trials to OUT, which must not exist yet."""
     from meta_harness.cli.console import say
-    from meta_harness.traces.export import export_traces
+    from meta_harness.traces import export_traces
     from meta_harness.workspace import Workspace
 
     count = export_traces(Workspace(root), out, format=format, candidates=candidate, splits=split)
@@ -98,7 +98,7 @@ _REFUSALS_SHOWN = 20
 def import_(root: Path, paths: tuple[Path, ...], outcome: str | None) -> None:
     """Read ATIF files, folders of them, and Harbor jobs, as evidence for the proposer."""
     from meta_harness.cli.console import say
-    from meta_harness.traces.importing import import_traces
+    from meta_harness.traces import import_traces
     from meta_harness.workspace import Workspace
 
     tally = import_traces(Workspace(root), paths, outcome)

@@ -9,7 +9,7 @@ import click
 from meta_harness.errors import InputError
 
 if TYPE_CHECKING:
-    from meta_harness.scaffold.folder import Created
+    from meta_harness.scaffold import Created
 
 _FILE: dict[str, Any] = {"type": click.Path(path_type=Path), "metavar": "FILE"}
 _SIZE: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
@@ -62,8 +62,8 @@ def init(directory: Path, example: str | None, description: str, **options: Any)
 
     from meta_harness.core.config.task import ReadingConfig
     from meta_harness.inputs.datasets.split import Sizes
+    from meta_harness.scaffold import create_workspace
     from meta_harness.scaffold.examples import create_example
-    from meta_harness.scaffold.from_files import create_workspace
 
     sizes = Sizes(options["train_size"], options["search_size"], options["test_size"], options["seed"])
     if example:

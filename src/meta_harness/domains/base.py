@@ -12,7 +12,7 @@ from meta_harness.core.config.model import ModelConfig
 from meta_harness.core.config.task import DatasetConfig
 from meta_harness.core.resources import resource
 from meta_harness.errors import InputError
-from meta_harness.inputs.corpus.identity import Entry
+from meta_harness.inputs.corpus.entries import Entry
 from meta_harness.inputs.datasets.load import Dataset, load_dataset
 from meta_harness.records import Grade, Outcome, Sample, SolveLimits, Step
 

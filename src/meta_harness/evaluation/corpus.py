@@ -13,12 +13,9 @@ import orjson
 
 from meta_harness.domains.base import Domain
 from meta_harness.harness import wire
-from meta_harness.inputs.corpus.decontaminate import HeldOut
-from meta_harness.inputs.corpus.documents import write_documents
 from meta_harness.inputs.corpus.embedding import Embedder
-from meta_harness.inputs.corpus.identity import Entry, held_out
-from meta_harness.inputs.corpus.library import Library
-from meta_harness.inputs.corpus.request import Embed, Search, parse
+from meta_harness.inputs.corpus.entries import Entry, HeldOut, held_out
+from meta_harness.inputs.corpus.library import Embed, Library, Search, parse, write_documents
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import Step, digest
 
@@ -106,7 +103,7 @@ class CorpusService:
 
     def _entries(self, dataset: str | None) -> Iterator[Entry]:
         if dataset is None:
-            from meta_harness.inputs.corpus.files import read_entries
+            from meta_harness.inputs.corpus.entries import read_entries
 
             paths = [self._domain.root / file for file in self._config.files]
             entries = (entry for path in paths for entry in read_entries(path, self._config))

@@ -16,8 +16,7 @@ from meta_harness.errors import InputError
 from meta_harness.evaluation.project import Project
 from meta_harness.evaluation.scheduler import TrialScheduler
 from meta_harness.evaluation.set_aside import TooManyFailuresError, most_set_aside
-from meta_harness.evaluation.statistics.load import load_terms
-from meta_harness.evaluation.statistics.terms import Terms
+from meta_harness.evaluation.statistics import Terms, load_terms
 from meta_harness.evaluation.task import Task
 from meta_harness.evaluation.trial import Runner
 from meta_harness.models.gateway import Gateway

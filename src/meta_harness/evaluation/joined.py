@@ -84,8 +84,7 @@ def _cleaned(domain: "Domain", datasets: dict[str, Dataset]) -> dict[str, Datase
     main = datasets[MAIN_DATASET]
     train = main.splits["train"]
     if domain.decontaminates_train:
-        from meta_harness.inputs.corpus.decontaminate import HeldOut
-        from meta_harness.inputs.corpus.identity import held_out
+        from meta_harness.inputs.corpus.entries import HeldOut, held_out
 
         avoided = HeldOut(held_out(datasets.values()))
         train = [sample for sample in train if not avoided.repeated_by(sample.input)]

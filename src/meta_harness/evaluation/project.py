@@ -113,7 +113,7 @@ class Project:
     def load(self, wait_s: float = _ENGINE_WAIT_S) -> tuple[Task, Path]:
         """Reads the data, and points `catalog.duckdb` at its results. Returns the views over them too."""
         from meta_harness.evaluation.task import Task
-        from meta_harness.inputs.corpus.identity import corpus_files
+        from meta_harness.inputs.corpus.entries import corpus_files
 
         files = [str(path) for path in (*self.domain.files(), *corpus_files(self.root, self.config.corpus))]
         files.append(str(self.layout.joined))

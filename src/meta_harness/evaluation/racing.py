@@ -8,9 +8,14 @@ import numpy as np
 from meta_harness.analysis.connection import Row
 from meta_harness.analysis.formatting import percent
 from meta_harness.evaluation.results import Results
-from meta_harness.evaluation.statistics.forecast import Forecast, balanced_order, forecast, stage_ends
-from meta_harness.evaluation.statistics.load import load_terms
-from meta_harness.evaluation.statistics.terms import Terms
+from meta_harness.evaluation.statistics import (
+    Forecast,
+    Terms,
+    balanced_order,
+    forecast,
+    load_terms,
+    stage_ends,
+)
 from meta_harness.records import Candidate
 
 _HISTORY_FOR_EASE = 10

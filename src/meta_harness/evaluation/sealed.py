@@ -13,8 +13,7 @@ from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.evaluation.frozen import is_released_with, open_release, score_release
 from meta_harness.evaluation.project import Project
 from meta_harness.evaluation.results import Results
-from meta_harness.evaluation.statistics.comparison import FALSE_ALARM_RATE, compare, levels
-from meta_harness.evaluation.statistics.load import load_terms
+from meta_harness.evaluation.statistics import FALSE_ALARM_RATE, compare, levels, load_terms
 from meta_harness.records import Candidate, digest
 from meta_harness.store.releases import Release, live_release
 from meta_harness.store.repair import restore_looks

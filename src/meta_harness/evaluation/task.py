@@ -8,7 +8,7 @@ from meta_harness.analysis.scope import Scope
 from meta_harness.core.config import Config
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.domains.base import Domain
-from meta_harness.inputs.corpus.identity import corpus_identity, file_digests
+from meta_harness.inputs.corpus.entries import corpus_identity, file_digests
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import SETUP_PREFIX, Sample, digest
 

@@ -72,7 +72,7 @@ class Provider(Protocol):
 
         Raises RequestError where the request itself is at fault (kind `context_overflow` for a prompt past
         the window), and ProviderRefusedError where no request can succeed. The failures in `faults.py` leave
-        the verdict to the gateway.
+        it to `Dispatcher` to decide whose fault they are.
         """
 
     async def close(self) -> None: ...

@@ -138,7 +138,7 @@ class Budget:
         return self._ledger.hold(worst)
 
     def _charge(self, charge: Charge, entry: tuple[bytes, ModelReply] | None, hold: int | None) -> None:
-        # Counted before it is stored: the money is gone even if the disk is full.
+        # Counted before it is stored: the money is spent even if the write fails.
         for account in self._accounts if charge.iteration == self.iteration else self._accounts[:1]:
             account.usd += charge.cost_usd
             account.tokens += charge.input_tokens + charge.output_tokens

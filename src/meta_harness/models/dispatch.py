@@ -1,4 +1,4 @@
-"""Sees one call through to a reply or a verdict: pacing, budget, retries, and whose fault a failure is."""
+"""Sends one call: pacing, budget, retries, and deciding whose fault a failure is."""
 
 import asyncio
 import copy
@@ -45,6 +45,8 @@ def cost_of(reply: ModelReply, pricing: Pricing) -> float:
 
 
 class Dispatcher:
+    """Sends all calls to one model, so that they share its rate limit and its outages."""
+
     def __init__(self, config: ModelConfig, provider: Provider, pricing: Pricing, budget: Budget) -> None:
         self.provider = provider
         self.throttle = Throttle(config.concurrency)
@@ -52,27 +54,27 @@ class Dispatcher:
         self._pricing = pricing
         self._budget = budget
         self._outage = OutageClock(config.outage_s)
-        self._verdict: MetaHarnessError | None = None
+        self._halt_error: MetaHarnessError | None = None
         self._halted = asyncio.Event()
         self._now = asyncio.get_running_loop().time
         self._pace = Pace(config.outage_s / 12)
         self._queue = asyncio.Lock()
         self._pace_changed = asyncio.Event()
-        self._on_wire: set[int] = set()
+        self._sent: set[int] = set()
         self._excess = 0, 0
         """Room for the input and output tokens that this endpoint has billed beyond a request's limits."""
 
-    def halt(self, verdict: MetaHarnessError) -> MetaHarnessError:
-        """Fails every call that is not yet on the wire. A refusal outranks an outage."""
-        if self._verdict is None or isinstance(self._verdict, ProviderUnavailableError):
-            self._verdict = verdict
+    def halt(self, error: MetaHarnessError) -> MetaHarnessError:
+        """Fails every call that is not yet sent. A refusal replaces an earlier outage as the reason."""
+        if self._halt_error is None or isinstance(self._halt_error, ProviderUnavailableError):
+            self._halt_error = error
         self._halted.set()
         self._pace_changed.set()
-        return copy.copy(self._verdict)
+        return copy.copy(self._halt_error)
 
     def recover(self, *, refused: bool = False) -> None:
-        if refused or isinstance(self._verdict, ProviderUnavailableError):
-            self._verdict = None
+        if refused or isinstance(self._halt_error, ProviderUnavailableError):
+            self._halt_error = None
             self._halted.clear()
         self._outage.reset()
 
@@ -101,17 +103,17 @@ class Dispatcher:
             self._check(call)
             await self.throttle.acquire(urgent=started is not None)
             try:
-                number = await self._turn(call, number)
+                number = await self._wait_for_pace(call, number)
                 started = self._now() if started is None else started
                 return await self._attempt(request, call, key, number)
             except TransientError as failure:
                 assert started is not None and number is not None
-                delay_s = self._judge(failure, backoff, started, number)
+                delay_s = self._retry_delay_s(failure, backoff, started, number)
             finally:
                 self.throttle.release()
             await self._pause(delay_s, self._halted)
 
-    async def _turn(self, call: Call, retries: int | None) -> int:
+    async def _wait_for_pace(self, call: Call, retries: int | None) -> int:
         """Waits, in order of arrival, until the pace allows an attempt. Returns the attempt's number."""
         async with self._queue:
             while (wait_s := self._pace.next_start - self._now()) > 0:
@@ -134,7 +136,7 @@ class Dispatcher:
             self._check(call)
             hold.send(call.role, self._config.name, *most, candidate=call.candidate, split=call.split)
             started = self._now()
-            self._on_wire.add(number)
+            self._sent.add(number)
             try:
                 reply = await self._complete(request)
             except TransientError as failure:
@@ -148,7 +150,7 @@ class Dispatcher:
                 self._outage.answered()
                 raise
             finally:
-                self._on_wire.remove(number)
+                self._sent.remove(number)
             completion = Completion(reply, cost_of(reply, self._pricing), False, self._now() - started)
             entry = (key, reply) if key else None
             if reply.estimated and hold.capped:
@@ -185,13 +187,13 @@ class Dispatcher:
             raise TransientError(message, "timeout", billed=True) from None
 
     def _check(self, call: Call) -> None:
-        if self._verdict:
+        if self._halt_error:
             # A copy, since one exception raised for every sample would keep all their tracebacks.
-            raise copy.copy(self._verdict)
+            raise copy.copy(self._halt_error)
         if not call.waiters:
             raise asyncio.CancelledError
 
-    def _judge(self, failure: TransientError, backoff: Backoff, started: float, number: int) -> float:
+    def _retry_delay_s(self, failure: TransientError, backoff: Backoff, started: float, number: int) -> float:
         """The seconds until the next attempt. Raises ProviderUnavailableError if there is to be none."""
         limited = failure.kind == "rate_limit"
         if limited:
@@ -200,7 +202,7 @@ class Dispatcher:
         else:
             self.throttle.observe(failed=True)
         # An endpoint that refuses more work while it does earlier work is busy, and not down.
-        busy = limited and any(other < number for other in self._on_wire)
+        busy = limited and any(other < number for other in self._sent)
         down = self._outage.failed(started, failure.kind) and not busy
         if down or self._outage.down_s >= self._config.timeout_s + self._config.outage_s:
             failing_s = self._outage.down_s + self._outage.limited_s

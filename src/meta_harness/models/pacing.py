@@ -29,7 +29,7 @@ _SPEED_UP = 0.002
 class Backoff:
     """The retries of one call: doubling waits with jitter, never shorter than the endpoint asks for.
 
-    A call gives up in under half of `outage_s`, so a few hopeless calls do not pass for an outage.
+    A call gives up in under half of `outage_s`, so a few calls that always fail are not taken for an outage.
     """
 
     def __init__(self, outage_s: float = 60) -> None:
@@ -63,7 +63,7 @@ class Pace:
     """Spaces attempts to fit a limit on requests or tokens that is known only by its refusals.
 
     A refusal is followed by short, growing waits until an attempt gets through. The time so lost, shared
-    among the attempts admitted since the last such spell, widens the gap between attempts. The gap then
+    among the attempts admitted since the previous refusals, widens the gap between attempts. The gap then
     shrinks ever faster, so a limit that has lifted is soon forgotten. With no refusal there is no gap.
     """
 
@@ -73,7 +73,7 @@ class Pace:
         self._longest_wait_s = longest_wait_s
         self._gap_s = self._widest_s = self._wait_s = self._last_start = 0.0
         self._started = self._refused = self._admitted_before = 0
-        self._spell_until = -1
+        self._first_after_refusal = -1
         """The number of the first attempt after the latest refusal."""
         self._refusals_in_a_row = 0
         self._admitted = 1
@@ -82,9 +82,9 @@ class Pace:
     def start(self, now: float, retries: int | None) -> int:
         """Notes an attempt, and returns its number. `retries` is the number of the one that it repeats."""
         number = self._started
-        if number == self._spell_until:
+        if number == self._first_after_refusal:
             self._widen(now - self._last_start, stray=self._refusals_in_a_row == 1 and retries != number - 1)
-        self._gap_s *= max(0.0, 1 - _SPEED_UP * (number - self._spell_until))
+        self._gap_s *= max(0.0, 1 - _SPEED_UP * (number - self._first_after_refusal))
         if self._gap_s < _SHORTEST_GAP_S:
             self._gap_s = 0.0
         self._last_start, self.next_start = now, now + self._gap_s
@@ -93,9 +93,9 @@ class Pace:
 
     def refused(self, number: int, now: float, retry_after_s: float | None) -> None:
         self._refused += 1
-        if number < self._spell_until:
+        if number < self._first_after_refusal:
             return
-        if number == self._spell_until:
+        if number == self._first_after_refusal:
             self._refusals_in_a_row += 1
             self._wait_s = min(_WAIT_GROWTH * self._wait_s, self._longest_wait_s)
             # Now `retry-after` holds for every call, less the second that it may have been rounded up by.
@@ -104,14 +104,14 @@ class Pace:
             self._refusals_in_a_row = 1
             self._wait_s = max(_FIRST_WAIT_SHARE * self._gap_s, 2 * _SHORTEST_GAP_S)
             self.next_start = now + self._wait_s
-        self._spell_until = self._started
+        self._first_after_refusal = self._started
 
     def _widen(self, lost_s: float, *, stray: bool) -> None:
-        """A lone refusal that another call follows may be `stray`: it can adjust a gap, but sets none."""
+        """A `stray` refusal, a single one that may be chance, can widen a gap but not start one."""
         if self._refusals_in_a_row == 1:
             admitted = self._started - self._refused
             self._admitted, self._admitted_before = max(1, admitted - self._admitted_before), admitted
-            # A long spell says little about the pace after it. Only a gap that keeps failing may double.
+            # Many refusals say little about the pace after them. Only a gap that keeps failing may double.
             self._growth = min(2 * self._growth, 1) if self._admitted == 1 else _GAP_GROWTH
             self._widest_s = (1 + self._growth) * self._gap_s
         widest_s = self._widest_s if stray else max(self._widest_s, _FIRST_GAP_S / self._admitted)
@@ -130,7 +130,7 @@ class Throttle:
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     async def acquire(self, *, urgent: bool = False) -> None:
-        """Takes a place. Retries are urgent, so that they do not queue behind all newer calls."""
+        """Takes a slot. Retries are urgent, so that they do not queue behind all newer calls."""
         if self._busy < self.limit:
             self._busy += 1
             return

@@ -14,9 +14,9 @@ from meta_harness.analysis.lookup import stored_trees
 from meta_harness.core.config import CONFIG_NAME
 from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.project import Project
-from meta_harness.evaluation.statistics.load import load_terms
+from meta_harness.evaluation.statistics import load_terms
 from meta_harness.evaluation.task import Task
-from meta_harness.inputs.corpus.identity import corpus_files
+from meta_harness.inputs.corpus.entries import corpus_files
 from meta_harness.records import digest
 from meta_harness.store.files import atomic, writing
 from meta_harness.store.layout import Layout

@@ -225,7 +225,7 @@ class _Retrieval:
 
     def answer(self, service: str, arguments: dict[str, Any], shown: int) -> Any:
         """`shown` counts the train rows that the harness has been given."""
-        from meta_harness.inputs.corpus.request import Embed, Search, parse
+        from meta_harness.inputs.corpus.library import Embed, Search, parse
 
         if service == "corpus":
             return self._library.search(parse(Search, arguments), shown if self._is_train else None)

@@ -1,1 +1,284 @@
-"""Makes a workspace: its splits and its `meta-harness.toml`."""
+"""Makes a workspace from the user's files: its splits and its `meta-harness.toml`."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import orjson
+import polars as pl
+import tomli_w
+
+from meta_harness.core.config import CONFIG_NAME
+from meta_harness.core.config.model import BudgetConfig, ModelConfig
+from meta_harness.core.config.task import CustomConfig, ReadingConfig
+from meta_harness.domains.custom.rows import all_columns, read_whole_rows
+from meta_harness.domains.custom.scorers import label_problem
+from meta_harness.domains.math import data as math_data
+from meta_harness.errors import InputError
+from meta_harness.harness.labels import normalize
+from meta_harness.inputs.datasets.columns import input_names, is_positional
+from meta_harness.inputs.datasets.read import Rows, read_rows, tables_in
+from meta_harness.inputs.datasets.split import (
+    CAPS,
+    Sizes,
+    carve,
+    inspect,
+    is_repeat,
+    is_seen,
+    joined_labels,
+    require_known_label,
+    require_rows,
+    with_keys,
+)
+from meta_harness.inputs.datasets.table import split_tables
+
+SPLITS_FOLDER = "splits"
+CLAUDE_MODEL = "claude-haiku-5-5"
+_KEY = "ANTHROPIC_API_KEY"
+
+
+@dataclass(frozen=True)
+class Created:
+    """What was made, to tell the user."""
+
+    root: Path
+    rows: dict[str, int]
+    labels: int
+    paid: bool
+    notes: tuple[str, ...]
+
+
+def is_paid(free: bool) -> bool:
+    return not free and bool(os.environ.get(_KEY, "").strip())
+
+
+def settings_text(task: Mapping[str, object], description: str, paid: bool) -> str:
+    learning = "learn from train and " if "train" in task else ""
+    provider, model = ("anthropic", CLAUDE_MODEL) if paid else ("local", ModelConfig().name)
+    return f"""\
+[task]
+# Harnesses {learning}are scored on search. Only `meta-harness test` scores the test split.
+{tomli_w.dumps(task)}\
+# The task in your words. Harnesses and the proposer see it.
+{tomli_w.dumps({"description": description})}
+[model]
+# The frozen model: "anthropic" (reads {_KEY}), "openai" (any compatible base_url) or "local" (free).
+provider = "{provider}"
+name = "{model}"
+
+[proposer]
+# What writes new harnesses: "claude" (an agent, paid) or "rules" (rule-based, free).
+kind = "{"claude" if paid else "rules"}"
+
+[budget]
+# The most that one run may spend, in dollars.
+usd = {BudgetConfig().usd:g}
+"""
+
+
+def refuse_overwrite(root: Path, *others: str) -> None:
+    for name in (CONFIG_NAME, SPLITS_FOLDER, *others):
+        if os.path.lexists(root / name):
+            raise InputError(f"{root} already has {name}, which is never overwritten. Choose another folder.")
+
+
+def write_workspace(
+    root: Path, write_splits: Callable[[Path], None], settings: str, extras: Sequence[Path] = ()
+) -> None:
+    """Builds everything aside and moves it in, the settings last, since they make the folder a workspace."""
+    try:
+        with contextlib.ExitStack() as undo:
+            for folder in reversed((root, *root.parents)):
+                if not folder.exists():
+                    folder.mkdir()
+                    undo.callback(folder.rmdir)
+            with tempfile.TemporaryDirectory(prefix=".init-", dir=root) as scratch:
+                staged = Path(scratch, SPLITS_FOLDER)
+                staged.mkdir()
+                write_splits(staged)
+                Path(scratch, CONFIG_NAME).write_text(settings, encoding="utf-8")
+                refuse_overwrite(root, *(extra.name for extra in extras))
+                for extra in extras:
+                    undo.callback(shutil.copyfile(extra, root / extra.name).unlink)
+                undo.callback(shutil.rmtree, staged.rename(root / SPLITS_FOLDER))
+                Path(scratch, CONFIG_NAME).rename(root / CONFIG_NAME)
+                undo.pop_all()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {root}: {error.strerror or error}. Choose another folder."
+        ) from None
+
+
+def create_workspace(
+    root: Path,
+    files: dict[str, Path],
+    reading: ReadingConfig,
+    sizes: Sizes,
+    *,
+    description: str = "",
+    free: bool = False,
+    skip_incomplete: bool = False,
+    credit: str = "",
+    domain: str = "classification",
+) -> Created:
+    """Copies `files`, keyed by split, into a new workspace; it is made whole or not at all.
+
+    With no search file, the search split is carved out of train, and so is the test split if it has no file.
+    """
+    refuse_overwrite(root)
+    files, found = _with_own_splits(files, reading)
+    carved = [] if "search" in files else [name for name in ("search", "test") if name not in files]
+    for name in ("train", "search", "test"):
+        if getattr(sizes, name) is not None and not (carved and name in ("train", *carved)):
+            raise InputError(f"--{name}-size has no use here: only a split carved out of train can be sized.")
+    categorical = domain == "classification"
+    if domain == "math":
+        first = "search" if "search" in files else "train"
+        reading = math_data.with_label(files[first], reading.for_split(first))
+    reader = read_whole_rows if domain == "custom" else partial(read_rows, categorical=categorical)
+    read = partial(reader, skip_incomplete=skip_incomplete)
+    splits, sources, notes = _prepare(files, reading, sizes, carved, read, domain)
+    notes = found + notes
+    reading = sources["search"].config
+    train = (
+        {label for cell in splits["train"]["cell"].unique() for label in sources["train"].targets[cell]}
+        if "train" in splits and categorical
+        else set()
+    )
+    cells = splits["search"]["cell"].unique()
+    if "search" in files:
+        labels = {label for cell in cells for label in sources["search"].targets[cell]}
+        require_known_label(files["search"], labels, train)
+    notes += joined_labels(train)
+    if is_positional(reading.label or ""):
+        text, cell = splits["search"].select("input", "cell").row(0)
+        label = orjson.loads(cell)["label"] if domain == "custom" else cell
+        notes.append(f"There is no header, so every row is data, such as {text[:40]!r} with {label[:40]!r}.")
+    if categorical and not train:
+        notes.append(f"No train rows give the label set: list it as `labels` under [task] in {CONFIG_NAME}.")
+    paid = is_paid(free)
+    records = {
+        name: all_columns(frame) if domain == "custom" else _records(frame, sources[name])
+        for name, frame in splits.items()
+    }
+    if domain == "math" and "train" in splits:
+        records["train"] = records["train"].hstack(
+            math_data.side_columns(files["train"], sources["train"].config, splits["train"])
+        )
+    settings = settings_text(_task_table(domain, list(splits), reading), description, paid)
+    if domain == "custom":
+        table, note = _scorer(splits["search"])
+        settings += table
+        notes.append(note)
+    write_workspace(root, partial(_write_rows, records, credit), settings)
+    counts = {name: frame.height for name, frame in splits.items()}
+    return Created(root, counts, len(set(map(normalize, train))), paid, tuple(notes))
+
+
+def _with_own_splits(files: dict[str, Path], reading: ReadingConfig) -> tuple[dict[str, Path], list[str]]:
+    """With the splits that the train file has sheets or keys for, unless they have a file, and a note."""
+    path = files.get("train")
+    names = tables_in(path, reading) if path else ()
+    if not (path and (tables := split_tables(names))):
+        return files, []
+    given = {split: file for split, file in files.items() if split != "train"}
+    used = {split: name for split, name in tables.items() if given.get(split, path) == path}
+    roles = ", ".join(f"{name!r} is {split}" for split, name in used.items())
+    note = f"{path.name} has its own splits: {roles}."
+    if unused := [name for name in names if name not in used.values()]:
+        note += f" Not read: {', '.join(map(repr, unused))}."
+    return dict.fromkeys(used, path) | given, [note]
+
+
+def _scorer(search: pl.DataFrame) -> tuple[str, str]:
+    """The `[custom]` table with the built-in scorer that suits the labels, and a note that says so."""
+    labels = [orjson.loads(cell)["label"] for cell in search["cell"]]
+    if all(not label_problem(label, CustomConfig(scorer="json_fields")) for label in labels):
+        scorer, reason = (
+            "json_fields",
+            "every label is a JSON object, and an answer scores its share of right fields",
+        )
+    elif all(
+        re.fullmatch(r"-?[$€£]?(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?", label) for label in labels
+    ):
+        scorer, reason = "numeric", "every label is a number, and an answer must have its value"
+    elif all(labels):
+        scorer, reason = "exact", "an answer must be the label, apart from case, spacing and Markdown"
+    else:
+        scorer, reason = "exact", "it needs a label in every row, so choose another before a search"
+    choices = (
+        '"exact", "numeric", "json_fields", "judge" (with a `rubric`), or your own as "FILE.py:FUNCTION"'
+    )
+    return (
+        f'\n[custom]\n# How an answer is scored: {choices}.\nscorer = "{scorer}"\n',
+        f'The scorer is "{scorer}": {reason}. To change it, set `scorer` under [custom] in {CONFIG_NAME} '
+        f"to {choices}.",
+    )
+
+
+def _prepare(
+    files: dict[str, Path],
+    reading: ReadingConfig,
+    sizes: Sizes,
+    carved: list[str],
+    read: Callable[[Path, ReadingConfig], Rows],
+    domain: str,
+) -> tuple[dict[str, pl.DataFrame], dict[str, Rows], list[str]]:
+    """Each split's rows, the file that they are from, and notes."""
+    categorical = domain == "classification"
+    splits: dict[str, pl.DataFrame] = {}
+    sources: dict[str, Rows] = {}
+    notes: list[str] = []
+    for name in (name for name in ("train", "search", "test") if name in files):
+        rows = read(files[name], reading.for_split(name))
+        reading, frame = rows.config, with_keys(rows, categorical=categorical)
+        # The math domain keeps a search problem that is in train too, and takes it out of train.
+        seen = [] if (domain, name) == ("math", "search") else [earlier["key"] for earlier in splits.values()]
+        require_rows(files[name], name, rows, frame.filter(~is_seen(seen)))
+        carving = name == "train" and bool(carved)
+        notes += inspect(files[name].name, name, rows, frame, seen, repeats="left out" if carving else "kept")
+        if carving and not categorical:
+            # Free-form targets cannot be stratified.
+            frame = frame.filter(~is_repeat()).with_columns(meaning=pl.lit(""))
+        parts: dict[str, pl.DataFrame] = carve(frame, carved, sizes) if carving else {name: frame}
+        splits |= parts
+        sources |= dict.fromkeys(parts, rows)
+    notes += [
+        f"The {name} split is capped at {CAPS[name]:,} inputs to keep runs affordable; see --{name}-size."
+        for name in carved
+        if getattr(sizes, name) is None and splits[name]["key"].n_unique() == CAPS[name]
+    ]
+    return splits, sources, notes
+
+
+def _records(frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
+    """The chosen columns under their own names, with no prefix or separator left to configure."""
+    label = pl.col("cell").replace({cell: labels[0] for cell, labels in rows.targets.items()})
+    if any(len(labels) > 1 for labels in rows.targets.values()):
+        lines = {cell: "\n".join(labels) for cell, labels in rows.targets.items()}
+        label = pl.col("cell").replace(lines).str.split("\n")
+    inputs = [pl.col(f"part{at}").alias(name) for at, name in enumerate(input_names(rows.config))]
+    return frame.select(*inputs, label.alias(rows.config.label or "label"))
+
+
+def _task_table(domain: str, splits: list[str], reading: ReadingConfig) -> dict[str, object]:
+    inputs = input_names(reading)
+    return {
+        "domain": domain,
+        **{name: f"{SPLITS_FOLDER}/{name}.jsonl" for name in splits},
+        "input": inputs[0] if len(inputs) == 1 else inputs,
+        **({"label": reading.label} if reading.label else {}),
+    }
+
+
+def _write_rows(records: dict[str, pl.DataFrame], credit: str, folder: Path) -> None:
+    for name, frame in records.items():
+        frame.write_ndjson(folder / f"{name}.jsonl")
+    if credit:
+        (folder / "README.md").write_text(credit, encoding="utf-8")

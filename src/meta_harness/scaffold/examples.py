@@ -1,24 +1,38 @@
-"""A workspace for one of the example tasks."""
+"""The example tasks: where their files come from, and a workspace for each."""
 
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from importlib.resources import files
 from pathlib import Path
 
 from meta_harness.core.config import CONFIG_NAME
 from meta_harness.core.config.task import ReadingConfig
 from meta_harness.core.resources import resource
-from meta_harness.errors import InputError
-from meta_harness.inputs.datasets.examples import copy_terminal_tasks, fetch_example
+from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.inputs.datasets.split import Sizes
-from meta_harness.scaffold.folder import (
+from meta_harness.scaffold import (
     SPLITS_FOLDER,
     Created,
+    create_workspace,
     is_paid,
     refuse_overwrite,
     settings_text,
     write_workspace,
 )
-from meta_harness.scaffold.from_files import create_workspace
+
+_BANKING77_COMMIT = "57ec275d8078af65b7731c2a98be812d844a6d6b"
+_BANKING77_CREDIT = f"""\
+# Banking77
+
+By PolyAI: Casanueva, Temčinas, Gerz, Henderson and Vulić, "Efficient Intent Detection with Dual Sentence
+Encoders" (2020). Licensed under CC BY 4.0, https://creativecommons.org/licenses/by/4.0/.
+
+Source: https://github.com/PolyAI-LDN/task-specific-datasets at `{_BANKING77_COMMIT}`, `banking_data`.
+
+Changes: converted to JSON Lines and trimmed. The official train split lost its exact repeats, was shuffled,
+and gave rows to the search split. The test file is the whole official test split; rows of it whose input is
+in train or search too are not scored.
+"""
 
 _ORDERS_ROWS = {"train": 20, "search": 20, "test": 20}
 _ORDERS_DESCRIPTION = "Decide a customer's claim about an order, by the shop's policy."
@@ -30,6 +44,77 @@ tools = ["review.py:get_order", "review.py:get_policy"]
 # What they read. Results belong to these files too.
 files = ["orders.csv"]
 """
+
+
+@dataclass(frozen=True)
+class ExampleTask:
+    """CSV files named after their splits, with the columns `text` and `category`."""
+
+    description: str
+    url: str | None = None
+    """Where the files are, unless they ship with the package."""
+    sha256: dict[str, str] = field(default_factory=dict)
+    """The checksum of each split's file."""
+    credit: str = ""
+    search_size: int | None = None
+
+
+EXAMPLES = {
+    "tickets": ExampleTask("Route a support ticket about a notes and projects app to the right queue."),
+    "banking77": ExampleTask(
+        "Name the intent of a customer's message to an online bank.",
+        f"https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/{_BANKING77_COMMIT}/banking_data",
+        {
+            "train": "b06e26ac675513959a63135f11b94ea7786ed02da65db93a5650d8838cbc664b",
+            "test": "d12d6e3bc4c3103966ae786dc435913c0c563dfa328f5a3646d0e62cfeeb474d",
+        },
+        _BANKING77_CREDIT,
+        search_size=4 * 77,
+    ),
+}
+
+
+def fetch_example(name: str) -> tuple[ExampleTask, dict[str, Path], str]:
+    """An example, its file for each split, and its credit. Downloads are checked and cached."""
+    if name not in EXAMPLES:
+        raise InputError(f"There is no example {name!r}. Choose among {', '.join(EXAMPLES)}.")
+    example = EXAMPLES[name]
+    if example.url is None:
+        folder = Path(str(files("meta_harness") / "data" / "examples" / name))
+        paths = {split: folder / f"{split}.csv" for split in ("train", "search", "test")}
+        return example, paths, (folder / "README.md").read_text(encoding="utf-8")
+    paths = {
+        split: _download(f"{example.url}/{split}.csv", sha256, f"{name}-{split}.csv")
+        for split, sha256 in example.sha256.items()
+    }
+    return example, paths, example.credit
+
+
+def copy_terminal_tasks(target: Path) -> None:
+    """Copies the bundled task folders into `target`, undoing what an installer does to them."""
+    source = resource("data", "examples", "terminal")
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+    for script in (*target.rglob("test.sh"), *target.rglob("solve.sh")):
+        script.chmod(0o755)
+
+
+def _download(url: str, sha256: str, name: str) -> Path:
+    import pooch
+    from platformdirs import user_cache_path
+
+    folder = user_cache_path("meta-harness") / "examples"
+    try:
+        return Path(
+            pooch.retrieve(url, f"sha256:{sha256}", name, folder, downloader=pooch.HTTPDownloader(timeout=30))
+        )
+    except ValueError:
+        raise MetaHarnessError(
+            f"{url} does not have the expected checksum and was discarded. Check for a proxy, and try again."
+        ) from None
+    except OSError as error:
+        raise MetaHarnessError(
+            f"Could not download {url} ({error}). Try again, or save it yourself as {folder / name}."
+        ) from None
 
 
 def create_example(

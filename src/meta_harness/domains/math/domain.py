@@ -16,8 +16,7 @@ from meta_harness.domains.base import Attempt, Domain, failed
 from meta_harness.domains.math.data import as_text, first_solution, given_answer, load_problems, read_cell
 from meta_harness.domains.math.grader import MAX_ANSWER_CHARS, Grader
 from meta_harness.errors import InputError
-from meta_harness.inputs.corpus.decontaminate import HeldOut
-from meta_harness.inputs.corpus.identity import Entry, held_out
+from meta_harness.inputs.corpus.entries import Entry, HeldOut, held_out
 from meta_harness.inputs.datasets.load import Dataset, split_files
 from meta_harness.records import Grade, Sample, Step, digest
 from meta_harness.store.files import read_index, write_text, writing

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from platformdirs import user_cache_path
 
 from meta_harness.errors import MetaHarnessError
-from meta_harness.inputs.corpus.identity import MODEL_FILES, file_digests
+from meta_harness.inputs.corpus.entries import MODEL_FILES, file_digests
 from meta_harness.records import digest
 
 Vectors = NDArray[np.float32]

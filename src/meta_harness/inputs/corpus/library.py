@@ -1,28 +1,216 @@
-"""One corpus on disk. Each part is built when it is first needed, and appears whole or not at all."""
+"""One corpus on disk, and searches of it. Each index is built when first needed, whole or not at all."""
 
 import fcntl
 import os
 import shutil
 import threading
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+import tantivy
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from tantivy import Occur, Query
 
 from meta_harness.errors import MetaHarnessError, RequestError
-from meta_harness.inputs.corpus.bm25 import TOKENIZERS, Bm25Index, Hit, write_index
-from meta_harness.inputs.corpus.documents import Documents
+from meta_harness.harness.corpus import EMBEDDED_CHARS, MAX_RESULTS, MAX_TEXTS
+from meta_harness.harness.text import Tokenizer, cjk_terms, latex_terms, words
 from meta_harness.inputs.corpus.embedding import Embedder
-from meta_harness.inputs.corpus.request import Search
+from meta_harness.inputs.corpus.entries import Entry, HeldOut
+from meta_harness.records import digest
 from meta_harness.store.files import writing
+
+MAX_QUERY_CHARS = 100_000
+Value = str | bool | int | float
+
+_TEXTS = [(name, pa.large_string()) for name in Entry._fields]
+_SCHEMA = pa.schema([*_TEXTS, ("facets", pa.list_(pa.string())), ("position", pa.int64())])
+_BATCH = 10_000
+
+TOKENIZERS: dict[str, Tokenizer] = {"words": words, "cjk": cjk_terms, "latex": latex_terms}
+Hit = tuple[int, float]
+"""A row and its score."""
+_HEAP_BYTES = 512 << 20
 
 T = TypeVar("T")
 FUSED_DEPTH = 100
 """How far down each ranking a hybrid search looks, at least."""
 _FUSION_OFFSET = 60
 _EMBEDDED_AT_ONCE = 256
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+
+class Search(_Request):
+    query: str = Field(max_length=MAX_QUERY_CHARS)
+    k: int = Field(default=5, ge=0, le=MAX_RESULTS)
+    mode: Literal["bm25", "dense", "hybrid"] = "bm25"
+    tokenizer: Literal["words", "cjk", "latex"] = "words"
+    where: dict[str, Value | Annotated[list[Value], Field(max_length=10_000)]] | None = Field(
+        default=None, max_length=32
+    )
+    traced: bool = True
+    """False inside `retrieve`, whose own step shows what was found."""
+
+    @property
+    def filters(self) -> list[list[str]]:
+        """A document must have one facet of each list."""
+        return [facets(name, value) for name, value in (self.where or {}).items()]
+
+
+class Embed(_Request):
+    texts: list[Annotated[str, Field(max_length=EMBEDDED_CHARS)]] = Field(min_length=1, max_length=MAX_TEXTS)
+
+
+R = TypeVar("R", bound=_Request)
+
+
+def parse(kind: type[R], arguments: dict[str, Any]) -> R:
+    try:
+        return kind.model_validate(arguments)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise RequestError(f"`{str(problem['loc'][0])[:60]}` is wrong: {problem['msg']}.") from None
+
+
+def facets(name: str, value: Any) -> list[str]:
+    """A term for the field's value, or for each item of a list. `3` and `"3"` are the same, as in a CSV."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [digest(name, item if isinstance(item, str) else orjson.dumps(item).decode()) for item in items]
+
+
+def write_documents(folder: Path, entries: Iterable[Entry], held_out: HeldOut | None) -> None:
+    """Keeps the entries that repeat no held-out input."""
+    fields = {"label"}
+    total = 0
+    remaining = iter(entries)
+    with pa.ipc.new_file(str(folder / "documents.arrow"), _SCHEMA) as writer:
+        while batch := list(islice(remaining, _BATCH)):
+            rows = [
+                _row(entry, position)
+                for position, entry in enumerate(batch, total)
+                if not (held_out and held_out.repeated_by(entry.text))
+            ]
+            writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
+            fields.update(name for entry in batch for name in entry.metadata)
+            total += len(batch)
+    (folder / "summary.json").write_bytes(orjson.dumps({"total": total, "fields": sorted(fields)}))
+
+
+def _row(entry: Entry, position: int) -> dict[str, Any]:
+    fields = {"label": entry.label, **entry.metadata}
+    terms = [term for name, value in fields.items() for term in facets(name, value)]
+    return {
+        **entry._asdict(),
+        "metadata": orjson.dumps(entry.metadata),
+        "facets": terms,
+        "position": position,
+    }
+
+
+class Documents:
+    """Memory-mapped. A row is a document's number among those kept."""
+
+    def __init__(self, folder: Path) -> None:
+        self._table = pa.ipc.open_file(pa.memory_map(str(folder / "documents.arrow"))).read_all()
+        self._positions = self._table["position"].to_numpy()
+        summary = orjson.loads((folder / "summary.json").read_bytes())
+        self.fields: list[str] = summary["fields"]
+        self.dropped: int = summary["total"] - len(self)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def among_first(self, entries: int | None) -> int:
+        """How many of the first `entries` were kept, or of all."""
+        return len(self) if entries is None else int(np.searchsorted(self._positions, entries))
+
+    def column(self, name: str, size: int) -> Iterator[list[Any]]:
+        """A column's values, `size` at a time."""
+        for start in range(0, len(self), size):
+            yield self._table[name].slice(start, size).to_pylist()
+
+    def matching(self, filters: Sequence[Sequence[str]]) -> NDArray[np.bool_]:
+        """Which rows have one facet of each list."""
+        column = self._table["facets"]
+        mask = np.ones(len(self), bool)
+        for wanted in filters:
+            hits = pc.is_in(pc.list_flatten(column), pa.array(wanted, pa.string()))
+            has = np.zeros(len(self), bool)
+            has[pc.list_parent_indices(column).filter(hits).to_numpy()] = True
+            mask &= has
+        return mask
+
+    def get(self, row: int) -> dict[str, Any]:
+        found = {name: self._table[name][row].as_py() for name in Entry._fields}
+        return {**found, "metadata": orjson.loads(found["metadata"])}
+
+
+def write_index(folder: Path, documents: Documents, tokenize: Tokenizer) -> None:
+    builder = tantivy.SchemaBuilder()
+    builder.add_text_field("terms", tokenizer_name="whitespace", index_option="freq")
+    builder.add_text_field("facets", tokenizer_name="whitespace", index_option="basic")
+    builder.add_unsigned_field("row", indexed=True, fast=True)
+    # One thread, so that the same documents always give the same segments.
+    writer = tantivy.Index(builder.build(), str(folder)).writer(_HEAP_BYTES, 1)
+    row = 0
+    for texts, facets in zip(documents.column("text", 1000), documents.column("facets", 1000), strict=True):
+        for text, terms in zip(texts, facets, strict=True):
+            document = tantivy.Document()
+            document.add_text("terms", " ".join(tokenize(text)))
+            document.add_text("facets", " ".join(terms))
+            document.add_unsigned("row", row)
+            writer.add_document(document)
+            row += 1
+    writer.commit()
+    writer.wait_merging_threads()
+
+
+class Bm25Index:
+    """A tantivy index. Terms come from our tokenizers, so no text is ever read as query syntax."""
+
+    def __init__(self, folder: Path, tokenize: Tokenizer) -> None:
+        index = tantivy.Index.open(str(folder))
+        index.config_reader("manual")
+        self._schema, self._searcher, self._tokenize = index.schema, index.searcher(), tokenize
+
+    def search(self, text: str, k: int, filters: Sequence[Sequence[str]], rows: int) -> list[Hit]:
+        """The best `k` of the first `rows` documents, among those that share a term with the text."""
+        query = self._query(text, filters, rows)
+        limit = k + 8
+        # The engine breaks ties by segment, so fetch every document that ties with the last.
+        while len(hits := self._searcher.search(query, limit, count=False).hits) == limit:
+            if hits[-1][0] < hits[k - 1][0]:
+                break
+            limit *= 8
+        found = cast(list[int], self._searcher.fast_field_values("row", [address for _, address in hits]))
+        scored = zip(found, (score for score, _ in hits), strict=True)
+        return sorted(scored, key=lambda hit: (-hit[1], hit[0]))[:k]
+
+    def _query(self, text: str, filters: Sequence[Sequence[str]], rows: int) -> Query:
+        schema = self._schema
+        terms = [
+            (Occur.Should, Query.boost_query(Query.term_query(schema, "terms", term, "freq"), count))
+            for term, count in Counter(self._tokenize(text)).items()
+        ]
+        limits = [Query.term_set_query(schema, "facets", wanted) for wanted in filters]
+        if rows < self._searcher.num_docs:
+            limits.append(Query.range_query(schema, "row", tantivy.FieldType.Unsigned, 0, rows - 1))
+        query = Query.boolean_query(terms)
+        if not limits:
+            return query
+        # Not `and_must_match`, which would make the terms optional.
+        required = [query, *(Query.const_score_query(limit, 0.0) for limit in limits)]
+        return Query.boolean_query([(Occur.Must, each) for each in required])
 
 
 class Library:
@@ -124,7 +312,7 @@ def fuse(*rankings: list[Hit]) -> list[Hit]:
 
 
 def _build(target: Path, write: Callable[[Path], None]) -> None:
-    """A search and a server may both want the part."""
+    """Builds one index under a lock, since a search and a server may both need it."""
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(target.parent, os.O_RDONLY)

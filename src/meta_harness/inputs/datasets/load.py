@@ -1,21 +1,30 @@
-"""A dataset's files as samples, with the test kept clear of what a search has seen."""
+"""A dataset's files as samples. Test rows that a search has seen are left out."""
 
+import os
+import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from meta_harness.core.config.task import DatasetConfig, ReadingConfig
 from meta_harness.errors import InputError
 from meta_harness.harness.labels import normalize
-from meta_harness.inputs.datasets.spool import Spool
 from meta_harness.records import OPEN_SPLITS, LazyText, Sample, digest
+from meta_harness.store.files import writing
 
 if TYPE_CHECKING:
     import polars as pl
 
     from meta_harness.inputs.datasets.read import Rows
+
+IN_MEMORY_CHARS = 8_000_000
+"""A file's inputs stay in memory up to this many characters."""
+# A shorter text takes no more memory than a reference to the file would.
+_SHORT_CHARS = 100
 
 
 @dataclass(frozen=True)
@@ -45,8 +54,16 @@ def load_dataset(
 
     A search row whose input is in train is left out, unless the caller `cleans_train` of such inputs.
     """
-    from meta_harness.inputs.datasets import checks
     from meta_harness.inputs.datasets.read import read_rows
+    from meta_harness.inputs.datasets.split import (
+        inspect,
+        is_seen,
+        joined_labels,
+        require_known_label,
+        require_rows,
+        unknown_labels,
+        with_meanings,
+    )
 
     splits: dict[str, list[Sample]] = {"train": []}
     notes: list[str] = []
@@ -64,9 +81,9 @@ def load_dataset(
             rows = read_rows(root / file, reading, categorical=categorical, shrink=inputs.take)
         reading = rows.config
         known, targets = _unify(rows, spellings) if categorical else ({}, rows.targets)
-        frame = checks.with_meanings(rows, categorical=categorical)
-        notes += checks.inspect(file, split, rows, frame, seen)
-        frame = frame.filter(~checks.is_seen(seen))
+        frame = with_meanings(rows, categorical=categorical)
+        notes += inspect(file, split, rows, frame, seen)
+        frame = frame.filter(~is_seen(seen))
         if split in OPEN_SPLITS:
             spellings = known
             if split == "search" or not cleans_train:
@@ -78,16 +95,16 @@ def load_dataset(
         if split == "train":
             labels = set(known.values())
         else:
-            checks.require_rows(root / file, split, rows, frame)
+            require_rows(root / file, split, rows, frame)
             if split == "search":
-                checks.require_known_label(
+                require_known_label(
                     root / file, {each for cell in frame["cell"].unique() for each in targets[cell]}, labels
                 )
-            notes += checks.unknown_labels(file, rows.unit, frame, targets, labels)
+            notes += unknown_labels(file, rows.unit, frame, targets, labels)
         splits[split] = _samples(name, split, frame, inputs.texts, targets)
     several = any(len(sample.targets) > 1 for split in OPEN_SPLITS for sample in splits[split])
     multi_label = categorical and (several or config.label_separator is not None)
-    return Dataset(name, splits, tuple(sorted(labels)), multi_label, (*notes, *checks.joined_labels(labels)))
+    return Dataset(name, splits, tuple(sorted(labels)), multi_label, (*notes, *joined_labels(labels)))
 
 
 class _Inputs:
@@ -95,14 +112,14 @@ class _Inputs:
 
     def __init__(self) -> None:
         self.texts: list[LazyText] = []
-        self._spool = Spool()
+        self._text_file = _TextFile()
 
     def take(self, frame: "pl.DataFrame") -> "pl.DataFrame":
-        """The frame with `key` and `at`, a place in `texts`, for its inputs."""
-        from meta_harness.inputs.datasets.checks import keyed
+        """Replaces the frame's inputs with `key` and `at`, an index into `texts`."""
+        from meta_harness.inputs.datasets.split import keyed
 
         small = keyed(frame).drop("input", "^part.*$").with_row_index("at", len(self.texts))
-        self.texts += self._spool.keep(frame["input"].to_list())
+        self.texts += self._text_file.keep(frame["input"].to_list())
         return small
 
 
@@ -115,7 +132,7 @@ def _spell(counts: Iterable[tuple[str, int]]) -> dict[str, str]:
 
 
 def _unify(rows: "Rows", known: dict[str, str]) -> tuple[dict[str, str], dict[str, tuple[str, ...]]]:
-    """`known` spellings with the file's new ones added, and each label cell's labels so spelt."""
+    """`known` spellings with the file's new ones added, and each label cell's labels in those spellings."""
     counts = rows.frame["cell"].value_counts().rows()
     known = _spell((label, count) for cell, count in counts for label in rows.targets[cell]) | known
     return known, {
@@ -149,3 +166,45 @@ def _samples(
             Sample(f"{identity}-{count}" if count > 1 else identity, name, split, text, target, labels)
         )
     return samples
+
+
+class _TextFile:
+    """Keeps a large dataset's inputs out of memory, in a temporary file that lasts while any is in use."""
+
+    def __init__(self) -> None:
+        self._room = IN_MEMORY_CHARS
+        self._size = 0
+
+    def keep(self, texts: list[str]) -> list[LazyText]:
+        self._room -= sum(map(len, texts))
+        if self._room >= 0:
+            return list(texts)
+        kept: list[LazyText] = []
+        data = bytearray()
+        for text in texts:
+            if len(text) <= _SHORT_CHARS:
+                kept.append(text)
+            else:
+                start = len(data)
+                data += text.encode()
+                kept.append(_TextOnDisk(self, self._size + start, len(data) - start))
+        with writing(Path(tempfile.gettempdir())), open(self.descriptor, "ab", closefd=False) as file:
+            self._size += file.write(data)
+        return kept
+
+    @cached_property
+    def descriptor(self) -> int:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+
+@dataclass(slots=True)
+class _TextOnDisk:
+    file: _TextFile
+    start: int
+    size: int
+
+    def __call__(self) -> str:
+        return os.pread(self.file.descriptor, self.size, self.start).decode()

@@ -14,10 +14,8 @@ import polars as pl
 from meta_harness.core.config.task import ReadingConfig
 from meta_harness.errors import InputError
 from meta_harness.harness.labels import normalize
-from meta_harness.inputs.datasets.binary import read_parquet, read_workbook
 from meta_harness.inputs.datasets.columns import choose_columns, has_columns, input_names
-from meta_harness.inputs.datasets.delimited import read_delimited
-from meta_harness.inputs.datasets.json_records import read_json
+from meta_harness.inputs.datasets.formats import read_delimited, read_json, read_parquet, read_workbook
 from meta_harness.inputs.datasets.table import (
     MAX_CELL_CHARS,
     MAX_FILE_BYTES,

@@ -1,7 +1,7 @@
 """Turns a Llama checkpoint in safetensors into an int8 CTranslate2 model, with NumPy alone.
 
 Tokens are named by their numbers. One token is added past the vocabulary, the *anchor*: it reads as the
-line break that opens a reply, and it outscores every other token unless suppressed. See `choices.py`.
+line break that opens a reply, and it outscores every other token unless suppressed. See `ChoiceTree`.
 """
 
 import json
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 from meta_harness.errors import ProviderRefusedError
-from meta_harness.models.local.chat import ChatFormat
+from meta_harness.models.local.engine import ChatFormat
 
 ANCHOR_BIAS = 1e4
 REQUIRED = {

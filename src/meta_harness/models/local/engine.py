@@ -1,26 +1,129 @@
-"""Runs the converted model. Every method blocks, and may be called from several threads.
-
-Rounding in int8 turns a change in the order of a sum into a different reply. So how a prompt is computed
-depends on that prompt alone: its prefix is cut by a fixed rule whether or not it is cached, and it shares a
-batch only with prompts of its own length.
-"""
+"""Runs the converted model, in SmolLM2's chat format. Every method blocks, and is safe across threads."""
 
 import json
+import re
 import threading
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import ctranslate2
+from tokenizers import Tokenizer
 
-from meta_harness.errors import RequestError
+from meta_harness.errors import ProviderRefusedError, RequestError
 from meta_harness.models.base import ModelReply, ModelRequest
-from meta_harness.models.local.chat import ChatFormat
-from meta_harness.models.local.choices import ChoiceTree, Tokens
+
+MIN_PREFIX_TOKENS = 40
+"""Splitting a prompt costs about as much as reading this many tokens."""
+
+Tokens = tuple[int, ...]
+MAX_RULE_TOKENS = 4_000_000
 
 PREFIX_CACHE_BYTES = 512 * 2**20
 REMEMBERED_PREFIXES = 256
+
+
+class ChatFormat:
+    """Turn markers are placed by number, so no text in a prompt can open or close a turn."""
+
+    def __init__(self, folder: Path) -> None:
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer.encode_special_tokens = True
+        template = json.loads((folder / "tokenizer_config.json").read_bytes()).get("chat_template", "")
+        if "<|im_start|>" not in template:
+            raise ProviderRefusedError(
+                f"The model in {folder} lacks SmolLM2's chat template. Choose an -Instruct model."
+            )
+        default = re.search(r"<\|im_start\|>system\n([^<{']+)<\|im_end\|>", template)
+        self._default_system = default[1] if default else None
+        vocabulary = self._tokenizer.get_vocab()
+        self._start: int = vocabulary["<|im_start|>"]
+        self.end: int = vocabulary["<|im_end|>"]
+        self.anchor = len(vocabulary)
+        self.line_break = self.encode("\n")[0]
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(tokens))
+
+    def prompt(self, request: ModelRequest) -> tuple[list[int], int]:
+        """The conversation up to the line break that opens the reply, and the length of its prefix.
+
+        The prefix is the part likely to recur in other calls: the request's system message or, without one,
+        the instructions that open its first message.
+        """
+        turns = [(message["role"], message["content"]) for message in request.messages]
+        if system := request.system or self._default_system:
+            turns.insert(0, ("system", system))
+        tokens: list[int] = []
+        cut = 0
+        for index, (role, content) in enumerate(turns):
+            text = f"{role}\n{content}"
+            encoding = self._tokenizer.encode(text, add_special_tokens=False)
+            if not request.system and index == bool(system):
+                fixed = len(role) + 1 + _instructions_length(content)
+                cut = len(tokens) + 1 + sum(end <= fixed for _, end in encoding.offsets)
+            tokens += [self._start, *encoding.ids, self.end, self.line_break]
+            if request.system and index == 0:
+                cut = len(tokens)
+        tokens += [self._start, *self.encode("assistant"), self.line_break]
+        return tokens, cut if cut >= MIN_PREFIX_TOKENS else 0
+
+
+def _instructions_length(text: str) -> int:
+    """Characters before the first paragraph that opens with the same word as the last.
+
+    The last paragraph is taken to be the question, and those that open like it to be examples.
+    """
+    paragraphs = text.rstrip().split("\n\n")
+    openings = [paragraph.split(maxsplit=1)[:1] for paragraph in paragraphs]
+    return len("\n\n".join(paragraphs[: openings.index(openings[-1])]))
+
+
+class ChoiceTree:
+    """Holds a reply to a list of choices, in one pass over the prompt.
+
+    CTranslate2 can forbid a token after a given run of tokens, but does not know where a reply begins. So a
+    constrained reply opens with the anchor token (see `convert.py`) and every rule starts with it. Decoding
+    then walks the tree of the choices' tokens, and ends as soon as one choice is left. Each choice's tokens
+    close with the end token, so none is a prefix of another.
+    """
+
+    def __init__(self, choices: dict[Tokens, str], anchor: int) -> None:
+        self._anchor = anchor
+        self._leaves: dict[Tokens, str] = {}
+        self._branches: dict[Tokens, set[int]] = {}
+        self.depth = 0
+        undecided = list(choices)
+        while undecided:
+            self.depth += 1
+            counts = Counter(tokens[: self.depth] for tokens in undecided)
+            for tokens in undecided:
+                path = tokens[: self.depth]
+                self._branches.setdefault(path[:-1], set()).add(path[-1])
+                if counts[path] == 1:
+                    self._leaves[path] = choices[tokens]
+            undecided = [tokens for tokens in undecided if counts[tokens[: self.depth]] > 1]
+        self.used = {anchor}.union(*self._branches.values())
+        if len(self.used) * sum(len(path) + 2 for path in self._branches) > MAX_RULE_TOKENS:
+            raise RequestError("Too many choices begin alike for the local model. Offer a shorter list.")
+
+    def chosen(self, reply: Sequence[int]) -> str | None:
+        """The one choice that fits a reply (anchor included), or None while several do."""
+        return self._leaves.get(tuple(reply[1:]))
+
+    def forbidden(self) -> list[Tokens]:
+        """The runs that leave the tree by a token in `used`. The caller forbids all other tokens outright."""
+        return [
+            (self._anchor, *path, token)
+            for path, allowed in self._branches.items()
+            for token in self.used - allowed
+        ]
 
 
 @dataclass(frozen=True, slots=True)

@@ -86,7 +86,7 @@ class _Dialogue:
         self._context.append(reply)
 
     def shell_command(self, step: Json) -> None:
-        """Answers the tool call that asked for this command, or else stands as the harness's own act."""
+        """Answers the tool call that asked for this command, or else records it as the harness's own step."""
         command = step["input"] or ""
         call = next((call for call in self._unrun if command in call["arguments"].values()), None)
         if call:
@@ -101,7 +101,7 @@ class _Dialogue:
         """Adds the messages of a request that are new since the previous call."""
         kept = len(list(takewhile(bool, map(_same, messages, self._context))))
         if len(self.steps) == 1 and {"role": "user", "content": self.steps[0]["message"]} in messages:
-            self.steps.clear()  # The request tells the input itself.
+            self.steps.clear()  # The request already holds the input.
         if kept < len(self._context):
             self._add("system", "", extra={"kind": "new_context", "kept_messages": kept})
         for message in messages[kept:]:

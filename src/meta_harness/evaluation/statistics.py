@@ -1,0 +1,249 @@
+"""Paired comparisons of candidates: the significance test, and the forecast that racing follows.
+
+All but `load_terms` is arithmetic on arrays.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meta_harness.analysis.connection import Analysis, named_query
+
+Array = NDArray[np.float64]
+
+_CELLS_AT_ONCE = 4_000_000
+
+FALSE_ALARM_RATE = 0.05
+# Most searches are tested once, and chiefly for their winner, so that test gets most of the error rate.
+_FIRST_LOOK_SHARE = 0.8
+_LEADER_SHARE = 0.8
+_POWER = 0.8
+_SMALLEST_GAIN_TO_PLAN_FOR = 0.01
+_DRAWS = 4000
+
+_FIRST_STAGE = 20
+_GROWTH = 1.5
+# A candidate is dropped when both hold: its chance of winning is under 15%, and the gain to be
+# expected from it is under 0.45 points for a whole split's worth of further calls.
+_PLAUSIBLE = 0.15
+_WORTHWHILE_GAIN = 0.0045
+_FORECAST_DRAWS = 500
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+_NORMAL = NormalDist()
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The metric is `weights @ (numerators.sum(0) / denominators.sum(0))`; rows are samples."""
+
+    numerators: Array
+    denominators: Array
+    weights: Array
+
+    def __len__(self) -> int:
+        return len(self.numerators)
+
+    def first(self, n: int) -> "Terms":
+        return Terms(self.numerators[:n], self.denominators[:n], self.weights)
+
+    def only(self, kept: Sequence[bool] | NDArray[np.bool_]) -> "Terms":
+        rows = np.asarray(kept)
+        return Terms(self.numerators[rows], self.denominators[rows], self.weights)
+
+    def padded(self, count: int, *, right: bool) -> "Terms":
+        """With `count` more samples of average weight, all right or all wrong."""
+        rows = np.tile(self.denominators.mean(0), (count, 1))
+        return Terms(
+            np.vstack([self.numerators, right * rows]), np.vstack([self.denominators, rows]), self.weights
+        )
+
+    @property
+    def value(self) -> float:
+        return float(self.combine(self.numerators.sum(0), self.denominators.sum(0)))
+
+    @property
+    def scores(self) -> Array | None:
+        """The numbers that the metric is the plain mean of, if it is one."""
+        first = self.denominators[0]
+        if len(self.weights) == 1 and first and (self.denominators == first).all():
+            return self.numerators[:, 0] / self.denominators[:, 0]
+        return None
+
+    def combine(self, numerators: Array, denominators: Array) -> Array:
+        ratios = np.divide(numerators, denominators, out=np.zeros_like(numerators), where=denominators > 1e-9)
+        return ratios @ self.weights
+
+
+def imbalance(a: Terms, b: Terms) -> Array:
+    """For each part, how much more one trial sways the two ratios than if their denominators were equal."""
+    left, right = (np.maximum(terms.denominators.sum(0), 1) for terms in (a, b))
+    excess: Array = (left - right) ** 2 / (left * right * (left + right))
+    return excess
+
+
+def chance_variance(a: Terms, b: Terms, differences: Array) -> float:
+    """The variance of `a.value - b.value` between equals, given their `chance_differences`.
+
+    Exchanging samples evens out the denominators, which hides how unsure a precision of few predictions is
+    beside one of many. That share is added back.
+    """
+    size = np.maximum(a.denominators.sum(0) + b.denominators.sum(0), 1)
+    pooled = (a.numerators.sum(0) + b.numerators.sum(0)) / size
+    scatter = sum(((terms.numerators - pooled * terms.denominators) ** 2).sum(0) for terms in (a, b)) / size
+    return float(np.mean(differences**2) + a.weights**2 @ (scatter * imbalance(a, b)))
+
+
+def chance_differences(a: Terms, b: Terms, draws: int) -> Array:
+    """`a.value - b.value` after exchanging a random half of the samples: the null distribution."""
+    shift, base_shift = a.numerators - b.numerators, a.denominators - b.denominators
+    differing = shift.any(1) | base_shift.any(1)
+    shift, base_shift = shift[differing], base_shift[differing]
+    totals = [array.sum(0) for array in (a.numerators, a.denominators, b.numerators, b.denominators)]
+    generator = np.random.default_rng(0)
+    step = max(1, _CELLS_AT_ONCE // max(1, *shift.shape))
+    results = []
+    for start in range(0, draws, step):
+        exchanged = generator.integers(0, 2, (min(step, draws - start), len(shift)), dtype=np.bool_).astype(
+            float
+        )
+        moved, base_moved = exchanged @ shift, exchanged @ base_shift
+        left = a.combine(totals[0] - moved, totals[1] - base_moved)
+        results.append(left - a.combine(totals[2] + moved, totals[3] + base_moved))
+    return np.concatenate(results)
+
+
+def load_terms(
+    analysis: Analysis, candidates: Sequence[str], split: str, metric: str, sample_ids: Sequence[str]
+) -> dict[str, Terms]:
+    """Each candidate's terms over the same parts, a row for each id. Samples that it has not run are zero."""
+    parameters = {"candidates": list(candidates), "split": split, "metric": metric}
+    found = analysis.connection.execute(named_query("terms"), parameters).fetchnumpy()
+    position = {sample_id: index for index, sample_id in enumerate(sample_ids)}
+    rows = np.array([position[sample_id] for sample_id in found["sample_id"]], dtype=int)
+    columns = np.asarray(found["part"], dtype=int)
+    weights = np.zeros(columns.max(initial=0) + 1)
+    weights[columns] = found["weight"]
+    terms = {}
+    for candidate in candidates:
+        own = np.asarray(found["candidate"] == candidate)
+        arrays = np.zeros((2, len(sample_ids), len(weights)))
+        arrays[:, rows[own], columns[own]] = found["numerator"][own], found["denominator"][own]
+        terms[candidate] = Terms(arrays[0], arrays[1], weights)
+    return terms
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The verdict is `better` or `worse` exactly when the interval leaves out zero."""
+
+    gain: float
+    low: float
+    high: float
+    verdict: Literal["better", "worse", "cannot tell"]
+    samples_needed: int | None
+    """With `cannot tell`: the samples that would show a gap of this size, or of 1 point, 4 times in 5."""
+
+
+def levels(look: int, finalists: int) -> list[float]:
+    """The chance of a false `better` allowed to each finalist in order. Over all looks they add up to 5%."""
+    share = _FIRST_LOOK_SHARE if look == 1 else (1 - _FIRST_LOOK_SHARE) / (look * (look - 1))
+    others = [(1 - _LEADER_SHARE) / (finalists - 1) for _ in range(finalists - 1)]
+    return [FALSE_ALARM_RATE * share * part for part in [1 - sum(others), *others][:finalists]]
+
+
+def compare(challenger: Terms, incumbent: Terms, alpha: float) -> Comparison:
+    """`alpha` is the chance of a false `better`, and again of a false `worse`."""
+    n = len(challenger)
+    gain = challenger.value - incumbent.value
+    luck = np.abs(chance_differences(challenger, incumbent, _DRAWS))
+    spread = math.sqrt(chance_variance(challenger, incumbent, luck))
+    z = NormalDist().inv_cdf(1 - alpha)
+    margin = max(
+        # With a continuity correction: scores move a sample at a time.
+        z * spread + 1 / n + float(np.max(challenger.weights * imbalance(challenger, incumbent))) / 2,
+        # Ratios of few trials are far from normal, so the quantile is also taken from the draws.
+        float(np.quantile(luck, 1 - 2 * alpha)) + 1e-12,
+        # The largest difference that n samples could miss entirely, showing no disagreement.
+        -math.log(alpha) / n,
+    )
+    # Two fractions differ by 1 at most. A scorer's own measure may have any range.
+    most = 1.0 if 0 <= challenger.value <= 1 and 0 <= incumbent.value <= 1 else math.inf
+    low, high = max(gain - margin, -most), min(gain + margin, most)
+    if abs(gain) > margin:
+        return Comparison(gain, low, high, "better" if gain > 0 else "worse", None)
+    reach = margin + NormalDist().inv_cdf(_POWER) * spread
+    ratio = reach / max(abs(gain), _SMALLEST_GAIN_TO_PLAN_FOR)
+    needed = max(n * ratio**2 if spread else n * ratio, 1.1 * n)
+    unit = 10 ** max(0, int(math.log10(needed)) - 1)
+    return Comparison(gain, low, high, "cannot tell", math.ceil(needed / unit) * unit)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A candidate's value less its rival's, as it would be on the whole split."""
+
+    gap: float
+    error: float
+    """The standard error of `gap`."""
+    remaining: float
+    """The share of the split still to run."""
+
+    @property
+    def chance(self) -> float:
+        """That the gap ends above zero."""
+        return _NORMAL.cdf(self.gap / self.error)
+
+    @property
+    def hopeless(self) -> bool:
+        expected_gain = self.error * _NORMAL.pdf(self.gap / self.error) + self.gap * self.chance
+        return self.chance < _PLAUSIBLE and expected_gain < _WORTHWHILE_GAIN * self.remaining
+
+
+def stage_ends(n: int) -> list[int]:
+    """How many samples have been run after each stage."""
+    ends: list[int] = []
+    size = float(_FIRST_STAGE)
+    while size < 0.8 * n:
+        ends.append(round(size))
+        size *= _GROWTH
+    return [*ends, n]
+
+
+def balanced_order(*keys: Array) -> NDArray[np.intp]:
+    """An order in which every prefix spans the range of the keys evenly. The last key counts most."""
+    n = len(keys[0])
+    ranked = np.lexsort((np.random.default_rng(0).random(n), *keys))
+    return ranked[np.argsort(np.argsort((np.arange(n) * _GOLDEN_RATIO + 0.5) % 1))]
+
+
+def forecast(partial: Terms, rival: Terms, ease: Array) -> Forecast:
+    """`partial` covers the first samples of `rival`. `ease` is each sample's mean score so far."""
+    n, total = len(partial), len(rival)
+    remaining = 1 - n / total
+    own, theirs = partial.scores, rival.scores
+    if own is None or theirs is None:
+        return _forecast_ratios(partial, rival.first(n), remaining)
+    # Ease and the rival's scores are known for the unseen samples too, so regressing on them removes
+    # the luck of the draw as far as they explain it.
+    known = np.column_stack([theirs, ease])
+    centred = known[:n] - known[:n].mean(0)
+    differences = own - theirs[:n]
+    slopes = np.linalg.solve(centred.T @ centred + 0.1 * np.eye(2), centred.T @ differences)
+    residuals = differences - differences.mean() - centred @ slopes
+    gap = float(differences.mean() - slopes @ (known[:n].mean(0) - known.mean(0)))
+    # Adds one disagreement as a prior: having seen none does not show that there are none.
+    variance = (float(residuals @ residuals) + 1) / (n - 3) / n
+    return Forecast(gap, math.sqrt(variance * remaining), remaining)
+
+
+def _forecast_ratios(own: Terms, rival: Terms, remaining: float) -> Forecast:
+    # Labels that have not come up yet count as 0 for both, which would shrink the gap and its error.
+    seen = float(own.weights @ (own.denominators.any(0) | rival.denominators.any(0))) or 1.0
+    variance = chance_variance(own, rival, chance_differences(own, rival, _FORECAST_DRAWS)) / seen**2
+    error = math.sqrt((variance + 1 / len(own) ** 2) * remaining)
+    return Forecast((own.value - rival.value) / seen, error, remaining)

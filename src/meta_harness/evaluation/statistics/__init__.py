@@ -1,1 +1,0 @@
-"""Paired comparisons of candidates. Pure arithmetic on arrays; `load` alone reads the store."""

@@ -1,1 +1,0 @@
-"""Trajectories into a workspace, and out of it."""
