@@ -132,7 +132,7 @@ def test_a_lost_look_still_counts(copied, loss):
 def test_damaged_indexes_block_nothing(original, copied, content):
     (copied.root / "store/iteration.json").touch()
     state(copied)
-    for pattern in ("*.json", "scopes/*", "shown/seals.json"):
+    for pattern in ("*.json", "scopes/*", "shown/cache.json"):
         for path in copied.root.glob(f"store/{pattern}"):
             path.write_text(content)
     assert "Live: good" in command(copied, "status")

@@ -81,7 +81,7 @@ class ProposerContext:
         """
         results = await self.checker.judge(read_drafts(self.folder))
         listed = warnings_alone or any(result.problems for result in results)
-        return {result.draft.name: result.problems + result.lapses if listed else [] for result in results}
+        return {result.draft.name: result.problems + result.warnings if listed else [] for result in results}
 
     def diff(self, candidate: str, other: str | None = None) -> str:
         """A candidate, or a draft in `proposals/`, against `other` or its parent."""

@@ -11,7 +11,7 @@ _MAGIC = b"PAR1"
 # A Parquet file starts with the magic, and ends with the length of its footer and the magic.
 _LEAST_BYTES = 12
 # Written again by the command that needs them.
-_NOTES = ("iteration.json", "shown/seals.json", "corpora/*/summary.json")
+_NOTES = ("iteration.json", "corpora/*/summary.json")
 
 
 def find_damage(layout: Layout, *, thorough: bool = False) -> list[Path]:

@@ -16,14 +16,14 @@ from meta_harness.records import Candidate, Tree
 
 
 @dataclass(frozen=True)
-class Ruling:
+class CheckResult:
     """A draft as the candidate that it would be stored as."""
 
     draft: Draft
     candidate: Candidate
     problems: list[str]
     """Any of these rejects it."""
-    lapses: list[str]
+    warnings: list[str]
     """Worth repairing, but it is accepted if they stand."""
 
 
@@ -88,12 +88,12 @@ class Checker:
             draft.predicate,
         )
 
-    async def judge(self, drafts: Sequence[Draft], *, interrupted: bool = False) -> list[Ruling]:
+    async def judge(self, drafts: Sequence[Draft], *, interrupted: bool = False) -> list[CheckResult]:
         """`interrupted`: the proposer failed, so a draft without proposal.json may be cut short."""
-        rulings: list[Ruling] = []
+        results: list[CheckResult] = []
         passed: dict[str, str] = {}
         for draft in drafts:
-            candidate = self.candidate(draft, {ruling.candidate.name.casefold() for ruling in rulings})
+            candidate = self.candidate(draft, {result.candidate.name.casefold() for result in results})
             if draft.problem:
                 problems = [draft.problem]
             elif interrupted and not draft.described:
@@ -104,8 +104,10 @@ class Checker:
                 problems = self._read(candidate, passed) or await self._try(candidate)
             if not problems:
                 passed[f"proposals/{safe_name(draft.name)}"] = draft.source
-            rulings.append(Ruling(draft, candidate, problems, [] if draft.problem else self._lapses(draft)))
-        return rulings
+            results.append(
+                CheckResult(draft, candidate, problems, [] if draft.problem else self._warnings(draft))
+            )
+        return results
 
     def _read(self, candidate: Candidate, siblings: dict[str, str]) -> list[str]:
         earlier = {ref: source for ref, source in self.earlier.items() if ref == candidate.parent}
@@ -133,16 +135,18 @@ class Checker:
                 self.overspent, self._outcomes[key] = error, []
         return self._outcomes[key]
 
-    def _lapses(self, draft: Draft) -> list[str]:
-        lapses = []
+    def _warnings(self, draft: Draft) -> list[str]:
+        warnings = []
         if (name := safe_name(draft.name)) != draft.name:
-            lapses.append(
+            warnings.append(
                 f"Give the folder a short name of letters, digits, `_` and `-`, or it becomes {name}."
             )
         if not draft.described:
-            lapses.append(
+            warnings.append(
                 "Write proposal.json, with `parent` and `hypothesis`, or it is stored with neither."
             )
         elif draft.parent and draft.parent not in self._shown and draft.parent not in self._stand_ins:
-            lapses.append("`parent` names no folder of candidates/. Mend it, or it is stored with no parent.")
-        return lapses
+            warnings.append(
+                "`parent` names no folder of candidates/. Mend it, or it is stored with no parent."
+            )
+        return warnings
