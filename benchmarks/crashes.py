@@ -71,10 +71,9 @@ def search_in_child(root, events, environment):
     os.environ.update(environment)
     from meta_harness import search
     from meta_harness.cli import main
-    from meta_harness.proposer import iteration
 
-    def report(module, name, stage):
-        inner = getattr(module, name)
+    def report(owner, stage):
+        inner = getattr(owner, stage)
 
         def reported(*arguments, **options):
             events.send(stage)
@@ -83,11 +82,10 @@ def search_in_child(root, events, environment):
             finally:
                 events.send("between")
 
-        setattr(module, name, reported)
+        setattr(owner, stage, reported)
 
-    report(search, "evaluate_candidate", "evaluate")
-    report(iteration, "analyze", "analyze")
-    report(search, "propose", "propose")
+    for stage in ("evaluate", "analyze", "propose"):
+        report(search.Search, stage)
     log = os.open(f"{root}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(log, 1)
     os.dup2(log, 2)

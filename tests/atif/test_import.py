@@ -110,7 +110,7 @@ def test_a_crash_between_steps_and_trajectory_shows_nothing_and_doubles_nothing(
         patch.setattr(Store, "append", dying)
         load(folder, path)
     assert folder.sql("from imported_steps") == []
-    with folder.run():
+    with folder.open():
         assert load(folder, path).added == 1
     assert folder.sql("select count(*) from imported_steps") == [(2,)]
 

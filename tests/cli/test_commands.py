@@ -71,7 +71,7 @@ def test_failed_work_exits_with_1(folder, model):
     model.api_key = "only-this-one"
     assert "401" in folder.cli("eval", "ask.py", status=1).stderr
     assert "FAIL  model" in folder.cli("doctor", "--call", status=1).stdout
-    with folder.run():
+    with folder.open():
         assert "already writing" in folder.cli("search", status=1).stderr
 
 

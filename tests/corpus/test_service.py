@@ -113,10 +113,9 @@ def test_files_are_cleaned_and_only_the_user_hears_of_it(folder):
 def test_a_domain_can_shape_and_clean_its_train_split(folder):
     train = [("test ticket 0 about my invoice again", "login"), ("old invoice", "billing")]
     write_rows(folder.root / "train.csv", train)
-    workspace = Workspace(folder.root)
-    workspace.domain.decontaminates_train = True
-    workspace.domain.shape_document = lambda entry: entry._replace(label=entry.label.upper())
-    with workspace.open() as run:
+    with folder.open() as run:
+        run.project.domain.decontaminates_train = True
+        run.project.domain.shape_document = lambda entry: entry._replace(label=entry.label.upper())
         found = [
             run.loop.wait(run.evaluator.runner.corpus.search("main", n, {"query": "invoice"}, print))
             for n in (1, 2)
@@ -126,7 +125,7 @@ def test_a_domain_can_shape_and_clean_its_train_split(folder):
 
 def test_results_belong_to_the_corpus_and_the_embedding_model(folder):
     def scope():
-        return Workspace(folder.root).load().scope.id
+        return Workspace(folder.root).load()[0].scope.id
 
     scopes = [scope()]
     folder.configure(corpus={"embedding_model": "another/model"})
@@ -146,7 +145,7 @@ def test_every_column_counts_where_a_domain_shapes_its_documents(folder, monkeyp
     corpora = set()
     for topic in ("algebra", "geometry"):
         (folder.root / "train.csv").write_text(f"text,category,topic\nan invoice,billing,{topic}\n")
-        corpora.add(Workspace(folder.root).load().scope.corpus)
+        corpora.add(Workspace(folder.root).load()[0].scope.corpus)
     assert len(corpora) == 2
 
 

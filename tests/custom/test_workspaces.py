@@ -91,5 +91,5 @@ def test_blank_rows_and_repeated_headers_are_no_samples(tmp_path):
     (tmp_path / "meta-harness.toml").write_text(
         '[task]\ndomain = "custom"\nsearch = "s.csv"\ninput = "ask"\n[custom]\nscorer = "judge"\nrubric = "x"'
     )
-    samples = Workspace(tmp_path).load().datasets["main"].splits["search"]
+    samples = Workspace(tmp_path).load()[0].datasets["main"].splits["search"]
     assert [(sample.input, sample.targets) for sample in samples] == [("a", ()), ("b", ())]

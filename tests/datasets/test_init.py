@@ -114,7 +114,7 @@ def test_a_file_of_splits_gives_each_its_own(tmp_path, form):
 def test_a_file_with_no_header_joins_one_that_has_one(tmp_path, domain):
     (tmp_path / "test.tsv").write_text("other one\ta\nother two\ta\n")
     run("w", "--train", "all.csv", "--test", "test.tsv", "--domain", domain)
-    test = Workspace(tmp_path / "w").load().datasets["main"].splits["test"]
+    test = Workspace(tmp_path / "w").load()[0].datasets["main"].splits["test"]
     assert [(each.input, each.target) for each in test] == [("other one", "a"), ("other two", "a")]
 
 
@@ -127,7 +127,7 @@ def test_the_custom_domain_says_which_scorer_it_picked(tmp_path, label, scorer):
     output = run("w", "--data", "d.json", "--domain", "custom")
     assert f'The scorer is "{scorer}"' in output and "`scorer` under [custom]" in output
     assert load_config(tmp_path / "w").custom.scorer == scorer
-    assert sum(map(len, Workspace(tmp_path / "w").load().datasets["main"].splits.values())) == 20
+    assert sum(map(len, Workspace(tmp_path / "w").load()[0].datasets["main"].splits.values())) == 20
 
 
 def test_init_stops_when_no_search_label_is_in_train(tmp_path):

@@ -49,9 +49,9 @@ def space(request, name):
 
 def test_it_describes_itself_and_reads_the_same_twice(space, name, model):
     first, second = Workspace(space.root), Workspace(space.root)
-    domain, loaded = first.domain, first.load()
+    domain, loaded = first.domain, first.load()[0]
     assert domain.name == name and domain.concurrency >= 1
-    assert loaded.scope == second.load().scope
+    assert loaded.scope == second.load()[0].scope
     assert orjson.dumps(domain.identity()) == orjson.dumps(second.domain.identity())
     assert {"accuracy", "tokens", "cost_usd", "calls"} <= domain.metrics(loaded.datasets)
     assert space.root / first.config.task.search in domain.files()

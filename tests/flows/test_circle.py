@@ -206,7 +206,7 @@ def a_worker_runs_the_schedule_when_its_turn_comes(service):
     with running(worker, cwd=folder.root, env=service.env | {"PREFECT_WORKER_QUERY_SECONDS": "1"}):
         eventually(lambda: api.post("work_pools/filter"))
         service.python("-m", "prefect", "--no-prompt", "deploy", "--all")
-        with folder.run():
+        with folder.open():
             [run] = service.schedule(service.deployment("nightly", "tickets"), times=1)
             eventually(lambda: "Waiting for it" in api.logs(run))
         ending = service.ending(run)
@@ -270,7 +270,7 @@ def the_ui_shows_the_search(service, run, browse):
 def missed_runs_are_one_run_that_leaves_the_rollback_alone(service):
     folder = service.folder
     folder.configure(schedule={"more": 0})
-    with folder.run():
+    with folder.open():
         runs = service.schedule(service.deployment("nightly"), times=2)
         last = max(datetime.fromisoformat(run["expected_start_time"]) for run in runs)
         eventually(lambda: datetime.now(UTC) > last)

@@ -89,7 +89,7 @@ def test_init_keeps_solutions_and_subfields(tmp_path):
     created = create_workspace(tmp_path / "w", files, ReadingConfig(), Sizes(), domain="math")
     assert created.rows == {"train": 11, "search": 4, "test": 5}
     workspace = Workspace(created.root)
-    splits = workspace.load().datasets["main"].splits
+    splits = workspace.load()[0].datasets["main"].splits
     assert all(sample.target == f"${sample.input.split('r')[1]}$" for sample in splits["test"])
     for sample in splits["train"]:
         n = sample.input.split("r")[1]
@@ -110,7 +110,7 @@ def test_copies_reach_neither_learn_nor_the_corpus(problems):
 def test_a_sample_without_a_readable_answer_is_left_out(problems):
     rows = [worked("One?", 1), {"question": "Prove it.", "answer": "We show that it is never so."}]
     write(problems.root / "search.jsonl", rows)
-    dataset = Workspace(problems.root).load().datasets["main"]
+    dataset = Workspace(problems.root).load()[0].datasets["main"]
     assert [sample.input for sample in dataset.splits["search"]] == ["One?"]
     assert any("left out 1 whose final answer" in note for note in dataset.notes)
     write(problems.root / "search.jsonl", rows[1:])

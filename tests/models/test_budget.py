@@ -81,7 +81,7 @@ def test_calls_lost_to_a_kill_are_charged_once(folder, model):
         process.kill()
     assert while_alive == []
     for _ in range(2):
-        with folder.run():
+        with folder.open():
             pass
     assert folder.sql("select candidate, calls, cost_usd from spend") == [("ask", 2, 0.2)]
     assert not list((folder.root / "store" / "holders").iterdir())

@@ -54,7 +54,7 @@ def test_views_keep_their_rows_and_an_open_client_keeps_up(folder, monkeypatch, 
     monkeypatch.setattr(generations, "GRACE_S", -10)
     with folder.open() as writer:
         compact(writer)
-        assert len(writer.store.generations.all()) == 1
+        assert len(writer.results.store.generations.all()) == 1
     with duckdb.connect(folder.root / "catalog.duckdb") as late:
         assert late.sql("select count(*) from trials").fetchall() == [(36,)]
     assert not list(folder.root.glob("catalog-*"))

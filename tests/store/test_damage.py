@@ -51,7 +51,7 @@ def original(tmp_path_factory):
         folder.evaluate("ask")
         add_labels(Workspace(folder.root), [Label("login", "sent ticket 1 about my password", split="train")])
         with folder.open(labels=True) as run:
-            run.loop.wait(propose(run.evaluator, run.analyze(), "good", padding=1))
+            propose(run, "good", padding=1)
             odd = Candidate("odd", Tree.of("pass"), "ask", "Two\n\nparts: yes", "hand", 1, "'a' in text\n")
             run.results.register([(odd, "It is no harness.")])
         catch_up(folder)

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from meta_harness import release
-from meta_harness.models import gateway
+from meta_harness.models import client
 from meta_harness.release_check import check_release
 from meta_harness.workspace import Workspace
 from tests.support.releases import command, served
@@ -30,8 +30,8 @@ def no_call_is_paid_for(model, monkeypatch):
     def moved(config, *rest):
         return open_provider(config.model_copy(update={"base_url": model.url}), *rest)
 
-    open_provider = gateway._open_provider
-    monkeypatch.setattr(gateway, "_open_provider", moved)
+    open_provider = client._open_provider
+    monkeypatch.setattr(client, "_open_provider", moved)
     yield
     assert model.requests == []
 

@@ -38,7 +38,7 @@ def test_each_candidate_is_one_commit_that_git_reads(folder):
     )
     assert "Rejected: It is empty." in git(folder, "log", "-1", "bad")
     folder.write("ask", "pass")
-    with folder.run():
+    with folder.open():
         assert git(folder, "rev-parse", "ask~1").strip() == commits["ask"]
 
 
@@ -89,7 +89,7 @@ def test_what_a_crash_left_is_never_shown_and_is_swept(folder):
 
 def test_a_second_writer_is_refused_and_readers_go_on(folder):
     folder.evaluate("ask")
-    with folder.run():
+    with folder.open():
         assert f"process {os.getpid()}" in folder.cli("eval", "ask.py", status=1).stderr
         assert folder.json("sql", "select score from leaderboard") == [{"score": 1}]
         folder.write("ask", "pass")

@@ -48,6 +48,7 @@ class _Preflight:
     def __init__(self, clients: Mapping[str, ModelClient]) -> None:
         self._clients = clients
         self._task: asyncio.Task[None] | None = None
+        self._checked: set[ModelClient] = set()
         self._passed = False
 
     async def __call__(self) -> None:
@@ -57,11 +58,9 @@ class _Preflight:
             await self._task
 
     async def _check(self) -> None:
-        checked = set()
         for table, client in self._clients.items():
-            if client in checked or client.config.provider == "local":
+            if client in self._checked or client.config.provider == "local":
                 continue
-            checked.add(client)
             try:
                 await client.check()
             except (ProviderRefusedError, ProviderUnavailableError) as error:
@@ -70,4 +69,5 @@ class _Preflight:
                 if table == "proposer":
                     advice = advice.replace("`[proposer] name`", "`[proposer] model`")
                 raise failure(f"A test call to {client.config.name} of [{table}] failed. {advice}") from None
+            self._checked.add(client)
         self._passed = True
