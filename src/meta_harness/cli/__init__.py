@@ -45,11 +45,12 @@ def cli(context: click.Context, root: Path) -> None:
     context.obj = root
 
 
-for module in (init, search, release, results, oracle, propose):
+for module in (init, search, release, results, oracle):
     for member in vars(module).values():
         if isinstance(member, click.Command):
             cli.add_command(member)
-for command in (files.report, files.export, files.import_):
+# These modules also hold subcommands, whose names must not replace a command's.
+for command in (files.report, files.export, files.import_, propose.brief, propose.submit):
     cli.add_command(command)
 
 
