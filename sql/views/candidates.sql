@@ -5,7 +5,7 @@ with behaviors as (
     select candidate, bit_xor(hash(hash(sample_id, repeat, behavior))) from earlier_trials group by candidate
 )
 select
-    versions.candidate,
+    versions.candidate,  -- the candidate's name
     versions.parent,
     hypothesis,
     status,

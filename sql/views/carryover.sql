@@ -6,7 +6,7 @@ with earlier as (
     qualify serial = max(serial) over ()
 )
 select
-    candidate,
+    candidate,  -- the candidate's name
     place,  -- among the leaders before the last change, if it was one
     released is not null as is_live,  -- whether it is the live release
     is_live or origin in ('seed', 'user') as is_baseline,  -- whether it is scored again after every change

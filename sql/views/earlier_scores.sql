@@ -1,6 +1,6 @@
 -- The score of a parent as it was before its file was edited. Its children's gains are measured from this.
 select
-    candidate,
+    candidate,  -- `NAME@VERSION`
     any_value(value) filter (metric = objective_metric()) as score,  -- the objective's metric
     any_value(value) filter (metric = 'tokens') as tokens
 from earlier_metrics

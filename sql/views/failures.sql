@@ -1,6 +1,5 @@
 -- A trial that scored less than 1, with its cause.
-with endings as (
-    -- Only a trial's last call counts, since an earlier one may have been made good.
+with endings as (  -- Only a trial's last call counts, since an earlier one may have been made good.
     select
         candidate,
         trial_id,
@@ -57,7 +56,7 @@ select
         error_site,
         coalesce('route ' || route || ', ', '') || 'retrieval ' || retrieval
     ) as signature,
-    input,
+    input,  -- what the harness is given
     target,
     prediction,
     error

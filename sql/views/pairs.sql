@@ -1,6 +1,5 @@
 -- One trial on the search split, beside that of the parent's version that the candidate was made from.
-with children as (
-    -- A lookup, since given a third table to join the planner may first pair every candidate with every other.
+with children as (  -- A lookup, since given a third table to join the planner may first pair every candidate with every other.
     select *, (
         select map(list(candidate), list(parent_ref)) from parents semi join (from versions where is_current) using (serial)
     )[candidate] as parent_ref
