@@ -29,7 +29,8 @@ create macro label_terms(name, is_target, hits, false_alarms, misses) as list_co
 
 -- One end of Wilson's 95% interval: z is -1.96 for the lower and 1.96 for the upper.
 create macro wilson(p, n, z) as case when p between 0 and 1 then
-    least(1, greatest(0, (p + z * z / (2 * n) + z * sqrt(p * (1 - p) / n + z * z / (4 * n * n))) / (1 + z * z / n)))
+    -- Rounded as scores are, so that the interval of a score of 1 ends at 1.
+    round(greatest(0, (p + z * z / (2 * n) + z * sqrt(p * (1 - p) / n + z * z / (4 * n * n))) / (1 + z * z / n)), 12)
 end;
 
 -- Known before any row is read, so that an objective of plain sums never pays for the metrics of each label.

@@ -1,2 +1,2 @@
 -- The candidate at the top of the leaderboard.
-select candidate from leaderboard order by feasible desc, score desc, tokens, serial limit 1
+select candidate from leaderboard where rank = 1

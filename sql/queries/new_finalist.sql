@@ -3,7 +3,7 @@ with board as (
     select * from leaderboard where feasible
 ),
 leader as (
-    select candidate, score from board order by score desc, tokens, serial limit 1
+    select candidate, score from board order by rank limit 1
 ),
 seen as (
     select candidate, "at" from verdicts

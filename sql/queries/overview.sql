@@ -12,4 +12,4 @@ select
     reason
 from candidates
 left join leaderboard using (candidate)
-order by feasible desc nulls last, score desc, tokens, candidates.serial
+order by rank nulls last, candidates.serial

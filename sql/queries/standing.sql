@@ -3,22 +3,19 @@ with board as (
     select * from leaderboard
 ),
 roles as (
-    (select 1 as place, 'best seed' as role, * from board where origin = 'seed'
-     order by feasible desc, score desc, tokens, serial limit 1)
+    (select 1 as place, 'best seed' as role, * from board where origin = 'seed' order by rank limit 1)
     union all
-    (select 2, 'best', * from board where feasible order by score desc, tokens, serial limit 1)
+    (select 2, 'best', * from board where feasible order by rank limit 1)
     union all
-    (select 3, 'best seed with the model', * from board where origin = 'seed' and calls > 0
-     order by feasible desc, score desc, tokens, serial limit 1)
+    (select 3, 'best seed with the model', * from board where origin = 'seed' and calls > 0 order by rank limit 1)
     union all
-    (select 4, 'best with the model', * from board where feasible and calls > 0
-     order by score desc, tokens, serial limit 1)
+    (select 4, 'best with the model', * from board where feasible and calls > 0 order by rank limit 1)
     union all
     (select 5, 'no-model control', * from board where candidate = $control)
 )
 select role, candidate, score, low, high, n, tokens, cost_usd
 from roles
--- The rows about the model would only repeat the two above them.
+-- Roles 3 and 4 are left out where they name the same candidate as roles 1 and 2.
 qualify place not in (3, 4) or candidate <> coalesce(any_value(candidate) filter (place in (1, 2)) over (
     partition by place % 2
 ), '')

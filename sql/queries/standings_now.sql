@@ -1,6 +1,6 @@
 -- A leader among the proposals, best first, or a judged candidate that `standings` lacks.
 with ranked as (
-    select candidate, row_number() over (order by feasible desc, score desc, tokens, serial) as rank
+    select candidate, row_number() over (order by leaderboard.rank) as rank
     from leaderboard
     where origin not in ('seed', 'user')
 ),
@@ -9,7 +9,7 @@ chosen as (
     from ranked
     where rank <= $best or candidate in (select candidate from frontier)
     union all
-    -- An earlier leader keeps its claim until it is judged again, however many changes come first.
+    -- An earlier leader stays on the list until it is scored again, even over several changes of data.
     select candidate, true, place
     from carryover
     join statuses using (candidate)

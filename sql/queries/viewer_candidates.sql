@@ -25,4 +25,4 @@ left join (
     select candidate as parent_ref, score as parent_score, tokens as parent_tokens
     from (from leaderboard union all by name from earlier_scores)
 ) using (parent_ref)
-order by feasible desc nulls last, score desc, tokens, candidates.serial
+order by rank nulls last, candidates.serial

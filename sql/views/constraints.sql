@@ -9,6 +9,7 @@ with seeds as (
     group by serial
 ),
 baseline as (
+    -- Not by `leaderboard.rank`, which depends on these constraints.
     select measured from seeds order by measured[objective_metric()] desc, measured['tokens'], serial limit 1
 )
 select

@@ -6,5 +6,5 @@ select
     n,  -- samples in the split
     is_complete,  -- whether no trial is missing
     bit_xor(behavior) as behavior  -- digest of each trial's model requests and answer
-from tallies
+from trial_totals
 group by candidate, split, n, is_complete

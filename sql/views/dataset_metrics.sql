@@ -1,9 +1,9 @@
 -- One metric of a candidate on one dataset, for splits that it has been scored on in full.
-with trial_totals as (
+with basic_totals as (
     select
         candidate, dataset, split,
         trial_terms(trials, total_score, total_tokens, total_cost_usd, total_calls) as terms
-    from tallies
+    from trial_totals
     where is_complete
 ),
 scorer_totals as (
@@ -23,10 +23,10 @@ parts as (
     from (
         select candidate, dataset, split, family, unnest(terms, recursive := true)
         from (
-            select *, 'trial' as family from trial_totals
+            select *, 'trial' as family from basic_totals
             union all
             from (select *, 'scorer' as family from scorer_totals union all select *, 'label' from label_totals)
-            join (select candidate, dataset, split from tallies where is_complete) using (candidate, dataset, split)
+            join (select candidate, dataset, split from trial_totals where is_complete) using (candidate, dataset, split)
         )
     )
     group by candidate, dataset, split, family, metric, part

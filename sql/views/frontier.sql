@@ -3,7 +3,7 @@ select *
 from leaderboard
 where feasible
 qualify score > coalesce(
-    max(score) over (order by tokens, score desc, serial rows between unbounded preceding and 1 preceding),
+    max(score) over (order by tokens, rank rows between unbounded preceding and 1 preceding),
     '-infinity'::double
 )
-order by score desc
+order by rank

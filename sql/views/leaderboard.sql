@@ -30,9 +30,11 @@ select
     parent,
     iteration,
     serial,
-    works  -- whether it answered some sample of each dataset, which one that cannot load or learn does not
+    works,  -- whether it answered some sample of each dataset, which one that cannot load or learn does not
+    -- from 1: feasible candidates first, then by higher score, fewer tokens and earlier registration
+    row_number() over (order by feasible desc, score desc, tokens, serial) as rank
 from measured
-join (select candidate, bool_and(answered > 0) as works from tallies where split = 'search' group by candidate) using (candidate)
+join (select candidate, bool_and(answered > 0) as works from trial_totals where split = 'search' group by candidate) using (candidate)
 join versions using (candidate)
 where is_current and rejection is null
-order by feasible desc, score desc, tokens, serial
+order by rank

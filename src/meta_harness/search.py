@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from meta_harness.analysis.connection import STANDINGS, Row
+from meta_harness.analysis.connection import RANKING_VIEWS, Row
 from meta_harness.analysis.formatting import result_line
 from meta_harness.core.event_loop import EventLoop
 from meta_harness.core.observer import Observers
@@ -94,12 +94,13 @@ class Search:
         )
 
     def score(self, harness: str) -> Row:
-        """Scores a file or a candidate in full, and returns its result. It is a search's last step."""
+        """Scores a file or a candidate on the whole search split, and returns its row of `result`."""
         candidate, analysis = self.results.resolve(harness), self.results.analysis
         self.loop.wait(self.evaluator.evaluate(candidate))
-        analysis.keep(*STANDINGS)
-        self.results.record_standings()
-        return analysis.named("result", candidate=candidate.name)[0] | {"spent_usd": self.budget.spent_usd}
+        with analysis.snapshot(*RANKING_VIEWS):
+            self.results.record_standings()
+            [row] = analysis.named("result", candidate=candidate.name)
+        return row | {"spent_usd": self.budget.spent_usd}
 
     def new_finalist(self) -> str | None:
         """The leader, if a look at it could say something new. One that was rolled back is not new."""
@@ -156,7 +157,7 @@ class Plan:
         """The iteration to run now, with its budget begun; or None, having told the user why."""
         self._search.budget.end_iteration()
         if self.remaining:
-            self._results.analysis.hold(self._results.store.generations.current)
+            self._results.analysis.enable_cache(self._results.store.generations.current)
         history = self._results.analysis.named("progress")
         own = [row for row in history if row["iteration"] >= self._first]
         reason = self._reason_to_stop(history, own)

@@ -9,15 +9,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
-from meta_harness.analysis.connection import Parameters, Row
-from meta_harness.core.observer import Observer, Observers
+from meta_harness.analysis.connection import RANKING_VIEWS, Analysis, Parameters, Row
+from meta_harness.analysis.formatting import SCORE_HEADERS, dollars, score_cells
+from meta_harness.analysis.scope import is_outdated
+from meta_harness.core.observer import Observer, Observers, default_observer
 from meta_harness.evaluation.project import Project
+from meta_harness.store.releases import Release, live_release
 
 if TYPE_CHECKING:
     import polars as pl
 
     from meta_harness.search import Search
-    from meta_harness.store.releases import Release
+
+_FRONTIER_COLUMNS = ["candidate", "score", "low", "high", "tokens", "cost_usd"]
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,9 @@ class Evaluation:
     """What this evaluation paid."""
 
     def _repr_html_(self) -> str:
-        import polars as pl
-
-        return pl.DataFrame([vars(self)])._repr_html_()
+        return _scores_html(
+            [vars(self)], f"{self.n:,} samples, {self.faults:,} with no answer.", self.spent_usd
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,20 +62,20 @@ class SearchResult:
     """What this run paid."""
 
     def _repr_html_(self) -> str:
-        heading = f"Best: <b>{html.escape(self.best or 'none')}</b>. This run spent ${self.spent_usd:.2f}."
-        return f"<p>{heading}</p>{self.frontier._repr_html_()}"
+        return _scores_html(self.frontier.to_dicts(), f"Best: {self.best or 'none'}.", self.spent_usd)
 
 
 class Workspace(Project):
     """A folder with `meta-harness.toml`. Raises InputError if it is not one.
 
     Each call reads the settings and data as they are then, and works inside a running event loop too.
-    Reading never waits for a search. `observer` hears of progress; by default, notes are logged.
+    Reading never waits for a search. `observer` is told of progress. By default a notebook shows it, and
+    elsewhere notes go to the logger `meta_harness`.
     """
 
     def __init__(self, root: str | os.PathLike[str] = ".", observer: Observer | None = None) -> None:
         super().__init__(root)
-        self.observer = observer or Observer()
+        self.observer = observer or default_observer()
 
     def __repr__(self) -> str:
         return f"Workspace({str(self.root)!r})"
@@ -98,7 +102,7 @@ class Workspace(Project):
             plan.finish()
             frontier = search.frontier()
             best = frontier[0]["candidate"] if frontier else None
-            return SearchResult(best, _frame(frontier), search.budget.spent_usd)
+            return SearchResult(best, _frame(frontier, _FRONTIER_COLUMNS), search.budget.spent_usd)
 
     def test(self, *names: str, against: str | None = None) -> pl.DataFrame:
         """The sealed test: a row for each candidate and split, with its gain and verdict.
@@ -130,6 +134,19 @@ class Workspace(Project):
         with Project(self.root).analysis() as analysis, answer(analysis, query, parameters) as relation:
             return pl.DataFrame(None if relation is None else relation.to_arrow_table())
 
+    def status(self) -> Row:
+        """What `status --json` prints: the totals, the live release, and each candidate's standing."""
+        with Project(self.root).analysis() as analysis, analysis.snapshot(*RANKING_VIEWS):
+            candidates, release = analysis.named("overview"), live_release(self.layout)
+            pending = [row["candidate"] for row in candidates if row["status"] == "pending"]
+            return analysis.named("totals")[0] | {
+                "live": release and release.candidate,
+                "release_id": release and release.release_id,
+                "candidates": candidates,
+                "upgraded": bool(pending) and _scored_before_upgrade(analysis, pending),
+                "set_aside": analysis.rows("from set_aside order by split, sample_id"),
+            }
+
     @contextmanager
     def open(self, *, run_id: str | None = None, labels: bool = False) -> Iterator[Search]:
         """The steps of a search, under one lock and one budget. An earlier `run_id` continues its budget.
@@ -148,7 +165,21 @@ class Workspace(Project):
             yield Search(project, evaluator, loop, observer)
 
 
-def _frame(rows: list[Row]) -> pl.DataFrame:
+def _scored_before_upgrade(analysis: Analysis, names: list[str]) -> bool:
+    due = [row["candidate"] for row in analysis.named("pending") if row["candidate"] in names]
+    setups = [row["setup"] for row in analysis.named("scored_setups", candidates=due)]
+    return bool(setups) and is_outdated(setups)
+
+
+def _frame(rows: list[Row], columns: list[str] | None = None) -> pl.DataFrame:
     import polars as pl
 
-    return pl.DataFrame(rows, infer_schema_length=None)
+    return pl.DataFrame(rows, columns, infer_schema_length=None)
+
+
+def _scores_html(rows: list[Row], summary: str, spent_usd: float) -> str:
+    """The table that the commands print."""
+    lines = [("th", SCORE_HEADERS), *(("td", score_cells(row)) for row in rows)]
+    cells = ("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in line) for tag, line in lines)
+    table = "".join(f"<tr>{line}</tr>" for line in cells)
+    return f"<table>{table}</table><p>{html.escape(f'{summary} This run spent {dollars(spent_usd)}.')}</p>"

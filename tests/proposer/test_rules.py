@@ -48,7 +48,7 @@ def make_context(folder, *, sees="both", domain="classification", **tables):
     db.executemany("insert into candidates values (?, null, ?, 'evaluated', 0)", list(SEEDS.items()))
     db.execute(
         "create table leaderboard as from (values ('few_shot', 0.8, 1, 9, true, 1), "
-        "('nearest_neighbour', 0.7, 0, 0, true, 2)) t(candidate, score, calls, tokens, feasible, serial)"
+        "('nearest_neighbour', 0.7, 0, 0, true, 2)) t(candidate, score, calls, tokens, feasible, rank)"
     )
     if sees != "scores":
         db.execute(

@@ -19,11 +19,11 @@ def stored(tmp_path):
     return stored
 
 
-def test_a_narrowed_view_counts_inside_others_until_the_block_ends(stored):
+def test_a_snapshot_counts_inside_others_until_the_block_ends(stored):
     ranked = "select candidate from leaderboard"
-    with stored.analysis.narrowed("tallies", candidate=["seed"]):
+    with stored.analysis.snapshot("trial_totals", candidate=["seed"]):
         assert stored.sql(ranked) == [("seed",)]
-    with stored.analysis.narrowed("tallies", candidate=[]):
+    with stored.analysis.snapshot("trial_totals", candidate=[]):
         assert stored.sql(ranked) == []
     assert stored.sql(ranked) == [("child",), ("seed",)]
 

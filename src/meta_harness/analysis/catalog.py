@@ -18,7 +18,7 @@ from platformdirs import user_cache_path
 
 from meta_harness.analysis.connection import literal
 from meta_harness.analysis.scope import Scope
-from meta_harness.core.resources import OFFLINE, resource, sql_digest
+from meta_harness.core.resources import connect_duckdb, resource, sql_digest
 from meta_harness.errors import MetaHarnessError
 from meta_harness.records import digest
 from meta_harness.store.files import atomic
@@ -128,7 +128,7 @@ def build_catalog(path: Path, store: Path, scope: Scope, public: Path | None = N
     `public` gets the same views for plain clients. They answer only from the folder that holds `store`.
     """
     try:
-        with duckdb.connect(config=OFFLINE) as connection:
+        with connect_duckdb() as connection:
             # Built in memory and copied, since each statement on a file would wait for the disk.
             _define(connection, _macros(store, scope))
             if public:

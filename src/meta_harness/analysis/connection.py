@@ -8,20 +8,20 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import duckdb
 
-from meta_harness.core.resources import OFFLINE, resource
+from meta_harness.core.resources import connect_duckdb, resource
 from meta_harness.errors import MetaHarnessError
 
 Parameters = Mapping[str, Any] | Sequence[Any] | None
 Row = dict[str, Any]
 
-STANDINGS = ("versions", "parents", "tallies", "leaderboard")
+RANKING_VIEWS = ("versions", "parents", "trial_totals", "leaderboard")
 """The small views that cost most of any ranking, each after those that it reads."""
 
 
@@ -39,12 +39,12 @@ class Analysis:
     """Runs queries. Each sees all that has been stored until then, and takes no lock on the store."""
 
     def __init__(self, catalog: Path) -> None:
-        self._held: QueryCache | None = None
-        self._kept: set[str] = set()
-        self._connection = duckdb.connect(config={**OFFLINE, "temp_directory": ""})
+        self._cache: QueryCache | None = None
+        self._snapshots: set[str] = set()
+        self._connection = connect_duckdb(temp_directory="")
         self.rows(
             f"attach {literal(str(catalog))} as catalog (read_only); use catalog;"
-            "set timezone = 'UTC'; set enable_progress_bar = false; set parquet_metadata_cache = true"
+            "set timezone = 'UTC'; set parquet_metadata_cache = true"
         )
 
     def __enter__(self) -> Self:
@@ -52,57 +52,51 @@ class Analysis:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._connection.close()
-        _raise_as_ours(error)
+        _translate(error)
 
     def close(self) -> None:
         self._connection.close()
 
     @property
     def connection(self) -> duckdb.DuckDBPyConnection:
-        """Ask for it anew for each query."""
-        if self._held:
-            self._held.refresh()
+        """Get it anew for each query: that brings the cache up to date."""
+        if self._cache:
+            self._cache.refresh()
         return self._connection
 
-    def hold(self, generation: Path) -> None:
+    def enable_cache(self, generation: Path) -> None:
         """Trades memory for speed from now on, for a caller with many queries. Answers stay the same."""
-
-        self._held = self._held or QueryCache(self._connection, generation)
-
-    def keep(self, *views: str) -> None:
-        """Works these views out once, for a short-lived caller. They see nothing that is stored later.
-
-        A view is worked out anew wherever another names it. A temporary table takes its place there too.
-        """
-        for view in views:
-            if view not in self._kept:
-                self.rows(f"create temp table {view} as from catalog.{view}")
-                self._kept.add(view)
+        self._cache = self._cache or QueryCache(self._connection, generation)
+        self._snapshots.update(RANKING_VIEWS)
 
     @contextmanager
-    def narrowed(self, view: str, query: str = "", /, **allowed: Sequence[str]) -> Iterator[None]:
-        """Within the block, the view has only the rows with these values in its columns, read once.
+    def snapshot(self, *views: str, source: str = "", **only: Sequence[str]) -> Iterator[None]:
+        """Within the block each view is computed once, not for each use, and does not see new rows.
 
-        `query` gives the rows to choose from, if not the view's own. Ask nothing that depends on the others.
+        `only` keeps the rows with these values in these columns, so query nothing that needs the others.
+        `source` is a query to take the rows from, if not the view's own.
         """
-        wanted = " and ".join(f"{column} in ${column}::varchar[]" for column in allowed)
-        source = query or f"from catalog.{view}"
-        self.rows(f"create temp table {view} as from ({source}) where {wanted}", allowed)
-        try:
+        wanted = " and ".join(f"{column} in ${column}::varchar[]" for column in only) or "true"
+        with ExitStack() as stack:
+            for view in views:
+                if only or view not in self._snapshots:
+                    rows = source or f"from catalog.{view}"
+                    self.rows(f"create temp table {view} as from ({rows}) where {wanted}", only)
+                    stack.callback(self.rows, f"drop table temp.{view}")
+                    self._snapshots.add(view)
+                    stack.callback(self._snapshots.discard, view)
             yield
-        finally:
-            self.rows(f"drop table temp.{view}")
 
     def rows(self, query: str, parameters: Parameters = None) -> list[Row]:
         try:
             connection = self.connection
-            if self._held:
-                self._held.prepare(query)
+            if self._cache:
+                self._cache.prepare(query)
             cursor = connection.execute(query, parameters)
             names = [column[0] for column in cursor.description or ()]
             return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
         except Exception as error:
-            _raise_as_ours(error)
+            _translate(error)
             raise
 
     def named(self, query: str, /, **parameters: Any) -> list[Row]:
@@ -110,8 +104,8 @@ class Analysis:
         return self.rows(named_query(query), parameters)
 
 
-def _raise_as_ours(error: BaseException | None) -> None:
-    # DuckDB takes Ctrl-C itself, and leaves nothing but these words to tell it by.
+def _translate(error: BaseException | None) -> None:
+    # DuckDB catches Ctrl-C during a query, and raises a RuntimeError with this message instead.
     if isinstance(error, RuntimeError) and str(error) == "Query interrupted":
         raise KeyboardInterrupt from None
     # Bytes that are no valid Parquet inside a file raise the base class.
@@ -122,18 +116,18 @@ def _raise_as_ours(error: BaseException | None) -> None:
 
 
 # Traces are left out: they unpack to hundreds of times their size. Of `unscored_steps`, only tiny files
-# are held, such as those that say which samples are set aside.
+# are cached, such as those that say which samples are set aside.
 _TABLES = ("candidates", "trials", "eliminations", "iterations", "charges", "unscored_steps")
-# In a larger file the rows cost more than opening it does.
+# Caching saves the cost of opening a file, which matters only for small ones.
 _SMALL_FILE_BYTES = 128_000
 _ONE_STEP_BYTES = 8_000
 _TABLE_BYTES = 32_000_000
 _SCORE_TABLES = {"candidates", "trials", "unscored_steps"}
-# Each view worth keeping, after those that it reads: the words that call for it, and the tables behind it.
+# For each of `RANKING_VIEWS`: a pattern for the queries that need it, and the tables that it is made from.
 _VIEWS = {
     "versions": ("", {"candidates"}),
     "parents": ("", {"candidates"}),
-    "tallies": (r"\b(coverage|statuses|candidates|leaderboard|frontier)\b", _SCORE_TABLES),
+    "trial_totals": (r"\b(coverage|statuses|candidates|leaderboard|frontier)\b", _SCORE_TABLES),
     "leaderboard": (r"\b(leaderboard|frontier)\b", _SCORE_TABLES),
 }
 
@@ -142,11 +136,14 @@ _VIEWS = {
 class _Files:
     seen: set[str] = field(default_factory=set)
     on_disk: list[str] = field(default_factory=list)
-    held_bytes: int = 0
+    cached_bytes: int = 0
 
 
 class QueryCache:
-    """Follows the generation in `folder`. Its files never change or leave, so names tell what is new."""
+    """Keeps small Parquet files and `RANKING_VIEWS` in memory, and adds new files as they appear.
+
+    Files in `folder` are never changed or removed, so a name that was not seen before means new rows.
+    """
 
     def __init__(self, connection: duckdb.DuckDBPyConnection, folder: Path) -> None:
         from meta_harness.store.schema import SCHEMAS  # PyArrow is slow to import.
@@ -163,7 +160,7 @@ class QueryCache:
     def refresh(self) -> None:
         """Call it before each query."""
         for table in _TABLES:
-            # Taken out meanwhile, so that after an interrupt the table starts over and no row counts twice.
+            # Put back only at the end, so that after an interrupt it starts over and no row counts twice.
             files = self._files.pop(table, None) or self._start(table)
             names = {name for name in os.listdir(self._folder / table) if name.endswith(".parquet")}
             if new := names - files.seen:
@@ -174,14 +171,14 @@ class QueryCache:
             self._files[table] = files
 
     def prepare(self, query: str) -> None:
-        """Works out the views that the query names, to be kept until their rows change."""
-        for view, (words, _) in _VIEWS.items():
-            if view not in self._views and re.search(words, query):
+        """Computes the views that the query needs, and keeps them until their rows change."""
+        for view, (pattern, _) in _VIEWS.items():
+            if view not in self._views and re.search(pattern, query):
                 self._connection.execute(f"create or replace temp table {view} as from catalog.{view}")
                 self._views.add(view)
 
     def _start(self, table: str) -> _Files:
-        self._connection.execute(f"create or replace temp table held_{table} as {_whole(table)} limit 0")
+        self._connection.execute(f"create or replace temp table cached_{table} as {_whole(table)} limit 0")
         return _Files()
 
     def _add(self, table: str, files: _Files, names: list[str]) -> None:
@@ -190,12 +187,12 @@ class QueryCache:
         for name in names:
             path = self._folder / table / name
             size = path.stat().st_size
-            fits = size <= most and files.held_bytes + size <= _TABLE_BYTES
-            files.held_bytes += size * fits
+            fits = size <= most and files.cached_bytes + size <= _TABLE_BYTES
+            files.cached_bytes += size * fits
             (small if fits else files.on_disk).append(literal(glob.escape(str(path))))
-        statements = [f"insert into held_{table} {_rows(small)}"] if small else []
+        statements = [f"insert into cached_{table} {_rows(small)}"] if small else []
         rest = f" union all {_rows(files.on_disk)}" if files.on_disk else ""
-        statements.append(f"create or replace temp view all_{table} as from held_{table}{rest}")
+        statements.append(f"create or replace temp view all_{table} as from cached_{table}{rest}")
         self._connection.execute(";".join(statements))
         files.seen.update(names)
 

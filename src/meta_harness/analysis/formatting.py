@@ -35,7 +35,12 @@ def shortcoming(row: Row) -> str | None:
 
 def result_line(analysis: Analysis, name: str) -> str:
     """How a candidate's evaluation ended."""
-    row = analysis.named("result", candidate=name)[0]
+    return describe_result(analysis.named("result", candidate=name)[0])
+
+
+def describe_result(row: Row) -> str:
+    """A row of the query `result`, as one line."""
+    name = row["candidate"]
     if row["status"] != "evaluated":
         return f"{name}: {row['status']}" + (f": {row['reason']}" if row["reason"] else "")
     parts = [f"{name}: {percent(row['score'])} of {row['n']}", f"{row['tokens']:,.0f} tokens a sample"]

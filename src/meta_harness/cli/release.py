@@ -28,9 +28,8 @@ def promote(root: Path, name: str, force: bool) -> None:
     from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.workspace import Workspace
 
-    workspace = Workspace(root)
-    before = release.live(workspace)
-    now = release.promote(workspace, name, force=force, observer=TerminalObserver())
+    workspace = Workspace(root, TerminalObserver())
+    before, now = release.live(workspace), workspace.promote(name, force=force)
     if now == before:
         say(f"{name} is live already.")
     else:

@@ -17,7 +17,6 @@ from meta_harness.errors import InputError
 if TYPE_CHECKING:
     from duckdb import DuckDBPyRelation
 
-    from meta_harness.analysis.connection import Analysis
 
 _SHOWN = 20
 _EXEMPLARS = 3
@@ -30,33 +29,21 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 @click.pass_obj
 def status(root: Path, as_json: bool) -> None:
     """Show the leaderboard, what is pending, and the spend."""
-    from meta_harness.analysis.connection import STANDINGS
     from meta_harness.analysis.formatting import SCORE_HEADERS, dollars, score_cells
     from meta_harness.cli.console import print_table, say
-    from meta_harness.release import live
     from meta_harness.workspace import Workspace
 
     workspace = Workspace(root)
-    with workspace.analysis() as analysis:
-        analysis.keep(*STANDINGS)
-        rows = analysis.named("overview")
-        totals = analysis.named("totals")[0]
-        set_aside = analysis.rows("from set_aside order by split, sample_id")
-        unscored = [row for row in rows if row["status"] == "pending"]
-        upgraded = bool(unscored) and _scored_before_upgrade(analysis, [row["candidate"] for row in unscored])
-    release = live(workspace)
+    totals = workspace.status()
     if as_json:
-        click.echo(
-            json.dumps(
-                {**totals, "live": release and release.candidate, "candidates": rows}
-                | {"upgraded": upgraded, "set_aside": set_aside}
-            )
-        )
+        click.echo(json.dumps(totals))
         return
+    rows, set_aside = totals["candidates"], totals["set_aside"]
+    unscored = [row for row in rows if row["status"] == "pending"]
     config = workspace.config
     say(f"{config.task.domain} with {config.model.name}; proposer {config.proposer.kind}", style="bold")
-    if release:
-        say(f"Live: {release.candidate} (release {release.release_id})")
+    if totals["live"]:
+        say(f"Live: {totals['live']} (release {totals['release_id']})")
     if not rows:
         say("Nothing has been evaluated yet. Run `meta-harness search`.")
         return
@@ -79,7 +66,7 @@ def status(root: Path, as_json: bool) -> None:
     for row in set_aside[:_SHOWN]:
         reason = row["reason"].partition("\n")[0][:200]
         say(f"  {row['split']} sample {row['sample_id']}, under {row['candidate']}: {reason}")
-    if upgraded:
+    if totals["upgraded"]:
         say(
             "\nAn earlier version of meta-harness scored this workspace, and this one runs and grades trials "
             "differently. Those trials are still stored, but do not count.\n"
@@ -94,14 +81,6 @@ def status(root: Path, as_json: bool) -> None:
     counts = ", ".join(f"{n} {state}" for state, n in Counter(row["status"] for row in rows).items())
     say(f"\nIterations: {totals['iterations']}. Candidates: {counts}.")
     say(f"Spent in all: {dollars(totals['spent_usd'])} and {totals['spent_tokens']:,} tokens.")
-
-
-def _scored_before_upgrade(analysis: Analysis, names: list[str]) -> bool:
-    from meta_harness.analysis.scope import is_outdated
-
-    due = [row["candidate"] for row in analysis.named("pending") if row["candidate"] in names]
-    setups = [row["setup"] for row in analysis.named("scored_setups", candidates=due)]
-    return bool(setups) and is_outdated(setups)
 
 
 def _remark(state: str) -> str:
@@ -119,8 +98,7 @@ def show(root: Path, name: str, source_only: bool) -> None:
     from meta_harness.cli.console import print_source, print_table, printable, say
     from meta_harness.workspace import Workspace
 
-    with Workspace(root).analysis() as analysis:
-        analysis.keep("versions", "parents")
+    with Workspace(root).analysis() as analysis, analysis.snapshot("versions", "parents"):
         candidate = find_candidate(analysis, name)
         if source_only:
             source = candidate["source"]
@@ -128,8 +106,8 @@ def show(root: Path, name: str, source_only: bool) -> None:
             return
         # A constraint's `max_drop` is measured from the best seed.
         seeds = analysis.rows("from versions where is_current and origin = 'seed'")
-        kin = family([candidate, *seeds])
-        with analysis.narrowed("tallies", candidate=kin), analysis.narrowed("label_outcomes", candidate=kin):
+        related = family([candidate, *seeds])
+        with analysis.snapshot("trial_totals", "label_outcomes", candidate=related):
             say(result_line(analysis, name), style="bold")
             metrics = analysis.rows(
                 "from metrics where candidate = ? and low is not null and not contains(metric, ':')", [name]
@@ -160,11 +138,10 @@ def diff(root: Path, name: str, other: str | None) -> None:
     from meta_harness.proposer.diff import compare
     from meta_harness.workspace import Workspace
 
-    with Workspace(root).analysis() as analysis:
-        analysis.keep("versions", "parents")
+    with Workspace(root).analysis() as analysis, analysis.snapshot("versions", "parents"):
         named = [find_candidate(analysis, given) for given in (name, other) if given]
         try:
-            with analysis.narrowed("stored_trials", candidate=family(named)):
+            with analysis.snapshot("stored_trials", candidate=family(named)):
                 print_source(compare(analysis.rows, name, other), "diff")
         except RequestError as error:
             raise InputError(str(error)) from None
@@ -267,15 +244,14 @@ def _parameters(pairs: tuple[str, ...]) -> dict[str, str]:
 
 
 def _list(format: str, output: Path | None) -> None:
-    import duckdb
-
     from meta_harness.analysis.library import library
+    from meta_harness.core.resources import connect_duckdb
 
     rows = [
         {"name": each.name, "parameters": each.usage, "description": each.description}
         for each in library().values()
     ]
-    with duckdb.connect() as connection:
+    with connect_duckdb() as connection:
         _emit(connection.sql("select unnest(?, recursive := true)", params=[rows]), format, output)
 
 

@@ -26,16 +26,16 @@ def evaluate_command(root: Path, harness: str, as_json: bool) -> None:
 
     A file is registered under its stem. Samples that it has been scored on already are not run again.
     """
-    from meta_harness.analysis.formatting import result_line
+    from meta_harness.analysis.formatting import describe_result
     from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.workspace import Workspace
 
     with Workspace(root, TerminalObserver()).open() as search:
         result = search.score(harness)
-        if as_json:
-            click.echo(json.dumps(result))
-        else:
-            say(result_line(search.results.analysis, result["candidate"]))
+    if as_json:
+        click.echo(json.dumps(result))
+    else:
+        say(describe_result(result))
 
 
 @click.command()

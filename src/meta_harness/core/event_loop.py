@@ -1,13 +1,14 @@
 """Runs coroutines from plain code, also where a loop is running already, as in a notebook."""
 
 import asyncio
-import gc
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
+
+_POLL_S = 0.1
 
 
 class EventLoop:
@@ -15,14 +16,12 @@ class EventLoop:
 
     def __enter__(self) -> Self:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        # At Python's default of 700 objects, garbage collection takes a tenth of an evaluation's time.
-        self._gc_threshold = before = gc.get_threshold()[0]
-        gc.set_threshold(before and max(before, 50_000))
+        self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="event-loop")
         return self
 
     def __exit__(self, *_: object) -> None:
-        gc.set_threshold(self._gc_threshold)
-        _outside_any_loop(self._runner.close, lambda: None)
+        with self._thread:
+            self._run(self._runner.close, lambda: None)
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
         """If a signal interrupts, the coroutine is cancelled and cleans up first."""
@@ -37,28 +36,40 @@ class EventLoop:
                     task.cancel()
                     loop.run_until_complete(asyncio.wait([task]))
 
-        return _outside_any_loop(run, lambda: loop.call_soon_threadsafe(task.cancel))
+        return self._run(run, lambda: loop.call_soon_threadsafe(task.cancel))
+
+    def _run(self, run: Callable[[], T], cancel: Callable[[], object]) -> T:
+        """A thread can run only one loop, so if the caller's has one already, ours gets its own thread."""
+        if not _in_running_loop():
+            return run()
+        result = self._thread.submit(run)
+        try:
+            # With a timeout, because importing Polars makes an untimed wait resume after SIGINT.
+            while not result.done():
+                futures.wait([result], _POLL_S)
+            return result.result()
+        except KeyboardInterrupt:
+            cancel()
+            # Further interrupts are ignored: the caller would release the workspace's lock and close its
+            # files while the other thread still writes to them.
+            while not result.done():
+                with suppress(KeyboardInterrupt):
+                    futures.wait([result])
+            raise
 
 
 def run_sync(work: Coroutine[Any, Any, T]) -> T:
-    """As `asyncio.run`, from anywhere."""
+    """As `asyncio.run`, but also inside a running loop."""
     with EventLoop() as loop:
         return loop.wait(work)
 
 
-def _outside_any_loop(run: Callable[[], T], interrupt: Callable[[], object]) -> T:
-    """A thread runs one loop at a time, so beside a running one this takes another thread."""
-    running = None
-    with suppress(RuntimeError):
-        running = asyncio.get_running_loop()
-    if running is None:
-        return run()
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            return thread.submit(run).result()
-        except KeyboardInterrupt:
-            interrupt()
-            raise
+def _in_running_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 async def _result(task: asyncio.Task[T]) -> T:

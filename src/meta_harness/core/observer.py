@@ -1,8 +1,15 @@
-"""How the library reports progress. It prints nothing itself."""
+"""How the library reports progress. Outside a notebook it prints nothing itself."""
 
+import html
 import logging
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+_REDRAW_S = 0.2
 
 
 class Observer:
@@ -13,13 +20,64 @@ class Observer:
         logging.getLogger("meta_harness").info(message)
 
     def begin(self, title: str, done: int, total: int) -> None:
-        """A piece of work of `total` units starts, `done` of them already stored."""
+        """A piece of work of `total` units starts, `done` of them already stored. It may be within another."""
 
     def advance(self) -> None:
-        """One more unit is done."""
+        """One more unit of the innermost piece of work is done."""
 
     def end(self) -> None:
-        """The piece of work stops, finished or not."""
+        """The innermost piece of work stops, finished or not."""
+
+
+class NotebookObserver(Observer):
+    """Prints notes, and shows progress bars that need no widgets."""
+
+    def __init__(self, display: Any) -> None:
+        """`display` is IPython's function of that name."""
+        self._display = display
+        self._bars: list[_NotebookBar] = []
+
+    def note(self, message: str) -> None:
+        print(message, flush=True)
+
+    def begin(self, title: str, done: int, total: int) -> None:
+        bar = _NotebookBar(title, done, total)
+        if done < total:
+            bar.output = self._display(bar.draw(), raw=True, display_id=True)
+        self._bars.append(bar)
+
+    def advance(self) -> None:
+        for bar in self._bars[-1:]:
+            bar.done += 1
+            if bar.output and time.monotonic() - bar.drawn_at > _REDRAW_S:
+                bar.output.update(bar.draw(), raw=True)
+
+    def end(self) -> None:
+        if self._bars and (output := self._bars.pop().output):
+            output.update({"text/plain": "", "text/html": ""}, raw=True)
+
+
+@dataclass
+class _NotebookBar:
+    title: str
+    done: int
+    total: int
+    output: Any = None
+    drawn_at: float = 0
+
+    def draw(self) -> dict[str, str]:
+        self.drawn_at = time.monotonic()
+        text = f"{self.title}: {self.done:,} of {self.total:,}"
+        bar = f'<progress value="{self.done}" max="{self.total}"></progress>'
+        return {"text/plain": text, "text/html": f"{bar} {html.escape(text)}"}
+
+
+def default_observer() -> Observer:
+    """One that shows progress if this process is a notebook's kernel, and else one that logs."""
+    ipython = sys.modules.get("IPython")
+    if ipython and hasattr(ipython.get_ipython(), "kernel"):
+        return NotebookObserver(ipython.display.display)
+    return Observer()
 
 
 class Observers(Observer):

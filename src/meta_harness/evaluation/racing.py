@@ -26,7 +26,7 @@ _SURE = 0.001
 
 def race_for(results: Results, candidate: Candidate) -> "FrontierRace | None":
     """None where there is nothing to race against."""
-    frontier = results.analysis.rows("select candidate from frontier order by score desc")
+    frontier = results.analysis.rows("select candidate from frontier order by rank")
     return FrontierRace(results, candidate.name, frontier) if frontier else None
 
 

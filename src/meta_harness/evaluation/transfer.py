@@ -58,7 +58,7 @@ def _models(results: Results, names: Sequence[str]) -> dict[str, ModelConfig]:
 def _candidates(results: Results, names: Sequence[str]) -> list[Candidate]:
     if names:
         return list({candidate.name: candidate for candidate in (results.resolve(n) for n in names)}.values())
-    frontier = results.analysis.rows("select candidate from frontier order by score desc")
+    frontier = results.analysis.rows("select candidate from frontier order by rank")
     if not frontier:
         raise InputError("The frontier is empty. Run `search` or `eval` first, or name candidates.")
     return [results.candidate(row["candidate"]) for row in frontier]

@@ -11,7 +11,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from meta_harness.core.resources import OFFLINE
+from meta_harness.core.resources import connect_duckdb
 from meta_harness.errors import MetaHarnessError
 from meta_harness.store.files import atomic, writing
 from meta_harness.store.generations import MERGED, Generations, link
@@ -111,12 +111,11 @@ def _merge(files: list[Path], target: Path) -> None:
     try:
         with (
             tempfile.TemporaryDirectory() as spill,
-            duckdb.connect(config={**OFFLINE, "temp_directory": spill, "memory_limit": "1GB"}) as connection,
+            connect_duckdb(temp_directory=spill, memory_limit="1GB") as connection,
             atomic(target) as temporary,
             temporary.open("wb") as file,
             parquet_writer(file, schema) as writer,
         ):
-            connection.execute("set enable_progress_bar = false")
             rows = connection.sql(query, params=[[glob.escape(str(path)) for path in files]])
             for group in _row_groups(rows.to_arrow_reader(512)):
                 writer.write_table(group.cast(schema))

@@ -8,12 +8,12 @@ import os
 import re
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from meta_harness.analysis.connection import STANDINGS, Analysis, Row, named_query
+from meta_harness.analysis.connection import RANKING_VIEWS, Analysis, Row, named_query
 from meta_harness.analysis.lookup import NotFoundError, family, find_candidate, find_trajectory, parent_source
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.evaluation.project import Project
@@ -24,25 +24,25 @@ from meta_harness.viewer.lineage import tree
 from meta_harness.viewer.rendering import Context, align
 
 # What the rows of `viewer_candidates` are made from.
-STANDINGS_TABLES = ("candidates", "trials", "eliminations", "standings", "releases")
+_RANKING_TABLES = ("candidates", "trials", "eliminations", "standings", "releases")
 
 
 @dataclass
-class Memo:
-    """The costly standings, kept between requests for as long as their stamp holds."""
+class RankingCache:
+    """The rows of `viewer_candidates`, which are slow to compute, and the stamp that they are valid for."""
 
-    kept: tuple[str, list[Row]] = field(default_factory=lambda: ("", []))
+    entry: tuple[str, list[Row]] = field(default_factory=lambda: ("", []))
 
 
 class Reader:
-    """For one thread."""
+    """One request's access to a workspace, for one thread. Its snapshots last until `stack` is closed."""
 
-    def __init__(self, workspace: Project, analysis: Analysis, memo: Memo) -> None:
+    def __init__(self, workspace: Project, analysis: Analysis, cache: RankingCache, stack: ExitStack) -> None:
         self.workspace = workspace
         self.analysis = analysis
-        self._memo = memo
-        # Taken before anything is read, so that no rows are kept under a stamp that is newer than they are.
-        self._stamp = self.stamp(*STANDINGS_TABLES)
+        self._cache, self._stack = cache, stack
+        # Taken before anything is read, so that no rows are entry under a stamp that is newer than they are.
+        self._stamp = self.stamp(*_RANKING_TABLES)
         self._is_focused = False
 
     def stamp(self, *tables: str) -> str:
@@ -52,11 +52,11 @@ class Reader:
     @cached_property
     def candidates(self) -> list[Row]:
         """The rows of `viewer_candidates`."""
-        stamp, rows = self._memo.kept
+        stamp, rows = self._cache.entry
         if stamp != self._stamp:
-            self.analysis.keep(*STANDINGS)
+            self._stack.enter_context(self.analysis.snapshot(*RANKING_VIEWS))
             rows = self.analysis.named("viewer_candidates")
-            self._memo.kept = self._stamp, rows
+            self._cache.entry = self._stamp, rows
         return rows
 
     @cached_property
@@ -66,15 +66,15 @@ class Reader:
 
     @contextmanager
     def focus(self, candidates: Sequence[Row]) -> Iterator[None]:
-        """Works out at one go what these candidates' pages show. Within the block, ask about no others."""
+        """Computes once what these candidates' pages show. Within the block, query no other candidate."""
         if self._is_focused:
             yield
             return
-        narrowed, names = self.analysis.narrowed, family(candidates)
+        snapshot, names = self.analysis.snapshot, family(candidates)
         with (
-            narrowed("trials", named_query("viewer_snapshot"), candidate=names),
-            narrowed("metrics", candidate=names),
-            narrowed("failure_groups", candidate=[row["candidate"] for row in candidates]),
+            snapshot("trials", source=named_query("viewer_snapshot"), candidate=names),
+            snapshot("metrics", candidate=names),
+            snapshot("failure_groups", candidate=[row["candidate"] for row in candidates]),
         ):
             self._is_focused = True
             try:
@@ -84,7 +84,7 @@ class Reader:
 
     def version(self, name: str) -> Row:
         """The candidate's row of `versions`."""
-        self.analysis.keep("versions")
+        self._stack.enter_context(self.analysis.snapshot("versions"))
         return find_candidate(self.analysis, name)
 
     def trajectory(self, candidate: str, sample: str | None, repeat: int) -> Row:
@@ -99,11 +99,11 @@ class Reader:
 
 
 @contextmanager
-def reading(root: Path, memo: Memo | None = None) -> Iterator[Reader]:
+def reading(root: Path, cache: RankingCache | None = None) -> Iterator[Reader]:
     """Opens the workspace anew, so that changed settings and data count at once."""
     workspace = Project(root)
-    with workspace.analysis(register_edits=False) as analysis:
-        yield Reader(workspace, analysis, memo or Memo())
+    with workspace.analysis(register_edits=False) as analysis, ExitStack() as stack:
+        yield Reader(workspace, analysis, cache or RankingCache(), stack)
 
 
 _LATEST_RUN = """
@@ -157,7 +157,7 @@ _GRID_FILTERS = ("all", "disputed", "unsolved")
 
 def live(reader: Reader, _: Query) -> Context:
     """The cost, and a stamp that changes when the rest of the overview does."""
-    stamp = reader.stamp(*STANDINGS_TABLES, "iterations", "proposer_steps", "verdicts")
+    stamp = reader.stamp(*_RANKING_TABLES, "iterations", "proposer_steps", "verdicts")
     return {"cost": read_cost(reader), "stamp": stamp}
 
 

@@ -70,10 +70,7 @@ def _pages(reader: Reader) -> Iterator[_Page]:
         "candidate": family([row for row in shown if row["candidate"] in traced]),
         "sample_id": [sample for _, sample, _ in traces],
     }
-    with (
-        reader.analysis.narrowed("stored_trials", **wanted),
-        reader.analysis.narrowed("stored_steps", **wanted),
-    ):
+    with reader.analysis.snapshot("stored_trials", "stored_steps", **wanted):
         for name, sample, repeat in traces:
             yield build("trace", candidate=name, sample=sample, repeat=repeat)
 

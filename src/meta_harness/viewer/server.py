@@ -12,7 +12,7 @@ from aiohttp import web
 from meta_harness.analysis.lookup import NotFoundError
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.viewer import pages
-from meta_harness.viewer.pages import Memo, Reader, reading
+from meta_harness.viewer.pages import RankingCache, Reader, reading
 from meta_harness.viewer.rendering import address, body, document, policy, render
 
 _HTML, _JSON = "text/html", "application/json"
@@ -24,7 +24,7 @@ class Viewer:
 
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
-        self._memo = Memo()
+        self._cache = RankingCache()
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="viewer")
 
     def routes(self) -> list[web.RouteDef]:
@@ -51,7 +51,7 @@ class Viewer:
         # Until the workspace is open, a fault is not the request's.
         blame = 500
         try:
-            with reading(self._root, self._memo) as reader:
+            with reading(self._root, self._cache) as reader:
                 blame = 400
                 return 200, answer(reader, query)
         except NotFoundError as error:

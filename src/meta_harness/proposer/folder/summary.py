@@ -23,13 +23,13 @@ def estimate_tokens(text: str) -> int:
 def summarize(rows: Rows, config: Config, trace_bytes: int, imported: Sequence[Row] = ()) -> str:
     """`rows` reads only what the proposer may see, so what is withheld leaves its section empty."""
     history = rows(named_query("summary_history"), None)
-    frontier = rows("select * from frontier order by score desc", None)
+    frontier = rows("select * from frontier order by rank", None)
     page = _Page(traces=config.proposer.sees_traces)
     page.lines += _opening(history, config, trace_bytes)
     page.section("Frontier", map(_standing, frontier), 500, "frontier")
     if config.proposer.sees_summaries:
         # With no feasible candidate, the best of the rest is the one to learn from.
-        best = frontier or rows("select * from leaderboard order by score desc, serial limit 1", None)
+        best = frontier or rows("select * from leaderboard where rank = 1", None)
         for name in [row["candidate"] for row in best[:1]]:
             groups = rows(named_query("summary_failures"), {"candidate": name})
             page.section(f"Failures of {_clip(name, 40)}", map(page.group, groups), 600, "failure_groups")

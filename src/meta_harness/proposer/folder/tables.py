@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from meta_harness.analysis.catalog import SqlView, load_views, rebased
 from meta_harness.analysis.connection import Analysis, Parameters, Row, literal, named_query
 from meta_harness.core.config.model import ProposerConfig
-from meta_harness.core.resources import OFFLINE, sql_digest
+from meta_harness.core.resources import connect_duckdb, sql_digest
 from meta_harness.proposer.folder.cache import FileCache, make_folder
 from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS, digest
 from meta_harness.store.files import staging, write_text
@@ -84,8 +84,8 @@ class Tables:
 
     @cached_property
     def connection(self) -> duckdb.DuckDBPyConnection:
-        connection = duckdb.connect(config={**OFFLINE, "temp_directory": ""})
-        connection.execute("set timezone = 'UTC'; set enable_progress_bar = false")
+        connection = connect_duckdb(temp_directory="")
+        connection.execute("set timezone = 'UTC'")
         for table in _ALL:
             connection.execute(f"create view {table} as from {self.source(table)}")
         return connection

@@ -67,9 +67,7 @@ async def _can_embed(context: ProposerContext) -> bool:
 
 def _findings(context: ProposerContext, task: Traits) -> Findings:
     candidates = context.sql("select candidate, parent, source, status from candidates order by serial")
-    leaderboard = context.sql(
-        "select candidate, calls from leaderboard order by feasible desc, score desc, tokens, serial"
-    )
+    leaderboard = context.sql("select candidate, calls from leaderboard order by rank")
     if not context.config.proposer.sees_summaries:
         return Findings(candidates, leaderboard, None, task)
     failures: dict[str, dict[str, int]] = defaultdict(dict)
