@@ -1,8 +1,15 @@
 """Writes the reference pages from the code that they describe. Run it with `make docs`."""
 
+import ast
+import inspect
 import json
+import pkgutil
+import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
@@ -18,18 +25,36 @@ from meta_harness.workspace import Workspace
 _NOTICE = "<!-- Written by docs/generate.py. Change the source, then run `make docs`. -->"
 _TYPES = {bool: "true or false", int: "integer", float: "number", str: "text"}
 _BOUNDS = {"ge": "at least", "gt": "over", "le": "at most", "lt": "under"}
+# The public names, under the paths that users import them from.
+_API = {
+    "meta_harness": ["Workspace"],
+    "meta_harness.workspace": ["Evaluation", "SearchResult"],
+    "meta_harness.flows.search": ["search"],
+    "meta_harness.flows.stages": ["evaluate", "analyze", "propose"],
+    "meta_harness.release": ["live"],
+    "meta_harness.release_check": ["check_release"],
+    "meta_harness.serving.labels": ["Label", "add_labels"],
+    "meta_harness.harness": ["BaseHarness", "Example", "Document", "RequestError"],
+    "meta_harness.harness.model": ["Model", "Reply"],
+    "meta_harness.harness.corpus": ["Corpus"],
+    "meta_harness.harness.tools": ["Tools"],
+    "meta_harness.domains.custom": ["Case", "ToolError", "answer_of"],
+    "meta_harness.domains.base": ["Domain"],
+    "meta_harness.proposer.base": ["Proposer"],
+}
+# A column that means the same in this many views, or more, is explained once, at the top of the page.
+_COMMON = 3
+# Views that mostly serve other views. They get one line each.
+_INTERMEDIATE = re.compile(
+    "earlier_.*|stored_.*|carryover|rescoring|trial_totals|constraints|coverage|dataset_metrics|label_outcomes|metric_terms|pairs|parents"
+    "|scored_samples|scorer_measures|standings|statuses|tallies|unscored_steps|versions"
+)
 
 
 def pages() -> dict[str, str]:
     """Each page's text, by file name."""
-    parts = {"commands.md": _commands(), "settings.md": _settings(), "schema.md": _schema()}
+    parts = {"commands.md": _commands(), "settings.md": _settings(), "schema.md": _schema(), "api.md": _api()}
     return {name: "\n\n".join(filter(None, [_NOTICE, *blocks])) + "\n" for name, blocks in parts.items()}
-
-
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [headers, ["---"] * len(headers), *rows]
-    cells = [[" ".join(cell.split()).replace("|", "\\|") for cell in line] for line in lines]
-    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
 def _commands() -> Iterator[str]:
@@ -38,7 +63,9 @@ def _commands() -> Iterator[str]:
 
 
 def _help(context: click.Context) -> Iterator[str]:
-    yield f"```text\n{context.get_help()}\n```"
+    # Each subcommand has a section of its own, so a group's list of them is left out.
+    text = context.get_help().partition("\n\nCommands:")[0]
+    yield f"```text\n{text.removeprefix('Usage: ')}\n```"
     if isinstance(group := context.command, click.Group):
         for name in group.list_commands(context):
             if (command := group.get_command(context, name)) and not command.hidden:
@@ -50,6 +77,7 @@ def _help(context: click.Context) -> Iterator[str]:
 def _settings() -> Iterator[str]:
     yield "# Settings"
     yield f"The tables of `{CONFIG_NAME}`. Only `[task]` is required, and an unknown key is an error."
+    yield "Each key is shown with its default, or else with its type."
     yield from _subtables(Config, "", {})
 
 
@@ -64,11 +92,13 @@ def _subtables(model: type[BaseModel], prefix: str, shown: dict[type[BaseModel],
                 yield f"{field.description or ''} Takes the keys of `[{shown[section]}]`.".strip()
                 continue
             yield " ".join((section.__doc__ or "").split())
-            rows = [
-                [f"`{key}`", _values(setting), _default(setting), setting.description or ""]
-                for key, setting in section.model_fields.items()
-            ]
-            yield _table(["Key", "Takes", "Default", "Meaning"], rows)
+            keys = section.model_fields
+            if wider := next(
+                (other for other in shown if other is not section and issubclass(other, section)), None
+            ):
+                yield f"Takes these keys of `[{shown[wider]}]`: {', '.join(f'`{key}`' for key in keys)}."
+                continue
+            yield "\n".join(_setting(key, setting) for key, setting in keys.items())
             yield from _subtables(section, f"{path}.", shown)
 
 
@@ -78,14 +108,18 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
     return next(filter(None, map(_section_in, get_args(annotation))), None)
 
 
-def _values(field: FieldInfo) -> str:
-    bounds = [
-        f"{words} {getattr(rule, name):,}"
-        for rule in field.metadata
-        for name, words in _BOUNDS.items()
-        if hasattr(rule, name)
-    ]
-    return ", ".join([_kind(field.annotation), *bounds])
+def _setting(key: str, field: FieldInfo) -> str:
+    default = None if field.is_required() else field.get_default(call_default_factory=True)
+    has_default = default is not None and not isinstance(default, BaseModel)
+    takes = ["required"] if field.is_required() else []
+    if not has_default or get_origin(field.annotation) is Literal:
+        takes.append(_kind(field.annotation))
+    bounds = {name: getattr(rule, name) for rule in field.metadata for name in _BOUNDS if hasattr(rule, name)}
+    # That a count or an amount is positive goes without saying.
+    takes += [f"{_BOUNDS[name]} {value:,}" for name, value in bounds.items() if name[0] == "l" or value > 1]
+    shown = f"{key} = {json.dumps(default)}" if has_default else key
+    remark = f" ({', '.join(takes)})" if takes else ""
+    return f"- `{shown}`{remark}: {field.description}"
 
 
 def _kind(annotation: Any) -> str:
@@ -101,16 +135,9 @@ def _kind(annotation: Any) -> str:
     return " or ".join(_kind(argument) for argument in arguments if argument is not NoneType)
 
 
-def _default(field: FieldInfo) -> str:
-    if field.is_required():
-        return "required"
-    value = field.get_default(call_default_factory=True)
-    return "" if value is None or isinstance(value, BaseModel) else f"`{json.dumps(value)}`"
-
-
 def _schema() -> Iterator[str]:
     yield "# SQL views"
-    yield "What `meta-harness sql` and any DuckDB client on `catalog.duckdb` can query."
+    yield "What [SQL](sql.md) can query. Each entry says what one row is. `describe VIEW` gives the types."
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rows.csv").write_text("text,label\nfirst,a\nsecond,b\n")
         task = '[task]\nsearch = "rows.csv"\ninput = "text"\nlabel = "label"\nlabels = ["a", "b"]\n'
@@ -120,15 +147,78 @@ def _schema() -> Iterator[str]:
                 "select view_name, comment from duckdb_views() where not internal order by 1"
             )
             columns = analysis.rows("from duckdb_columns() where not internal order by column_index")
+    intermediate = [view for view in views if _INTERMEDIATE.fullmatch(view["view_name"])]
+    views = [view for view in views if view not in intermediate]
+    columns = [column for column in columns if not _INTERMEDIATE.fullmatch(column["table_name"])]
+    meanings = Counter((column["column_name"], column["comment"]) for column in columns if column["comment"])
+    common = {name: meaning for (name, meaning), n in reversed(meanings.most_common()) if n >= _COMMON}
+    yield "## Common columns"
+    yield "These mean the same in every view that does not say otherwise."
+    yield _listed(dict(sorted(common.items())))
     for view in views:
+        own = {
+            row["column_name"]: row["comment"] for row in columns if row["table_name"] == view["view_name"]
+        }
         yield f"## {view['view_name']}"
         yield view["comment"]
-        rows = [
-            [f"`{column['column_name']}`", column["data_type"].lower(), column["comment"] or ""]
-            for column in columns
-            if column["table_name"] == view["view_name"]
-        ]
-        yield _table(["Column", "Type", "Meaning"], rows)
+        yield _listed({name: "" if meaning == common.get(name) else meaning for name, meaning in own.items()})
+    yield "## Intermediate views"
+    yield "For their columns: `select column_name, comment from duckdb_columns() where table_name = 'VIEW'`."
+    yield _listed({view["view_name"]: view["comment"] for view in intermediate})
+
+
+def _api() -> Iterator[str]:
+    yield "# Python API"
+    yield "For examples, see [Python and notebooks](python.md) and [writing a harness](harness.md)."
+    for module, names in _API.items():
+        yield f"## `{module}`"
+        for name in names:
+            found = inspect.unwrap(pkgutil.resolve_name(f"{module}:{name}"))
+            [node] = ast.parse(textwrap.dedent(inspect.getsource(found))).body
+            if isinstance(node, ast.ClassDef):
+                yield f"### {name}"
+                yield _docstring(node)
+                yield _listed(dict(_members(node)))
+            else:
+                yield f"### {name}"
+                yield _listed(dict([_function(node, name)]))
+
+
+def _members(owner: ast.ClassDef) -> Iterator[tuple[str, str]]:
+    for node, following in pairwise([*owner.body, None]):
+        match node:
+            case ast.FunctionDef(name="__init__") if owner.name == "Workspace":
+                yield _function(node, owner.name)
+            case ast.FunctionDef(name="__call__"):
+                yield _function(node, node.name)
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) if not name.startswith("_"):
+                yield _function(node, name)
+            case ast.AnnAssign(target=ast.Name(id=name)) if not name.startswith("_"):
+                text = following.value if isinstance(following, ast.Expr) else None
+                yield name, text.value if isinstance(text, ast.Constant) else ""
+
+
+def _function(node: Any, name: str) -> tuple[str, str]:
+    """The signature without its annotations, which an editor shows, and the docstring."""
+    if any(ast.unparse(decorator).endswith("property") for decorator in node.decorator_list):
+        return name, _docstring(node)
+    for argument in ast.walk(node.args):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    arguments = ast.unparse(node.args).removeprefix("self").removeprefix(", ")
+    prefix = "async " if isinstance(node, ast.AsyncFunctionDef) else ""
+    return f"{prefix}{name}({arguments})", _docstring(node)
+
+
+def _docstring(node: Any) -> str:
+    return " ".join((ast.get_docstring(node) or "").split())
+
+
+def _listed(meanings: dict[str, str]) -> str:
+    """A line of the names that have no explanation, then a line for each of the others."""
+    lines = [", ".join(f"`{name}`" for name, meaning in meanings.items() if not meaning)]
+    lines += [f"`{name}`: {' '.join(meaning.split())}" for name, meaning in meanings.items() if meaning]
+    return "\n".join(f"- {line}" for line in lines if line)
 
 
 if __name__ == "__main__":

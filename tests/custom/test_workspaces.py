@@ -30,7 +30,7 @@ def orders(tmp_path, model):
 
 def test_the_tutorial_runs_as_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    *files, (_, _, session) = blocks("custom.md", "Tutorial")
+    *files, (_, _, session) = blocks("custom.md", "Example")
     for name, _, text in files:
         (tmp_path / name).write_text(text)
     exchanges = [part.split("\n", 1) for part in session.split("$ meta-harness ")[1:]]
