@@ -3,6 +3,8 @@ import json
 import psutil
 import pytest
 
+from meta_harness.domains.custom import ScorerVerdict
+from meta_harness.domains.custom.scorers import SCORERS, Scorer
 from meta_harness.errors import IncompleteError, InputError
 from meta_harness.proposer.instructions import render
 from meta_harness.workspace import Workspace
@@ -187,3 +189,12 @@ def test_a_row_that_a_built_in_scorer_cannot_grade_is_refused_at_once(desk):
 def test_an_unknown_scorer_gets_the_list_of_built_in_ones(desk):
     with pytest.raises(InputError, match="one of exact, json_fields, numeric, judge"):
         desk("", scorer="exakt").sql("from samples")
+
+
+def test_a_built_in_scorer_is_added_in_one_place(desk, monkeypatch):
+    long = Scorer(lambda case, output, config: ScorerVerdict(len(output["answer"]) / 4), "Longer is better.")
+    monkeypatch.setitem(SCORERS, "long", long)
+    folder = desk("", ROWS[:1], scorer="long")
+    assert folder.evaluate("echo")["score"] == 0.75
+    workspace = Workspace(folder.root)
+    assert "Longer is better." in render(workspace.config, workspace.root, workspace.domain)

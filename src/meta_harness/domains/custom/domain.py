@@ -53,6 +53,8 @@ class Custom(Domain):
     def __init__(self, root: Path, config: Config) -> None:
         super().__init__(root, config)
         self.settings = config.custom
+        self.built_in = SCORERS.get(self.settings.scorer)
+        """None for the judge and for the workspace's own scorer."""
         if not self.settings.own_scorer and self.settings.scorer not in (names := [*SCORERS, "judge"]):
             raise InputError(f"[custom] `scorer` is one of {', '.join(names)}, or FILE.py:FUNCTION.")
         self._columns: dict[str, dict[str, str]] = {}
@@ -61,7 +63,7 @@ class Custom(Domain):
         self._sources = Sources(root, self.settings)
         self._pool = FunctionPool(root, self.settings, self._sources)
         # No dry run: its empty replies would reach a judge, which costs money, or the workspace's code.
-        self.open_ended = bool(self.settings.tools) or self.settings.scorer not in SCORERS
+        self.open_ended = bool(self.settings.tools) or not self.built_in
         objective = config.objective
         self._wanted = {objective.metric, *(each.metric for each in objective.constraints)} - OWN_METRICS
 
@@ -83,7 +85,7 @@ class Custom(Domain):
     def identity(self) -> Any:
         settings = self.settings.model_dump(mode="json", exclude={"workers", "timeout_s", "judge"})
         return [
-            VERSION if self.settings.scorer in SCORERS else 1,
+            VERSION if self.built_in else 1,
             settings,
             self._sources.contents,
             [model.identity() for model in self.judges],
@@ -132,8 +134,7 @@ class Custom(Domain):
 
     def metrics(self, datasets: dict[str, Dataset]) -> set[str]:
         """What the workspace's own scorer measures is known only when it returns, and is checked then."""
-        scorer = SCORERS.get(self.settings.scorer)
-        built_in = set(scorer.metrics if scorer else ())
+        built_in = set(self.built_in.metrics if self.built_in else ())
         return super().metrics(datasets) | (self._wanted if self.settings.own_scorer else built_in)
 
     async def prepare(self) -> list[str]:
@@ -183,8 +184,8 @@ class Custom(Domain):
 
     async def _score(self, case: Case, output: Any, attempt: Attempt) -> ScorerVerdict:
         scorer = self.settings.scorer
-        if scorer in SCORERS:
-            return SCORERS[scorer].grade(case, output, self.settings)
+        if self.built_in:
+            return self.built_in.grade(case, output, self.settings)
         if self.judges:
             return await judge(case, output, self.settings.rubric, self.judges[0], attempt)
         try:

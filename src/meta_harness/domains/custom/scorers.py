@@ -110,6 +110,8 @@ def _needs_fields(label: str, config: CustomConfig) -> str | None:
 @dataclass(frozen=True)
 class Scorer:
     grade: Callable[[Case, Any, CustomConfig], ScorerVerdict]
+    description: str
+    """Tells the proposer what it wants of an answer."""
     label_problem: Callable[[str, CustomConfig], str | None] = _needs_label
     """Why it could not grade against a label, if so. Asked of every row when the data is loaded."""
     metrics: tuple[str, ...] = ()
@@ -117,9 +119,17 @@ class Scorer:
 
 
 SCORERS = {
-    "exact": Scorer(exact),
-    "json_fields": Scorer(json_fields, _needs_fields, ("all_fields",)),
-    "numeric": Scorer(numeric, _needs_number),
+    "exact": Scorer(exact, "The answer must equal the target, apart from case and spacing."),
+    "json_fields": Scorer(
+        json_fields,
+        "The answer must be a JSON object, or the text of one. "
+        "The score is the share of the target's fields that it has right.",
+        _needs_fields,
+        ("all_fields",),
+    ),
+    "numeric": Scorer(
+        numeric, "The answer must hold exactly one number, close enough to the target.", _needs_number
+    ),
 }
 """By their name in `[custom] scorer`. `judge`, below, is apart because it calls a model."""
 
