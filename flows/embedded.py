@@ -44,7 +44,7 @@ def _sources(cls: type, /, *arguments: Any, **options: Any) -> tuple[Any, ...]:
     The user's own flows in this process still get them all.
     """
     sources: tuple[Any, ...] = _all_sources(cls, *arguments, **options)
-    # Emptied and not left out, which would bring a warning.
+    # The sources are emptied, since leaving one out causes a warning.
     for source in sources if _ignoring_files.get() else ():
         if isinstance(source, FilteredDotEnvSettingsSource):
             source.env_vars = {}
@@ -62,8 +62,8 @@ PrefectBaseSettings.settings_customise_sources = classmethod(_sources)  # type: 
 def existing_server(layout: Layout) -> Iterator[str | None]:
     """Points Prefect at the server that the user chose, or else at the workspace's `up`. Yields its URL.
 
-    Variables, a profile that `PREFECT_PROFILE` names, and the caller's own code are choices. The active
-    profile, `.env`, `prefect.toml` and `pyproject.toml` were written for other work, and are not read.
+    A user chooses one by environment variables, `PREFECT_PROFILE` or settings in code. The active profile,
+    `.env`, `prefect.toml` and `pyproject.toml` are not read, since they may be meant for other projects.
     """
     if _chosen_in_code():
         yield get_current_settings().api.url
@@ -71,7 +71,7 @@ def existing_server(layout: Layout) -> Iterator[str | None]:
     with ExitStack() as stack:
         stack.callback(_ignoring_files.reset, _ignoring_files.set(True))
         stack.enter_context(SettingsContext(profile=Profile(name="meta-harness"), settings=Settings()))
-        # Prefect keeps one queue of events in a process, which stays with the first server that it met.
+        # Prefect keeps one queue of events in a process, which stays connected to the first server it used.
         flush_reports()
         stack.callback(flush_reports)
         chosen, own = get_current_settings().api.url, running_api(layout)
@@ -160,7 +160,7 @@ class _EmbeddedServer:
         threading.Thread(target=self._await_health, daemon=True).start()
 
     def _await_health(self) -> None:
-        # The socket listens already, so the request is answered when the server is up, or dies with it.
+        # The socket listens already, so this request waits until the server is up, and fails if it exits.
         try:
             urllib.request.urlopen(f"{self.url}/health", timeout=_START_TIMEOUT_S).close()
         except OSError as error:

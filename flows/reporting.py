@@ -88,13 +88,21 @@ class Progress(Observer):
     def __init__(self, publisher: Publisher, spender: Search | None = None) -> None:
         self._publisher, self._spender = publisher, spender
         self._title, self._done, self._total, self._due = "", 0, 0, 0.0
+        self._outer: list[tuple[str, int, int]] = []
 
     def note(self, message: str) -> None:
         pass
 
     def begin(self, title: str, done: int, total: int) -> None:
+        self._outer.append((self._title, self._done, self._total))
         self._title, self._done, self._total = title, done, total
         self._show()
+
+    def end(self) -> None:
+        outer = self._outer.pop()
+        if self._outer:
+            self._title, self._done, self._total = outer
+            self._show()
 
     def advance(self) -> None:
         self._done += 1
@@ -114,15 +122,15 @@ class Reporter:
     def __init__(self, search: Search, publisher: Publisher) -> None:
         self._search, self.publisher = search, publisher
         self._statuses: dict[str, str] = {}
-        with _harmless():
+        with _warn_on_failure():
             rows = search.results.analysis.rows("select candidate, status from candidates")
             self._statuses = {row["candidate"]: row["status"] for row in rows}
         self._scored = {name for name, status in self._statuses.items() if status == "evaluated"}
 
     def update(self) -> None:
-        with _harmless():
+        with _warn_on_failure():
             self._publish_hypotheses()
-        with _harmless():
+        with _warn_on_failure():
             if board := self._search.results.analysis.rows("from leaderboard"):
                 leader = board[0]
                 self._announce_if_best(board)
@@ -140,7 +148,7 @@ class Reporter:
             self.publisher.put(f"iteration-{iteration}", "markdown", page, text(line))
 
     def _announce_if_best(self, board: list[Row]) -> None:
-        """Against the scores on this board, because new labels change those of the earlier candidates too."""
+        """Compares with the earlier candidates' present scores, since new labels change those too."""
         leader = board[0]
         earlier = [r for r in board if r["candidate"] in self._scored or r["origin"] == "seed"]
         previous = max((row["score"] for row in earlier if row["feasible"]), default=None)
@@ -151,7 +159,7 @@ class Reporter:
 
 
 @contextmanager
-def _harmless() -> Iterator[None]:
+def _warn_on_failure() -> Iterator[None]:
     try:
         yield
     except Exception:
@@ -163,7 +171,7 @@ _GROUPS = 10
 
 
 def _spend(search: Search) -> str:
-    """This run's, against its budget."""
+    """What this run has spent, and its budget."""
     caps = search.project.config.budget
     tokens = "" if caps.tokens is None else f" and {search.budget.spent_tokens:,} of {caps.tokens:,} tokens"
     return f"{dollars(search.budget.spent_usd)} of {dollars(caps.usd)}{tokens}"
@@ -241,7 +249,7 @@ def sealed_page(verdicts: list[Row]) -> str:
 
 
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]")
-# A renderer makes links of bare addresses even when they are escaped. A word joiner parts them unseen.
+# Renderers make links of bare addresses even when they are escaped. An invisible word joiner stops that.
 _ADDRESS = re.compile(r"(?<=:)(?=//)|(?<=www)(?=\.)|(?=@)", re.IGNORECASE)
 _FENCE_CHARS = 20_000
 

@@ -41,7 +41,7 @@ async def main(root: Path, ready: int) -> None:
 
 
 async def _clear_leftovers() -> None:
-    """Starting must not spend a budget on a run that fell due under earlier settings."""
+    """Ends or deletes the runs of an earlier `up`, so that starting does not spend money on overdue ones."""
     unfinished = FlowRunFilter.model_validate(
         {
             "state": {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING", "CANCELLING"]}},

@@ -38,12 +38,12 @@ def main(listener: socket.socket, full: bool) -> None:
     from prefect.server.database import provide_database_interface
     from prefect.settings import get_current_settings
 
-    # Prefect has no setting for how often it polls its queue of housekeeping, which keeps it from idling.
+    # Prefect has no setting for how often it polls its background task queue, and the default wastes CPU.
     pause = timedelta(seconds=1 if full else 10)
-    patient = partial(
+    slow_worker = partial(
         vars(background_workers)["Worker"], minimum_check_interval=pause, scheduling_resolution=pause
     )
-    vars(background_workers)["Worker"] = patient
+    vars(background_workers)["Worker"] = slow_worker
     app = _guarded(create_app(ephemeral=not full, final=True), hosts, login)
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2))
     # From here on, stop only between steps: a database that is half migrated would not open again.

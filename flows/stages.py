@@ -7,7 +7,6 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from meta_harness.flows.runs import announce_budget, open_search, workspace_flow
-from meta_harness.proposer import iteration as proposer
 from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.search import Search
 
@@ -55,7 +54,7 @@ def evaluate(workspace: str | Path = "", candidate: str | None = None) -> None:
 def analyze(workspace: str | Path = "") -> str:
     """Groups the failures, renders the proposer's view, and returns its summary."""
     with open_search(workspace) as (search, _):
-        return analyze_history(search, proposer.next_iteration(search.results)).summary
+        return analyze_history(search, search.next_iteration()).summary
 
 
 @workspace_flow
@@ -65,10 +64,6 @@ def propose(workspace: str | Path = "") -> list[str]:
     If nothing has a score yet, it evaluates first, so that no proposer is paid to work without evidence.
     """
     with open_search(workspace) as (search, _):
-        proposer.prepare(search.evaluator)
-        if not search.results.analysis.rows("select candidate from leaderboard limit 1"):
-            evaluate_pending(search)
-        iteration = proposer.next_iteration(search.results)
-        search.budget.begin_iteration(iteration)
+        iteration = search.begin_single_iteration(partial(evaluate_pending, search))
         findings = analyze_history(search, iteration)
         return propose_candidates(search, findings, iteration, iteration)

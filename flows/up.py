@@ -118,7 +118,7 @@ class UpProcesses:
 
     def __enter__(self) -> Self:
         with ExitStack() as self._stack:
-            self._claim()
+            self._take_lock()
             with (
                 _listen(self._prefect_port, "--prefect-port") as listener,
                 _listen(self._port, "--port") as probe,
@@ -139,10 +139,10 @@ class UpProcesses:
         self._stack.close()
 
     def wait(self) -> None:
-        """Returns never: raises when a child ends, or at a signal."""
+        """Never returns: raises when a child ends, or at a signal."""
         self._until(lambda: False)
 
-    def _claim(self) -> None:
+    def _take_lock(self) -> None:
         self._login = f"{USER}:{password(self._layout)}"
         try:
             self._stack.enter_context(FileLock(self._layout.up_lock, timeout=1))
@@ -220,7 +220,7 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
         with suppress(subprocess.TimeoutExpired):
             child.wait(_STOP_S)
     finally:
-        # Also takes the flow runs of a scheduler that was killed.
+        # Also kills the flow runs of a scheduler that was killed.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
         child.wait()

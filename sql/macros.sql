@@ -33,7 +33,7 @@ create macro wilson(p, n, z) as case when p between 0 and 1 then
     round(greatest(0, (p + z * z / (2 * n) + z * sqrt(p * (1 - p) / n + z * z / (4 * n * n))) / (1 + z * z / n)), 12)
 end;
 
--- Known before any row is read, so that an objective of plain sums never pays for the metrics of each label.
+-- A constant for the planner, so that an objective of plain sums skips computing the metrics of each label.
 create macro objective_may_use(family) as family = 'trial' or not list_has_all(
     ['accuracy', 'tokens', 'cost_usd', 'calls'],
     list_append([stated.metric for stated in objective_constraints()], objective_metric())

@@ -2,6 +2,6 @@
 select candidate, origin
 from statuses
 join versions using (candidate, serial)
-left join carryover using (candidate)
+left join rescoring using (candidate)
 where status = 'pending' and is_kept is not false
 order by is_live is true desc, place nulls last, serial

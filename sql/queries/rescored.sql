@@ -1,6 +1,6 @@
 -- A judged candidate that a search would score again after the next change of data.
 select candidate
-from carryover
+from rescoring
 join statuses using (candidate)
 where status <> 'pending' and (
     is_baseline

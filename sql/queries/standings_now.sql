@@ -11,7 +11,7 @@ chosen as (
     union all
     -- An earlier leader stays on the list until it is scored again, even over several changes of data.
     select candidate, true, place
-    from carryover
+    from rescoring
     join statuses using (candidate)
     where status = 'pending' and place is not null
 ),

@@ -34,5 +34,5 @@ from versions
 join statuses using (candidate, serial)
 left join (select serial, parent_version, parent_ref, parent_source from parents) using (serial)
 left join behaviors on earlier = parent_ref
-left join (select candidate as judged, is_kept from carryover) on judged = versions.candidate
+left join (select candidate as judged, is_kept from rescoring) on judged = versions.candidate
 order by serial

@@ -4,7 +4,7 @@ with seeds as (
     from metrics
     join versions using (candidate)
     where is_current and origin = 'seed' and split = 'search' and objective_may_use(family)
-        -- Known before any row is read, so that fixed bounds cost nothing.
+        -- A constant for the planner, which skips reading `metrics` where no constraint has a `max_drop`.
         and list_count([stated.max_drop for stated in objective_constraints()]) > 0
     group by serial
 ),

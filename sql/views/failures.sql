@@ -1,5 +1,5 @@
 -- A trial that scored less than 1, with its cause.
-with endings as (  -- Only a trial's last call counts, since an earlier one may have been made good.
+with endings as (  -- Only a trial's last call counts, since the harness may have recovered from an earlier one.
     select
         candidate,
         trial_id,

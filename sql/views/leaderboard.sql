@@ -1,4 +1,4 @@
--- A fully evaluated candidate, on the search split. The search selects on these scores, so they flatter.
+-- A fully evaluated candidate, on the search split. The search selects on these scores, so they are biased upward.
 with measured as (
     select
         candidate,

@@ -1,4 +1,4 @@
--- A further measure by the scorer, for one trial. A trial without it counts as 0, so that crashing never pays.
+-- A further measure by the scorer, for one trial. A trial without it counts as 0, so that crashing cannot raise a mean.
 with measures as (
     select distinct dataset, split, unnest(map_keys(metrics)) as metric from trials where cardinality(metrics) > 0
 )

@@ -1,4 +1,4 @@
--- A candidate that a search has judged, in one record of who leads. It holds no score, so none can go stale.
+-- A scored or eliminated candidate, in one record of the leaders. It has no score, which new data would outdate.
 select
     serial,  -- order of the records
     scope,  -- digest of the data, model and objective at the time

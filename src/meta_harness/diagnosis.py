@@ -1,6 +1,5 @@
 """Finds what would stop a search, before it starts."""
 
-import asyncio
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from meta_harness.core.config import CONFIG_NAME
 from meta_harness.core.config.search import SandboxConfig
+from meta_harness.core.event_loop import run_sync
 from meta_harness.errors import InputError, MetaHarnessError, RequestError, SandboxError
 from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.evaluation.task import Task
@@ -87,7 +87,7 @@ def _sandbox(sandbox: Sandbox) -> str:
             return await process.stdout.read()
 
     with tempfile.NamedTemporaryFile() as file:
-        if asyncio.run(try_to_read(file.name)).strip() != b"refused":
+        if run_sync(try_to_read(file.name)).strip() != b"refused":
             raise SandboxError(f"A trial program did not run confined in the {sandbox.name} sandbox.")
     return sandbox.description
 

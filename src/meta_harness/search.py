@@ -48,7 +48,7 @@ class Search:
                 self.evaluator.evaluate(candidate, race=race_for(results, candidate) if raced else None)
             )
         except TooManyFailuresError as error:
-            # What fails for a seed, and has worked for nobody, is a fault of the task.
+            # If a seed fails on samples that no candidate was ever scored on, the task is at fault.
             if candidate.origin == "seed" and not error.contested:
                 raise
             self.observer.note(str(error))
@@ -67,6 +67,18 @@ class Search:
             self.observer.note(str(error))
             return error
         return None
+
+    def begin_single_iteration(self, evaluate_pending: Callable[[], object]) -> int:
+        """For a proposal outside a plan. Evaluates first if nothing has a score to give the proposer."""
+        proposer.prepare(self.evaluator)
+        if not self.results.analysis.named("best"):
+            evaluate_pending()
+        iteration = self.next_iteration()
+        self.budget.begin_iteration(iteration)
+        return iteration
+
+    def next_iteration(self) -> int:
+        return proposer.next_iteration(self.results)
 
     def analyze(self) -> ProposerFolder:
         """The findings, with the history behind them, as the proposer is to see them."""
@@ -103,12 +115,12 @@ class Search:
         return row | {"spent_usd": self.budget.spent_usd}
 
     def new_finalist(self) -> str | None:
-        """The leader, if a look at it could say something new. One that was rolled back is not new."""
+        """The leader, if it beats the incumbent on the search split and was never tested or released."""
         release = live_release(self.results.layout)
         rows = self.results.analysis.named("new_finalist", live=release and release.candidate)
         if not rows:
             return None
-        # Once the live release's file is edited, its source has another name, and cannot challenge itself.
+        # The live release's source may be registered under another name too. Do not test it against itself.
         leader = self.results.candidate(rows[0]["candidate"])
         return None if release and release.version == leader.version else leader.name
 
@@ -124,7 +136,7 @@ class Search:
 class Plan:
     """Brings the workspace to `iterations` in all, or `more` beyond those it has.
 
-    A failed iteration uses up one of this run's, but a later run makes up for it.
+    A failed iteration counts toward this run's number, but not toward the workspace's total.
     """
 
     def __init__(self, search: Search, iterations: int | None = None, more: int | None = None) -> None:
@@ -192,7 +204,7 @@ class Plan:
             return None
         if _failing(own):
             return f"Stopping: the proposer failed {_FAILURES_IN_A_ROW} times in a row."
-        # Asking for more, or for a new total, renews the patience; resuming does not.
+        # `more` or a new total restarts the count toward `patience`; resuming does not.
         patience = self._results.task.config.search.patience
         counted = own if self._adding else history
         asked = [r for r in counted if r["status"] != "failed" and r["target"] in (self.target, None)]

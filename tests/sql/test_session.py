@@ -48,3 +48,10 @@ def test_a_damaged_file_is_named(stored):
     stored.store.path("trials", "cut").write_bytes(b"PAR1")
     with pytest.raises(MetaHarnessError, match=r"cut\.parquet"):
         stored.analysis.rows("from leaderboard")
+
+
+def test_renamed_views_answer_to_their_earlier_names(stored):
+    for earlier, name in (("tallies", "trial_totals"), ("carryover", "rescoring")):
+        query = "from {} order by candidate"
+        assert stored.analysis.rows(query.format(earlier)) == stored.analysis.rows(query.format(name))
+    assert len(stored.sql("from tallies")) == 2

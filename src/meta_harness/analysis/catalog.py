@@ -115,15 +115,16 @@ def _uncomment(lines: str) -> str:
 
 
 _STORED = """
-create macro at_home() as true;
-create macro parquet_rows(files) as table from read_parquet(files, hive_partitioning = false) where at_home();
+create macro is_unmoved() as true;
+create macro parquet_rows(files) as table
+    from read_parquet(files, hive_partitioning = false) where is_unmoved();
 create macro stored(name) as table from parquet_rows(store_files(name));
 """
 _CONSTRAINTS = "struct(metric varchar, min double, max double, max_drop double)[]"
 
 
 def build_catalog(path: Path, store: Path, scope: Scope, public: Path | None = None) -> None:
-    """Writes the file by atomic rename. Of two racing builds the first stays: it may be published.
+    """Writes the file by atomic rename. If two builds race, the first stays, since it may be in use.
 
     `public` gets the same views for plain clients. They answer only from the folder that holds `store`.
     """
@@ -132,12 +133,12 @@ def build_catalog(path: Path, store: Path, scope: Scope, public: Path | None = N
             # Built in memory and copied, since each statement on a file would wait for the disk.
             _define(connection, _macros(store, scope))
             if public:
-                mark = f"home_{digest(str(store))}"
+                mark = f"workspace_{digest(str(store))}"
                 connection.execute(f"create schema {mark}")
-                _set(connection, {"at_home()": _guard(store.parent, mark)})
+                _set(connection, {"is_unmoved()": _guard(store.parent, mark)})
                 _save(connection, public)
                 connection.execute(f"drop schema {mark}")
-                _set(connection, {"at_home()": "true"})
+                _set(connection, {"is_unmoved()": "true"})
             _save(connection, path)
     except (duckdb.IOException, duckdb.TransactionException, duckdb.FatalException) as error:
         raise MetaHarnessError(f"Could not build the catalog of {store}: {error}") from error
@@ -153,7 +154,7 @@ def _define(connection: duckdb.DuckDBPyConnection, macros: dict[str, str]) -> No
         _set(connection, macros)
         connection.execute(resource("sql", "macros.sql").read_text("utf-8") + _STORED)
         _create_views(connection)
-        # Nothing of this workspace may reach the next.
+        # The template is shared between workspaces, so it must hold none of this one's paths or labels.
         _set(connection, dict.fromkeys(macros, "null"))
         with suppress(OSError, MetaHarnessError):
             template.parent.mkdir(parents=True, exist_ok=True)
@@ -180,16 +181,17 @@ def _save(connection: duckdb.DuckDBPyConnection, path: Path) -> None:
 def _guard(root: Path, mark: str) -> str:
     """Views hold absolute paths, so the catalog of a copied workspace would read the original's rows.
 
-    A macro cannot tell which database it is in, so all that have the schema `mark` must be at home.
+    A macro cannot tell which database it is in, so it checks that every attached database with the schema
+    `mark` lies in `root`.
     """
     advice = (
         f"This catalog belongs in {root}. If the workspace was moved or copied, "
         "run `meta-harness status` in it and connect again."
     )
-    at_home = f"bool_and(parse_dirpath(path, 'forward_slash') = {literal(str(root))})"
+    is_unmoved = f"bool_and(parse_dirpath(path, 'forward_slash') = {literal(str(root))})"
     marked = f"select database_name from duckdb_schemas() where schema_name = {literal(mark)}"
     copies = f"duckdb_databases() where database_name in ({marked})"
-    return f"(select case when {at_home} then true else error({literal(advice)}) end from {copies})"
+    return f"(select case when {is_unmoved} then true else error({literal(advice)}) end from {copies})"
 
 
 def _macros(store: Path, scope: Scope) -> dict[str, str]:

@@ -124,7 +124,7 @@ def json_chunks(relation: DuckDBPyRelation | None) -> Iterator[str]:
     if relation is not None:
         rows = _select(relation, "to_json(exported_row)").iter_rows()
         while batch := list(islice(rows, 10_000)):
-            yield opening + ",\n".join(_strict(text) for (text,) in batch)
+            yield opening + ",\n".join(_without_nan(text) for (text,) in batch)
             opening = ",\n"
     yield "[]\n" if opening == "[" else "]\n"
 
@@ -135,7 +135,7 @@ def _select(relation: DuckDBPyRelation, columns: str) -> DuckDBPyRelation:
     return selected
 
 
-def _strict(text: str) -> str:
+def _without_nan(text: str) -> str:
     if "NaN" in text or "Infinity" in text:
         return json.dumps(json.loads(text, parse_constant=lambda _: None))
     return text
@@ -152,7 +152,7 @@ def write_csv(relation: DuckDBPyRelation | None, file: BinaryIO) -> None:
     cells = [_cell(f"#{place}", kind.id) for place, kind in enumerate(relation.types, 1)]
     rows = _select(relation, ", ".join(cells)).iter_rows()
     writer = csv.writer(codecs.getwriter("utf-8")(file), quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows(map(_defused, row) for row in chain([relation.columns], rows))
+    writer.writerows(map(_without_formula, row) for row in chain([relation.columns], rows))
 
 
 def write_parquet(relation: DuckDBPyRelation | None, file: BinaryIO) -> None:
@@ -180,5 +180,5 @@ def _cell(column: str, kind: str) -> str:
     return column if kind.endswith(("int", "integer", "float", "double", "decimal")) else f"{column}::varchar"
 
 
-def _defused(value: object) -> object:
+def _without_formula(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

@@ -36,7 +36,7 @@ class Scope:
 
 
 def is_outdated(setups: Iterable[str]) -> bool:
-    """Whether an earlier revision made all of these."""
+    """Whether all of these come from an earlier version of meta-harness, which graded differently."""
     return not any(setup.startswith(SETUP_PREFIX) for setup in setups)
 
 
@@ -53,7 +53,7 @@ def check_objective(objective: ObjectiveConfig, known: Collection[str]) -> None:
 
 
 def check_measured(objective: ObjectiveConfig, catalog: Path) -> None:
-    """A scorer's own metrics are known only from its trials, which may all be stored already."""
+    """Checks the objective against stored trials, since only they tell which metrics a user's scorer has."""
     if set(_named(objective)) <= {"accuracy", *_COSTS}:
         return
     with Analysis(catalog) as analysis:

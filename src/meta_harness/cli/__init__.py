@@ -68,4 +68,4 @@ def main() -> None:
         say(f"Error: {error}", style="red", stderr=True)
         sys.exit(error.exit_status)
     finally:
-        gc.freeze()  # Spares the interpreter a last pass over every object.
+        gc.freeze()  # Skips the garbage collection at exit, which would visit every object.

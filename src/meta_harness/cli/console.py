@@ -77,23 +77,23 @@ class TerminalObserver(Observer):
 
     def __init__(self) -> None:
         self._console = console(stderr=True)
-        self._bar: Progress | None = None
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+        self._bars = Progress(*columns, TimeRemainingColumn(), console=self._console, transient=True)
 
     def note(self, message: str) -> None:
         self._console.print(printable(message), soft_wrap=True)
 
     def begin(self, title: str, done: int, total: int) -> None:
+        self._bars.add_task(printable(title), total=total, completed=done, visible=done < total)
         if self._console.is_terminal and done < total:
-            columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-            self._bar = Progress(*columns, TimeRemainingColumn(), console=self._console, transient=True)
-            self._task = self._bar.add_task(printable(title), total=total, completed=done)
-            self._bar.start()
+            self._bars.start()
 
     def advance(self) -> None:
-        if self._bar:
-            self._bar.advance(self._task)
+        for task in self._bars.task_ids[-1:]:
+            self._bars.advance(task)
 
     def end(self) -> None:
-        if self._bar:
-            self._bar.stop()
-            self._bar = None
+        for task in self._bars.task_ids[-1:]:
+            self._bars.remove_task(task)
+        if self._console.is_terminal and not self._bars.task_ids:
+            self._bars.stop()

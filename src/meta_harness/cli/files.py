@@ -29,7 +29,7 @@ def report(root: Path, out: Path | None) -> None:
     if not out.parent.is_dir():
         raise InputError(f"There is no folder {out.parent}.")
     with Workspace(root).analysis():
-        pass  # Opening it takes the old score from an edited file, and sets a damaged one aside.
+        pass  # Opening it registers edited harnesses as unscored, and moves damaged files away.
     pages = write_report(root, out)
     say(f"Wrote {out}: {pages} pages, {out.stat().st_size / 1e6:.1f} MB.")
 

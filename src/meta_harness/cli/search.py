@@ -99,7 +99,7 @@ def _run_flow(search: "Search", iterations: int | None, more: int | None) -> Non
     """Evaluates what is pending until Prefect is ready, then goes on as a flow."""
     # A cluster's tasks belong to the flow, so its evaluations wait for that.
     waiting = [] if search.evaluator.cluster else search.pending()
-    # The terminal has its own account of the run; Prefect's log goes to its server only.
+    # The terminal shows the observer's notes; Prefect's log goes to its server only.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     from meta_harness.flows.embedded import prefect_server
 

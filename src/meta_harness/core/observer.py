@@ -20,7 +20,7 @@ class Observer:
         logging.getLogger("meta_harness").info(message)
 
     def begin(self, title: str, done: int, total: int) -> None:
-        """A piece of work of `total` units starts, `done` of them already stored. It may be within another."""
+        """A piece of work of `total` units starts, `done` of them already stored. Pieces may nest."""
 
     def advance(self) -> None:
         """One more unit of the innermost piece of work is done."""

@@ -31,16 +31,16 @@ class Label:
 
 
 def add_labels(workspace: Project, labels: Sequence[Label], source: str = "python") -> int:
-    """Stores all or none, and returns how many said something new. Never waits for a running search.
+    """Stores all or none, and returns how many were new or changed. Never waits for a running search.
 
     A later label of the same input replaces the earlier. Raises InputError for the first that is wrong.
     """
     require_servable(workspace)
     with workspace.analysis(register_edits=False) as analysis:
-        return LabelBook().add(workspace, analysis, labels, source)
+        return LabelWriter().add(workspace, analysis, labels, source)
 
 
-class LabelBook:
+class LabelWriter:
     """Remembers the stored labels, so that a server reads each of their many small files once."""
 
     def __init__(self) -> None:
@@ -63,12 +63,12 @@ class LabelBook:
             row = latest.setdefault(key, {"at": at, "input_key": key, "source": source, "wanted_split": None})
             row.update(input=text, targets=list(targets), request_id=each.request_id)
             row["wanted_split"] = each.split or row["wanted_split"]
-        self._catch_up(store, analysis)
+        self._read_new_files(store, analysis)
         if new := list(filter(self._is_new, latest.values())):
             store.append("labels", new)
         return len(new)
 
-    def _catch_up(self, store: Store, analysis: Analysis) -> None:
+    def _read_new_files(self, store: Store, analysis: Analysis) -> None:
         folder = store.generations.current / "labels"
         names = set(os.listdir(folder))
         query = 'select input_key, epoch_us("at") as "at", targets, wanted_split from {}'

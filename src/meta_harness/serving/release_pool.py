@@ -33,7 +33,7 @@ from meta_harness.store.releases import LiveState, Release
 
 SPLIT = "live"
 """What charges for served requests have as their split."""
-_PROVIDER_REST_S = 1.0
+_PROVIDER_RETRY_S = 1.0
 
 
 class Predictor:
@@ -47,7 +47,7 @@ class Predictor:
         self.failed_at = 0.0
         self.busy = 0
         self._halted_at: float | None = None
-        self.task = asyncio.create_task(self._hold(project, gateway))
+        self.task = asyncio.create_task(self._run(project, gateway))
 
     @property
     def ready(self) -> bool:
@@ -64,20 +64,20 @@ class Predictor:
 
     async def solve(self, attempt: Attempt, text: str) -> Outcome:
         """Raises where the fault is not the harness's. The sandbox stays open until it ends."""
-        if self._halted_at is not None and time.monotonic() - self._halted_at > _PROVIDER_REST_S:
+        if self._halted_at is not None and time.monotonic() - self._halted_at > _PROVIDER_RETRY_S:
             # A run stops at an outage or a refusal; a server has to try again.
             self._halted_at = None
             self._runner.model.recover(refused=True)
         self.busy += 1
         try:
-            return self._shape(await attempt.solve(text))
+            return self._normalized(await attempt.solve(text))
         except (ProviderUnavailableError, ProviderRefusedError, LedgerError):
             self._halted_at = self._halted_at or time.monotonic()
             raise
         finally:
             self.busy -= 1
 
-    def _shape(self, outcome: Outcome) -> Outcome:
+    def _normalized(self, outcome: Outcome) -> Outcome:
         """With an object as its output, and labels checked and spelt as they were for scoring."""
         output: Any = outcome.output
         if outcome.status != "ok":
@@ -90,7 +90,7 @@ class Predictor:
         label = graded.prediction if isinstance(output["label"], str) else list(graded.predictions)
         return Outcome("ok", {**output, "label": label})
 
-    async def _hold(self, project: Project, gateway: Gateway) -> None:
+    async def _run(self, project: Project, gateway: Gateway) -> None:
         try:
             async with open_release(project, self.release, gateway, Observer()) as self._runner:
                 dataset = self._runner.task.datasets[MAIN_DATASET]
@@ -142,7 +142,7 @@ class ReleasePool:
 
     @property
     def live(self) -> Release | None:
-        """As of this moment, so that a request after a switch already meets the new release."""
+        """As of this moment, so that the first request after a switch gets the new release."""
         with suppress(FileNotFoundError):
             stat = self._layout.live.stat()
             stamp = stat.st_ino, stat.st_mtime_ns, stat.st_size
@@ -154,7 +154,7 @@ class ReleasePool:
         return self._state.live
 
     async def choose(self) -> Predictor:
-        """The caller must take it up before it next waits, or it may be closed."""
+        """The caller must call its `solve` before any other `await`, or it may be closed as idle."""
         while True:
             release = self.live
             if release is None:
@@ -190,7 +190,7 @@ class ReleasePool:
         await asyncio.gather(*self._closing, return_exceptions=True)
 
     def _update(self, report_path: Path) -> str | None:
-        # Read before the live one: a release leaves this promotion only after it has become live.
+        # Read before the live release, so that one which goes live in between is seen as one or the other.
         promotion = pending_promotion(self._layout)
         release = self.live
         wanted = {each.release_id for each in self._state.stack[-2:]}
@@ -257,9 +257,9 @@ class RollingBudget(Budget):
             raise self._reached(spent, usd) from None
 
     def _hold(self, worst: Charge) -> int:
-        """Stored before it is checked, so that of two servers which reserve at once, one sees both."""
+        """Stores the reservation before checking the cap, so that concurrent servers cannot both pass it."""
         hold = super()._hold(worst)
-        # Holds are read first: one that becomes a charge in between then counts twice, and never not at all.
+        # Holds are read first: one that becomes a charge in between is then counted twice, not missed.
         held = self._ledger.held_usd(SERVING_RUN_ID, time.time() - self._serve.window_s)
         taken = held + self._spent_lately()
         if worst.cost_usd and taken > self._serve.usd + ROUNDING_USD:

@@ -18,8 +18,8 @@ from meta_harness.store.schema import SCHEMAS
 from meta_harness.store.tables import Store
 
 _FLUSH_AFTER_S = 1.0
-# Traffic leaves a file a second until it is compacted. A file's name begins as the ids in it do, which is the
-# same for 16 seconds, so that finding a request does not open them all.
+# Traffic writes a file a second until compaction. Ids begin with their time, and a file's name with the first
+# 7 hex digits of its ids (16 seconds), so that finding a request opens few files.
 _SHARED_DIGITS = 7
 _MERGED = "+"
 

@@ -26,7 +26,7 @@ from meta_harness.models.gateway import Gateway
 from meta_harness.records import Outcome
 from meta_harness.release import live, require_servable
 from meta_harness.release.handover import registered_server
-from meta_harness.serving.labels import Label, LabelBook
+from meta_harness.serving.labels import Label, LabelWriter
 from meta_harness.serving.release_pool import Predictor, ReleasePool, RollingBudget
 from meta_harness.serving.request_log import RequestLog, new_request_id
 from meta_harness.store.layout import Layout
@@ -61,7 +61,7 @@ class Access:
     def refusal(self, request: web.Request) -> tuple[int, str] | None:
         """A status and its reason."""
         host = request.headers.get("Host", "").lower()
-        if not self._is_ours(host):
+        if not self._is_allowed_host(host):
             return 403, "This server does not answer to that host name. Add it to `[serve] hosts`."
         origin = request.headers.get("Origin")
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
@@ -82,7 +82,7 @@ class Access:
         if hmac.compare_digest(given, self._token):
             return True
         return request.method in ("GET", "HEAD") and (
-            self._is_link(request)
+            self._has_token_in_url(request)
             or hmac.compare_digest(
                 os.fsencode(request.cookies.get(self._cookie_name, "")), self._cookie.encode()
             )
@@ -90,7 +90,7 @@ class Access:
 
     def log_in(self, request: web.Request) -> web.Response | None:
         """For a browser that follows the link: sets the cookie, and takes the token out of the address."""
-        if "text/html" not in request.headers.get("Accept", "") or not self._is_link(request):
+        if "text/html" not in request.headers.get("Accept", "") or not self._has_token_in_url(request):
             return None
         rest = request.rel_url.without_query_params("token")
         # Relative, so that it holds behind a proxy.
@@ -99,11 +99,11 @@ class Access:
         response.set_cookie(self._cookie_name, self._cookie, max_age=_COOKIE_S, httponly=True, samesite="Lax")
         return response
 
-    def _is_link(self, request: web.Request) -> bool:
+    def _has_token_in_url(self, request: web.Request) -> bool:
         return hmac.compare_digest(os.fsencode(request.query.get("token", "")), self._token)
 
-    def _is_ours(self, host: str) -> bool:
-        """A stranger's page can point a name of its own at this machine, but not an address."""
+    def _is_allowed_host(self, host: str) -> bool:
+        """Stops DNS rebinding: another site can point its own host name here, but not an IP address."""
         with suppress(ValueError):
             name = urlsplit(f"//{host}").hostname or ""
             return (
@@ -112,7 +112,7 @@ class Access:
         return False
 
 
-_ADVICE = {
+_STATUS_HEADERS = {
     401: {"WWW-Authenticate": 'Basic realm="meta-harness", charset="UTF-8"'},
     429: {"Retry-After": "60"},
     503: {"Retry-After": "1"},
@@ -127,7 +127,7 @@ class Api:
         self._root, self._config = workspace.root, workspace.config.serve
         self._access, self._pool, self._log = access, pool, log
         self._pending = 0
-        self._book, self._labelling = LabelBook(), asyncio.Lock()
+        self._label_writer, self._labelling = LabelWriter(), asyncio.Lock()
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -213,10 +213,10 @@ class Api:
             workspace = Project(self._root)
             analysis = workspace.analysis(register_edits=False)
         except InputError:
-            # A complaint about a data file may quote a sealed row.
+            # An error about a data file may quote a sealed row.
             raise MetaHarnessError("The workspace cannot be read. `meta-harness status` says why.") from None
         with analysis:
-            return self._book.add(workspace, analysis, labels, "http")
+            return self._label_writer.add(workspace, analysis, labels, "http")
 
     def _explain(self, error: Exception) -> tuple[int, str]:
         if isinstance(error, TimeoutError):
@@ -235,7 +235,7 @@ async def _body(request: web.Request) -> Any:
 
 
 def _text(given: str | dict[str, Any], columns: tuple[str, ...]) -> str:
-    """As the harness was given a row of the task's files."""
+    """The input as one text, formatted as a row of the task's files is."""
     if isinstance(given, dict):
         if not (given.keys() <= set(columns) and all(isinstance(cell, str) for cell in given.values())):
             keys = f", or an object of texts with the keys {', '.join(columns)}" if columns else ""
@@ -271,7 +271,7 @@ def _failure(code: int, reason: str, /, **more: str) -> web.Response:
 
 
 def _json(code: int, body: dict[str, Any]) -> web.Response:
-    headers = {"X-Content-Type-Options": "nosniff", **_ADVICE.get(code, {})}
+    headers = {"X-Content-Type-Options": "nosniff", **_STATUS_HEADERS.get(code, {})}
     return web.Response(
         body=orjson.dumps(body), status=code, content_type="application/json", headers=headers
     )
@@ -299,8 +299,8 @@ async def serving(
 
         pool = ReleasePool(workspace, start, notes)
         stack.push_async_callback(pool.close)
-        for chore in (pool.follow(stack.enter_context(registered_server(layout))), log.keep_writing()):
-            stack.callback(asyncio.create_task(chore).cancel)
+        for background in (pool.follow(stack.enter_context(registered_server(layout))), log.keep_writing()):
+            stack.callback(asyncio.create_task(background).cancel)
         api = Api(workspace, access, pool, log)
         app = web.Application(middlewares=[api.guard], client_max_size=config.max_body_bytes)
         app.add_routes([*api.routes(), *Viewer(workspace.root).routes()])

@@ -52,7 +52,7 @@ def _any_link(page: str, /, **parameters: Any) -> str:
 
 
 def _pages(reader: Reader) -> Iterator[_Page]:
-    """The most telling first."""
+    """The most important first."""
 
     def build(page: str, /, **parameters: Any) -> _Page:
         return page, parameters, PAGES[page](reader, {key: str(value) for key, value in parameters.items()})
@@ -64,7 +64,9 @@ def _pages(reader: Reader) -> Iterator[_Page]:
     yield from candidates
     for row in reader.iterations[:_ITERATIONS]:
         yield build("iteration", number=row["iteration"])
-    traces = list(dict.fromkeys(trial for *_, context in candidates for trial in _telling(context)))[:_TRACES]
+    traces = list(dict.fromkeys(trial for *_, context in candidates for trial in _listed_trials(context)))[
+        :_TRACES
+    ]
     traced = {name for name, _, _ in traces}
     wanted = {
         "candidate": family([row for row in shown if row["candidate"] in traced]),
@@ -75,7 +77,7 @@ def _pages(reader: Reader) -> Iterator[_Page]:
             yield build("trace", candidate=name, sample=sample, repeat=repeat)
 
 
-def _telling(page: Context) -> list[tuple[str, str, int]]:
+def _listed_trials(page: Context) -> list[tuple[str, str, int]]:
     """The trials that a candidate's page lists first."""
     failed = [example for group in page["groups"] for example in group["examples"][:4]]
     return [

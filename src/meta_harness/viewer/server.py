@@ -49,17 +49,17 @@ class Viewer:
 
     def _answer(self, answer: _Answer, kind: str, query: pages.Query) -> tuple[int, str]:
         # Until the workspace is open, a fault is not the request's.
-        blame = 500
+        input_status = 500
         try:
             with reading(self._root, self._cache) as reader:
-                blame = 400
+                input_status = 400
                 return 200, answer(reader, query)
         except NotFoundError as error:
             status, message = 404, str(error)
         except MetaHarnessError as error:
-            status, message = blame if isinstance(error, InputError) else 500, str(error)
-            if blame == 500:
-                # A complaint about a data file may quote a sealed row.
+            status, message = input_status if isinstance(error, InputError) else 500, str(error)
+            if input_status == 500:
+                # An error about a data file may quote a sealed row.
                 message = "The workspace cannot be read. `meta-harness status` says why."
         if kind == _JSON:
             return status, orjson.dumps({"error": message}).decode()
