@@ -81,7 +81,8 @@ def test_an_interrupted_export_repeats_its_batch(call_ledger):
 def test_replies_and_charges_agree_after_a_kill(tmp_path):
     script = f"""
 import itertools, pathlib, sys
-from meta_harness.store.ledger import Charge, Ledger, ModelReply
+from meta_harness.models.base import ModelReply
+from meta_harness.store.ledger import Charge, Ledger
 ledger = Ledger(pathlib.Path(sys.argv[1]))
 for n in itertools.count():
     ledger.record({CHARGE!r}, (b"%d" % n, ModelReply("x", 1, 2)))
