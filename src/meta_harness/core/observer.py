@@ -4,6 +4,7 @@ import html
 import logging
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -76,6 +77,8 @@ def default_observer() -> Observer:
     """One that shows progress if this process is a notebook's kernel, and else one that logs."""
     ipython = sys.modules.get("IPython")
     if ipython and hasattr(ipython.get_ipython(), "kernel"):
+        # Importing huggingface_hub would warn that its own progress bars have no widgets.
+        warnings.filterwarnings("ignore", "IProgress not found")
         return NotebookObserver(ipython.display.display)
     return Observer()
 
