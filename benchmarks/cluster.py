@@ -10,7 +10,7 @@ import tempfile
 import time
 
 import psutil
-from distributed.comm.tcp import TCP
+from distributed.comm import tcp
 
 from benchmarks.instant_model import instant_model
 from benchmarks.throughput import make_workspace
@@ -20,19 +20,19 @@ moved = {"out": 0, "in": 0}
 
 
 def count_bytes():
-    """Dask's own messages are dictionaries and lists, so only a link's batches are counted."""
-    read, write = TCP.read, TCP.write
+    """All that this process sends and receives through Dask, the `local` scheduler included."""
+    to_frames, from_frames = tcp.to_frames, tcp.from_frames
 
-    async def reading(comm, *arguments, **options):
-        message = await read(comm, *arguments, **options)
-        moved["in"] += len(message) if isinstance(message, bytes) else 0
-        return message
+    async def sending(*arguments, **options):
+        frames = await to_frames(*arguments, **options)
+        moved["out"] += sum(map(len, frames))
+        return frames
 
-    async def writing(comm, message, *arguments, **options):
-        moved["out"] += len(message) if isinstance(message, bytes) else 0
-        return await write(comm, message, *arguments, **options)
+    async def receiving(frames, *arguments, **options):
+        moved["in"] += sum(map(len, frames))
+        return await from_frames(frames, *arguments, **options)
 
-    TCP.read, TCP.write = reading, writing
+    tcp.to_frames, tcp.from_frames = sending, receiving
 
 
 def totals(server):

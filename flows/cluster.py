@@ -1,4 +1,4 @@
-"""Spreads a flow's evaluations through Prefect's task runner for Dask: one task for each worker."""
+"""Spreads a flow's evaluations through Prefect's task runner for Dask: a task run a candidate and worker."""
 
 import asyncio
 from collections.abc import Iterator
@@ -12,10 +12,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.settings import get_current_settings
 from pydantic import BaseModel, SecretStr
 
-from meta_harness.core.event_loop import EventLoop
-from meta_harness.evaluation.cluster.connector import Connector
-from meta_harness.evaluation.cluster.pool import Cluster
-from meta_harness.evaluation.cluster.station import host_sandboxes
+from meta_harness.evaluation.cluster import Cluster, Launcher, keep_sandbox
 from meta_harness.flows.embedded import flush_reports
 from meta_harness.models.endpoint import host_of, is_loopback
 
@@ -23,22 +20,22 @@ _FLUSH_S = 10
 
 
 @task(name="sandboxes", task_run_name="sandboxes on {worker}", cache_policy=NO_CACHE, persist_result=False)
-def sandboxes(worker: str, ticket: str) -> None:
-    host_sandboxes(ticket)
+def sandboxes(worker: str, candidate: str) -> None:
+    keep_sandbox(candidate)
 
 
 @contextmanager
-def spread(loop: EventLoop, cluster: Cluster) -> Iterator[None]:
+def spread(cluster: Cluster) -> Iterator[None]:
     """The workers' tasks belong to the current flow run, and end before it does."""
-    earlier, cluster.connector = cluster.connector, _PrefectConnector()
+    earlier, cluster.launcher = cluster.launcher, _PrefectLauncher()
     try:
         yield
     finally:
-        cluster.connector = earlier
-        loop.wait(cluster.close())
+        cluster.launcher = earlier
+        cluster.close()
 
 
-class _PrefectConnector(Connector):
+class _PrefectLauncher(Launcher):
     def __init__(self) -> None:
         # Prefect sends a worker the parameters of the calling task, which hold the run and all its labels.
         self._flow_context = copy_context()
@@ -51,11 +48,13 @@ class _PrefectConnector(Connector):
         stack.callback(self._flush_workers, client)
         return client
 
-    def submit(self, client: Any, worker: str, ticket: str) -> Any:
+    def keep_sandbox(self, client: Any, worker: str, candidate: str) -> Any:
         if not self._flow_context.run(can_report, worker):
-            return super().submit(client, worker, ticket)
+            return super().keep_sandbox(client, worker, candidate)
         self._reporting.add(worker)
-        return self._flow_context.run(client.submit, sandboxes, worker, ticket, workers=[worker], pure=False)
+        return self._flow_context.run(
+            client.submit, sandboxes, worker, candidate, workers=[worker], pure=False
+        )
 
     def _flush_workers(self, client: Any) -> None:
         """A worker that kept its connection would send the next flow's task runs to this flow's server."""

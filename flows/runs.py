@@ -138,7 +138,7 @@ def reporting(search: Search, publisher: Publisher) -> Iterator[Reporter]:
         if search.evaluator.cluster:
             from meta_harness.flows.cluster import spread
 
-            stack.enter_context(spread(search.loop, search.evaluator.cluster))
+            stack.enter_context(spread(search.evaluator.cluster))
         reporter = Reporter(search, publisher)
         stack.push(lambda kind, *_: reporter.update() if issubclass(kind or Exception, Exception) else None)
         try:

@@ -14,7 +14,7 @@ from meta_harness.errors import (
     MetaHarnessError,
     SandboxError,
 )
-from meta_harness.evaluation.cluster import connector, station
+from meta_harness.evaluation import cluster
 from tests.support.prefect import eventually, gone
 from tests.support.workspaces import Folder, rows, write_rows
 
@@ -62,11 +62,11 @@ class Watcher(Observer):
             act()
 
     def counts(self):
-        return [worker.trials for worker in self.workers.values()]
+        return list(self.solved.values())
 
     def evaluate(self, folder, name="ask"):
         with folder.open(observer=self) as run:
-            self.workers = run.evaluator.cluster.workers
+            self.solved = run.evaluator.cluster.solved
             run.loop.wait(run.evaluator.evaluate(run.results.resolve(f"{name}.py")))
         return self
 
@@ -86,7 +86,7 @@ def test_blind_workers_give_the_local_scores_and_traces(dask, spread, model, tmp
 
     counts = Watcher().evaluate(spread, "rich").counts()
 
-    assert sum(counts) == 60 and len(counts) == 2 and min(counts) > 0
+    assert sum(counts) == 60 + 6 * online and len(counts) == 2 and min(counts) > 0
     assert spread.sql(TRIALS) == local.sql(TRIALS)
     assert spread.sql(STEPS) == local.sql(STEPS)
     assert {"model", "retrieve", "state", "stdout", "traceback"} <= {row[3] for row in spread.sql(STEPS)}
@@ -96,15 +96,16 @@ def test_blind_workers_give_the_local_scores_and_traces(dask, spread, model, tmp
 
 
 def test_workers_are_sent_no_key_and_no_label_beyond_train(spread, model, monkeypatch):
-    from distributed.comm.tcp import TCP
+    from distributed.comm import tcp
 
-    sent, write = [], TCP.write
+    sent, to_frames = [], tcp.to_frames
 
-    def spy(comm, message, *arguments, **options):
-        sent.append(repr(message))
-        return write(comm, message, *arguments, **options)
+    async def spy(*arguments, **options):
+        frames = await to_frames(*arguments, **options)
+        sent.extend(bytes(frame).decode("latin-1") for frame in frames)
+        return frames
 
-    monkeypatch.setattr(TCP, "write", spy)
+    monkeypatch.setattr(tcp, "to_frames", spy)
     monkeypatch.setenv("MADE_UP_KEY", "withheld-key")
     model.api_key = "withheld-key"
     spread.configure(model={"api_key_env": "MADE_UP_KEY"})
@@ -176,15 +177,15 @@ def test_an_unfit_worker_is_named(spread, model, monkeypatch):
         run.evaluator.runner.runtime.sandbox.name = "docker"
         with pytest.raises(SandboxError, match=r"Worker tcp://127.* cannot give the `docker` sandbox"):
             run.loop.wait(run.evaluator.evaluate(run.results.resolve("ask.py")))
-    monkeypatch.setattr(station, "version", lambda _: "0.0.1")
-    station.fingerprint.cache_clear()
+    monkeypatch.setattr(cluster, "version", lambda _: "0.0.1")
+    cluster.fingerprint.cache_clear()
     try:
         with pytest.raises(
             MetaHarnessError, match=r"Worker tcp://127.* this machine has meta-harness 0\.0\.1"
         ):
             spread.evaluate("ask")
     finally:
-        station.fingerprint.cache_clear()
+        cluster.fingerprint.cache_clear()
     assert not model.requests
 
 
@@ -259,6 +260,6 @@ def test_bad_settings_get_clear_errors(folder, monkeypatch):
         folder.configure(cluster={"scheduler": f"tls://127.0.0.1:{deaf.getsockname()[1]}"})
         with pytest.raises(InputError, match="needs a certificate"):
             folder.evaluate("ask")
-    monkeypatch.setattr(connector, "find_spec", lambda _: None)
+    monkeypatch.setattr(cluster, "find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"meta-harness-flows\[dask\]"):
         folder.evaluate("ask")

@@ -27,7 +27,7 @@ from meta_harness.store.repair import repair
 from meta_harness.store.trials import TrialWriter
 
 if TYPE_CHECKING:
-    from meta_harness.evaluation.cluster.pool import Cluster
+    from meta_harness.evaluation.cluster import Cluster
     from meta_harness.evaluation.racing import FrontierRace
 
 
@@ -77,7 +77,11 @@ class Evaluator:
         title = candidate.name if split == "search" else f"{candidate.name} on {split}"
         observer.begin(title, total - sum(map(len, plan)), total)
         try:
-            async with self._scheduler(candidate, keep, cluster=self.cluster) as scheduler:
+            runner = self.runner
+            if self.cluster and any(plan):
+                await runner.prepare()
+                runner = runner.variant(runtime=self.cluster)
+            async with self._scheduler(runner, candidate, keep) as scheduler:
                 for stage, work in enumerate(plan):
                     failures = await scheduler.run(work)
                     flush()
@@ -103,7 +107,7 @@ class Evaluator:
         def keep(trial: Trial) -> None:
             trials[trial.sample.sample_id] = trial
 
-        async with self._scheduler(candidate, keep, train_rows=train_rows) as scheduler:
+        async with self._scheduler(self.runner, candidate, keep, train_rows) as scheduler:
             for sample, error in await scheduler.run([(sample, 0) for sample in samples]):
                 self.runner.observer.note(
                     f"Sample {sample.sample_id} could not be scored for {candidate.name}. {error or ''}"
@@ -118,16 +122,15 @@ class Evaluator:
 
     def _scheduler(
         self,
+        runner: Runner,
         candidate: Candidate,
         keep: Callable[[Trial], None],
-        cluster: "Cluster | None" = None,
         train_rows: int | None = None,
     ) -> TrialScheduler:
         return TrialScheduler(
-            self.runner,
+            runner,
             candidate,
             keep,
-            cluster=cluster,
             train_rows=train_rows,
             keep_unscored=partial(self.results.add_unscored, candidate),
             find_control=partial(self._find_control, candidate),
@@ -185,10 +188,10 @@ def open_evaluator(
         if config.cluster.scheduler and not task.domain.servable:
             observer.note(f"[cluster] is not used: `{task.domain.name}` trials run on this machine.")
         elif config.cluster.scheduler:
-            from meta_harness.evaluation.cluster.pool import Cluster
+            from meta_harness.evaluation.cluster import Cluster
 
-            cluster = Cluster(runner)
-            stack.callback(lambda: loop.wait(cluster.close()))
+            cluster = Cluster(config.cluster, runtime, task.domain.concurrency, observer)
+            stack.callback(cluster.close)
         yield Evaluator(runner, results, cluster)
 
 

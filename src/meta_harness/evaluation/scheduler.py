@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from meta_harness.errors import (
     BudgetExhaustedError,
@@ -16,12 +16,7 @@ from meta_harness.errors import (
 )
 from meta_harness.evaluation.task import Task
 from meta_harness.evaluation.trial import KeepUnscored, Runner, TrainedHarness
-from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import Candidate, Sample, Trial
-
-if TYPE_CHECKING:
-    from meta_harness.evaluation.cluster.pool import Cluster
-    from meta_harness.evaluation.cluster.team import Team
 
 Work = tuple[Sample, int]
 """A sample, and the number of the repeat."""
@@ -51,7 +46,6 @@ class TrialScheduler:
         candidate: Candidate,
         keep: Callable[[Trial], None],
         *,
-        cluster: "Cluster | None" = None,
         graded_by: Task | None = None,
         keep_unscored: KeepUnscored | None = None,
         train_rows: int | None = None,
@@ -65,12 +59,11 @@ class TrialScheduler:
         """The train rows that the candidate has learned without."""
         self._find_control = find_control
         self._train_rows = train_rows
-        self._cluster = cluster
         self._graded_by, self._keep_unscored = graded_by, keep_unscored
         self._runner = runner
         self._candidate = candidate
         self._keep = keep
-        self._harnesses: dict[str, TrainedHarness | Team] = {}
+        self._harnesses: dict[str, TrainedHarness] = {}
         self._stack = AsyncExitStack()
         self._scored: Work | None = None
         self._errors: dict[tuple[str, int], Exception] = {}
@@ -133,7 +126,7 @@ class TrialScheduler:
         if candidate.name == self._candidate.name and sample.dataset in self._harnesses:
             return await self._harnesses[sample.dataset].trial(sample, repeat)
         async with TrialScheduler(
-            self._runner, candidate, lambda _: None, cluster=self._cluster, graded_by=self._graded_by
+            self._runner, candidate, lambda _: None, graded_by=self._graded_by
         ) as other:
             await other.learn([sample])
             return await other._harnesses[sample.dataset].trial(sample, repeat)
@@ -158,7 +151,14 @@ class TrialScheduler:
         suspects: set[str] = set()
         while True:
             async with AsyncExitStack() as stack:
-                harness = await self._open(stack, dataset, skipped)
+                harness = TrainedHarness(
+                    self._runner,
+                    self._candidate,
+                    dataset,
+                    graded_by=self._graded_by,
+                    keep_unscored=self._keep_unscored,
+                )
+                await stack.enter_async_context(harness)
                 try:
                     trials = await harness.learn(skipped)
                 except _OUTSIDE_FAULTS as error:
@@ -170,7 +170,7 @@ class TrialScheduler:
                 await self._recover([failure])
             except ProviderUnavailableError as error:
                 raise self._incomplete("it could not finish learning", error) from None
-            row = harness.row if isinstance(harness, TrainedHarness) else None
+            row = harness.row
             if skipped is not None and (row is None or len(skipped) >= most):
                 raise self._incomplete("it could not finish learning", failure)
             skipped = skipped or set()
@@ -183,31 +183,12 @@ class TrialScheduler:
             self._keep(trial)
         self._harnesses[name] = harness
 
-    async def _open(
-        self, stack: AsyncExitStack, dataset: Dataset, skipped: set[str] | None
-    ) -> "TrainedHarness | Team":
-        if self._cluster and skipped is None:
-            from meta_harness.evaluation.cluster.team import Team
-
-            return await stack.enter_async_context(
-                Team(self._runner, self._cluster, self._candidate, dataset)
-            )
-        return await stack.enter_async_context(
-            TrainedHarness(
-                self._runner,
-                self._candidate,
-                dataset,
-                graded_by=self._graded_by,
-                keep_unscored=self._keep_unscored,
-            )
-        )
-
     async def _pass(self, work: Sequence[Work]) -> list[Work]:
         """Tries everything once, and returns what is still pending."""
         self._failures_in_a_row = 0
         pending: list[Work] = []
         queue = iter(work)
-        count = min(len(work), self._cluster.trials if self._cluster else self._runner.runtime.concurrency)
+        count = min(len(work), self._runner.runtime.concurrency)
         lanes = [asyncio.create_task(self._lane(queue, pending)) for _ in range(count)]
         try:
             await asyncio.gather(*lanes)

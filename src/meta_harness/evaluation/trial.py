@@ -24,7 +24,6 @@ from meta_harness.records import Candidate, Grade, Outcome, Sample, SolveLimits,
 from meta_harness.runtime import Runtime
 
 if TYPE_CHECKING:
-    from meta_harness.evaluation.cluster.worker import RemoteWorker
     from meta_harness.evaluation.corpus import CorpusService
 
 KeepUnscored = Callable[[Sample, int, Sequence[Step]], None]
@@ -52,9 +51,13 @@ class Runner:
             task.domain, task.datasets, task.scope.corpus, self._corpora, self.observer.note, check
         )
 
-    def variant(self, *, task: Task | None = None, gateway: Gateway | None = None) -> "Runner":
-        """A runner for the same data under another model or gateway. Closing this one closes both."""
-        other = Runner(task or self.task, self.runtime, gateway or self.gateway, self._corpora, self.observer)
+    def variant(
+        self, *, task: Task | None = None, gateway: Gateway | None = None, runtime: Runtime | None = None
+    ) -> "Runner":
+        """A runner for the same data with another model, gateway or runtime. Closing this one closes both."""
+        other = Runner(
+            task or self.task, runtime or self.runtime, gateway or self.gateway, self._corpora, self.observer
+        )
         other.corpus, other._prepared = self.corpus, self._prepared
         return other
 
@@ -84,7 +87,6 @@ class TrainedHarness:
         *,
         graded_by: Task | None = None,
         keep_unscored: KeepUnscored | None = None,
-        worker: "RemoteWorker | None" = None,
     ) -> None:
         """`graded_by` is another task, whose samples it is to be tried on."""
         self.runner, self.candidate, self.dataset = runner, candidate, dataset
@@ -92,15 +94,13 @@ class TrainedHarness:
         """The train row that is being learned, where that is known."""
         self.shown = 0
         """How many train rows a corpus search may find."""
-        self.predictions: list[str | None] = []
-        """For each train row, if it learned online."""
         self._graded_by, self._keep_unscored = graded_by, keep_unscored
         # A document's label is one label, which may itself hold "; ", or a train row's several, joined.
         self._labels = {sample.target: sample.targets for sample in dataset.splits["train"]}
         self._labels.update({label: (label,) for label in dataset.labels})
         self._failure: Outcome | None = None
         self._tracebacks: list[Step] = []
-        self.session = (worker or runner.runtime).session(candidate, runner.task.described(dataset))
+        self.session = runner.runtime.session(candidate, runner.task.described(dataset))
 
     async def __aenter__(self) -> Self:
         await self.session.__aenter__()
@@ -109,17 +109,10 @@ class TrainedHarness:
     async def __aexit__(self, *_: object) -> None:
         await self.session.__aexit__()
 
-    @property
-    def failed(self) -> bool:
-        return self._failure is not None
-
-    async def learn(
-        self, skipped: set[str] | None = None, predictions: Sequence[str | None] = ()
-    ) -> list[Trial]:
+    async def learn(self, skipped: set[str] | None = None) -> list[Trial]:
         """Loads, learns and freezes. Returns the online trials, if any, then the pass as a whole.
 
-        Given `skipped`, even if empty, it learns a row at a time, and leaves out those ids. Given the
-        `predictions` of an earlier pass, it learns with those and makes no online trial.
+        Given `skipped`, even if empty, it learns a row at a time, and leaves out those ids.
         """
         attempt = Attempt(self, Sample("learn", self.dataset.name, "train", "", "", ()), 0)
         train, trials = self.dataset.splits["train"], []
@@ -135,11 +128,11 @@ class TrainedHarness:
             if self.row and self.row.sample_id in (skipped or ()):
                 continue
             self.runner.gateway.budget.check_time()
-            prediction = predictions[number] if predictions else None
-            if online and not predictions:
+            prediction = None
+            if online:
                 self.shown = number
                 trials.append(await self.trial(batch[0], 0))
-                self.predictions.append(prediction := trials[-1].grade.prediction)
+                prediction = trials[-1].grade.prediction
             self.shown = number + 1 if online else len(train)
             outcome = await self.session.learn([_example(sample, prediction) for sample in batch], attempt)
         self.row, self.shown = None, len(train)

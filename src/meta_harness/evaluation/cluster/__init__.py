@@ -1,1 +1,0 @@
-"""Sandboxes on the workers of a Dask cluster. Keys, grading, budget and store stay with the coordinator."""
