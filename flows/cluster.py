@@ -7,8 +7,9 @@ from contextvars import copy_context
 from typing import Any
 from urllib.parse import urlsplit
 
-from prefect import task
+from prefect import Flow, task
 from prefect.cache_policies import NO_CACHE
+from prefect.context import FlowRunContext
 from prefect.settings import get_current_settings
 from pydantic import BaseModel, SecretStr
 
@@ -37,8 +38,12 @@ def spread(cluster: Cluster) -> Iterator[None]:
 
 class _PrefectLauncher(Launcher):
     def __init__(self) -> None:
-        # Prefect sends a worker the parameters of the calling task, which hold the run and all its labels.
+        # Prefect sends a worker the calling task's parameters, and the flow's function and its closure.
+        # Both hold labels, so this is a context from before any task, with an empty flow.
         self._flow_context = copy_context()
+        if run := FlowRunContext.get():
+            empty = Flow(_nothing, name=run.flow.name if run.flow else None)
+            self._flow_context.run(run.model_copy(update={"flow": empty}).__enter__)
         self._reporting: set[str] = set()
 
     def open_client(self, stack: ExitStack, address: str, options: dict[str, Any]) -> Any:
@@ -62,6 +67,10 @@ class _PrefectLauncher(Launcher):
             with suppress(OSError):
                 workers = sorted(self._reporting)
                 client.run(_flush_worker, workers=workers, on_error="ignore", callback_timeout=_FLUSH_S)
+
+
+def _nothing() -> None:
+    pass
 
 
 async def _flush_worker() -> None:

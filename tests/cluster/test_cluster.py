@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 
 from meta_harness.core.observer import Observer
+from meta_harness.domains.classification import Classification
 from meta_harness.errors import (
     BudgetExhaustedError,
     IncompleteError,
     InputError,
     MetaHarnessError,
     SandboxError,
+    UnscoredError,
 )
 from meta_harness.evaluation import cluster
 from tests.support.prefect import eventually, gone
@@ -113,6 +115,23 @@ def test_workers_are_sent_no_key_and_no_label_beyond_train(spread, model, monkey
     spread.evaluate("ask")
     assert spread.sql(TOTALS) == [(13, 13, 12)]
     assert "an odd invoice" in "".join(sent) and "withheld" not in "".join(sent)
+
+
+def test_a_sample_that_cannot_be_scored_is_set_aside(spread, monkeypatch):
+    run_trial = Classification.run_trial
+
+    async def failing(domain, sample, dataset, attempt):
+        async def broken(_):
+            raise UnscoredError("the service broke")
+
+        if " 7 " in sample.input:
+            attempt.services["model"] = broken
+        return await run_trial(domain, sample, dataset, attempt)
+
+    monkeypatch.setattr(Classification, "run_trial", failing)
+    spread.evaluate("ask")
+    assert spread.sql(TOTALS) == [(59, 59, 59)]
+    assert spread.sql("select count(*) from set_aside") == [(1,)]
 
 
 def test_a_candidate_that_cannot_load_fails_as_it_does_locally(spread, folder):

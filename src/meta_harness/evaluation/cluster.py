@@ -508,19 +508,19 @@ class _Worker:
         self._actor = await self._call(actor.result, timed=True)
         _spawn(self._tasks, self._collect_requests())
         _spawn(self._tasks, self._send_replies())
-        if obstacle := await self._call(lambda: self._actor.obstacle()):
+        if obstacle := await self._ask("obstacle"):
             raise SandboxError(
                 f"Worker {self.address} cannot give the `{runtime.config.kind}` sandbox that this machine "
                 f"uses: {obstacle}. Mend or retire that worker, or set a [sandbox] kind that all have."
             )
         self._futures.append(launcher.keep_sandbox(client, self.address, actor.key))
         self._sandbox = _spawn(self._tasks, self._call(self._futures[-1].result))
-        await self._call(lambda: self._actor.opened())
+        await self._ask("opened")
 
     async def close(self) -> None:
         with suppress(_WorkerLostError):
             if self._sandbox:
-                await self._call(lambda: self._actor.close())
+                await self._ask("close")
                 await asyncio.wait([self._sandbox], timeout=_FINISH_S)
         await _cancel(self._tasks.union(*self._calls.values()))
         with suppress(OSError):
@@ -567,7 +567,7 @@ class _Worker:
 
     async def _collect_requests(self) -> None:
         while True:
-            for number, host, trace, *request in await self._call(lambda: self._actor.requests(), timed=True):
+            for number, host, trace, *request in await self._ask("requests", timed=True):
                 if host in self._hosts:
                     _record(trace, self._hosts[host])
                     _spawn(self._calls[host], self._answer(number, self._hosts[host], *request))
@@ -583,8 +583,7 @@ class _Worker:
 
     async def _send_replies(self) -> None:
         while True:
-            replies = [await self._replies.get(), *_drain(self._replies)]
-            await self._call(lambda replies=replies: self._actor.reply(replies))
+            await self._ask("reply", [await self._replies.get(), *_drain(self._replies)])
 
     async def _fingerprint(self) -> str:
         try:
@@ -596,6 +595,9 @@ class _Worker:
         return self._cluster.client.submit(
             function, *arguments, workers=[self.address], pure=False, **options
         )
+
+    async def _ask(self, method: str, *arguments: Any, timed: bool = False) -> Any:
+        return await self._call(lambda: getattr(self._actor, method)(*arguments), timed=timed)
 
     async def _call(self, function: Callable[[], Awaitable[Any]], *, timed: bool = False) -> Any:
         """Dask would wait for a dead worker to come back, so this also ends when the worker is lost."""
@@ -651,7 +653,7 @@ def _drain(queue: asyncio.Queue[T], most: float = math.inf) -> list[T]:
 
 
 def _spawn(tasks: set[asyncio.Task[T]], work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """The task is in `tasks` while it runs. A lost worker, which has been reported, may end it."""
+    """The task is in `tasks` while it runs. Its exception is not logged, as losses are noted already."""
 
     def done(task: asyncio.Task[T]) -> None:
         tasks.discard(task)
