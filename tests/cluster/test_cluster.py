@@ -270,7 +270,7 @@ def test_without_the_setting_nothing_of_dask_is_imported(folder):
 def test_bad_settings_get_clear_errors(folder, monkeypatch):
     folder.configure(cluster={"scheduler": "127.0.0.1"})
     with pytest.raises(InputError, match=r"cluster\.scheduler: .*tls://HOST:PORT"):
-        folder.run()
+        folder.evaluate("ask")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         folder.configure(cluster={"scheduler": f"tcp://127.0.0.1:{deaf.getsockname()[1]}", "timeout_s": 1})
