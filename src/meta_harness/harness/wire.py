@@ -22,6 +22,9 @@ JOB = 0
 QUERY = True
 """Stands for a step's input where that is the text being solved, which the host has."""
 
+CALLER_PREFIX = b"CALLER "
+"""Begins a line with a trial's key, which may precede the HTTP of a connection to the gateway."""
+
 CHUNK_BYTES = 1 << 18
 MAX_MESSAGE_BYTES = 32 << 20
 MAX_RESULT_BYTES = 1 << 20

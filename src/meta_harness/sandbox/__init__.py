@@ -32,6 +32,8 @@ class Command:
     readable: tuple[Path, ...] = ()
     writable: tuple[Path, ...] = ()
     network: bool = False
+    hosts: tuple[str, ...] = ()
+    """Without `network`, the `HOST:PORT` that it may connect to. 127.0.0.1 is the host's own loopback."""
 
     def environment(self, temporary: str) -> dict[str, str]:
         """Its variables, given its private temporary folder."""

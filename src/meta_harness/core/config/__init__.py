@@ -16,6 +16,7 @@ from meta_harness.core.config.search import (
     ServeConfig,
 )
 from meta_harness.core.config.task import (
+    AppConfig,
     CorpusConfig,
     CustomConfig,
     DatasetConfig,
@@ -33,6 +34,7 @@ class Config(Section):
 
     task: TaskConfig
     datasets: dict[str, DatasetConfig] = Field(default_factory=dict)
+    app: AppConfig | None = None
     corpus: CorpusConfig = Field(default_factory=CorpusConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     proposer: ProposerConfig = Field(default_factory=ProposerConfig)

@@ -1,4 +1,4 @@
-"""The tables that define the task: `[task]`, `[datasets.NAME]`, `[corpus]`, `[custom]` and `[terminal]`."""
+"""The tables that define the task: `[task]`, `[datasets.NAME]`, `[app]`, `[corpus]` and the domains'."""
 
 from typing import Annotated, Literal, Self
 
@@ -61,6 +61,39 @@ class TaskConfig(DatasetConfig):
     """What the task is, in your words. Harnesses and the proposer see it."""
     learning: Literal["labels", "online"] = "labels"
     """`online` has every harness predict each train row before it sees the label."""
+
+
+class AppConfig(Section):
+    """Your own program, which is then the one seed, `baseline`. Set one of `entry`, `command` and `prompt`."""
+
+    root: str = "."
+    """Its git repository or folder, relative to the workspace. Only `export branch` writes to it."""
+    entry: str | None = Field(default=None, pattern=r"^[\w.]+:[\w.]+$")
+    """A function, plain or async, as `MODULE:FUNCTION`. It takes an input and returns the result."""
+    command: tuple[str, ...] = ()
+    """A program that reads `{"input": …}` on standard input, and prints JSON as its last line."""
+    prompt: str | None = None
+    """A prompt file below `root`, with `{column}` fields. It is then the whole app."""
+    python: str | None = None
+    """An interpreter that has the app's dependencies. Default: they are installed from its own files."""
+    editable: tuple[str, ...] | None = None
+    """Patterns of the files that a proposal may change. Default: source and prompts, but no tests or data."""
+    exclude: tuple[str, ...] = ()
+    """Patterns of further files to leave out, beside those that git ignores and those that hold secrets."""
+    check: tuple[str, ...] = ()
+    """A command that every proposal must pass, such as the app's tests."""
+    hosts: tuple[Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]+:[0-9]{1,5}$")], ...] = ()
+    """Services that the app may reach, each as `HOST:PORT`. It reaches no others."""
+    env: dict[VariableName, str] = Field(default_factory=dict)
+    """Variables for the app. `$NAME` is one of this machine's, or the gateway's, such as `$OPENAI_BASE_URL`."""
+    fork: bool = True
+    """Whether to import `entry` once and fork each trial from that, where nothing shows it to be unsafe."""
+
+    @model_validator(mode="after")
+    def _one_way_in(self) -> Self:
+        if sum(map(bool, (self.entry, self.command, self.prompt))) != 1:
+            raise ValueError("set one of `entry`, `command` and `prompt`")
+        return self
 
 
 class CorpusConfig(Section):

@@ -1,0 +1,120 @@
+"""The gateway's address on loopback, for programs that bring their own client. It knows callers by their keys."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import orjson
+from aiohttp import web
+
+from meta_harness.errors import RequestError
+from meta_harness.harness.wire import CALLER_PREFIX, MAX_MESSAGE_BYTES
+
+Handler = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
+"""From a request's `method`, `path`, `headers` and `body` to a response's `status`, `headers` and `body`."""
+
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key")
+
+
+class GatewayServer:
+    """A caller's key is made up here, so no program ever holds a real one."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[str, Handler] = {}
+        self._callers: dict[asyncio.BaseTransport, str] = {}
+
+    async def __aenter__(self) -> Self:
+        self._http = web.Server(self._answer, access_log=None, handler_cancellation=True)
+        self._listener = await asyncio.get_running_loop().create_server(
+            lambda: _Connection(self._http(), self._callers), "127.0.0.1", 0, backlog=1024
+        )
+        self.port: int = self._listener.sockets[0].getsockname()[1]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._listener.close()
+        self._http.pre_shutdown()
+        await self._http.shutdown(0.01)
+
+    @contextmanager
+    def caller(self, handler: Handler) -> Iterator[str]:
+        """Yields a key, whose requests go to the handler until the block ends."""
+        key = f"sk-meta-harness-{secrets.token_hex(16)}"
+        self._handlers[key] = handler
+        try:
+            yield key
+        finally:
+            del self._handlers[key]
+
+    def variables(self, key: str) -> dict[str, str]:
+        """The environment in which the usual clients find the gateway."""
+        url = f"http://127.0.0.1:{self.port}"
+        return {
+            **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1"),
+            **dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE", "ANTHROPIC_API_URL"), url),
+            **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), key),
+        }
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        keys = [headers.pop(name, "").removeprefix("Bearer ") for name in _KEY_HEADERS]
+        if request.transport in self._callers:
+            keys = [self._callers[request.transport]]
+        handler = next((self._handlers[key] for key in keys if key in self._handlers), None)
+        if handler is None:
+            return _error(401, "Send the key that OPENAI_API_KEY or ANTHROPIC_API_KEY holds.")
+        try:
+            body = await request.clone(client_max_size=MAX_MESSAGE_BYTES).read()
+            asked = {"method": request.method, "path": request.path_qs, "headers": headers}
+            answer = await handler({**asked, "body": body.decode(errors="replace")})
+        except web.HTTPRequestEntityTooLarge:
+            return _error(413, f"A request has at most {MAX_MESSAGE_BYTES:,} bytes.")
+        except RequestError as error:
+            return _error(400, str(error), error.kind)
+        return web.Response(status=answer["status"], headers=answer["headers"], body=answer["body"].encode())
+
+
+class _Connection(asyncio.Protocol):
+    """Reads the caller's key if the connection begins with one, and passes the rest on as HTTP.
+
+    A client that an app built on import holds that moment's key, so a forked trial names itself this way.
+    """
+
+    def __init__(self, http: asyncio.Protocol, callers: dict[asyncio.BaseTransport, str]) -> None:
+        self._http, self._callers = http, callers
+        self._start: bytes | None = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport
+        self._http.connection_made(transport)
+
+    def data_received(self, data: bytes) -> None:
+        if self._start is not None:
+            data = self._start = self._start + data
+            if data.startswith(CALLER_PREFIX[: len(data)]):
+                line, found, data = data.partition(b"\n")
+                if not found and len(line) < 100:
+                    return
+                self._callers[self._transport] = line.removeprefix(CALLER_PREFIX).decode(errors="replace")
+            self._start = None
+        if data:
+            self._http.data_received(data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._callers.pop(self._transport, None)
+        self._http.connection_lost(error)
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
+
+
+def _error(status: int, message: str, code: str | None = None) -> web.Response:
+    """In a form that both providers' clients read, and do not retry."""
+    error = {"type": "invalid_request_error", "message": message, "code": code}
+    body = orjson.dumps({"type": "error", "error": error})
+    return web.Response(status=status, body=body, content_type="application/json")
