@@ -18,11 +18,12 @@ from prefect.runtime import flow_run
 
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.analysis.formatting import SCORE_HEADERS, dollars, percent, score_cells, shortcoming
-from meta_harness.analysis.lookup import find_candidate, parent_source
+from meta_harness.analysis.lookup import find_candidate, parent_version, trees_by_version
 from meta_harness.core.observer import Observer
 from meta_harness.flows.events import announce, slug
-from meta_harness.proposer.diff import source_diff
+from meta_harness.proposer.diff import tree_diff
 from meta_harness.search import Search
+from meta_harness.store.layout import Layout
 from meta_harness.viewer.rendering import progress_svg
 
 _PAUSE_S = 5
@@ -144,7 +145,7 @@ class Reporter:
         for iteration in sorted(changed - {0}):
             rows = [row for row in history if row["iteration"] == iteration]
             line = ", ".join(f"{row['candidate']} {percent(row['score']) or row['status']}" for row in rows)
-            page = hypotheses_page(self._search.results.analysis, rows)
+            page = hypotheses_page(self._search.results.analysis, self._search.results.layout, rows)
             self.publisher.put(f"iteration-{iteration}", "markdown", page, text(line))
 
     def _announce_if_best(self, board: list[Row]) -> None:
@@ -201,13 +202,15 @@ def report_page(search: Search, board: list[Row]) -> str:
     )
 
 
-def hypotheses_page(analysis: Analysis, proposals: list[Row]) -> str:
+def hypotheses_page(analysis: Analysis, layout: Layout, proposals: list[Row]) -> str:
     """From rows of `summary_history`."""
-    parts = []
+    parts, tree_of = [], trees_by_version(analysis, layout)
     for row in proposals:
         name, parent = row["candidate"], row["parent"]
         found = find_candidate(analysis, name)
-        diff = source_diff(parent_source(analysis, found), found["source"], parent or "nothing", name)
+        diff = tree_diff(
+            tree_of(parent_version(analysis, found)), tree_of(found["version"]), parent or "nothing", name
+        )
         heading, _, lines = diff.partition("\n")
         parts += [
             f"### {text(name)}",

@@ -6,7 +6,7 @@ with overall as (
     group by candidate
 )
 select
-    candidate, status, reason, score, low, high, n, tokens, cost_usd, feasible,
+    candidate, candidates.version, status, reason, score, low, high, n, tokens, cost_usd, feasible,
     candidates.parent, hypothesis, candidates.origin, candidates.iteration, overall.metrics, source, parent_source
 from candidates
 left join leaderboard using (candidate)

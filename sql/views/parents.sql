@@ -8,10 +8,10 @@ select
     child.candidate,
     earlier.candidate as parent,
     earlier.serial as parent_serial,  -- the parent's row of `versions`
-    earlier.version as parent_version,  -- digest of the parent's source
+    earlier.version as parent_version,  -- digest of the parent's files
     -- the parent's name; once its file is edited, `NAME@VERSION`, as in `earlier_trials`
     concat_ws('@', earlier.candidate, nullif(earlier.version, earlier.latest)) as parent_ref,
-    -- the parent's source at the time, if its file was edited since
+    -- the parent's harness.py at the time, if its files were edited since
     case when earlier.version <> earlier.latest then earlier.source end as parent_source
 from registered as child
 -- A stored parent is `NAME@VERSION`, or a bare name for the version that it meant when the child was registered.

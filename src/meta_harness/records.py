@@ -1,7 +1,7 @@
 """The frozen records that pass between the parts."""
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -67,6 +67,9 @@ class Sample:
 
 
 HARNESS_FILE = "harness.py"
+RESERVED_NAMES = ("parent.py", "proposal.json", "score.json", "trajectory")
+"""The proposer's folder has these beside a harness's own files."""
+MAX_TREE_FILES, MAX_TREE_BYTES = 10_000, 100_000_000
 _MAX_PATH_BYTES, _MAX_NAME_BYTES, _MAX_DEPTH = 1000, 255, 32
 
 
@@ -84,7 +87,7 @@ class Tree:
 
     files: Mapping[str, File] = field(default_factory=dict)
     """By relative path, with `/` between folders."""
-    load: Callable[[str], bytes] = field(default={}.__getitem__, compare=False, repr=False)
+    load: Callable[[str], bytes] = field(default=dict[str, bytes]().__getitem__, compare=False, repr=False)
     """The content that has a SHA-256."""
 
     @staticmethod
@@ -103,11 +106,10 @@ class Tree:
         for path in deleted:
             del files[path]
         for path, data in written.items():
-            _check_path(path)
+            check_path(path)
             files[path] = File(hashlib.sha256(data).hexdigest(), len(data), path in executable)
             contents[files[path].sha256] = data
-        folders = {path[:at] for path in files for at in _slashes(path)}
-        if both := folders & files.keys():
+        if both := folders_of(files) & files.keys():
             raise InputError(f"{min(both)!r} is both a file and a folder. Rename or delete one.")
         load = self.load
         return Tree(dict(sorted(files.items())), lambda key: contents[key] if key in contents else load(key))
@@ -127,10 +129,25 @@ class Tree:
         """The paths that only one tree has, or that differ in content or mode. Reads no content."""
         return sorted({path for path, _ in self.files.items() ^ other.files.items()})
 
+    def describe_change(self, before: "Tree", path: str) -> str:
+        """What happened to one of the `differences`, in a word or two."""
+        old, new = before.files.get(path), self.files.get(path)
+        if old is None or new is None:
+            return "added" if new else "deleted"
+        words = ["edited"] * (old.sha256 != new.sha256)
+        if old.executable != new.executable:
+            words.append("made executable" if new.executable else "no longer executable")
+        return ", ".join(words)
+
     @cached_property
     def source(self) -> str:
         """The text of `harness.py`; empty if there is none."""
         return self.text(HARNESS_FILE) or "" if HARNESS_FILE in self.files else ""
+
+    @property
+    def shown_under(self) -> str:
+        """What precedes its paths in the proposer's folder."""
+        return "" if HARNESS_FILE in self.files else "app/"
 
     @property
     def is_lone_harness(self) -> bool:
@@ -151,14 +168,22 @@ class Tree:
         return Tree, (dict(self.files), contents.__getitem__)
 
 
-def _slashes(path: str) -> list[int]:
-    found = [-1]
-    while (at := path.find("/", found[-1] + 1)) >= 0:
-        found.append(at)
-    return found[1:]
+def is_ignored(name: str) -> bool:
+    """Whether an entry of a harness's folder is left out of its tree. Hidden ones include `.env`."""
+    return name.startswith(".") or name == "__pycache__"
 
 
-def _check_path(path: str) -> None:
+def folders_of(paths: Iterable[str]) -> set[str]:
+    """Every folder above these paths, apart from the top one."""
+    found = set()
+    for path in paths:
+        while (path := path.rpartition("/")[0]) and path not in found:
+            found.add(path)
+    return found
+
+
+def check_path(path: str) -> None:
+    """Raises InputError unless a tree may have this path."""
     names = path.split("/")
     if not path.isprintable() or "\\" in path:
         problem = "has a backslash, or a character that is not printable UTF-8"

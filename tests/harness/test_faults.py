@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import BudgetExhaustedError, SandboxError
 from meta_harness.harness import wire
+from meta_harness.records import Tree
 from meta_harness.runtime.session import HarnessSession
 from tests.support.sessions import TASK, ScriptedHost, harness, rows
 
@@ -106,7 +107,7 @@ async def test_a_sandbox_that_cannot_restart_is_not_the_candidates_fault(local_s
     sandbox = Once()
     async with asyncio.timeout(30):
         with pytest.raises(SandboxError, match="engine is gone"):
-            async with HarnessSession(sandbox, SandboxConfig(), OBEDIENT, task=TASK) as session:
+            async with HarnessSession(sandbox, SandboxConfig(), Tree.of(OBEDIENT), task=TASK) as session:
                 await session.load(ScriptedHost())
                 host = ScriptedHost(lambda _: sandbox.process.close_stdin() or "")
                 await session.solve("self.model('x'); time.sleep(99)", host)

@@ -12,7 +12,7 @@ from meta_harness.proposer.checks.drafts import read_drafts, safe_name
 from meta_harness.proposer.checks.leakage import Leakage
 from meta_harness.proposer.checks.source import source_problems
 from meta_harness.proposer.diff import edit_size, source_diff
-from meta_harness.records import Sample, digest
+from meta_harness.records import Sample, Tree, digest
 from tests.support.proposals import write_proposal
 
 PARENT = '''
@@ -48,7 +48,8 @@ def problems(source, parent="parent", search=SEARCH, base=PARENT, **limits):
     leakage = Leakage(
         samples("search", search), samples("train", SEARCH[-1:]), {label for _, label in SEARCH}
     )
-    shown = {"parent": base, "other": base.replace("3", "4")}
+    source, base = (Tree.of(each) if isinstance(each, str) else each for each in (source, base))
+    shown = {"parent": base, "other": Tree.of(base.source.replace("3", "4"))}
     found = source_problems(
         source, parent, shown=shown, unshown={}, limits=LimitsConfig(**limits), leakage=leakage
     )

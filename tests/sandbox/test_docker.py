@@ -7,6 +7,7 @@ import pytest
 
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
+from meta_harness.records import Tree
 from meta_harness.runtime.session import HarnessSession
 from meta_harness.sandbox import Command, open_sandbox
 from meta_harness.sandbox.endpoint import engine_socket
@@ -71,7 +72,7 @@ async def test_a_container_ended_from_outside_is_not_scored(config, api, tmp_pat
     row = {"input": "x", "label": "a", "labels": ["a"], "prediction": None}
     stack = AsyncExitStack()
     session = await stack.enter_async_context(
-        HarnessSession(sandbox, config, ASKING, task=task, concurrency=1)
+        HarnessSession(sandbox, config, Tree.of(ASKING), task=task, concurrency=1)
     )
     try:
         assert (await session.load(host)).status == "ok"

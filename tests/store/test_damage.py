@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 
 import pytest
 
@@ -16,7 +15,7 @@ from meta_harness.workspace import Workspace
 from tests.support.contests import contestant, propose
 from tests.support.model_server import ModelServer
 from tests.support.releases import command
-from tests.support.workspaces import ASK, Folder, compact, oracle
+from tests.support.workspaces import ASK, Folder, compact, oracle, run_read_only
 
 STATE = (
     "from leaderboard",
@@ -149,24 +148,8 @@ def test_damaged_indexes_block_nothing(original, copied, content):
 def test_a_read_only_workspace_is_read(copied, tmp_path):
     copied.write("ask", ASK)
     cut(copied, "tables/*/releases/000001.parquet")
-    script = """
-        mount --bind -o ro "$0" "$0" || exit 77
-        set -e
-        "$@" status --json; "$@" diff good; "$@" report; "$@" export harness good exported
-    """
-    mounted = [
-        "unshare",
-        "--mount",
-        *["--map-root-user"] * bool(os.getuid()),
-        "sh",
-        "-c",
-        script,
-        copied.root,
-    ]
-    if not shutil.which("unshare") or subprocess.run([*mounted[:-3], "-c", "true"]).returncode:
-        pytest.skip("no mount namespace can be made here")
-    done = subprocess.run([*mounted, *copied.command()], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert '"candidate": "ask", "status": "pending"' in done.stdout
-    assert "fixed: 3" in done.stdout
+    script = '"$@" status --json; "$@" diff good; "$@" report; "$@" export harness good exported'
+    printed = run_read_only(copied, script, tmp_path)
+    assert '"candidate": "ask", "status": "pending"' in printed
+    assert "fixed: 3" in printed
     assert "good" in (tmp_path / "report.html").read_text()

@@ -7,6 +7,8 @@ Both are a `Folder` with a scripted model after `eval`, `search`, `test` and pro
 
 import asyncio
 import json
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from meta_harness.models import client
 from meta_harness.release_check import check_release
 from meta_harness.workspace import Workspace
 from tests.support.releases import command, served
-from tests.support.workspaces import Folder, compact
+from tests.support.workspaces import Folder, compact, run_read_only
 
 # Their rows do not depend on which trials are current.
 RECORDS = ("versions", "charges", "spend", "iterations", "looks", "releases", "samples", "standings")
@@ -128,3 +130,57 @@ def test_its_candidates_are_rebuilt_from_its_history(searched):
     for path in searched.root.glob("store/tables/*/candidates/*.parquet"):
         path.write_bytes(b"")
     assert searched.sql(query) == before
+
+
+def stored_files(root):
+    paths = (path for path in root.glob("store/**/*") if path.is_file())
+    return {path: path.read_bytes() for path in paths if path.suffix not in (".lock", ".pid")}
+
+
+def test_the_upgrade_changes_only_the_marker(searched):
+    before, marker = stored_files(searched.root), searched.root / "store/format.json"
+    assert json.loads(before.pop(marker)) == {"version": 1}
+    assert searched.sql("select distinct path from files") == [("harness.py",)]
+    assert json.loads(marker.read_text()) == {"version": 2}
+    assert before.items() <= stored_files(searched.root).items()
+
+
+KILLED_AT_EACH_RENAME = """
+import itertools, os, shutil, signal, sys
+from meta_harness.workspace import Workspace
+
+def kill_at(left):
+    def hook(event, arguments):
+        nonlocal left
+        if event == "os.rename" and "/killed-" in str(arguments[1]) and (left := left - 1) < 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+    sys.addaudithook(hook)
+
+for step in itertools.count():
+    copy = shutil.copytree("searched", f"killed-{step}")
+    if not (pid := os.fork()):
+        kill_at(step)
+        Workspace(copy).analysis().close()
+        os._exit(0)
+    if (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) != -signal.SIGKILL:
+        sys.exit(code)
+"""
+
+
+def test_an_upgrade_that_is_killed_at_any_step_loses_nothing(searched, tmp_path):
+    """Each file appears by a rename, so these are all the states that a kill can leave."""
+    subprocess.run([sys.executable, "-c", KILLED_AT_EACH_RENAME], cwd=tmp_path, check=True, timeout=300)
+    queries = [f"select count(*) from {view}" for view in (*RECORDS, "stored_trials", "files")]
+    query = f"select {', '.join(f'({each})' for each in queries)}"
+    expected, copies = searched.sql(query), sorted(tmp_path.glob("killed-*"))
+    assert {json.loads((copy / "store/format.json").read_text())["version"] for copy in copies} == {1, 2}
+    for searched.root in copies:
+        assert searched.sql(query) == expected
+        assert release.live(Workspace(searched.root)).candidate == "framed"
+
+
+def test_a_read_only_workspace_of_format_1_is_read_and_exported(searched, tmp_path):
+    script = '"$@" sql "from files"; "$@" diff framed; "$@" export harness framed exported'
+    assert "framed" in run_read_only(searched, script, tmp_path)
+    assert (tmp_path / "exported/harness.py").exists()
+    assert json.loads((searched.root / "store/format.json").read_text()) == {"version": 1}

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from meta_harness.records import Tree
 from meta_harness.runtime.session import HarnessSession
 from meta_harness.sandbox import open_sandbox
 
@@ -63,7 +64,8 @@ def open_session(sandbox_config, tmp_path):
     async def opened(source, *, task=TASK, concurrency=8, load=True, **limits):
         config = sandbox_config.model_copy(update=limits)
         sandbox = open_sandbox(config, owner=tmp_path, hidden=())
-        async with HarnessSession(sandbox, config, source, task=task, concurrency=concurrency) as session:
+        tree = Tree.of(source) if isinstance(source, str) else source
+        async with HarnessSession(sandbox, config, tree, task=task, concurrency=concurrency) as session:
             if load:
                 outcome = await session.load(ScriptedHost())
                 assert outcome.status == "ok", outcome

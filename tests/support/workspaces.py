@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -49,6 +50,17 @@ def compact(search):
     result = compact_tables(search.results.store.generations)
     search.project.analysis().close()
     return result
+
+
+def run_read_only(folder, script, cwd):
+    """What a shell script prints while the workspace is mounted read-only. In it, `"$@"` is the command."""
+    unshare = ["unshare", "--mount", *["--map-root-user"] * bool(os.getuid()), "sh", "-ec"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("no mount namespace can be made here")
+    mounted = [*unshare, f'mount --bind -o ro "$0" "$0"; {script}', folder.root, *folder.command()]
+    done = subprocess.run(mounted, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 class Folder:

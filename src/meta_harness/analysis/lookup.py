@@ -1,10 +1,12 @@
 """Finds one candidate or one trajectory by what a user typed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from functools import cache
 
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.errors import InputError
+from meta_harness.records import Tree
 from meta_harness.store.layout import Layout
 from meta_harness.store.trees import Trees
 
@@ -31,10 +33,23 @@ def stored_trees(analysis: Analysis, layout: Layout) -> Trees:
     return Trees(layout, lambda: analysis.rows("from stored('trees')"))
 
 
-def parent_source(analysis: Analysis, version: Row) -> str:
-    """The source that a row of `versions` was made from; empty if it has no parent."""
-    query = "select source from versions where serial = (select parent_serial from parents where serial = ?)"
-    return "".join(row["source"] for row in analysis.rows(query, [version["serial"]]))
+def trees_by_version(analysis: Analysis, layout: Layout) -> Callable[[str | None], Tree]:
+    """A function from a stored version to its files. None gives an empty tree."""
+    trees = stored_trees(analysis, layout)
+
+    @cache
+    def sources() -> dict[str, str]:
+        return {
+            row["version"]: row["source"] for row in analysis.rows("select version, source from versions")
+        }
+
+    return cache(lambda version: trees.get(version, sources()[version]) if version else Tree())
+
+
+def parent_version(analysis: Analysis, version: Row) -> str | None:
+    """The version that a row of `versions` was made from."""
+    rows = analysis.rows("select parent_version from parents where serial = ?", [version["serial"]])
+    return rows[0]["parent_version"] if rows else None
 
 
 def family(candidates: Iterable[Row]) -> list[str]:

@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from meta_harness.errors import InputError
+from meta_harness.errors import InputError, RequestError
+from meta_harness.records import HARNESS_FILE, Tree
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyRelation
 
 
+_FILES_SHOWN = 40
 _SHOWN = 20
 _EXEMPLARS = 3
 
@@ -89,21 +91,25 @@ def _remark(state: str) -> str:
 
 @click.command()
 @click.argument("name")
-@click.option("--source", "source_only", is_flag=True, help="Print only the source, ready to save.")
+@click.option("--source", "source_only", is_flag=True, help="Print only harness.py, ready to save.")
+@click.option("--file", "path", metavar="PATH", help="Print only this file of the candidate, ready to save.")
 @click.pass_obj
-def show(root: Path, name: str, source_only: bool) -> None:
-    """Show a candidate: hypothesis, metrics, failure groups and source."""
+def show(root: Path, name: str, source_only: bool, path: str | None) -> None:
+    """Show a candidate: hypothesis, metrics, failure groups, files and source."""
     from meta_harness.analysis.formatting import interval, percent, result_line
-    from meta_harness.analysis.lookup import family, find_candidate
-    from meta_harness.cli.console import print_source, print_table, printable, say
+    from meta_harness.analysis.lookup import family, find_candidate, parent_version, trees_by_version
+    from meta_harness.cli.console import print_source, print_table, say
     from meta_harness.workspace import Workspace
 
-    with Workspace(root).analysis() as analysis, analysis.snapshot("versions", "parents"):
+    workspace = Workspace(root)
+    with workspace.analysis() as analysis, analysis.snapshot("versions", "parents"):
         candidate = find_candidate(analysis, name)
-        if source_only:
-            source = candidate["source"]
-            click.echo(printable(source) if sys.stdout.isatty() else source.encode(), nl=False)
+        tree_of = trees_by_version(analysis, workspace.for_reading().layout)
+        tree = tree_of(candidate["version"])
+        if source_only or path:
+            _print_file(name, tree, path or HARNESS_FILE)
             return
+        parent = tree_of(parent_version(analysis, candidate))
         # A constraint's `max_drop` is measured from the best seed.
         seeds = analysis.rows("from versions where is_current and origin = 'seed'")
         related = family([candidate, *seeds])
@@ -123,7 +129,32 @@ def show(root: Path, name: str, source_only: bool) -> None:
         cells = [[g["cause"], g["signature"], g["n"], " ".join(g["sample_ids"][:_EXEMPLARS])] for g in groups]
         print_table(["failure", "signature", "trials", "samples to `trace`"], cells)
         say()
-    print_source(candidate["source"], "python")
+    if not tree.is_lone_harness:
+        changes = {
+            each: tree.describe_change(parent, each) for each in tree.differences(parent) if parent.files
+        }
+        paths = list(dict.fromkeys([*changes, *tree.files]))
+        sizes = {each: file.size for each, file in tree.files.items()}
+        cells = [[each, sizes.get(each), changes.get(each, "")] for each in paths[:_FILES_SHOWN]]
+        print_table(["file", "bytes", "against its parent"], cells)
+        more = f"{len(paths) - _FILES_SHOWN:,} more are in the SQL view `files`. " * (
+            len(paths) > _FILES_SHOWN
+        )
+        say(f"{more}`show {name} --file PATH` prints one.\n")
+    print_source(tree.source, "python")
+
+
+def _print_file(name: str, tree: Tree, path: str) -> None:
+    from meta_harness.cli.console import printable
+
+    if path not in tree.files:
+        raise InputError(f"`{name}` has no file {path}. `show {name}` lists its files.")
+    if not sys.stdout.isatty():
+        click.echo(tree.read(path), nl=False)
+    elif (text := tree.text(path)) is None:
+        raise InputError(f"{path} is binary. Send the output to a file.")
+    else:
+        click.echo(printable(text), nl=False)
 
 
 @click.command()
@@ -131,18 +162,19 @@ def show(root: Path, name: str, source_only: bool) -> None:
 @click.argument("other", required=False)
 @click.pass_obj
 def diff(root: Path, name: str, other: str | None) -> None:
-    """Compare a candidate's source and behaviour with its parent's, or with OTHER's."""
-    from meta_harness.analysis.lookup import family, find_candidate
+    """Compare a candidate's files and behaviour with its parent's, or with OTHER's."""
+    from meta_harness.analysis.lookup import family, find_candidate, trees_by_version
     from meta_harness.cli.console import print_source
-    from meta_harness.errors import InputError, RequestError
     from meta_harness.proposer.diff import compare
     from meta_harness.workspace import Workspace
 
-    with Workspace(root).analysis() as analysis, analysis.snapshot("versions", "parents"):
+    workspace = Workspace(root)
+    with workspace.analysis() as analysis, analysis.snapshot("versions", "parents"):
         named = [find_candidate(analysis, given) for given in (name, other) if given]
         try:
             with analysis.snapshot("stored_trials", candidate=family(named)):
-                print_source(compare(analysis.rows, name, other), "diff")
+                tree_of = trees_by_version(analysis, workspace.for_reading().layout)
+                print_source(compare(analysis.rows, tree_of, name, other), "diff")
         except RequestError as error:
             raise InputError(str(error)) from None
 

@@ -174,7 +174,7 @@ def open_evaluator(
             observer.note(note)
         results = Results(task, layout, analysis)
         results.store.sweep()
-        results.register([(candidate, None) for candidate in edited(layout, analysis)])
+        results.register([(candidate, None) for candidate in edited(layout, analysis, project.hidden)])
 
         ledger = stack.enter_context(Ledger(layout.ledger))
         ledger.copy_charges(results.store)

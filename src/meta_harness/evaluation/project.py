@@ -20,7 +20,7 @@ from meta_harness.analysis.scope import check_measured, check_objective
 from meta_harness.core.config import load_config
 from meta_harness.core.resources import sql_digest
 from meta_harness.errors import MetaHarnessError
-from meta_harness.evaluation.sources import edited
+from meta_harness.evaluation.sources import edited, hidden_paths
 from meta_harness.records import digest
 from meta_harness.sandbox.endpoint import rebuilt_images
 from meta_harness.store.damage import find_damage
@@ -70,7 +70,7 @@ class Project:
             project._repair()
         with ExitStack() as stack:
             analysis = stack.enter_context(project._open())
-            if register_edits and edited(project.layout, analysis):
+            if register_edits and edited(project.layout, analysis, project.hidden):
                 project._register_edits(analysis)
             stack.pop_all()
         return analysis
@@ -107,8 +107,7 @@ class Project:
 
     def hidden(self) -> tuple[Path, ...]:
         """What no untrusted code may read."""
-        files = (*self.domain.files(), *(self.root / file for file in self.config.corpus.files))
-        return (self.root, *(path.resolve() for path in files))
+        return hidden_paths(self.root, self.config, self.domain)
 
     def load(self, wait_s: float = _ENGINE_WAIT_S) -> tuple[Task, Path]:
         """Reads the data, and points `catalog.duckdb` at its results. Returns the views over them too."""
@@ -173,10 +172,12 @@ class Project:
         from meta_harness.store.lock import BusyError, writer_lock
 
         with suppress(BusyError), writer_lock(self.layout):
-            register(self.layout, analysis, [(each, None) for each in edited(self.layout, analysis)])
+            register(
+                self.layout, analysis, [(each, None) for each in edited(self.layout, analysis, self.hidden)]
+            )
 
     def _stamp(self, files: list[str]) -> str:
-        # This module stands for the installed release, which may read the same files differently.
+        # This file's time changes with an upgrade, which may read the same data differently.
         paths = [path for file in (__file__, *files) for path in (Path(file), *Path(file).rglob("*"))]
         found = [path.stat() for path in paths if path.exists()]
         times = [f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}" for stat in found]
@@ -208,7 +209,7 @@ class Project:
         public, previous = self.layout.catalog, read_index(self._pointer)
         with writing(public):
             if previous.get("catalog") != catalog.name or not public.exists():
-                # Until the copy is in place, no pointer may vouch for it.
+                # Removed first, so that after a crash the next command makes the copy again.
                 self._pointer.unlink(missing_ok=True)
                 previous = {}
                 if not (public.exists() and filecmp.cmp(public, _for_clients(catalog), shallow=False)):

@@ -4,12 +4,13 @@ import os
 import secrets
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.analysis.lookup import find_candidate, stored_trees
 from meta_harness.errors import InputError
-from meta_harness.evaluation.sources import follow, read_harness
+from meta_harness.evaluation.sources import follow, hidden_paths, is_harness, name_of, read_harness
 from meta_harness.evaluation.task import Task
 from meta_harness.records import Candidate, Sample, Step, Tree
 from meta_harness.store.history import Base, commit_candidate
@@ -58,17 +59,20 @@ class Results:
         return self._register_files(list(self._seed_paths().values()), "seed")
 
     def resolve(self, reference: str) -> Candidate:
-        """A file, which is registered under its stem; or the name of a candidate or of a bundled seed."""
-        seeds = self._seed_paths()
-        files = [path for path in (self.task.root / reference, Path(reference)) if os.path.isfile(path)]
-        path = files[0] if files else seeds.get(reference)
+        """A file or folder, which is registered; or the name of a candidate or of a bundled seed."""
+        seeds, known, bundled = self._seed_paths(), self.registered(), self.task.domain.seeds()
+        # A folder that only shares a candidate's name, such as its export, must not replace it.
+        is_name = reference in {*seeds, *known, *bundled}
+        places = (self.task.root / reference, Path(reference))
+        path = next(filter(os.path.isfile if is_name else is_harness, places), None) or seeds.get(reference)
         if path is None:
-            known, bundled = self.registered(), self.task.domain.seeds()
             if reference in known and known[reference]["rejection"]:
                 raise InputError(f"`{reference}` was rejected: {known[reference]['rejection']}")
             if reference in known:
                 return self.as_candidate(known[reference])
             if reference not in bundled:
+                if any(map(os.path.isdir, places)):
+                    raise InputError(f"The folder `{reference}` has no harness.py. Add one, or name a file.")
                 names = ", ".join(list(dict.fromkeys([*bundled, *known]))[:20])
                 raise InputError(f"`{reference}` is neither a file nor a candidate. Known names: {names}.")
             path = bundled[reference]
@@ -80,7 +84,7 @@ class Results:
         self.store.append("eliminations", [{**row, "reason": reason}])
 
     def add_unscored(self, candidate: Candidate, sample: Sample, repeat: int, steps: Sequence[Step]) -> None:
-        """Keeps the evidence of an attempt that got no score."""
+        """Stores the steps of an attempt that got no score."""
         key = (secrets.randbits(63), candidate.name, sample.dataset, sample.split, sample.sample_id, repeat)
         origin = candidate.version, self.task.scope.setups[sample.dataset]
         if steps:
@@ -100,13 +104,14 @@ class Results:
     def _seed_paths(self) -> dict[str, Path]:
         task, bundled = self.task, self.task.domain.seeds()
         paths = [bundled.get(seed) or task.root / seed for seed in task.config.search.seeds or bundled]
-        named = {path.stem: path for path in paths}
+        named = {name_of(path): path for path in paths}
         if len(named) < len(paths):
-            raise InputError("Two of [search] seeds have the same file name. Rename one.")
+            raise InputError("Two of [search] seeds have the same name. Rename one.")
         return named
 
     def _register_files(self, paths: list[Path], origin: str) -> list[Candidate]:
-        candidates = [read_harness(path, origin) for path in paths]
+        hidden = partial(hidden_paths, self.task.root, self.task.config, self.task.domain)
+        candidates = [read_harness(path, origin, hidden) for path in paths]
         follow(self.layout, paths)
         known = self.registered()
 

@@ -26,23 +26,28 @@ class Importer:
         run_source(self._sources[module.__name__], module)
 
 
-def run_source(source: str, module: ModuleType) -> None:
-    """Runs the source as the module, in such a way that tracebacks can quote it."""
-    filename = module.__file__ = module.__name__.replace(".", "/") + ".py"
+def run_source(source: str, module: ModuleType, folder: str = "") -> None:
+    """Runs the source as the module, so that tracebacks can quote it. Its `__file__` is in `folder`."""
+    filename = module.__name__.replace(".", "/") + ".py"
+    module.__file__ = os.path.join(folder, filename)
     linecache.cache[filename] = (len(source), None, [f"{line}\n" for line in source.split("\n")], filename)
     exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
 
 
-def _read(count: int) -> bytes:
-    # Unbuffered, since all that follows is the supervisor's.
-    data = b""
+def read_block() -> bytearray:
+    """The next block of standard input, which follows its length. Reads no further than its end."""
+    return _read(int.from_bytes(_read(4)))
+
+
+def _read(count: int) -> bytearray:
+    data = bytearray()
     while len(data) < count:
-        data += os.read(0, count - len(data)) or sys.exit(1)
+        data += os.read(0, min(count - len(data), 1 << 18)) or sys.exit(1)
     return data
 
 
 if __name__ == "__main__":
-    sys.meta_path.insert(0, Importer(json.loads(_read(int.from_bytes(_read(4))))))
+    sys.meta_path.insert(0, Importer(json.loads(read_block())))
     from meta_harness.harness.supervisor import main
 
     main()

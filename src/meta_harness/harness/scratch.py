@@ -1,15 +1,18 @@
 """The files of a trial: a folder of its own, and read-only use of what the harness wrote as it learned.
 
 A trial that must write anywhere else runs `in_place`: alone, in the learner's folder, which is then restored.
+A candidate's own files lie in a read-only folder, and the learner's folder starts with links to them.
 """
 
 import contextlib
 import fcntl
+import json
 import os
 import stat
 import sys
 
 from meta_harness.harness import landlock
+from meta_harness.harness.boot import read_block
 
 _MAX_DESCRIPTOR = 1024
 
@@ -19,11 +22,36 @@ class Scratch:
 
     def __init__(self, root: str, shared_memory: list[str]) -> None:
         self.learner = f"{root}/learner"
+        self.candidate = ""
+        """The folder of the candidate's files; empty for a lone harness.py."""
+        self._root = root
         self._trials = f"{root}/trials"
         self._backups = {path: f"{root}/backup-{n}" for n, path in enumerate([self.learner, *shared_memory])}
         self._abi = landlock.abi()
         os.mkdir(self.learner)
         os.mkdir(self._trials, 0o300)  # It cannot be listed, so no trial finds another's folder.
+
+    def receive_candidate(self) -> None:
+        """Writes the files that the host sends on standard input: their list, then a block for each."""
+        if not (files := json.loads(read_block())):
+            return
+        self.candidate = f"{self._root}/candidate"
+        for path, executable in files:
+            target = f"{self.candidate}/{path}"
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            with open(
+                os.open(target, os.O_WRONLY | os.O_CREAT, 0o555 if executable else 0o444), "wb"
+            ) as file:
+                file.write(read_block())
+        for folder, _, _ in os.walk(self.candidate):
+            os.chmod(folder, 0o555)
+        for name in os.listdir(self.candidate):
+            os.symlink(f"{self.candidate}/{name}", f"{self.learner}/{name}")
+
+    def protect_candidate(self) -> None:
+        """Keeps this process and its descendants from writing to the candidate's files, as root too."""
+        if self.candidate and self._abi:
+            landlock.enforce(landlock.write_rules(self._abi, [self.learner, self._trials, "/dev"]))
 
     def open(self, in_place: bool) -> tuple[str, list[int]]:
         """A trial's folder, and the Landlock ruleset that keeps it there, if the kernel has Landlock."""

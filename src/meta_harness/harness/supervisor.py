@@ -197,6 +197,7 @@ def main() -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     kernel.adopt_orphans()
     folders = scratch.Scratch(os.environ["TMPDIR"], sys.argv[1:])
+    folders.receive_candidate()
     control, far_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
     learner = Child(wire.LEARNER, folders.learner)
 
@@ -210,7 +211,8 @@ def main() -> None:
             os.close(descriptor)
         processes.redirect(stdout, stderr)
         scratch.enter(learner.folder)
-        return Worker(link, far_control).serve()
+        folders.protect_candidate()
+        return Worker(link, far_control, folders.candidate).serve()
 
     learner.pid = processes.fork(learn)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -131,22 +131,30 @@ def state_change(before: dict[str, str], after: dict[str, str]) -> str:
     return describe({"attributes": after, "changed": changed})
 
 
-def report(error: BaseException) -> tuple[str, str | None, str]:
-    """The error in one line, its site in the candidate's file, and its traceback."""
+def report(error: BaseException, folder: str = "") -> tuple[str, str | None, str]:
+    """The error in one line, its site in the candidate's code, and its traceback.
+
+    `folder` holds the candidate's files. It differs from run to run, so paths are given relative to it.
+    """
     details = traceback.TracebackException.from_exception(error, lookup_lines=False)
     details.stack = _without_runtime(details.stack)
-    site = _site(details.stack)
-    if isinstance(error, SyntaxError) and error.filename == FILENAME:
-        site = f"<module>:{error.lineno}"
+    frames = [(frame.filename, frame.name, frame.lineno) for frame in details.stack]
+    if isinstance(error, SyntaxError):
+        frames.append((str(error.filename), "<module>", error.lineno))
     message = str(details)
     line = f"{type(error).__name__}: {message}" if message else type(error).__name__
-    return wire.clip(line), site, wire.clip("".join(details.format()))
+    return _shown(line, folder), _site(frames, folder), _shown("".join(details.format()), folder)
 
 
-def report_stack(stack: traceback.StackSummary) -> tuple[str | None, str]:
+def report_stack(stack: traceback.StackSummary, folder: str = "") -> tuple[str | None, str]:
     """The site and the traceback of code that is still running."""
     stack = _without_runtime(stack)
-    return _site(stack), wire.clip("Stopped at (most recent call last):\n" + "".join(stack.format()))
+    site = _site([(frame.filename, frame.name, frame.lineno) for frame in stack], folder)
+    return site, _shown("Stopped at (most recent call last):\n" + "".join(stack.format()), folder)
+
+
+def _shown(text: str, folder: str) -> str:
+    return wire.clip(text.replace(f"{folder}/", "") if folder else text)
 
 
 def _without_runtime(stack: traceback.StackSummary) -> traceback.StackSummary:
@@ -157,6 +165,10 @@ def _without_runtime(stack: traceback.StackSummary) -> traceback.StackSummary:
     return traceback.StackSummary.from_list([frame for frame in stack if frame.filename not in hidden])
 
 
-def _site(stack: traceback.StackSummary) -> str | None:
-    own = [frame for frame in stack if frame.filename == FILENAME]
-    return f"{own[-1].name}:{own[-1].lineno}" if own else None
+def _site(frames: list[tuple[str, str, int | None]], folder: str) -> str | None:
+    for file, function, line in reversed(frames):
+        if file == FILENAME:
+            return f"{function}:{line}"
+        if folder and file.startswith(f"{folder}/"):
+            return f"{file.removeprefix(f'{folder}/')}:{function}:{line}"
+    return None

@@ -24,7 +24,9 @@ class Worker:
 
     _harness: BaseHarness
 
-    def __init__(self, descriptor: int, control: socket.socket) -> None:
+    def __init__(self, descriptor: int, control: socket.socket, folder: str) -> None:
+        """`folder` holds the candidate's files, and is empty for a lone harness.py."""
+        self._folder = folder
         self._link = Link(descriptor)
         self._fork_server = processes.ForkServer(control, self._run_trial)
         self._module = sys.modules["harness"] = ModuleType("harness")
@@ -42,7 +44,9 @@ class Worker:
     def load(self, source: str, task: dict[str, Any]) -> dict[str, bool]:
         connect(self._link, task)
         random.seed(0)
-        run_source(source, self._module)
+        if self._folder:
+            sys.path.insert(0, self._folder)
+        run_source(source, self._module, self._folder)
         kind = getattr(self._module, "Harness", None)
         if not (isinstance(kind, type) and issubclass(kind, BaseHarness)):
             raise TypeError("the file must define `class Harness(BaseHarness)`, from meta_harness.harness")
@@ -87,7 +91,7 @@ class Worker:
         except BaseException as error:
             status = "oom" if isinstance(error, MemoryError) else "error"
             traceback.clear_frames(error.__traceback__)
-            failure = [status, *tracing.report(error)]
+            failure = [status, *tracing.report(error, self._folder)]
         else:
             try:
                 result = encode(value, wire.MAX_RESULT_BYTES).decode()
@@ -103,8 +107,8 @@ class Worker:
         self._run(job, arguments)
 
     def _stop(self, number: int, frame: FrameType | None) -> None:
-        """Out of time: says where, which the kill that follows could not."""
+        """On a timeout, reports where the code is before the host kills it."""
         try:
-            self._link.send("stuck", *tracing.report_stack(traceback.extract_stack(frame)))
+            self._link.send("stuck", *tracing.report_stack(traceback.extract_stack(frame), self._folder))
         finally:
             os._exit(1)

@@ -86,16 +86,13 @@ class ProposerContext:
     def diff(self, candidate: str, other: str | None = None) -> str:
         """A candidate, or a draft in `proposals/`, against `other` or its parent."""
         if candidate in self._findings.names:
-            return diff.compare(self.sql, candidate, other)
-        draft = self._draft(candidate, "candidate or draft")
-        parent = self.checker.candidate(draft).parent
-        if not other and parent and "@" in parent:
-            return diff.source_diff(self.checker.earlier[parent], draft.source, parent, candidate)
-        if not (other := other or parent):
+            return diff.compare(self.sql, self._findings.tree, candidate, other)
+        drafted = self.checker.candidate(self._draft(candidate, "candidate or draft"))
+        if not (name := other or drafted.parent):
             raise RequestError(f"{candidate} has no parent. Name a candidate to compare it with.")
-        return diff.source_diff(
-            diff.find_candidate(self.sql, other)["source"], draft.source, other, candidate
-        )
+        name, _, version = (name, "", "") if other else name.partition("@")
+        before = self._findings.tree(version or diff.find_candidate(self.sql, name)["version"])
+        return diff.tree_diff(before, self._findings.redacted(drafted.tree), name, candidate)
 
     async def try_draft(self, name: str, sample_ids: Sequence[str]) -> str:
         """Runs a draft on search samples, at the search's expense, and returns their traces."""
@@ -128,8 +125,9 @@ class ProposerContext:
         draft = next((draft for draft in read_drafts(self.folder) if draft.name == folder), None)
         if draft is None:
             raise RequestError(f"There is no {kind} {name[:80]!r}. A draft is proposals/NAME/harness.py.")
-        if draft.problem and not draft.source.strip():
-            raise RequestError(draft.problem)
+        # Its harness.py can be tried and compared though its proposal.json is wrong.
+        if (problem := self.checker.problem(draft)) and (draft.described or not draft.source.strip()):
+            raise RequestError(problem)
         return draft
 
 

@@ -1,6 +1,7 @@
 """How two candidates differ: in logic, apart from formatting, and in behaviour on the search split."""
 
 import difflib
+from collections import Counter
 from collections.abc import Callable
 from itertools import takewhile, zip_longest
 from operator import eq
@@ -8,10 +9,13 @@ from operator import eq
 from meta_harness.analysis.connection import Parameters, Row, named_query
 from meta_harness.errors import RequestError
 from meta_harness.proposer import syntax
+from meta_harness.records import HARNESS_FILE, Tree
 
 Rows = Callable[[str, Parameters], list[Row]]
 """Runs a query, such as `Analysis.rows` or `ProposerContext.sql`."""
 
+_MOST_ALIGNED_LINES = 10_000
+_FILES_SHOWN = 50
 _IDS_SHOWN = 12
 _EXCERPT_CHARS = 400
 _LEAD_CHARS = 100
@@ -19,10 +23,50 @@ _LEAD_CHARS = 100
 
 def edit_size(before: list[str], after: list[str]) -> int:
     """Lines added, removed or rewritten. A rewritten line counts once."""
+    if max(len(before), len(after)) > _MOST_ALIGNED_LINES:
+        # Aligning takes quadratic time, so order is ignored.
+        old_lines, new_lines = Counter(before), Counter(after)
+        return max((old_lines - new_lines).total(), (new_lines - old_lines).total(), before != after)
     edits = difflib.SequenceMatcher(None, before, after).get_opcodes()
     return sum(
         max(old_end - old, new_end - new) for tag, old, old_end, new, new_end in edits if tag != "equal"
     )
+
+
+def tree_diff(before: Tree, after: Tree, before_name: str = "before", after_name: str = "after") -> str:
+    """A heading line, then a diff of each file that differs: of its logic if it is Python."""
+    if {*before.files, *after.files} <= {HARNESS_FILE}:
+        return source_diff(before.source, after.source, before_name, after_name)
+    if not (paths := after.differences(before)):
+        return "The files are identical."
+    parts = [f"Files that differ: {len(paths):,}."]
+    for path in paths[:_FILES_SHOWN]:
+        names = f"{before_name}/{path}", f"{after_name}/{path}"
+        old, new = (tree.text(path) if path in tree.files else "" for tree in (before, after))
+        part = f"{path}: {after.describe_change(before, path)}."
+        if old is None or new is None:
+            part += " It is binary."
+        elif old != new and path in after.files:
+            part += (
+                f" {source_diff(old, new, *names)}" if path.endswith(".py") else _text_diff(old, new, *names)
+            )
+        parts.append(part)
+    if rest := paths[_FILES_SHOWN:]:
+        parts.append(f"{len(rest):,} more are not shown, from {rest[0]} on.")
+    return "\n\n".join(parts)
+
+
+def _text_diff(before: str, after: str, before_name: str, after_name: str) -> str:
+    old, new = before.split("\n"), after.split("\n")
+    # A long file's common start and end are cut first, so that a small change in it is quick and shown.
+    start = max(0, sum(takewhile(bool, map(eq, old, new))) - 3)
+    end = max(0, sum(takewhile(bool, map(eq, reversed(old[start:]), reversed(new[start:])))) - 3)
+    old, new = (lines[start : len(lines) - end] for lines in (old, new))
+    if max(len(old), len(new)) > syntax.MAX_STATEMENTS:
+        return f" {edit_size(old, new):,} lines changed, across too much of it to show."
+    skipped = [""] * start
+    lines = difflib.unified_diff(skipped + old, skipped + new, before_name, after_name, lineterm="")
+    return "".join(f"\n{line}" for line in lines)
 
 
 def source_diff(before: str, after: str, before_name: str = "before", after_name: str = "after") -> str:
@@ -51,25 +95,25 @@ def source_diff(before: str, after: str, before_name: str = "before", after_name
 def find_candidate(rows: Rows, name: str) -> Row:
     """The candidate's row. Raises RequestError if there is none."""
     found = rows(
-        "select candidate, parent, source, parent_ref, parent_source from candidates where candidate = ?",
-        [name],
+        "select parent, version, parent_ref, parent_version from candidates where candidate = ?", [name]
     )
     if not found:
         raise RequestError(f"There is no candidate {name!r}. The table `candidates` lists them.")
     return found[0]
 
 
-def compare(rows: Rows, candidate: str, other: str | None = None) -> str:
+def compare(rows: Rows, tree_of: Callable[[str], Tree], candidate: str, other: str | None = None) -> str:
     """Both diffs of `candidate` against `other`, or the parent's version that it was made from.
 
-    Raises RequestError for a wrong name.
+    `tree_of` gives a version's files. Raises RequestError for a wrong name.
     """
     after = find_candidate(rows, candidate)
     if not (other or after["parent"]):
         raise RequestError(f"{candidate} has no parent. Name a second candidate to compare it with.")
     name, ref = other or after["parent"], other or after["parent_ref"]
-    before = find_candidate(rows, name)["source"] if ref == name else after["parent_source"]
-    return f"{source_diff(before, after['source'], name, candidate)}\n\n{behavior_diff(rows, candidate, ref)}"
+    before = find_candidate(rows, name)["version"] if ref == name else after["parent_version"]
+    files = tree_diff(tree_of(before), tree_of(after["version"]), name, candidate)
+    return f"{files}\n\n{behavior_diff(rows, candidate, ref)}"
 
 
 def behavior_diff(rows: Rows, candidate: str, other: str) -> str:

@@ -4,7 +4,6 @@ import json
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError, ProposerError
@@ -99,18 +98,14 @@ async def submit(evaluator: Evaluator) -> Iteration:
     journal = Journal(
         number, number, BY_HAND, findings.visibility, time.time(), findings.notes(), drafts, finished=True
     )
-    journal.save(_journal_path(results))
+    journal.save(results.layout)
     await _register(evaluator, ProposerContext(evaluator, findings, number, BY_HAND), journal)
     return _result(results, number)
 
 
-def _journal_path(results: Results) -> Path:
-    return results.layout.store / "iteration.json"
-
-
 def _begin(results: Results, findings: ProposerFolder, context: ProposerContext, target: int) -> Journal:
     """The iteration's journal, with the folder as the proposer should find it."""
-    kind, earlier = results.task.config.proposer.kind, Journal.load(_journal_path(results))
+    kind, earlier = results.task.config.proposer.kind, Journal.load(results.layout)
     if earlier and (earlier.iteration, earlier.origin) == (context.iteration, kind):
         earlier = replace(earlier, target=target)
         # The saved conversation is dropped if visibility changed: it could quote rows that are now held out.
@@ -130,7 +125,7 @@ def _begin(results: Results, findings: ProposerFolder, context: ProposerContext,
         findings.notes(),
         read_drafts(findings.path),
     )
-    journal.save(_journal_path(results))
+    journal.save(results.layout)
     return journal
 
 
@@ -138,8 +133,13 @@ def _rewind(findings: ProposerFolder, context: ProposerContext, journal: Journal
     """Undoes a killed proposer's half-done work. The transcript keeps it."""
     kept = {draft.name for draft in journal.drafts}
     for draft in read_drafts(findings.path):
-        if draft.name not in kept and draft.source:
-            context.record(Step("discarded", safe_name(draft.name), draft.source, detail=_described(draft)))
+        if draft.name in kept:
+            continue
+        name = safe_name(draft.name)
+        if draft.source:
+            context.record(Step("discarded", name, draft.source, detail=_described(draft)))
+        for path in context.checker.changed_paths(draft):
+            context.record(Step("discarded", f"{name}/{path}", draft.others.text(path)))
     if (notes := findings.notes()) != journal.notes:
         context.record(Step("discarded", "notes.md", notes))
     context.transcript.flush()
@@ -161,7 +161,7 @@ async def _run_proposer(
             journal, notes=findings.notes(), drafts=read_drafts(findings.path), finished=finished, error=error
         )
         now = replace(now, duration_s=journal.duration_s + time.monotonic() - started)
-        now.save(_journal_path(results))
+        now.save(results.layout)
         return now
 
     started = time.monotonic()
@@ -221,13 +221,13 @@ def _close(evaluator: Evaluator, journal: Journal) -> None:
         remove(folder / PROPOSALS)
         make_folder(folder / PROPOSALS)
         checkpoint_path(results.layout).unlink(missing_ok=True)
-        _journal_path(results).unlink()
+        results.layout.journal.unlink()
 
 
 def _recover(evaluator: Evaluator) -> None:
     """Finishes the records of an iteration that was killed after its candidates were stored."""
     results = evaluator.results
-    if (journal := Journal.load(_journal_path(results))) and _stored_row(results, journal.iteration):
+    if (journal := Journal.load(results.layout)) and _stored_row(results, journal.iteration):
         _close(evaluator, journal)
 
 

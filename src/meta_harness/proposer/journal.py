@@ -1,12 +1,14 @@
 """The iteration under way, saved so that running again after any interruption finishes it the same way."""
 
 import json
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Self
 
 from meta_harness.proposer.checks.drafts import Draft
+from meta_harness.records import File, Tree
+from meta_harness.store.blobs import Blobs
 from meta_harness.store.files import write_text
+from meta_harness.store.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Journal:
     target: int
     origin: str
     context: str
-    """The view's, when the proposer saw it."""
+    """The `visibility` of the proposer's folder when the iteration began."""
     started_at: float
     notes: str
     drafts: list[Draft]
@@ -26,11 +28,17 @@ class Journal:
     duration_s: float = 0.0
 
     @classmethod
-    def load(cls, path: Path) -> Self | None:
-        if not path.exists():
+    def load(cls, layout: Layout) -> Self | None:
+        if not layout.journal.exists():
             return None
-        fields = json.loads(path.read_bytes())
-        return cls(**fields | {"drafts": [Draft(**draft) for draft in fields["drafts"]]})
+        fields, drafts = json.loads(layout.journal.read_bytes()), []
+        for draft in fields["drafts"]:
+            others = {path: File(*file) for path, file in draft.pop("others", {}).items()}
+            drafts.append(Draft(**draft, others=Tree(others, Blobs(layout).get)))
+        return cls(**fields | {"drafts": drafts})
 
-    def save(self, path: Path) -> None:
-        write_text(path, json.dumps(asdict(self)))
+    def save(self, layout: Layout) -> None:
+        for draft in self.drafts:
+            Blobs(layout).put_files(draft.others, draft.others.files)
+        drafts = [vars(draft) | {"others": draft.others.files} for draft in self.drafts]
+        write_text(layout.journal, json.dumps(vars(self) | {"drafts": drafts}))

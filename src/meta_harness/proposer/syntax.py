@@ -11,8 +11,10 @@ import sys
 import warnings
 from collections.abc import Iterator
 from importlib import resources
+from importlib.util import decode_source
 
 from meta_harness.errors import MetaHarnessError, RequestError
+from meta_harness.records import HARNESS_FILE, Tree
 
 MAX_SOURCE_BYTES = 100_000
 MAX_DEPTH = 120
@@ -32,6 +34,15 @@ _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _TOO_COMPLEX = "It is nested too deeply to check. Split long expressions and `elif` chains."
 
 
+def module_source(tree: Tree, path: str) -> str:
+    """A Python file's text as the sandbox would run it. Raises RequestError if it cannot be decoded."""
+    try:
+        # A helper is imported, so its coding line counts.
+        return tree.source if path == HARNESS_FILE else decode_source(tree.read(path)).encode().decode()
+    except (SyntaxError, UnicodeError, LookupError):
+        raise RequestError("It is not UTF-8 text. Write it again.") from None
+
+
 @functools.lru_cache(maxsize=1024)
 def _parser_survives(source: str) -> bool:
     """CPython's parser can overflow its stack or take exponential time, so a child process goes first."""
@@ -46,8 +57,10 @@ def _parser_survives(source: str) -> bool:
     return probe.returncode == 0
 
 
-def parse(source: str, *, screened: bool = False, python: str | None = None) -> ast.Module:
-    """A tree that is safe to recurse over. Raises RequestError saying what to mend.
+def parse(
+    source: str, *, screened: bool = False, python: str | None = None, name: str = HARNESS_FILE
+) -> ast.Module:
+    """A tree that is safe to recurse over. Raises RequestError saying what to fix.
 
     `screened` says that the source has been through here before, or is the user's own.
     """
@@ -58,7 +71,7 @@ def parse(source: str, *, screened: bool = False, python: str | None = None) -> 
     version = (3, int(python.split(".")[1])) if python else None
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source, "harness.py", feature_version=version)
+            tree = ast.parse(source, name, feature_version=version)
     except (SyntaxError, ValueError) as error:
         raise RequestError(f"It is not valid Python{f' {python}' if python else ''}: {error}.") from None
     except (RecursionError, MemoryError):
@@ -75,16 +88,43 @@ def parse(source: str, *, screened: bool = False, python: str | None = None) -> 
 
 def logic(source: str, *, screened: bool = False) -> list[str]:
     """The source's lines in one standard layout, without comments or docstrings."""
-    return _unparse(_without_remarks(source, screened)).splitlines()
+    return _unparse(_without_comments(source, screened)).splitlines()
 
 
 @functools.lru_cache(maxsize=1024)
 def canonical(source: str, *, screened: bool = False) -> str:
     """Equal for two sources that differ only in comments, docstrings, layout and their own names."""
-    tree = _without_remarks(source, screened)
+    tree = _without_comments(source, screened)
     _rename_members(tree)
     _rename_variables(tree)
     return _unparse(tree)
+
+
+def public_names(source: str) -> list[str]:
+    """The names that another module could use, in order. The source must have passed `parse`."""
+    names, waiting = [], list[ast.AST](parse(source, screened=True).body)
+    while waiting:
+        node = waiting.pop()
+        names += [getattr(node, field, None) or "" for field in ("name", "asname", "id", "arg")]
+        if isinstance(node, _FUNCTIONS):
+            names += [inner.attr for inner in ast.walk(node) if isinstance(inner, ast.Attribute)]
+        waiting += [node.args] if isinstance(node, _FUNCTIONS) else ast.iter_child_nodes(node)
+    return list(filter(None, names))
+
+
+def docstrings(source: str) -> list[str | None]:
+    """The source must have passed `parse`."""
+    nodes = ast.walk(parse(source, screened=True))
+    return [
+        ast.get_docstring(node, clean=False)
+        for node in nodes
+        if isinstance(node, (ast.Module, *_DEFINITIONS))
+    ]
+
+
+def reads_docstrings(source: str) -> bool:
+    """A harness may use a docstring as its prompt."""
+    return "__doc__" in source or "getdoc" in source
 
 
 def _unparse(tree: ast.Module) -> str:
@@ -94,15 +134,14 @@ def _unparse(tree: ast.Module) -> str:
         raise RequestError("It has a literal or an expression too large to check. Simplify it.") from None
 
 
-def _without_remarks(source: str, screened: bool) -> ast.Module:
+def _without_comments(source: str, screened: bool) -> ast.Module:
     tree = parse(source, screened=screened)
-    # A harness may use a docstring as its prompt.
-    reads_docstrings = "__doc__" in source or "getdoc" in source
+    keep_docstrings = reads_docstrings(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant):
             node.kind = None
         for field in ("body", "orelse", "finalbody"):
-            if isinstance(block := getattr(node, field, None), list) and block and not reads_docstrings:
+            if isinstance(block := getattr(node, field, None), list) and block and not keep_docstrings:
                 block[:] = [each for each in block if not _is_remark(each)] or [ast.Pass()]
     return tree
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from meta_harness.analysis.lookup import find_candidate
+from meta_harness.analysis.lookup import find_candidate, stored_trees
 from meta_harness.core.resources import resource
 from meta_harness.errors import InputError
 from meta_harness.evaluation.corpus import CorpusService
@@ -14,7 +14,7 @@ from meta_harness.evaluation.project import Project
 from meta_harness.evaluation.task import Task
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.models.providers import provider_spec
-from meta_harness.records import MAIN_DATASET
+from meta_harness.records import HARNESS_FILE, MAIN_DATASET, Tree
 from meta_harness.release import live, require_servable
 from meta_harness.store.files import writing
 
@@ -39,11 +39,12 @@ def export_harness(workspace: Project, name: str, out: Path) -> list[str]:
     release = live(workspace)
     with workspace.analysis() as analysis:
         row = find_candidate(analysis, name)
+        tree = stored_trees(analysis, workspace.for_reading().layout).get(row["version"], row["source"])
         used = [found["service"] for found in analysis.named("services_used", candidate=name)]
-    origin, source, how = workspace, row["source"], "with the present data and model"
+    origin, how = workspace, "with the present data and model"
     if release and release.candidate == name:
         origin, how = Project(release.workspace_path(workspace.layout)), "as it was released"
-        source = release.harness(workspace.layout).source
+        tree = release.harness(workspace.layout).tree
     elif row["rejection"]:
         raise InputError(f"`{name}` was rejected: {row['rejection']}")
     datasets, provider = origin.datasets(), origin.config.model.provider
@@ -54,7 +55,7 @@ def export_harness(workspace: Project, name: str, out: Path) -> list[str]:
             draft = Path(scratch, "harness")
             _write_runtime(draft)
             (draft / "requirements.txt").write_text("".join(f"{line}\n" for line in requirements))
-            (draft / "harness.py").write_bytes(source.encode())
+            _write_tree(draft, tree)
             _write_task(draft, origin, name, datasets[MAIN_DATASET])
             _write_corpus(draft, origin, datasets, workspace.for_reading().layout.corpora)
             draft.rename(out)
@@ -65,6 +66,19 @@ def export_harness(workspace: Project, name: str, out: Path) -> list[str]:
     else:
         notes.append("The local model is not exported: if the harness calls it, pass `model=` to `load`.")
     return notes
+
+
+def _write_tree(folder: Path, tree: Tree) -> None:
+    """Several files get a folder of their own, so that none takes a name that the export uses."""
+    if tree.is_lone_harness:
+        (folder / HARNESS_FILE).write_bytes(tree.read(HARNESS_FILE))
+        return
+    for name, file in tree.files.items():
+        path = folder / "candidate" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(tree.read(name))
+        # Read-only, as they were when it was scored.
+        path.chmod(0o555 if file.executable else 0o444)
 
 
 def _write_runtime(folder: Path) -> None:

@@ -45,8 +45,9 @@ class Standalone:
         self._lock = threading.Lock()
         self._process = HarnessProcess() if hasattr(os, "fork") else InProcess()
         rows = [json.loads(line) for line in (folder / "train.jsonl").read_bytes().splitlines()]
-        source = (folder / "harness.py").read_text("utf-8-sig")
-        online = self._call("load", source, self._task) or self._task["online"]
+        files = "" if (folder / "harness.py").exists() else str(folder.resolve() / "candidate")
+        source = Path(files or folder, "harness.py").read_text("utf-8-sig")
+        online = self._call("load", source, files, self._task) or self._task["online"]
         self._shown = 0 if online else len(rows)
         for row in rows:
             prediction = self._guess(row["input"]) if online else None

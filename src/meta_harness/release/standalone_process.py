@@ -37,7 +37,7 @@ class HarnessProcess:
         env = os.environ | {"PYTHONHASHSEED": "0"}
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-Puc", _START, str(theirs.fileno()), *paths],
+                [sys.executable, "-BPuc", _START, str(theirs.fileno()), *paths],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=env,
@@ -88,12 +88,15 @@ class _Jobs(Services):
 
     module_name = "harness"
 
-    def load(self, source: str, task: dict[str, Any]) -> bool:
+    def load(self, source: str, folder: str, task: dict[str, Any]) -> bool:
+        """`folder` holds the candidate's files, and is empty for a lone harness.py."""
+        if folder:
+            sys.path.insert(0, folder)
         self._task = task
         connect(self, task)
         random.seed(0)
         module = sys.modules[self.module_name] = ModuleType(self.module_name)
-        run_source(source, module)
+        run_source(source, module, folder)
         self._harness = module.Harness()
         return bool(self._harness.online)
 
@@ -114,7 +117,8 @@ class _Jobs(Services):
 class InProcess(_Jobs):
     """Stands in for `HarnessProcess` where there is no `fork`, as on Windows.
 
-    The harness runs in the caller's process, so a prediction sees what earlier ones changed.
+    The harness runs in the caller's process, so a prediction sees what earlier ones changed. Its data
+    files are found beside `__file__`, but not by relative path.
     """
 
     module_name = "exported_harness"
@@ -152,6 +156,12 @@ class _Child(_Jobs):
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+
+    def load(self, source: str, folder: str, task: dict[str, Any]) -> bool:
+        """Links to the candidate's files from the working folder, so that relative paths find them."""
+        for name in os.listdir(folder) if folder else ():
+            os.symlink(os.path.join(folder, name), name)
+        return super().load(source, folder, task)
 
     def request(self, service: str, /, **arguments: Any) -> Any:
         with self._lock:

@@ -29,7 +29,7 @@ class Runtime:
     def session(self, candidate: Candidate, task: Mapping[str, Any]) -> HarnessSession:
         """`task` is what the harness is told of its task."""
         concurrency = self.concurrency
-        return HarnessSession(self.sandbox, self.config, candidate.source, task, concurrency)
+        return HarnessSession(self.sandbox, self.config, candidate.tree, task, concurrency)
 
     @cached_property
     def sandbox(self) -> Sandbox:

@@ -11,6 +11,7 @@ import orjson
 
 from meta_harness.errors import SandboxError
 from meta_harness.harness import wire
+from meta_harness.records import Tree
 from meta_harness.sandbox import Command, Process, Sandbox
 
 _START_TIMEOUT_S = 120
@@ -54,7 +55,7 @@ class Channel:
 class Pipe:
     """A sandbox with its supervisor and learner. It is of no more use once either has died."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, tree: Tree) -> None:
         self.learner = Channel(self, wire.LEARNER)
         self.channels = {wire.LEARNER: self.learner}
         self.forks = 0
@@ -67,7 +68,7 @@ class Pipe:
         self._loop = asyncio.get_running_loop()
         self._settled = asyncio.Event()
         self._ended = asyncio.Event()
-        self._task = asyncio.create_task(self._run(sandbox))
+        self._task = asyncio.create_task(self._run(sandbox, tree))
 
     @property
     def alive(self) -> bool:
@@ -134,18 +135,19 @@ class Pipe:
             self._process.write(b"".join(self._unsent))
         self._unsent.clear()
 
-    async def _run(self, sandbox: Sandbox) -> None:
+    async def _run(self, sandbox: Sandbox, tree: Tree) -> None:
         boot, package = _package()
         # The host's own packages stay out; an image's are there to be used.
         arguments = ("-uBPS", "-c", boot) if sandbox.name == "local" else ("-uBP", "-c", boot, "/dev/shm")
         command = Command((sandbox.python, *arguments), env={"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"})
         deadline = None
         try:
+            packed = await asyncio.to_thread(_pack, tree)
             async with sandbox.spawn(command) as self._process:
                 deadline = self._loop.call_later(
                     _START_TIMEOUT_S, lambda: None if self.learner.started else self.abandon()
                 )
-                self._process.write(package)
+                self._process.write(package + packed)
                 reader = asyncio.create_task(self._read(self._process))
                 drain = asyncio.create_task(self._drain(self._process))
                 try:
@@ -220,5 +222,14 @@ def _package() -> tuple[str, bytes]:
         if file.name.endswith(".py"):
             name = f"meta_harness.harness.{file.name.removesuffix('.py')}".removesuffix(".__init__")
             sources[name] = file.read_text(encoding="utf-8")
-    data = orjson.dumps(sources)
-    return sources["meta_harness.harness.boot"], len(data).to_bytes(4) + data
+    return sources["meta_harness.harness.boot"], _block(orjson.dumps(sources))
+
+
+def _pack(tree: Tree) -> bytes:
+    """The candidate's files, for `Scratch.receive_candidate`. A lone harness.py comes with the `load` job."""
+    listed = [] if tree.is_lone_harness else [(path, file.executable) for path, file in tree.files.items()]
+    return b"".join(map(_block, [orjson.dumps(listed), *(tree.read(path) for path, _ in listed)]))
+
+
+def _block(data: bytes) -> bytes:
+    return len(data).to_bytes(4) + data

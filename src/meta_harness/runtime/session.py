@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
-from meta_harness.records import Outcome, SolveLimits
+from meta_harness.records import Outcome, SolveLimits, Tree
 from meta_harness.runtime.admission import Admission, Mode, Ticket
 from meta_harness.runtime.execution import Execution, Host
 from meta_harness.runtime.pipe import Channel, Pipe
@@ -34,13 +34,14 @@ class HarnessSession:
         self,
         sandbox: Sandbox,
         config: SandboxConfig,
-        source: str,
+        tree: Tree,
         task: Mapping[str, Any],
         concurrency: int = 1,
     ) -> None:
         self._sandbox = sandbox
         self._config = config
-        self._load: Job = ("load", source.removeprefix("\ufeff"), dict(task))
+        self._tree = tree
+        self._load: Job = ("load", tree.source.removeprefix("\ufeff"), dict(task))
         self._admission = Admission(concurrency)
         self._executions: set[Execution] = set()
         self._history: list[tuple[Job, Host, Outcome]] = []
@@ -48,13 +49,13 @@ class HarnessSession:
         self._unrepeatable: Outcome | None = None
 
     async def __aenter__(self) -> Self:
-        self._pipe = Pipe(self._sandbox)
+        self._pipe = Pipe(self._sandbox, self._tree)
         try:
             await self._pipe.ready()
         except BaseException:
             await self._pipe.close()
             raise
-        self._clock = asyncio.create_task(self._keep_time())
+        self._clock = asyncio.create_task(self._tick())
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -63,23 +64,25 @@ class HarnessSession:
 
     async def load(self, host: Host) -> Outcome:
         """Imports the candidate and builds its harness. The output is `{"online": bool}`."""
-        outcome = await self._teach(self._load, host)
+        outcome = await self._run_in_learner(self._load, host)
         if outcome.status != "ok":
             return outcome
         return Outcome("ok", {"online": outcome.output == {"online": True}})
 
     async def learn(self, examples: Iterable[Mapping[str, Any]], host: Host) -> Outcome:
         """Stops at the first row that fails. The time and request limits apply to each row."""
-        return await self._teach(("learn", [dict(example) for example in examples]), host)
+        return await self._run_in_learner(("learn", [dict(example) for example in examples]), host)
 
     async def freeze(self, host: Host) -> Outcome:
-        return await self._teach(("freeze",), host)
+        return await self._run_in_learner(("freeze",), host)
 
-    async def solve(self, query: Any, host: Host, seed: int = 0, terms: SolveLimits | None = None) -> Outcome:
+    async def solve(
+        self, query: Any, host: Host, seed: int = 0, limits: SolveLimits | None = None
+    ) -> Outcome:
         """Sees all that was learned so far, and nothing that another sample did."""
         job = ("solve", query, seed % 2**64)
-        mode: Mode = "alone" if terms and terms.alone else "shared"
-        company = deaths = 0
+        mode: Mode = "alone" if limits and limits.alone else "shared"
+        company = crashes = 0
         in_place = False
         while True:
             ticket = await self._admission.enter(mode)
@@ -88,33 +91,33 @@ class HarnessSession:
                     await self._pipe.wait_for_trials()
                 if failure := await self._restore():
                     return failure
-                execution, outcome = await self._solve(job, host, ticket, terms, in_place)
+                execution, outcome = await self._solve(job, host, ticket, limits, in_place)
             finally:
                 self._admission.leave(ticket)
             if outcome.status == "ok":
                 if mode == "alone":
                     self._admission.overfilled(company)
                 return outcome
-            deaths += execution.was_lost
-            if execution.was_lost and (deaths == 1 or mode != "alone"):
+            crashes += execution.was_lost
+            if execution.was_lost and (crashes == 1 or mode != "alone"):
                 mode = "alone"
-            elif needed := self._room_needed(execution, outcome, ticket):
+            elif needed := self._retry_mode(execution, outcome, ticket):
                 mode = needed
                 company = ticket.company
             elif not in_place and _WRITE_REFUSED.search(outcome.error or ""):
                 mode, in_place = "alone", True
             else:
                 return outcome
-            if terms:
-                terms.before_restart()
+            if limits:
+                limits.before_restart()
             host.restart()
 
     async def _solve(
-        self, job: Job, host: Host, ticket: Ticket, terms: SolveLimits | None, in_place: bool
+        self, job: Job, host: Host, ticket: Ticket, limits: SolveLimits | None, in_place: bool
     ) -> tuple[Execution, Outcome]:
         pipe = self._pipe
         try:
-            execution, outcome = await self._run(pipe.fork(in_place), job, host, ticket, terms)
+            execution, outcome = await self._run(pipe.fork(in_place), job, host, ticket, limits)
         except BaseException:
             if in_place:
                 pipe.abandon()  # The next trial would start before the learner's files are restored.
@@ -125,34 +128,35 @@ class HarnessSession:
             self._admission.observe(execution.cpu_s)
         return execution, outcome
 
-    def _room_needed(self, execution: Execution, outcome: Outcome, ticket: Ticket) -> Mode | None:
+    def _retry_mode(self, execution: Execution, outcome: Outcome, ticket: Ticket) -> Mode | None:
         """How to run a failed sample again, if other samples may have been the cause."""
         if ticket.mode == "alone":
             return None
         if outcome.status == "oom" or _CROWDED.search(outcome.error or ""):
             return "alone" if self._pipe.forks > 1 else None
         if execution.out_of_time and ticket.mode == "shared" and ticket.crowd > self._admission.cores:
-            # Near the whole limit it looped, and far under its share of the cores it slept.
+            # CPU time near the limit means a busy loop, and far under its share of the cores a sleep.
+            # In between, it may only have been short of a core.
             used = execution.cpu_s / self._config.timeout_s
             if self._admission.cores / ticket.crowd / 10 < used < 0.9:
                 return "core"
         return None
 
     async def _run(
-        self, channel: Channel, job: Job, host: Host, ticket: Ticket | None, terms: SolveLimits | None = None
+        self, channel: Channel, job: Job, host: Host, ticket: Ticket | None, limits: SolveLimits | None = None
     ) -> tuple[Execution, Outcome]:
         def on_wait(waiting: bool) -> None:
             if ticket:
                 (self._admission.pause if waiting else self._admission.resume)(ticket)
 
-        execution = Execution(channel, host, self._config, on_wait, terms)
+        execution = Execution(channel, host, self._config, on_wait, limits)
         self._executions.add(execution)
         try:
             return execution, await execution.run(job)
         finally:
             self._executions.discard(execution)
 
-    async def _teach(self, job: Job, host: Host) -> Outcome:
+    async def _run_in_learner(self, job: Job, host: Host) -> Outcome:
         ticket = await self._admission.enter("alone")
         try:
             await self._pipe.wait_for_trials()
@@ -173,14 +177,14 @@ class HarnessSession:
             self._admission.leave(ticket)
 
     async def _restore(self) -> Outcome | None:
-        """Replaces a dead sandbox and teaches it all that the last one knew. Returns why it could not."""
+        """Replaces a dead sandbox, and repeats its `load`, `learn` and `freeze`. Returns any failure."""
         async with self._restarting:
             if self._clock.cancelling():
                 raise SandboxError("The sandbox was closed while work remained.")
             if self._pipe.alive or self._unrepeatable:
                 return self._unrepeatable
             await self._pipe.close()
-            self._pipe = Pipe(self._sandbox)
+            self._pipe = Pipe(self._sandbox, self._tree)
             try:
                 await self._pipe.ready()
                 await self._replay()
@@ -204,7 +208,7 @@ class HarnessSession:
                 self._pipe.abandon()
                 return
 
-    async def _keep_time(self) -> None:
+    async def _tick(self) -> None:
         last = time.monotonic()
         while True:
             await asyncio.sleep(_TICK_S)

@@ -1,10 +1,12 @@
 """Content that is stored once, under its SHA-256: `store/blobs/AB/CDEF…`. A blob never changes."""
 
 import hashlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from meta_harness.errors import MetaHarnessError
-from meta_harness.store.files import atomic, writing
+from meta_harness.records import Tree
+from meta_harness.store.files import staging, sync, writing
 from meta_harness.store.layout import Layout
 
 
@@ -23,16 +25,29 @@ class Blobs:
     def __contains__(self, sha256: str) -> bool:
         return self.path(sha256).exists()
 
-    def put(self, data: bytes, *, replace: bool = False) -> str:
-        """Returns its SHA-256. `replace` writes over a blob that is there, which repairs a damaged one."""
+    def put(self, data: bytes) -> str:
+        """Returns its SHA-256."""
         sha256 = hashlib.sha256(data).hexdigest()
-        if replace or sha256 not in self:
-            path = Path(self._own, sha256[:2], sha256[2:])
-            with writing(path):
+        if not (path := self.path(sha256)).exists():
+            # Staged in the top folder, where `Store.sweep` finds what a killed process left.
+            with writing(path), staging(self._own) as temporary:
                 path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic(path) as temporary:
                 temporary.write_bytes(data)
+                sync(temporary)
+                temporary.replace(path)
         return sha256
+
+    def put_files(self, tree: Tree, paths: Iterable[str]) -> None:
+        """Reads only those of these files that are not stored yet."""
+        for path in paths:
+            if path in tree.files and tree.files[path].sha256 not in self:
+                self.put(tree.read(path))
+
+    def damaged(self) -> Iterator[Path]:
+        """Reads every blob, and yields those whose content no longer has their digest."""
+        for path in self._own.glob("??/*"):
+            if hashlib.sha256(path.read_bytes()).hexdigest() != path.parent.name + path.name:
+                yield path
 
     def get(self, sha256: str) -> bytes:
         """Raises MetaHarnessError if the blob is missing or damaged."""

@@ -45,7 +45,7 @@ class Generations:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """QueryCache for a moment by whoever adds a file or a generation. Readers never take it."""
+        """Held for a moment by whoever adds a file or a generation. Readers never take it."""
         from filelock import FileLock
 
         with FileLock(self.folder / "append.lock", poll_interval=0.002):
@@ -100,10 +100,10 @@ def link(file: Path, target: Path) -> None:
     try:
         target.hardlink_to(file)
     except OSError as error:
-        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.EXDEV):
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.EXDEV, errno.EMLINK):
             raise
         with atomic(target) as temporary:
-            shutil.copyfile(file, temporary)
+            shutil.copy(file, temporary)
 
 
 def _prefix(generation: Path) -> str:

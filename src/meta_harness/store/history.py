@@ -80,7 +80,7 @@ def read_tree(folder: Path, commit: str) -> Tree:
 
 
 def _root(repository: Repo, commit: str) -> ObjectID:
-    return cast(Commit, repository[commit.encode()]).tree
+    return ObjectID(cast(Commit, repository[commit.encode()]).tree)
 
 
 def commit_candidate(

@@ -49,6 +49,15 @@ class Layout:
         return self.store / "blobs"
 
     @property
+    def journal(self) -> Path:
+        return self.store / "iteration.json"
+
+    @property
+    def shown_files(self) -> Path:
+        """One copy of each candidate's file that the proposer's folder shows, by hard links."""
+        return self.store / "shown" / "files"
+
+    @property
     def ledger(self) -> Path:
         return self.store / "calls.sqlite"
 

@@ -1,6 +1,6 @@
 """Sets damaged files aside, and rebuilds what they held from the rest of the store.
 
-Each rebuild adds only the rows that are missing, and the damaged file leaves last. So it can be killed.
+Each rebuild adds only the missing rows, and the damaged file is removed last, so it is safe to interrupt.
 """
 
 import json
@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
+from functools import cache
 from itertools import count, groupby
 from operator import itemgetter
 from pathlib import Path
@@ -20,8 +21,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from dulwich.errors import NotGitRepository
 
-from meta_harness.records import OPEN_SPLITS, SETUP_PREFIX, input_key
+from meta_harness.records import OPEN_SPLITS, SETUP_PREFIX, digest, input_key
+from meta_harness.store.blobs import Blobs
 from meta_harness.store.damage import find_damage, is_readable
 from meta_harness.store.files import atomic, read_index, write_text, writing
 from meta_harness.store.generations import MERGED, link
@@ -29,6 +32,7 @@ from meta_harness.store.history import read_branches, read_tree, release_events
 from meta_harness.store.layout import Layout
 from meta_harness.store.schema import SCHEMAS
 from meta_harness.store.tables import EMPTY, Store, microseconds, parquet_writer
+from meta_harness.store.trees import Trees
 
 _RESTORED = "+restored-"
 _REDONE = "`search`, `eval` or `test` does its trials again from the call cache."
@@ -37,6 +41,7 @@ _OUTCOMES = {
     "steps": _REDONE,
     "samples": "The data is read again.",
     "candidates": "Its rows were rebuilt from history.git.",
+    "trees": "Its rows were rebuilt from history.git.",
     "releases": "Its rows were rebuilt from history.git.",
     "charges": "Its rows were rebuilt from the call ledger.",
     "looks": "Its looks still count.",
@@ -51,7 +56,7 @@ _OUTCOMES = {
 def repair(layout: Layout, *, thorough: bool = False) -> list[str]:
     """Returns what to tell the user. Needs the writer's lock."""
     damaged = find_damage(layout, thorough=thorough)
-    if not damaged:
+    if not (damaged or thorough):
         return []
     store, notes = Store(layout.store), []
     with writing(layout.damaged):
@@ -65,8 +70,11 @@ def repair(layout: Layout, *, thorough: bool = False) -> list[str]:
         for path in (path for path in damaged if path.suffix != ".parquet"):
             notes.append(f"A damaged file was set aside as {_keep(layout, path)}. It is made again.")
             _repair_index(_Tables(layout, store), path)
-        # Without it the next command reads the data, and so writes any table's missing file.
-        (layout.scopes / "current.json").unlink(missing_ok=True)
+        if thorough:
+            notes += _repair_blobs(_Tables(layout, store))
+        if damaged:
+            # Without it the next command reads the data, and so writes any table's missing file.
+            (layout.scopes / "current.json").unlink(missing_ok=True)
     return notes
 
 
@@ -176,6 +184,38 @@ def _candidates(tables: _Tables, _lost: list[Path]) -> None:
     tables.add("candidates", rows)
 
 
+def _trees(tables: _Tables, _: list[Path]) -> list[str]:
+    """Stores again each tree that lacks rows or blobs. Returns a note on each."""
+    layout, blobs = tables.layout, Blobs(tables.layout)
+    trees = Trees(layout, lambda: tables.rows("trees", *SCHEMAS["trees"].names))
+    stored = cache(blobs.__contains__)
+    rows = tables.rows("candidates", "serial", "candidate", "version", "source", "commit")
+    notes = []
+    for row in sorted(rows, key=itemgetter("serial")):
+        name, version = row["candidate"], row["version"]
+        if digest(row["source"]) == version or (
+            version in trees and all(stored(file.sha256) for file in trees.get(version, "").files.values())
+        ):
+            continue
+        try:
+            tree = read_tree(layout.history, row["commit"])
+        except (KeyError, NotGitRepository):
+            notes.append(f"Files of `{name}` are lost, and history.git lacks them too. Restore a backup.")
+            continue
+        trees.add(tree)
+        stored.cache_clear()
+        notes.append(f"Files of `{name}` were missing, and were rebuilt from history.git.")
+    return notes
+
+
+def _repair_blobs(tables: _Tables) -> list[str]:
+    notes = []
+    for path in Blobs(tables.layout).damaged():
+        notes.append(f"A damaged file was set aside as {_keep(tables.layout, path)}.")
+        path.unlink()
+    return notes + _trees(tables, [])
+
+
 def _releases(tables: _Tables, _: list[Path]) -> None:
     known = {row["serial"] for row in tables.rows("releases", "serial")}
     last = (read_index(tables.layout.live).get("event") or {}).get("serial")
@@ -269,9 +309,13 @@ def _repair_index(tables: _Tables, path: Path) -> None:
         write_text(path, json.dumps(_joined(tables)))
     elif path == layout.sources:
         # A file elsewhere is followed again once `search` or `eval` names it.
-        rows = tables.rows("candidates", "candidate", "origin")
+        rows = list(tables.rows("candidates", "candidate", "origin", "version", "source"))
         names = {row["candidate"] for row in rows if row["origin"] in ("seed", "user")}
-        write_text(path, json.dumps({n: f"{n}.py" for n in names if os.path.isfile(layout.root / f"{n}.py")}))
+        # A folder is taken only for a candidate with several files: any other is likelier its export.
+        folders = {row["candidate"] for row in rows if row["version"] != digest(row["source"])}
+        places = {name: name if name in folders else f"{name}.py" for name in names}
+        found = {name: place for name, place in places.items() if os.path.exists(layout.root / place)}
+        write_text(path, json.dumps(found))
     elif path.parent.parent == layout.corpora:
         shutil.rmtree(path.parent)
     else:
@@ -293,8 +337,9 @@ def _joined(tables: _Tables) -> dict[str, Any]:
     return joined
 
 
-_REBUILDS: dict[str, Callable[[_Tables, list[Path]], None]] = {
+_REBUILDS: dict[str, Callable[[_Tables, list[Path]], object]] = {
     "candidates": _candidates,
+    "trees": _trees,
     "releases": _releases,
     "charges": _charges,
     "looks": _looks,

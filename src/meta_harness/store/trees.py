@@ -46,9 +46,7 @@ class Trees:
         base = (self._stored[similar][0] or similar) if similar and similar in self else None
         before = Tree(self._files(base) if base else {})
         paths = tree.differences(before)
-        for file in filter(None, map(tree.files.get, paths)):
-            if file.sha256 not in self._blobs:
-                self._blobs.put(tree.load(file.sha256))
+        self._blobs.put_files(tree, paths)
         if tree.version in self._stored:
             return
         if len(paths) > len(tree.files) / 2:

@@ -17,7 +17,7 @@ class Node(NamedTuple):
 
 
 def tree(candidates: list[Row]) -> list[Node]:
-    """Parents come before children. The largest family keeps its parent's lane, so lanes stay few."""
+    """Parents come before children. The child with the most descendants keeps its parent's lane."""
     rows = sorted(candidates, key=itemgetter("serial"))
     parents = _parents(rows)
     children: dict[str | None, list[Row]] = defaultdict(list)

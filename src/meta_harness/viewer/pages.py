@@ -14,7 +14,14 @@ from functools import cached_property
 from pathlib import Path
 
 from meta_harness.analysis.connection import RANKING_VIEWS, Analysis, Row, named_query
-from meta_harness.analysis.lookup import NotFoundError, family, find_candidate, find_trajectory, parent_source
+from meta_harness.analysis.lookup import (
+    NotFoundError,
+    family,
+    find_candidate,
+    find_trajectory,
+    parent_version,
+    trees_by_version,
+)
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.evaluation.project import Project
 from meta_harness.records import OWNER_ONLY_KINDS, digest
@@ -41,7 +48,7 @@ class Reader:
         self.workspace = workspace
         self.analysis = analysis
         self._cache, self._stack = cache, stack
-        # Taken before anything is read, so that no rows are entry under a stamp that is newer than they are.
+        # Taken before anything is read, so that no rows are cached under a stamp that is newer than they are.
         self._stamp = self.stamp(*_RANKING_TABLES)
         self._is_focused = False
 
@@ -183,22 +190,21 @@ def lineage(reader: Reader, _: Query) -> Context:
 
 def candidate(reader: Reader, query: Query) -> Context:
     name = _required(query, "name")
-    text = reader.version(name)["source"]
+    version = reader.version(name)
     standings = {row["candidate"]: row for row in reader.candidates}
     if name not in standings:
         raise NotFoundError(f"{name} is only now being registered. Load the page again.")
     row = standings[name]
     parent = standings.get(row["parent"])
-    before = parent_source(reader.analysis, reader.version(name))
+    tree_of = trees_by_version(reader.analysis, reader.workspace.for_reading().layout)
+    before = tree_of(parent_version(reader.analysis, version)) if parent else None
     return _results(reader, row) | {
         "title": name,
         "row": row,
         "parent": parent,
         "children": [each for each in reader.candidates if each["parent"] == name],
         "n": _search_samples(reader),
-        "hunks": source.hunks(before, text) if parent else [],
-        "listing": source.listing(text),
-        "is_cut": source.is_cut(text) or source.is_cut(before),
+        "files": source.Files(tree_of(version["version"]), before),
     }
 
 

@@ -19,7 +19,7 @@ class SearchConfig(Section):
     """The loop."""
 
     seeds: tuple[str, ...] = ()
-    """Harness files, or names of bundled seeds. Default: the domain's own."""
+    """Harness files, folders that hold a harness.py, or names of bundled seeds. Default: the domain's own."""
     iterations: int = Field(default=5, ge=0)
     """The default of `search --iterations`."""
     candidates: int = Field(default=2, ge=1, le=100)

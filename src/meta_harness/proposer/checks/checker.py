@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 
-from meta_harness.errors import BudgetExhaustedError
+from meta_harness.analysis.lookup import stored_trees
+from meta_harness.errors import BudgetExhaustedError, RequestError
 from meta_harness.evaluation.evaluator import Evaluator
-from meta_harness.proposer.checks.drafts import Draft, safe_name
+from meta_harness.proposer.checks.drafts import MAX_CHANGED_FILES, MAX_DATA_BYTES, Draft, safe_name
 from meta_harness.proposer.checks.leakage import Leakage
 from meta_harness.proposer.checks.predicate import predicate_problems
 from meta_harness.proposer.checks.smoke import smoke_problems
 from meta_harness.proposer.checks.source import source_problems
-from meta_harness.records import Candidate, Tree
+from meta_harness.records import HARNESS_FILE, Candidate, Tree
 
 
 @dataclass(frozen=True)
@@ -38,24 +39,27 @@ class Checker:
             "select versions.candidate, version, is_current, parent_ref, source, rejection "
             "from versions left join parents using (serial) order by 1"
         )
+        stored = stored_trees(evaluator.results.analysis, evaluator.results.layout)
+        trees = {row["version"]: stored.get(row["version"], row["source"]) for row in versions}
         rows = [row for row in versions if row["is_current"]]
         current = {row["candidate"]: row["version"] for row in rows}
-        self.earlier: dict[str, str] = {
-            f"{row['candidate']}@{row['version']}": row["source"]
+        self.earlier: dict[str, Tree] = {
+            f"{row['candidate']}@{row['version']}": trees[row["version"]]
             for row in versions
             if row["candidate"] in shown and row["version"] != current[row["candidate"]]
         }
-        """By `NAME@VERSION`, the sources that names had before their files were edited."""
+        """By `NAME@VERSION`, the files that names had before they were edited."""
         self._taken = {row["candidate"].casefold() for row in rows}
-        sources = {row["candidate"]: row["source"] for row in rows if row["rejection"] is None}
-        self._shown = {name: source for name, source in sources.items() if name in shown}
-        self._unshown = {name: source for name, source in sources.items() if name not in shown}
+        accepted = {row["candidate"]: trees[row["version"]] for row in rows if row["rejection"] is None}
+        self._shown = {name: tree for name, tree in accepted.items() if name in shown}
+        self._unshown = {name: tree for name, tree in accepted.items() if name not in shown}
         # A repair of a rejected candidate descends from what that one did.
-        self._stand_ins = {
+        self._rejected_parents = {
             row["candidate"]: row["parent_ref"]
             for row in rows
             if row["rejection"] and row["candidate"] in shown
         }
+        self._rejected = {name: trees[current[name]] for name in self._rejected_parents}
         self._outcomes: dict[tuple[str, str | None], list[str]] = {}
         self.overspent: BudgetExhaustedError | None = None
         """Set once the iteration's budget has cut a smoke run short, which is no fault of the draft."""
@@ -73,46 +77,70 @@ class Checker:
         name = next(
             name for name in names if name.casefold() not in self._taken and name.casefold() not in taken
         )
-        parent = self._stand_ins.get(draft.parent, draft.parent)
+        tree = self._apply(draft)[0]
+        parent = self._parent(draft)
+        return Candidate(name, tree, parent, draft.hypothesis, self.origin, self._iteration, draft.predicate)
+
+    def problem(self, draft: Draft) -> str | None:
+        """Why its files cannot be taken."""
+        return self._apply(draft)[1]
+
+    def _apply(self, draft: Draft) -> tuple[Tree, str | None]:
+        """If its files cannot be taken, only its harness.py is kept, for the record."""
+        base, problem = self._base(draft), draft.problem
+        if not problem:
+            try:
+                return draft.applied_to(base), None
+            except RequestError as error:
+                problem = str(error)
+        if base.files and (base.shown_under or (len(base.files) > 1 and not draft.source)):
+            return base, problem
+        return base.changed({HARNESS_FILE: draft.source.encode()}), problem
+
+    def changed_paths(self, draft: Draft) -> list[str]:
+        """The first of its `others` whose content its parent lacks."""
+        inherited = {file.sha256 for file in self._base(draft).files.values()}
+        new = (path for path, file in draft.others.files.items() if file.sha256 not in inherited)
+        return [path for path in new if draft.others.files[path].size <= MAX_DATA_BYTES][:MAX_CHANGED_FILES]
+
+    def _parent(self, draft: Draft) -> str | None:
+        parent = self._rejected_parents.get(draft.parent, draft.parent)
         if (seen := f"{parent}@{draft.parent_version}") in self.earlier:
-            parent = seen
-        elif parent not in self._shown and parent not in self.earlier:
-            parent = None
-        return Candidate(
-            name,
-            Tree.of(draft.source),
-            parent,
-            draft.hypothesis,
-            self.origin,
-            self._iteration,
-            draft.predicate,
-        )
+            return seen
+        return parent if parent in self._shown or parent in self.earlier else None
+
+    def _base(self, draft: Draft) -> Tree:
+        """The files that it changes. For a repair, those are the rejected candidate's."""
+        if draft.parent in self._rejected:
+            return self._rejected[draft.parent]
+        parent = self._parent(draft)
+        return (self._shown | self.earlier)[parent] if parent else Tree()
 
     async def judge(self, drafts: Sequence[Draft], *, interrupted: bool = False) -> list[CheckResult]:
         """`interrupted`: the proposer failed, so a draft without proposal.json may be cut short."""
-        results: list[CheckResult] = []
-        passed: dict[str, str] = {}
+        checked: list[CheckResult] = []
+        passed: dict[str, Tree] = {}
         for draft in drafts:
-            candidate = self.candidate(draft, {result.candidate.name.casefold() for result in results})
-            if draft.problem:
-                problems = [draft.problem]
+            candidate = self.candidate(draft, {each.candidate.name.casefold() for each in checked})
+            if problem := self.problem(draft):
+                problems = [problem]
             elif interrupted and not draft.described:
                 problems = ["Unfinished: the proposer failed before it wrote proposal.json."]
             elif len(passed) >= (most := self._task.config.search.candidates):
                 problems = [f"Too many proposals: an iteration takes at most {most}. Remove the weakest."]
             else:
-                problems = self._read(candidate, passed) or await self._try(candidate)
+                problems = self._static_problems(candidate, passed) or await self._run_problems(candidate)
             if not problems:
-                passed[f"proposals/{safe_name(draft.name)}"] = draft.source
-            results.append(
+                passed[f"proposals/{safe_name(draft.name)}"] = candidate.tree
+            checked.append(
                 CheckResult(draft, candidate, problems, [] if draft.problem else self._warnings(draft))
             )
-        return results
+        return checked
 
-    def _read(self, candidate: Candidate, siblings: dict[str, str]) -> list[str]:
-        earlier = {ref: source for ref, source in self.earlier.items() if ref == candidate.parent}
+    def _static_problems(self, candidate: Candidate, siblings: dict[str, Tree]) -> list[str]:
+        earlier = {ref: tree for ref, tree in self.earlier.items() if ref == candidate.parent}
         return source_problems(
-            candidate.source,
+            candidate.tree,
             candidate.parent,
             shown=self._shown | earlier | siblings,
             unshown=self._unshown,
@@ -120,8 +148,8 @@ class Checker:
             leakage=self._leakage,
         )
 
-    async def _try(self, candidate: Candidate) -> list[str]:
-        if (key := (candidate.source, candidate.predicate)) not in self._outcomes:
+    async def _run_problems(self, candidate: Candidate) -> list[str]:
+        if (key := (candidate.version, candidate.predicate)) not in self._outcomes:
             problems = []
             if candidate.predicate:
                 problems = await predicate_problems(
@@ -145,8 +173,8 @@ class Checker:
             warnings.append(
                 "Write proposal.json, with `parent` and `hypothesis`, or it is stored with neither."
             )
-        elif draft.parent and draft.parent not in self._shown and draft.parent not in self._stand_ins:
+        elif draft.parent and draft.parent not in self._shown and draft.parent not in self._rejected_parents:
             warnings.append(
-                "`parent` names no folder of candidates/. Mend it, or it is stored with no parent."
+                "`parent` names no folder of candidates/. Fix it, or it is stored with no parent."
             )
         return warnings

@@ -1,28 +1,44 @@
 """Reads what a proposer left in `proposals/`, trusting none of it."""
 
+import os
 import re
-from dataclasses import dataclass
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, Field, ValidationError
 
-from meta_harness.errors import RequestError
+from meta_harness.errors import InputError, RequestError
 from meta_harness.proposer.syntax import MAX_SOURCE_BYTES
 from meta_harness.proposer.tools import files
-from meta_harness.records import digest
+from meta_harness.records import (
+    HARNESS_FILE,
+    MAX_TREE_BYTES,
+    MAX_TREE_FILES,
+    RESERVED_NAMES,
+    Tree,
+    check_path,
+    is_ignored,
+)
 
 PROPOSALS = PurePosixPath("proposals")
 MAX_DRAFTS = 200
-_FILES = ("harness.py", "proposal.json")
-_MAX_SHOWN_BYTES = 4_000_000
+MAX_CHANGED_FILES = 100
+MAX_CHANGED_BYTES = 2_000_000
+MAX_DATA_BYTES = 1_000_000
+# A proposer may copy a parent's whole folder, so the drafts together may be this many times a tree's limits.
+_WHOLE_COPIES = 3
 _MAX_NAME_CHARS = 56
 _MAX_HYPOTHESIS_CHARS = 4_000
+_NO_HARNESS = "harness.py is missing or empty. Write proposals/NAME/harness.py."
 
 
 class _Proposal(BaseModel):
     parent: str | None = None
     hypothesis: str | None = None
     predicate: str | None = Field(default=None, max_length=2_000)
+    deleted: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +47,7 @@ class Draft:
 
     name: str
     source: str = ""
+    """Its harness.py; empty if it has none of its own."""
     parent: str | None = None
     hypothesis: str = ""
     predicate: str | None = None
@@ -39,7 +56,61 @@ class Draft:
     problem: str | None = None
     """Why it cannot be taken."""
     parent_version: str | None = None
-    """Of the parent's source as the view showed it. Its file may be edited before the draft is stored."""
+    """The parent's version that the proposer saw. Its files may be edited before the draft is stored."""
+    others: Tree = field(default_factory=Tree)
+    """Its files besides harness.py and proposal.json."""
+    deleted: list[str] = field(default_factory=list)
+    """Files and folders of the parent that it drops."""
+
+    def applied_to(self, parent: Tree) -> Tree:
+        """The parent's files with this draft's changes. Raises RequestError if they cannot be made."""
+        prefix = parent.shown_under if parent.files else ""
+        if prefix and (self.source or not all(path.startswith(prefix) for path in self.others.files)):
+            raise RequestError(f"Its parent's files are under {prefix}. Put all of its own there too.")
+        written = {HARNESS_FILE: self.source.encode()} if self.source else {}
+        executable = set()
+        for shown, file in self.others.files.items():
+            old = parent.files.get(path := shown.removeprefix(prefix))
+            # An editor that writes a file anew does not know its mode.
+            new = file._replace(executable=file.executable or bool(old and old.executable))
+            if new != old:
+                written[path] = self.others.read(shown)
+                executable |= {path} if new.executable else set()
+        _check_change(written)
+        try:
+            tree = parent.changed(written, self._dropped(parent, prefix), executable)
+        except InputError as error:
+            raise RequestError(str(error)) from None
+        if not prefix and not tree.source.strip():
+            raise RequestError(_NO_HARNESS)
+        if len(tree.files) > MAX_TREE_FILES or sum(f.size for f in tree.files.values()) > MAX_TREE_BYTES:
+            raise RequestError(f"It would have over {MAX_TREE_FILES:,} files or {MAX_TREE_BYTES:,} bytes.")
+        return tree
+
+    def _dropped(self, parent: Tree, prefix: str) -> set[str]:
+        dropped: set[str] = set()
+        for given in self.deleted:
+            name = given.rstrip("/")
+            name = name if name in parent.files else name.removeprefix(prefix)
+            paths = [name] if name in parent.files else [p for p in parent.files if p.startswith(f"{name}/")]
+            if not paths:
+                raise RequestError(f"`deleted` lists {given[:100]!a}, which its parent does not have.")
+            if prefix + name in self.others.files or (name == HARNESS_FILE and self.source):
+                raise RequestError(f"It both has and deletes {name!a}. Remove it from one or the other.")
+            dropped.update(paths)
+        # What it writes inside a deleted folder stays.
+        return {path for path in dropped if prefix + path not in self.others.files}
+
+
+def _check_change(written: dict[str, bytes]) -> None:
+    if len(written) > MAX_CHANGED_FILES or sum(map(len, written.values())) > MAX_CHANGED_BYTES:
+        raise RequestError(
+            f"It changes over {MAX_CHANGED_FILES} files, or over {MAX_CHANGED_BYTES:,} bytes of them. "
+            "Test one smaller change."
+        )
+    for path, data in written.items():
+        if len(data) > MAX_DATA_BYTES:
+            raise RequestError(f"{path} is over {MAX_DATA_BYTES:,} bytes. Shorten it.")
 
 
 def safe_name(name: str) -> str:
@@ -56,73 +127,103 @@ def read_drafts(view: Path) -> list[Draft]:
         return []
     wanted = [entry for entry in entries if not entry.startswith((".", "__pycache__"))]
     names = [entry.rstrip("/") for entry in wanted if entry.endswith(("/", ".py")) or "." not in entry]
-    return [_read_draft(view, name) for name in sorted(names)[:MAX_DRAFTS]]
+    reader = _Reader(view)
+    return [reader.draft(name) for name in sorted(names)[:MAX_DRAFTS]]
 
 
-def _read_draft(view: Path, name: str) -> Draft:
-    source = ""
-    try:
-        source = _read_text(view, PROPOSALS / name / "harness.py") or ""
-        if not source.strip():
-            raise RequestError("harness.py is missing or empty. Write proposals/NAME/harness.py.")
-        if (text := _read_text(view, PROPOSALS / name / "proposal.json")) is None:
-            return Draft(name, source, problem=_extra_files(view, name))
-        proposal = _Proposal.model_validate_json(text)
-    except RequestError as error:
-        return Draft(name, source, problem=str(error).encode(errors="replace").decode())
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = f"proposal.json is wrong: {' '.join([*map(str, first['loc']), first['msg']])}."
-        return Draft(name, source, problem=f'{problem} Write {{"parent": "NAME", "hypothesis": "…"}}.')
-    hypothesis = (proposal.hypothesis or "").strip()[:_MAX_HYPOTHESIS_CHARS]
-    predicate = (proposal.predicate or "").strip() or None
-    parent = proposal.parent or None
-    return Draft(
-        name,
-        source,
-        parent,
-        hypothesis,
-        predicate,
-        True,
-        _extra_files(view, name),
-        _shown_version(view, parent),
-    )
+class _Reader:
+    """Counts what it reads, so that no number of drafts fills the memory."""
+
+    def __init__(self, view: Path) -> None:
+        self._view = view
+        self._entries_left, self._bytes_left = _WHOLE_COPIES * MAX_TREE_FILES, _WHOLE_COPIES * MAX_TREE_BYTES
+
+    def draft(self, name: str) -> Draft:
+        draft, folder = Draft(name), PROPOSALS / name
+        try:
+            source = self._text(folder / HARNESS_FILE)
+            draft = Draft(name, source or "")
+            if source is not None and not source.strip():
+                raise RequestError(_NO_HARNESS)
+            if (text := self._text(folder / "proposal.json")) is not None:
+                draft = self._described(draft, _Proposal.model_validate_json(text))
+            draft = replace(draft, others=self._others(folder))
+            if not (draft.source or draft.others.files or draft.deleted):
+                raise RequestError(_NO_HARNESS)
+        except (RequestError, InputError) as error:
+            return replace(draft, problem=str(error).encode(errors="replace").decode())
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = f"proposal.json is wrong: {' '.join([*map(str, first['loc']), first['msg']])}."
+            return replace(draft, problem=f'{problem} Write {{"parent": "NAME", "hypothesis": "…"}}.')
+        return draft
+
+    def _described(self, draft: Draft, proposal: _Proposal) -> Draft:
+        return replace(
+            draft,
+            parent=proposal.parent or None,
+            hypothesis=(proposal.hypothesis or "").strip()[:_MAX_HYPOTHESIS_CHARS],
+            predicate=(proposal.predicate or "").strip() or None,
+            described=True,
+            parent_version=self._shown_version(proposal.parent) if proposal.parent else None,
+            deleted=proposal.deleted or [],
+        )
+
+    def _shown_version(self, parent: str) -> str | None:
+        try:
+            path = files.inside(self._view, f"candidates/{parent}/score.json")
+            found = re.search(
+                rb'^  "version": "(\w+)"', files.read_file(self._view, path, 1000), re.MULTILINE
+            )
+        except (OSError, RequestError, UnicodeError):
+            return None
+        return found[1].decode() if found else None
+
+    def _others(self, folder: PurePosixPath) -> Tree:
+        contents, executable, path = {}, set(), ""
+        try:
+            for path in self._walk(folder, ""):
+                with files.open_file(self._view, folder / path) as descriptor:
+                    status = os.fstat(descriptor)
+                    self._count(0, status.st_size)
+                    with open(descriptor, "rb", closefd=False) as file:
+                        contents[path] = file.read(status.st_size)
+                if status.st_mode & stat.S_IXUSR:
+                    executable.add(path)
+        except OSError:
+            raise RequestError(_unreadable(path or folder.name)) from None
+        return Tree().changed(contents, executable=executable)
+
+    def _walk(self, folder: PurePosixPath, prefix: str) -> Iterator[str]:
+        """Leaves out what tools leave behind, and what a copy of a candidate's folder brings along."""
+        entries = files.list_folder(self._view, folder / prefix)
+        self._count(len(entries), 0)
+        for entry in entries:
+            name = entry.rstrip("/")
+            if is_ignored(name) or (not prefix and name in (HARNESS_FILE, *RESERVED_NAMES)):
+                continue
+            check_path(prefix + name)
+            yield from self._walk(folder, prefix + entry) if entry.endswith("/") else [prefix + name]
+
+    def _count(self, entries: int, size: int) -> None:
+        if entries > self._entries_left or size > min(self._bytes_left, MAX_TREE_BYTES):
+            raise RequestError("The proposals hold too many files or bytes. Keep only the files that change.")
+        self._entries_left -= entries
+        self._bytes_left -= size
+
+    def _text(self, path: PurePosixPath) -> str | None:
+        try:
+            data = files.read_file(self._view, path, MAX_SOURCE_BYTES + 1)
+            if len(data) > MAX_SOURCE_BYTES:
+                raise RequestError(f"{path.name} is over {MAX_SOURCE_BYTES:,} bytes. Shorten it.")
+            return data.decode("utf-8-sig")
+        except FileNotFoundError:
+            return None
+        except UnicodeDecodeError:
+            raise RequestError(f"{path.name} is not UTF-8 text. Write it again.") from None
+        except OSError:
+            raise RequestError(_unreadable(path.name)) from None
 
 
-def _extra_files(view: Path, name: str) -> str | None:
-    """Hidden entries and Python's cache are left by tools, and are no part of a proposal."""
-    entries = files.list_folder(view, PROPOSALS / name)
-    extra = [entry for entry in entries if entry not in _FILES and not entry.startswith((".", "__pycache__"))]
-    if not extra:
-        return None
-    listed = ", ".join(ascii(entry[:60]) for entry in extra[:5]) + ", …" * (len(extra) > 5)
-    return (
-        f"A proposal is only harness.py and proposal.json, and this one also has {listed}. "
-        "Move what the harness needs into harness.py, and delete the rest."
-    )
-
-
-def _shown_version(view: Path, parent: str | None) -> str | None:
-    if not parent:
-        return None
-    try:
-        path = files.inside(view, f"candidates/{parent}/harness.py")
-        return digest(files.read_file(view, path, _MAX_SHOWN_BYTES).decode())
-    except (OSError, RequestError, UnicodeError):
-        return None
-
-
-def _read_text(view: Path, path: PurePosixPath) -> str | None:
-    try:
-        data = files.read_file(view, path, MAX_SOURCE_BYTES + 1)
-        if len(data) > MAX_SOURCE_BYTES:
-            raise RequestError(f"{path.name} is over {MAX_SOURCE_BYTES:,} bytes. Shorten it.")
-        return data.decode("utf-8-sig")
-    except FileNotFoundError:
-        return None
-    except UnicodeDecodeError:
-        raise RequestError(f"{path.name} is not UTF-8 text. Write it again.") from None
-    except OSError:
-        raise RequestError(
-            f"{path.name} cannot be read. It must be a plain file, not a link, in a folder proposals/NAME/."
-        ) from None
+def _unreadable(name: str) -> str:
+    return f"{name} cannot be read. It must be a plain file, not a link, in a folder proposals/NAME/."

@@ -1,7 +1,8 @@
-"""Finds search samples in a source. Text that the train split, a label or the parent has is free."""
+"""Finds search samples in a proposal. Text that the train split, a label or the parent has is allowed."""
 
 import ast
 import hashlib
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,10 @@ from meta_harness.records import Sample
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
 _HEX = re.compile(r"[0-9a-f]{8,}")
+_SEPARATORS = ",;:=|\t"
+_QUOTED = r'"(?:[^"\\\n]|\\.)*+"?'
+_JSON_SCALAR = re.compile(rf"{_QUOTED}|-?\d[\d.]*")
+_FIELD = re.compile(rf'{_QUOTED}|[^"{_SEPARATORS}\x00-\x1f\ufffd]+')
 _QUOTE_WORDS = 12
 _WHOLE_WORDS = 6
 _WHOLE_BYTES = 24
@@ -47,18 +52,56 @@ def _literal(node: ast.AST | None) -> str | None:
     return str(node.value) if type(node.value) in (str, int, float) else None
 
 
-class _Text:
-    """A source's words, as written (comments too) and as its literals decode."""
+class Text:
+    """The words of a proposal's changed files, as written (comments too) and as their literals decode."""
 
-    def __init__(self, source: str, tree: ast.Module) -> None:
-        self.tree = tree
+    def __init__(self) -> None:
+        self.words: Words = ()
+        self.literals: list[Words] = []
+        self.lines: set[Words] = set()
+        """Each literal, and each line of one."""
+        self.pairs: set[tuple[Words, Words]] = set()
+        """Literals that may be a key and its value."""
+
+    def add_code(self, source: str, tree: ast.Module) -> None:
         nodes = [node for node in ast.walk(tree) if isinstance(node, ast.Constant)]
         nodes.sort(key=lambda node: (node.lineno, node.col_offset))
-        texts = [text for node in nodes if (text := _literal(node)) is not None]
-        self.literals = [_words(text) for text in texts]
-        self.lines = {_words(line) for text in texts for line in text.splitlines()} | set(self.literals)
-        self.words = (*_words(source), "", *(word for literal in self.literals for word in literal))
-        self.hexes = set(_HEX.findall(" ".join(self.words)))
+        self._add(source, [text for node in nodes if (text := _literal(node)) is not None])
+        self.pairs |= _pairs(tree)
+
+    def add_data(self, data: bytes) -> None:
+        """Any other file. Its literals are its JSON strings if it is JSON, and else its fields."""
+        text = data_text(data)
+        if text.lstrip().startswith(("[", "{")) and (found := _JSON_SCALAR.findall(text)):
+            fields = list(map(_unescaped, found))
+        else:
+            fields = [_unescaped(field) for field in _FIELD.findall(text) if field.strip()]
+        self.pairs.update(pairwise(self._add(text, fields)))
+        for line in text.splitlines():
+            # An unquoted input may hold commas itself.
+            at = max(map(line.rfind, _SEPARATORS))
+            key, value = _words(line[: max(at, 0)]), _words(line[at + 1 :])
+            self.lines |= {_words(line), key}
+            self.pairs.add((key, value))
+
+    def _add(self, written: str, texts: list[str]) -> list[Words]:
+        literals = [_words(text) for text in texts]
+        self.literals += literals
+        self.lines |= {_words(line) for text in texts for line in text.splitlines()} | set(literals)
+        self.words += (*_words(written), "", *(word for literal in literals for word in literal), "")
+        return literals
+
+
+def data_text(data: bytes) -> str:
+    """The text in a file of any kind. Without its zero bytes, Latin text in UTF-16 reads too."""
+    return data.replace(b"\0", b"").decode("utf-8-sig", errors="replace")
+
+
+def _unescaped(field: str) -> str:
+    try:
+        return str(json.loads(field, strict=False)) if field.startswith('"') else field
+    except ValueError:
+        return field
 
 
 class Leakage:
@@ -83,16 +126,16 @@ class Leakage:
             for kind in ("md5", "sha1", "sha256")
         }
 
-    def problems(self, source: str, tree: ast.Module, parent: str = "") -> list[str]:
-        """Messages name samples by id and never quote them."""
-        text, inherited = _Text(source, tree), _spaced(_words(parent))
+    def problems(self, text: Text, parent: Text, where: str = "The source") -> list[str]:
+        """`parent` is the same files before the change. Messages name samples by id and never quote them."""
+        inherited = _spaced(parent.words)
         findings = {
             "the input of": self._inputs(text, inherited),
             "the id or a hash of": self._identifiers(text, inherited),
             "the answers of": self._answers(text, inherited),
         }
         return [
-            f"The source holds {what} {len(ids)} search sample{'s' * (len(ids) > 1)} "
+            f"{where} holds {what} {len(ids)} search sample{'s' * (len(ids) > 1)} "
             f"({', '.join(sorted(ids)[:3])}{', …' * (len(ids) > 3)}). Remove that, from comments too: "
             "a harness must work on inputs that it has not seen. Train rows and label names are allowed."
             for what, ids in findings.items()
@@ -102,16 +145,17 @@ class Leakage:
     def _is_new(self, words: Words, inherited: str) -> bool:
         return (spaced := _spaced(words)) not in inherited and spaced not in self._known
 
-    def _inputs(self, text: _Text, inherited: str) -> set[str]:
+    def _inputs(self, text: Text, inherited: str) -> set[str]:
         quoted = self._owners(set(_windows(text.words, _QUOTE_WORDS)), inherited)
         sizes = range(_WHOLE_WORDS, _QUOTE_WORDS)
         passages = {window for size in sizes for window in _windows(text.words, size)}
-        answered = _pairs(text.tree)
         short = {}
         for sample, words in self._search:
             if words and (words in passages or words in text.lines) and self._is_new(words, inherited):
                 telling = len(words) >= _WHOLE_WORDS and len(sample.input.encode()) >= _WHOLE_BYTES
-                if telling or (len(words) >= _FRAGMENT_WORDS and (words, _words(sample.target)) in answered):
+                if telling or (
+                    len(words) >= _FRAGMENT_WORDS and (words, _words(sample.target)) in text.pairs
+                ):
                     quoted.add(sample.sample_id)
                 # A bare number is more likely a constant than an input.
                 elif not "".join(words).isdigit() or len("".join(words)) >= _ANSWER_CHARS:
@@ -147,14 +191,14 @@ class Leakage:
                 owners.update(held.values())
         return owners
 
-    def _identifiers(self, text: _Text, inherited: str) -> set[str]:
-        hexes = {word for word in text.hexes if word not in inherited}
+    def _identifiers(self, text: Text, inherited: str) -> set[str]:
+        hexes = {word for word in set(_HEX.findall(" ".join(text.words))) if word not in inherited}
         if not hexes:
             return set()
         ids = {sample.sample_id for sample, _ in self._search if sample.sample_id in hexes}
         return ids | {self._digests[word[:8]] for word in hexes if word[:8] in self._digests}
 
-    def _answers(self, text: _Text, inherited: str) -> set[str]:
+    def _answers(self, text: Text, inherited: str) -> set[str]:
         """Answers that belong to one sample each, or a run of answers in the split's own order."""
         targets = [_words(sample.target) for sample, _ in self._search]
         holders: dict[Words, list[str]] = defaultdict(list)

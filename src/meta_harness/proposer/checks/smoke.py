@@ -29,7 +29,9 @@ async def smoke_problems(evaluator: Evaluator, candidate: Candidate) -> list[str
         # Ten more would take as long again, each.
         if all(grade.status == "timeout" for grade in grades):
             break
-    detail = _detail(grades[0]) if results.task.config.proposer.sees_traces else _outline(grades[0])
+    detail = (
+        _detail(grades[0]) if results.task.config.proposer.sees_traces else _outline(grades[0], candidate)
+    )
     return [f"The smoke run failed on all {len(grades)} samples, the first with status {detail}"]
 
 
@@ -38,11 +40,13 @@ def _detail(grade: Grade) -> str:
     return f"{grade.status}: {(grade.error or '')[:_ERROR_CHARS]}{site[:_ERROR_CHARS]}"
 
 
-def _outline(grade: Grade) -> str:
+def _outline(grade: Grade, candidate: Candidate) -> str:
     """The harness chooses an error's text, and could fill it with a trace that this proposer may not see."""
     kinds = [part for part in (grade.error or "").split(": ")[:2] if hasattr(builtins, part)]
     line = re.search(r":(\d{1,5})$", grade.error_site or "")
+    file = (grade.error_site or "").rsplit(":", 2)[0]
+    place = f" at line {line[1]}{f' of {file}' if file in candidate.tree.files else ''}" if line else ""
     return (
-        f"{': '.join([grade.status, *kinds[:1]])}{f' at line {line[1]}' if line else ''}. "
+        f"{': '.join([grade.status, *kinds[:1]])}{place}. "
         "The file must define `class Harness(BaseHarness)`, whose `solve` returns what the instructions say."
     )

@@ -6,15 +6,16 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from meta_harness.analysis.connection import named_query
+from meta_harness.analysis.lookup import trees_by_version
 from meta_harness.errors import RequestError
 from meta_harness.evaluation.results import Results
 from meta_harness.proposer import instructions
-from meta_harness.proposer.folder.cache import FileCache, make_folder, remove
+from meta_harness.proposer.folder.cache import FileCache, LinkedFiles, make_folder, remove
 from meta_harness.proposer.folder.imported import IMPORTED, write_imported
 from meta_harness.proposer.folder.summary import summarize
 from meta_harness.proposer.folder.tables import MovedRows, Tables, TableWriter, tables_shown
 from meta_harness.proposer.tools.files import read_file, write_file
-from meta_harness.records import digest
+from meta_harness.records import HARNESS_FILE, Tree, digest
 from meta_harness.store.files import write_text, writing
 
 NOTES = PurePosixPath("notes.md")
@@ -30,6 +31,7 @@ class ProposerFolder:
         self.path = results.layout.view
         private = results.layout.store / "shown"
         self.tables = Tables(private / "tables")
+        self._tree_of = trees_by_version(results.analysis, results.layout)
         with writing(self.path):
             private.mkdir(exist_ok=True)
             self._files = FileCache(private / "cache.json")
@@ -41,6 +43,13 @@ class ProposerFolder:
             self.names, self.visibility = list(writer.states), writer.visibility
             self.summary = self._render(writer)
             self._files.save()
+
+    def tree(self, version: str) -> Tree:
+        """A version's files as the proposer may see them."""
+        return self.redacted(self._tree_of(version))
+
+    def redacted(self, tree: Tree) -> Tree:
+        return self._moved.redacted(tree)
 
     def notes(self) -> str:
         """notes.md, or the stored copy if that is no longer a plain file."""
@@ -111,14 +120,18 @@ class ProposerFolder:
     def _write_candidates(self, keys: dict[str, str]) -> int:
         """Writes trajectories for the candidates in `keys`, and returns their size in bytes."""
         make_folder(self.path / "candidates", only=self.names)
+        linked = LinkedFiles(self._files, self._results.layout.shown_files, digest(self._moved.inputs))
         trace_bytes = 0
         for row in self.tables.rows(named_query("view_scores")):
             name = row["candidate"]
             folder = self.path / "candidates" / name
-            sources = {"harness.py": row.pop("source")}
+            tree, source = self.tree(row["version"]), row.pop("source")
+            sources = {HARNESS_FILE: source} if HARNESS_FILE in tree.files else {}
             if earlier := row.pop("parent_source"):
                 sources["parent.py"] = earlier
-            make_folder(folder, only=[*sources, "score.json", *["trajectory"] * (name in keys)])
+            make_folder(folder)
+            others = linked.show(tree, row["version"], folder)
+            make_folder(folder, only=[*sources, *others, "score.json", *["trajectory"] * (name in keys)])
             for file, source in sources.items():
                 self._files.text(folder / file, source)
             row["metrics"] = dict(row["metrics"] or ())
@@ -127,6 +140,7 @@ class ProposerFolder:
                 trace_bytes += self._files.ensure(
                     folder / "trajectory", keys[name], partial(self._trajectories, name)
                 )
+        linked.finish()
         return trace_bytes
 
     def _trajectories(self, candidate: str, folder: Path) -> None:

@@ -9,11 +9,14 @@ import os
 import secrets
 import shutil
 import stat
+from collections import defaultdict
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
+from meta_harness.records import HARNESS_FILE, Tree, digest, folders_of
 from meta_harness.store.files import read_index, write_text
+from meta_harness.store.generations import link
 
 
 def remove(path: Path) -> None:
@@ -82,13 +85,19 @@ class FileCache:
         self._entries[str(path)] = entry = [key, _fingerprint(path)[0]]
         return self._saved.get(str(path)) == entry
 
-    def ensure(self, path: Path, key: str, write: Callable[[Path], object]) -> int:
+    def ensure(
+        self,
+        path: Path,
+        key: str,
+        write: Callable[[Path], object],
+        measure: Callable[[Path], tuple[str, int]] = _fingerprint,
+    ) -> int:
         """Unless `path` is current, removes it and has `write` create it. Returns its size in bytes."""
-        fingerprint, size = _fingerprint(path)
+        fingerprint, size = measure(path)
         if self._saved.get(str(path)) != [key, fingerprint]:
             remove(path)
             write(path)
-            fingerprint, size = _fingerprint(path)
+            fingerprint, size = measure(path)
         self._entries[str(path)] = [key, fingerprint]
         return size
 
@@ -109,3 +118,63 @@ class FileCache:
         """Call it once the render is complete. Entries that the render did not use are dropped."""
         if self._entries != self._saved:
             write_text(self._index, json.dumps(self._entries))
+
+
+class LinkedFiles:
+    """Shows candidates' files as hard links to one copy of each, in the folder `copies`.
+
+    So a render writes only new content, and checks each distinct file and each folder once: a write through
+    any link shows in the copy's fingerprint, and any other change in that of a folder. Blobs are not linked,
+    since the proposer can write to what it is shown. `key` stands for whatever alters the content shown.
+    """
+
+    def __init__(self, cache: FileCache, copies: Path, key: str) -> None:
+        self._cache, self._copies, self._key = cache, copies, key
+
+    def show(self, tree: Tree, version: str, folder: Path) -> list[str]:
+        """Brings all but harness.py up to date in `folder`, and returns the names that it has there."""
+        groups: dict[str, list[str]] = defaultdict(list)
+        prefix = tree.shown_under
+        for path in tree.files:
+            if path != HARNESS_FILE:
+                groups[(prefix + path).partition("/")[0]].append(path)
+        for name, paths in groups.items():
+            folders = sorted(folders_of(prefix + path for path in paths))
+            write = partial(self._link, tree, paths, folder, folders)
+            self._cache.ensure(folder / name, f"{version} {self._id}", write, partial(_shape, folders))
+        return list(groups)
+
+    def finish(self) -> None:
+        """Records the copies as they are now, since making or removing a link changes their fingerprint."""
+        if "_id" in vars(self):
+            self._cache.is_current(self._copies, self._key)
+
+    @cached_property
+    def _id(self) -> str:
+        """Changes when the copies are made anew, after which every link to the old ones is out of date."""
+        if not self._cache.is_current(self._copies, self._key):
+            remove(self._copies)
+            self._copies.mkdir()
+            (self._copies / "id").write_text(secrets.token_hex(8))
+        return (self._copies / "id").read_text()
+
+    def _link(self, tree: Tree, paths: list[str], folder: Path, folders: list[str], _: Path) -> None:
+        for name in folders:
+            (folder / name).mkdir()
+        for path in paths:
+            file = tree.files[path]
+            copy = self._copies / (file.sha256 + "x" * file.executable)
+            if not copy.exists():
+                copy.write_bytes(tree.read(path))
+                if file.executable:
+                    copy.chmod(0o755)
+            link(copy, folder / (tree.shown_under + path))
+
+
+def _shape(folders: list[str], path: Path) -> tuple[str, int]:
+    """A fingerprint of which files lie at `path`, but not of their content. `folders` are all that it has."""
+    try:
+        found = [os.lstat(f"{path.parent}/{name}") for name in folders]
+        return digest(str(path.lstat().st_ino), [f"{each.st_ino} {each.st_ctime_ns}" for each in found]), 0
+    except OSError:
+        return "", 0

@@ -21,7 +21,7 @@ from meta_harness.analysis.connection import Analysis, Parameters, Row, literal,
 from meta_harness.core.config.model import ProposerConfig
 from meta_harness.core.resources import connect_duckdb, sql_digest
 from meta_harness.proposer.folder.cache import FileCache, make_folder
-from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS, digest
+from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS, Tree, digest
 from meta_harness.store.files import staging, write_text
 
 T = TypeVar("T")
@@ -68,6 +68,17 @@ class MovedRows:
 
     def save(self) -> None:
         write_text(self._file, json.dumps([self._digests, self.iteration]))
+
+    def redacted(self, tree: Tree) -> Tree:
+        """The same files, whose content is redacted as it is read."""
+        if not self.inputs:
+            return tree
+
+        def load(sha256: str) -> bytes:
+            text = tree.load(sha256).decode(errors="surrogateescape")
+            return self.redact(text).encode(errors="surrogateescape")
+
+        return Tree(tree.files, load)
 
     def redact(self, text: str) -> str:
         for moved in self.inputs:

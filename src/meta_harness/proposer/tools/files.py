@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from meta_harness.errors import RequestError
+from meta_harness.store.layout import Layout
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -46,7 +47,7 @@ def open_folder(root: Path, path: PurePosixPath, create: bool = False) -> Iterat
 
 @contextmanager
 def open_file(root: Path, path: PurePosixPath) -> Iterator[int]:
-    """A descriptor for reading a plain file that has no other name. Raises OSError or RequestError."""
+    """A descriptor of a plain file that has no name outside the folder. Raises OSError or RequestError."""
     with open_folder(root, path.parent) as folder:
         # Without O_NONBLOCK, opening a FIFO waits for a writer.
         file = os.open(path.name or ".", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
@@ -54,11 +55,19 @@ def open_file(root: Path, path: PurePosixPath) -> Iterator[int]:
         status = os.fstat(file)
         if stat.S_ISDIR(status.st_mode):
             raise IsADirectoryError(0, "Is a directory")
-        if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
+        if not stat.S_ISREG(status.st_mode) or (status.st_nlink > 1 and not _is_shown_file(root, status)):
             raise RequestError(f"{path} is a hard link or a special file. Only plain files can be read.")
         yield file
     finally:
         os.close(file)
+
+
+def _is_shown_file(root: Path, status: os.stat_result) -> bool:
+    """Whether it is one of the files that candidates share by hard links."""
+    copies = Layout(root.parent).shown_files
+    return copies.is_dir() and any(
+        os.path.samestat(status, entry.stat()) for entry in list(os.scandir(copies))
+    )
 
 
 def read_file(root: Path, path: PurePosixPath, limit: int) -> bytes:
