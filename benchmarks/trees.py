@@ -48,7 +48,9 @@ def measure(root: Path, files: int, iterations: int) -> None:
         wall, cpu = time.perf_counter(), cpu_s()
         parent = run.results.resolve("mine").name
         view = run.analyze().path
-        print(f"{files:,} files, first time: {time.perf_counter() - wall:.2f} s, {cpu_s() - cpu:.2f} s of CPU")
+        print(
+            f"{files:,} files, first time: {time.perf_counter() - wall:.2f} s, {cpu_s() - cpu:.2f} s of CPU"
+        )
         before, times = stored_bytes(root), []
         for number in range(iterations):
             folder = view / f"proposals/next_{number}"

@@ -25,8 +25,7 @@ from meta_harness.flows.events import announce
 from meta_harness.flows.reporting import Progress, Publisher, Reporter, RunLog
 from meta_harness.search import Search
 from meta_harness.store.files import read_index, write_text
-from meta_harness.store.layout import Layout
-from meta_harness.store.lock import LOCK_WAIT_S, BusyError, writer_lock
+from meta_harness.store.layout import LOCK_WAIT_S, BusyError, Layout, writer_lock
 from meta_harness.workspace import Workspace
 
 P = ParamSpec("P")

@@ -17,7 +17,7 @@ from meta_harness.models.request import parse_request
 from meta_harness.proposer import iteration as proposer
 from meta_harness.release import live
 from meta_harness.sandbox import Command, Sandbox, open_sandbox
-from meta_harness.store.lock import LOCK_WAIT_S, writer_lock
+from meta_harness.store.layout import LOCK_WAIT_S, writer_lock
 from meta_harness.store.repair import repair
 from meta_harness.workspace import Workspace
 

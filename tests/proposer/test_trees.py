@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 import pytest
 
 from meta_harness.errors import RequestError
+from meta_harness.flows.reporting import hypotheses_page
 from meta_harness.proposer import iteration
 from meta_harness.proposer.checks.drafts import Draft, read_drafts
 from meta_harness.proposer.diff import tree_diff
@@ -167,7 +168,12 @@ def test_a_proposal_holds_only_what_changes(seeded):
         }
         assert run.results.candidate("copied").tree.files.keys() == FILES.keys()
         assert "-Route: \n+Sort: " in iteration.open_context(run.evaluator).diff("small")
-    assert "data/old.bin: deleted" in command(seeded, "diff", "small")
+        artifact = hypotheses_page(
+            run.results.analysis, run.results.layout, run.results.analysis.named("summary_history")
+        )
+    assert "+Sort: " in artifact and "data/old.bin: deleted" in command(seeded, "diff", "small")
+    command(seeded, "report", seeded.root / "report.html")
+    assert "deleted, binary" in (seeded.root / "report.html").read_text()
 
 
 def test_shown_files_are_shared_kept_and_restored(seeded):

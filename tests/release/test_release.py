@@ -6,7 +6,7 @@ import pytest
 from meta_harness.errors import IncompleteError, InputError, MetaHarnessError
 from meta_harness.release import NotBetterError, live, rollback
 from meta_harness.release_check import check_release
-from meta_harness.store.lock import writer_lock
+from meta_harness.store.layout import writer_lock
 from meta_harness.store.tables import Store
 from meta_harness.workspace import Workspace
 from tests.support.releases import GUESS, RECALL, command, promote

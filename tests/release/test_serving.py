@@ -11,8 +11,8 @@ from meta_harness.core.config.search import ServeConfig
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
 from meta_harness.release import live, rollback
 from meta_harness.serving import release_pool
+from meta_harness.store.layout import writer_lock
 from meta_harness.store.ledger import Charge, Ledger
-from meta_harness.store.lock import writer_lock
 from meta_harness.workspace import Workspace
 from tests.support.releases import GUESS, RECALL, Client, bearer, promote, served
 from tests.support.workspaces import oracle, write_rows

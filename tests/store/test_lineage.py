@@ -33,7 +33,7 @@ def lineage(folder):
         page = PAGES["candidate"](reader, {"name": "child"})
         trace = PAGES["trace"](reader, {"candidate": "child", "sample": page["flips"][0]["sample_id"]})
     return shown | {
-        "page": (page["hunks"], page["flips"], page["earlier"], page["row"]["parent_score"]),
+        "page": (page["files"].changes, page["flips"], page["earlier"], page["row"]["parent_score"]),
         "trace": trace["other"]["prediction"],
         "diff": command(folder, "diff", "child"),
         "line": Workspace(folder.root).sql("lineage", {"candidate": "child"}).rows(),
@@ -71,16 +71,17 @@ def test_a_parent_that_is_edited_before_its_child_is_stored(folder):
     assert subprocess.check_output(show, text=True) == original
 
 
-def test_a_proposal_with_further_files_is_rejected_with_their_names(folder):
+def test_a_proposal_with_further_files_keeps_them_but_for_pythons_cache(folder):
     folder.evaluate("ask")
     with folder.open() as run:
         context = iteration.open_context(run.evaluator)
         (write_proposal(context.folder, "two", asking("?")) / "prompt.txt").write_text("Route it.")
         (write_proposal(context.folder, "one", asking("!")) / "__pycache__").mkdir()
-        assert "'prompt.txt'" in run.loop.wait(context.check())["two"][0]
+        (context.folder / "proposals/one/__pycache__/harness.pyc").touch()
+        assert run.loop.wait(context.check()) == {"one": [], "two": []}
         result = run.loop.wait(iteration.submit(run.evaluator))
-    assert result.candidates == ("one",)
-    assert "'prompt.txt'" in result.rejected["two"]
+    assert result.candidates == ("one", "two")
+    assert folder.sql("select candidate, path from files where change = 'added'") == [("two", "prompt.txt")]
 
 
 @pytest.mark.parametrize(

@@ -164,12 +164,15 @@ def test_a_folder_is_scored_followed_released_and_exported(folder, tmp_path):
     assert done.stdout == "{'label': 'Route: x'}\n", done.stderr
 
 
-def test_a_folder_with_a_candidates_name_is_taken_only_as_a_path(folder):
+def test_a_folder_with_a_candidates_name_is_taken_as_a_path_or_once_the_file_is_gone(folder):
     folder.evaluate("other", "pass")
     write_folder(folder.root / "other")
     with folder.open() as run:
         assert run.results.resolve("other").tree.is_lone_harness
         assert not run.results.resolve("other/").tree.is_lone_harness
+        run.results.resolve("other.py")
+        (folder.root / "other.py").unlink()
+        assert not run.results.resolve("other").tree.is_lone_harness
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ _DEMO_ITERATIONS = 3
 def evaluate_command(root: Path, harness: str, as_json: bool) -> None:
     """Score a harness on the search split.
 
-    A file is registered under its stem. Samples that it has been scored on already are not run again.
+    A file is registered under its stem, and a folder that holds harness.py under its name. Samples that
+    it has been scored on already are not run again.
     """
     from meta_harness.analysis.formatting import describe_result
     from meta_harness.cli.console import TerminalObserver, say

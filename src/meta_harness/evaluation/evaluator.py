@@ -21,8 +21,8 @@ from meta_harness.models.budget import Budget
 from meta_harness.models.gateway import Gateway
 from meta_harness.records import Candidate, Grade, Sample, Trial
 from meta_harness.runtime import Runtime
+from meta_harness.store.layout import LOCK_WAIT_S, writer_lock
 from meta_harness.store.ledger import Ledger
-from meta_harness.store.lock import LOCK_WAIT_S, writer_lock
 from meta_harness.store.repair import repair
 from meta_harness.store.trials import TrialWriter
 

@@ -26,8 +26,7 @@ from meta_harness.sandbox.endpoint import rebuilt_images
 from meta_harness.store.damage import find_damage
 from meta_harness.store.files import atomic, read_index, write_text, writing
 from meta_harness.store.generations import Generations
-from meta_harness.store.layout import Layout
-from meta_harness.store.mirror import for_reading
+from meta_harness.store.layout import BusyError, Layout, for_reading, writer_lock
 
 if TYPE_CHECKING:
     from meta_harness.analysis.scope import Scope
@@ -159,7 +158,6 @@ class Project:
     def _repair(self) -> None:
         """Left to the next command while another writes."""
         if find_damage(self.layout):
-            from meta_harness.store.lock import BusyError, writer_lock
             from meta_harness.store.repair import repair
 
             with suppress(BusyError), writer_lock(self.layout):
@@ -169,7 +167,6 @@ class Project:
     def _register_edits(self, analysis: Analysis) -> None:
         """Takes the old score from an edited file. A running writer keeps the version that it has read."""
         from meta_harness.evaluation.results import register
-        from meta_harness.store.lock import BusyError, writer_lock
 
         with suppress(BusyError), writer_lock(self.layout):
             register(
@@ -189,8 +186,7 @@ class Project:
 
     def _build(self, catalog: Path, scope: Scope, datasets: dict[str, Dataset]) -> None:
         from meta_harness.analysis.catalog import build_catalog
-        from meta_harness.store.samples import store_samples
-        from meta_harness.store.tables import Store
+        from meta_harness.store.tables import Store, store_samples
 
         store = Store(self.layout.store)
         store.create()

@@ -10,7 +10,7 @@ from pathlib import Path
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.analysis.lookup import find_candidate, stored_trees
 from meta_harness.errors import InputError
-from meta_harness.evaluation.sources import follow, hidden_paths, is_harness, name_of, read_harness
+from meta_harness.evaluation.sources import follow, hidden_paths, is_gone, is_harness, name_of, read_harness
 from meta_harness.evaluation.task import Task
 from meta_harness.records import Candidate, Sample, Step, Tree
 from meta_harness.store.history import Base, commit_candidate
@@ -62,7 +62,10 @@ class Results:
         """A file or folder, which is registered; or the name of a candidate or of a bundled seed."""
         seeds, known, bundled = self._seed_paths(), self.registered(), self.task.domain.seeds()
         # A folder that only shares a candidate's name, such as its export, must not replace it.
-        is_name = reference in {*seeds, *known, *bundled}
+        # It does once the candidate's own file is gone, as when NAME.py has become NAME/harness.py.
+        is_name = reference in {*seeds, *bundled} or (
+            reference in known and not is_gone(self.layout, reference)
+        )
         places = (self.task.root / reference, Path(reference))
         path = next(filter(os.path.isfile if is_name else is_harness, places), None) or seeds.get(reference)
         if path is None:

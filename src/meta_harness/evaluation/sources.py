@@ -78,7 +78,8 @@ def _read_source(path: Path) -> str:
 
 
 def _with_other_files(tree: Tree, folder: Path, hidden: Collection[Path]) -> Tree:
-    contents, executable, size = {}, set(), 0
+    contents: dict[str, bytes] = {}
+    executable, size = set(), 0
     for path, entry in _walk([folder.resolve()], "", set(map(str, hidden))):
         status = entry.stat()
         size += status.st_size
@@ -136,6 +137,12 @@ def follow(layout: Layout, paths: list[Path]) -> None:
         )
     if files != before:
         write_text(layout.sources, json.dumps(files))
+
+
+def is_gone(layout: Layout, name: str) -> bool:
+    """Whether the name was registered from a file or folder that no longer exists."""
+    file = read_index(layout.sources).get(name)
+    return file is not None and not is_harness(layout.root / file)
 
 
 def edited(layout: Layout, analysis: Analysis, hidden: Hidden) -> list[Candidate]:

@@ -1,1 +1,1 @@
-"""Everything that a workspace records: Parquet tables, and a git history of candidates."""
+"""What a workspace records: Parquet tables, blobs, the call cache, and a git history of candidates."""

@@ -1,13 +1,23 @@
-"""Where a workspace keeps things, and the version of that format."""
+"""A workspace on disk: its paths, its format, its writer's lock, and reading it when it is read-only."""
 
+import atexit
 import json
+import os
 import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from meta_harness.errors import InputError
+from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.store.files import TEMPORARY_GLOB, write_text, writing
+from meta_harness.store.generations import Generations
 
+LOCK_WAIT_S = 2.0
+"""How long a writer waits. A reader holds the lock for a moment when it registers an edited file."""
 FORMAT_VERSION = 2
 """Format 2 adds `blobs/` and the table `trees`. Every file of format 1 is valid in it as it stands."""
 
@@ -139,3 +149,66 @@ class Layout:
         with writing(self.store):
             self.store.mkdir(exist_ok=True)
         write_text(marker, json.dumps({"version": FORMAT_VERSION}))
+
+
+class BusyError(MetaHarnessError):
+    """Another command is writing to the workspace."""
+
+
+@contextmanager
+def writer_lock(layout: Layout, wait_s: float = 0) -> Iterator[None]:
+    """The lock of a workspace's only writer, which the system releases when its holder dies.
+
+    Raises BusyError if another still holds it after `wait_s`.
+    """
+    from filelock import FileLock, Timeout
+
+    layout.ensure()
+    holder = layout.lock.with_suffix(".pid")
+    with ExitStack() as stack:
+        with writing(layout.lock):
+            try:
+                stack.enter_context(FileLock(layout.lock, timeout=wait_s))
+            except Timeout:
+                process = holder.read_text() if holder.exists() else "unknown"
+                raise BusyError(
+                    f"Another command (process {process}) is already writing to {layout.root}. "
+                    "Wait for it, or stop it. `status`, `sql` and the other readers work meanwhile."
+                ) from None
+            holder.write_text(str(os.getpid()))
+        yield
+
+
+def for_reading(layout: Layout) -> Layout:
+    """The layout itself if it is writable; else a mirror, which takes views, edits and repairs.
+
+    A mirror is a temporary folder of links to all that is stored by now. It lasts as long as this process.
+    """
+    if all(os.access(folder, os.W_OK) for folder in (layout.root, layout.store) if folder.exists()):
+        return layout
+    tables = Generations(layout.store).current
+    # Files are only added to a table. These are replaced, or could take a name that the mirror has used.
+    replaced = [layout.joined, layout.sources, layout.images, tables / "candidates"]
+    state = tuple(path.stat().st_mtime_ns for path in replaced if path.exists())
+    folder, linked = _mirror_folder(tables, state)
+    mirror = Layout(layout.root, folder)
+    files = [*layout.store.glob("*.json"), *layout.store.glob("calls.sqlite"), *tables.glob("*/*")]
+    if not mirror.history.exists():
+        files += filter(Path.is_file, layout.history.rglob("*"))
+        for name in ("objects/pack", "refs/heads") if layout.history.exists() else ():
+            (mirror.history / name).mkdir(parents=True, exist_ok=True)
+    # Each is linked once, so that one which was set aside stays so.
+    for file in set(files) - linked:
+        link = mirror.store / file.relative_to(layout.store)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            link.symlink_to(file)
+        linked.add(file)
+    return mirror
+
+
+@cache
+def _mirror_folder(_tables: Path, _state: tuple[int, ...]) -> tuple[Path, set[Path]]:
+    folder = tempfile.mkdtemp(prefix="meta-harness-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder).resolve(), set()

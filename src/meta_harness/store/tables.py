@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from meta_harness.records import Sample
 from meta_harness.store.files import TEMPORARY_GLOB, staging, sync, writing
 from meta_harness.store.generations import Generations
 from meta_harness.store.schema import SCHEMAS
@@ -18,6 +19,7 @@ from meta_harness.store.schema import SCHEMAS
 EMPTY = "0"
 """The name of each table's file with no rows."""
 _ABANDONED_AFTER_S = 3600
+_GROUP_CHARACTERS = 8_000_000
 _SMALL_ROWS = 2000
 _SMALL_BYTES = 1_000_000
 _KEYS = {"candidate", "split", "sample_id", "trial_id", "iteration", "import_id", "request_id"}
@@ -124,3 +126,22 @@ def _from_tuples(table: str, rows: Sequence[tuple[Any, ...]]) -> pa.Table:
     columns = list(zip(*rows, strict=True)) or [()] * len(schema)
     arrays = [pa.array(column, field.type) for column, field in zip(columns, schema, strict=True)]
     return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def store_samples(store: Store, name: str, samples: Iterable[Sample]) -> None:
+    """Writes the data's rows, for SQL, as the file `name`, unless that exists."""
+    if not store.path("samples", name).exists():
+        store.append_groups("samples", _sample_groups(samples), name=name)
+
+
+def _sample_groups(samples: Iterable[Sample]) -> Iterator[list[tuple[Any, ...]]]:
+    rows: list[tuple[Any, ...]] = []
+    characters = 0
+    for sample in samples:
+        if characters >= _GROUP_CHARACTERS:
+            yield rows
+            rows, characters = [], 0
+        text = sample.input
+        rows.append((sample.dataset, sample.split, sample.sample_id, text, sample.target, sample.targets))
+        characters += len(text) + len(sample.target)
+    yield rows

@@ -20,8 +20,7 @@ from meta_harness.inputs.corpus.entries import Entry, HeldOut, held_out
 from meta_harness.inputs.datasets.load import Dataset, split_files
 from meta_harness.records import Grade, Sample, Step, digest
 from meta_harness.store.files import read_index, write_text, writing
-from meta_harness.store.layout import Layout
-from meta_harness.store.mirror import for_reading
+from meta_harness.store.layout import Layout, for_reading
 
 _GRADING = 3
 """Raised whenever an answer would be graded differently, or a document shaped differently."""

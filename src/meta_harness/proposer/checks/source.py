@@ -110,7 +110,8 @@ def _same_logic(tree: Tree, other: Tree) -> bool:
 
 def _size(tree: Tree, parent: str | None, shown: Mapping[str, Tree], limit: int) -> list[str]:
     """With no parent the nearest candidate stands in, so that naming none does not lift the limit."""
-    most, sizes = EDIT_TOLERANCE * limit, []
+    most = EDIT_TOLERANCE * limit
+    sizes: list[int] = []
     for base in [shown[parent]] if parent else [Tree(), *shown.values()]:
         if parent or not sizes or len(tree.differences(base)) <= most:
             sizes.append(_lines_changed(base, tree))
