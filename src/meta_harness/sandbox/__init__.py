@@ -1,6 +1,7 @@
 """Confinement for untrusted code: what every sandbox offers, and how one is chosen."""
 
 import asyncio
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -15,6 +16,9 @@ MAX_TASKS = 1024
 STREAM_LIMIT = 2**24
 """Bytes in the longest line of a `Process` stream. At twice this, unread output blocks the program."""
 
+LOOPBACK = "127.0.0.1"
+
+_HOST = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?")
 _ASKED = "chosen in the settings"
 
 
@@ -34,6 +38,16 @@ class Command:
     network: bool = False
     hosts: tuple[str, ...] = ()
     """Without `network`, the `HOST:PORT` that it may connect to. 127.0.0.1 is the host's own loopback."""
+
+    def destinations(self) -> list[tuple[str, int]]:
+        """Each host and port that it is limited to, with `localhost` as an address. Empty with `network`."""
+        found = set()
+        for entry in () if self.network else self.hosts:
+            host, _, port = entry.lower().rpartition(":")
+            if not (_HOST.fullmatch(host) and port.isdecimal() and 0 < int(port) < 2**16):
+                raise SandboxError(f"{entry!r} is not a host and a port. Write it like db.example.com:5432.")
+            found.add((LOOPBACK if host == "localhost" else host, int(port)))
+        return sorted(found)
 
     def environment(self, temporary: str) -> dict[str, str]:
         """Its variables, given its private temporary folder."""

@@ -26,12 +26,13 @@ _SYSTEM = """
     /etc/ld.so.cache /etc/localtime /etc/passwd /etc/group /etc/nsswitch.conf /etc/mime.types
     /dev/zero /dev/random /dev/urandom /proc/cpuinfo /proc/meminfo /sys/devices/system/cpu
 """
-# JavaScript runtimes read /proc/self. Landlock still closes other processes' environment, memory and files.
-_NETWORK = """
-    /etc/resolv.conf /etc/hosts /etc/host.conf /etc/gai.conf /etc/services /etc/protocols /etc/os-release
+_CLIENTS = """
+    /etc/hosts /etc/host.conf /etc/gai.conf /etc/services /etc/protocols /etc/os-release
     /etc/ssl/certs /etc/ssl/cert.pem /etc/ssl/openssl.cnf /etc/ssl/ca-bundle.pem /etc/crypto-policies
-    /etc/pki/tls/certs /etc/pki/tls/openssl.cnf /etc/pki/ca-trust /etc/ca-certificates /proc
+    /etc/pki/tls/certs /etc/pki/tls/openssl.cnf /etc/pki/ca-trust /etc/ca-certificates
 """
+# JavaScript runtimes read /proc/self. Landlock still closes other processes' environment, memory and files.
+_NETWORK = f"{_CLIENTS} /etc/resolv.conf /proc"
 # The packages are stubbed, since importing them would double the time that a start takes.
 _LAUNCH = """
 import sys
@@ -122,7 +123,8 @@ class LocalSandbox:
 
     def _plan(self, command: Command) -> bytes:
         """The supervisor's `Confinement`, with a new temporary folder that the supervisor will remove."""
-        readable = [*command.readable, *(_NETWORK.split() if command.network else ())]
+        hosts = command.destinations()
+        readable = [*command.readable, *(_NETWORK if command.network else _CLIENTS if hosts else "").split()]
         temporary = os.path.realpath(tempfile.mkdtemp(prefix="meta-harness-"))
         plan = {
             "argv": command.argv,
@@ -135,6 +137,7 @@ class LocalSandbox:
             "readable": self._system + _covering(readable, self._hidden),
             "writable": [temporary, os.devnull, *_covering(command.writable, self._hidden)],
             "network": command.network,
+            "hosts": hosts,
             "abi": self.abi,
             "memory_bytes": self._config.memory_mb * 2**20,
             "max_tasks": MAX_TASKS,

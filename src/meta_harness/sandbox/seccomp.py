@@ -3,6 +3,7 @@
 It runs in the supervisor, on the standard library alone.
 """
 
+import _thread
 import contextlib
 import ctypes
 import errno
@@ -14,6 +15,7 @@ from collections.abc import Callable
 
 from meta_harness.harness import landlock
 from meta_harness.harness.kernel import call
+from meta_harness.sandbox.connector import Connector
 
 _ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 """What seccomp calls each supported machine."""
@@ -45,6 +47,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "keyctl": (250, 219),
     "kill": (62, 129),
     "lchown": (94, None),
+    "listen": (50, 201),
     "lremovexattr": (198, 15),
     "lsetxattr": (189, 6),
     "memfd_create": (319, 279),
@@ -78,8 +81,12 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "semget": (64, 190),
     "semop": (65, 193),
     "semtimedop": (220, 192),
+    "sendmmsg": (307, 269),
+    "sendmsg": (46, 211),
+    "sendto": (44, 206),
     "setns": (308, 268),
     "setpriority": (141, 140),
+    "setsockopt": (54, 208),
     "setxattr": (188, 5),
     "shmat": (30, 196),
     "shmctl": (31, 195),
@@ -107,6 +114,10 @@ _F_SETOWN, _F_SETOWN_EX = 8, 15
 # FS_IOC_SETFLAGS, FS_IOC_SETVERSION, FS_IOC_FSSETXATTR, FS_IOC_ENABLE_VERITY.
 _IOCTLS = (0x5412, 0x8901, 0x8902, 0x40086602, 0x40087602, 0x401C5820, 0x40806685)
 
+_TCP_ULP, _TCP_FASTOPEN_CONNECT = 31, 30
+# IP_TOS, IP_TTL, IP_MTU_DISCOVER, IP_BIND_ADDRESS_NO_PORT; IPV6_UNICAST_HOPS, IPV6_V6ONLY, IPV6_TCLASS.
+_IP_OPTIONS, _IPV6_OPTIONS = (1, 2, 10, 24), (16, 26, 67)
+
 _DENIED = """
     io_uring_setup ptrace process_vm_readv process_vm_writev pidfd_getfd keyctl add_key request_key
     shmget shmat shmctl msgget msgsnd msgrcv msgctl semget semop semtimedop semctl mq_open mq_unlink
@@ -129,10 +140,12 @@ _FILE_CALLS: dict[str, tuple[str, ...]] = {
 }
 """Calls that change a file's attributes, which Landlock does not govern, with their arguments."""
 
-_RECEIVE, _SEND = 0xC0502100, 0xC0182101
+_RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
 _CONTINUE = 1
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
 _PATH_MAX = 4096
+_SOCKADDR_BYTES = 28
+_MAX_WAITING_CALLS = 1024
 
 
 def _syscall_numbers(machine: str) -> dict[str, int]:
@@ -155,7 +168,35 @@ def _when(argument: int, values: tuple[int, ...], then: int, mask: int = 0xFFFFF
     return load + b"".join(_instruction(_IF_EQUAL, value, 0, 1) + _always(then) for value in values)
 
 
-def _rules(abi: int, network: bool) -> dict[str, bytes]:
+def _within(argument: int, value: int, rule: bytes) -> bytes:
+    """Applies a rule if the argument's low word is the value, and otherwise goes on."""
+    return _instruction(_LOAD, 16 + 8 * argument) + _instruction(_IF_EQUAL, value, 0, len(rule) // 8) + rule
+
+
+def _tcp_rules() -> dict[str, bytes]:
+    """Leaves the broker as the only way to give a TCP socket a peer."""
+    allow, deny, ask = _always(_ALLOW), _always(_DENY), _always(_ASK)
+    internet = _when(0, (socket.AF_INET, socket.AF_INET6), _ASK) + deny
+    tcp = _within(2, 0, internet) + _within(2, socket.IPPROTO_TCP, internet) + deny
+    stream = _instruction(_LOAD, 16 + 8) + _instruction(_AND, 0xF)
+    stream += _instruction(_IF_EQUAL, socket.SOCK_STREAM, 1, 0) + deny
+    rules = {"socket": stream + tcp, "connect": ask, "listen": deny}
+    # With Fast Open, sending connects.
+    for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
+        rules[name] = _when(flags, (0,), _ALLOW, socket.MSG_FASTOPEN) + deny
+    # Among the other options are source routes, which send packets by way of any address.
+    unknown = _always(_ERRNO | errno.ENOPROTOOPT)
+    rules["setsockopt"] = (
+        _when(1, (socket.SOL_SOCKET,), _ALLOW)
+        + _within(1, socket.IPPROTO_IP, _when(2, _IP_OPTIONS, _ALLOW))
+        + _within(1, socket.IPPROTO_IPV6, _when(2, _IPV6_OPTIONS, _ALLOW))
+        + _within(1, socket.IPPROTO_TCP, _when(2, (_TCP_ULP, _TCP_FASTOPEN_CONNECT), _DENY) + allow)
+        + unknown
+    )
+    return rules
+
+
+def _rules(abi: int, network: bool, connects: bool) -> dict[str, bytes]:
     allow, deny, ask = _always(_ALLOW), _always(_DENY), _always(_ASK)
     rules = dict.fromkeys(_DENIED.split(), deny)
     rules |= dict.fromkeys(_EXTENDED_ATTRIBUTES.split(), _always(_ERRNO | errno.ENOTSUP))
@@ -174,6 +215,7 @@ def _rules(abi: int, network: bool) -> dict[str, bytes]:
         rules["socket"] = internet + _instruction(_IF_EQUAL, socket.AF_NETLINK, 1, 0) + deny + routes
     else:
         rules |= dict.fromkeys(("socket", "connect", "bind"), deny)
+        rules |= _tcp_rules() if connects else {}
         # What is written to such a file belongs to no process, so the watchdog would miss it.
         rules["memfd_create"] = _always(_ABSENT)
     if abi < landlock.TRUNCATE_ABI:
@@ -188,13 +230,13 @@ def _rules(abi: int, network: bool) -> dict[str, bytes]:
     return rules
 
 
-def install(abi: int, network: bool) -> int:
+def install(abi: int, network: bool, connects: bool) -> int:
     """Filters this process and its descendants. Returns the descriptor on which the broker is asked."""
     machine = os.uname().machine
     numbers = _syscall_numbers(machine)
     program = _instruction(_LOAD, 4) + _instruction(_IF_EQUAL, _ARCHITECTURES[machine], 1, 0) + _always(_KILL)
     program += _instruction(_LOAD, 0) + _instruction(_IF_ABOVE, _NEWEST, 0, 1) + _always(_ABSENT)
-    for name, rule in _rules(abi, network).items():
+    for name, rule in _rules(abi, network, connects).items():
         if name in numbers:
             program += _instruction(_IF_EQUAL, numbers[name], 0, len(rule) // 8) + rule
     program += _always(_ALLOW)
@@ -204,9 +246,12 @@ def install(abi: int, network: bool) -> int:
 
 
 class Broker:
-    """Lets the program change only its own files and processes."""
+    """Lets the program change only its own files and processes, and connect only to its hosts."""
 
-    def __init__(self, listener: int, owns: Callable[[int], bool], writable: list[str]) -> None:
+    def __init__(
+        self, listener: int, owns: Callable[[int], bool], writable: list[str], connector: Connector
+    ) -> None:
+        self._connector = connector
         self._listener = listener
         self._owns = owns
         self._writable = tuple(f"{path}/" for path in writable if path != os.devnull)
@@ -217,10 +262,19 @@ class Broker:
         with contextlib.suppress(FileNotFoundError, InterruptedError):
             request = fcntl.ioctl(self._listener, _RECEIVE, bytes(80))
             key, caller, _, number, _, _, *arguments = struct.unpack("QIIiIQ6q", request)
-            name, error, flags = self._names[number], 0, 0
+            name, result, error, flags = self._names[number], 0, 0, 0
             try:
                 if name in _FILE_CALLS:
                     self._change_file(caller, name, dict(zip(_FILE_CALLS[name], arguments, strict=False)))
+                elif name == "socket":
+                    family, kind = map(_int, arguments[:2])
+                    created = self._connector.create(family, kind)
+                    result = self._share(key, created.fileno(), kind)
+                elif name == "connect":
+                    destination = self._connector.destination(_read(caller, arguments[1], _SOCKADDR_BYTES))
+                    inode = os.stat(f"/proc/{caller}/fd/{_int(arguments[0])}").st_ino
+                    _in_thread(self._connect, key, inode, destination)
+                    return
                 elif self._owns(_int(arguments[0])):
                     flags = _CONTINUE
                 else:
@@ -229,7 +283,24 @@ class Broker:
                 error = failure.errno or errno.EPERM
             except (OverflowError, ValueError):
                 error = errno.EFAULT
-            fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", key, 0, -error, flags))
+            self._reply(key, result, error, flags)
+
+    def _reply(self, key: int, result: int = 0, error: int = 0, flags: int = 0) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", key, result, -error, flags))
+
+    def _share(self, key: int, descriptor: int, flags: int) -> int:
+        """Gives the caller a copy of the descriptor. Returns its number there."""
+        request = struct.pack("QIIII", key, 0, descriptor, 0, flags & os.O_CLOEXEC)
+        return call("ioctl", self._listener, _ADD_DESCRIPTOR, request)
+
+    def _connect(self, key: int, inode: int, destination: tuple[str, int]) -> None:
+        try:
+            error = self._connector.connect(inode, destination)
+        except OSError:
+            error = errno.EAFNOSUPPORT
+        self._reply(key, error=error)
+        self._connector.release(inode)
 
     def _change_file(self, caller: int, name: str, arguments: dict[str, int]) -> None:
         # The change is made here, on the very file that was checked: the caller could swap the path.
@@ -247,6 +318,13 @@ class Broker:
                 call("utimensat", _AT_FDCWD, target.encode(), times, 0)
         finally:
             os.close(descriptor)
+
+
+def _in_thread(function: Callable[..., None], *arguments: object) -> None:
+    """For what may wait on the network, which must hold up neither other calls nor the watchdog."""
+    if _thread._count() > _MAX_WAITING_CALLS:
+        raise BlockingIOError(errno.EAGAIN, "too many calls wait")
+    _thread.start_new_thread(function, arguments)
 
 
 def _open_target(caller: int, name: str, arguments: dict[str, int]) -> int:

@@ -19,6 +19,7 @@ from types import SimpleNamespace
 
 from meta_harness.harness import kernel, landlock, scratch
 from meta_harness.sandbox import seccomp
+from meta_harness.sandbox.connector import Connector
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
@@ -194,6 +195,7 @@ class Confinement(SimpleNamespace):
     readable: list[str]
     writable: list[str]
     network: bool
+    hosts: list[tuple[str, int]]
     abi: int
     memory_bytes: int
     max_tasks: int
@@ -266,13 +268,13 @@ def _confine(plan: Confinement, supervisor: socket.socket) -> None:
     kernel.drop_privileges()
     kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
     landlock.enforce(landlock.access_rules(plan.abi, plan.listable, plan.readable, plan.writable))
-    listener = seccomp.install(plan.abi, plan.network)
+    listener = seccomp.install(plan.abi, plan.network, bool(plan.hosts))
     socket.send_fds(supervisor, [b"confined"], [listener])
     os.close(listener)
 
 
 def _watch(plan: Confinement, tree: ProcessTree, control: int, listener: int, program: int) -> None:
-    broker = seccomp.Broker(listener, tree.owns, plan.writable)
+    broker = seccomp.Broker(listener, tree.owns, plan.writable, Connector(plan.hosts))
     watchdog = Watchdog(tree, plan.memory_bytes, plan.max_tasks)
     events = select.poll()
     for descriptor in (control, listener, program):
