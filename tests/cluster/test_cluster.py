@@ -18,6 +18,7 @@ from meta_harness.errors import (
 )
 from meta_harness.evaluation import cluster
 from tests.support.prefect import eventually, gone
+from tests.support.trees import write_folder
 from tests.support.workspaces import Folder, rows, write_rows
 
 RICH = """
@@ -139,6 +140,16 @@ def test_a_candidate_that_cannot_load_fails_as_it_does_locally(spread, folder):
         each.evaluate("broken", "pass", "import absent")
     errors = "select distinct status, error from trials where split = 'search'"
     assert spread.sql(errors) == folder.sql(errors) != [("ok", None)]
+
+
+def test_workers_get_a_candidates_helpers_and_data(spread, model):
+    write_folder(spread.root / "mine")
+    with spread.open() as run:
+        run.results.resolve("mine")
+        run.loop.wait(run.evaluator.evaluate(run.results.candidate("mine")))
+        assert run.evaluator.cluster.solved
+    assert spread.sql("select distinct score from trials where split = 'search'") == [(1,)]
+    assert all(prompt.startswith("Route: ") for prompt in model.prompts)
 
 
 def test_the_budget_holds_over_all_workers(spread, model):

@@ -14,7 +14,7 @@ from meta_harness import release
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.records import Candidate, Tree, digest
 from meta_harness.store.blobs import Blobs
-from meta_harness.store.history import read_tree
+from meta_harness.store.history import Base, commit_files, read_tree
 from meta_harness.store.layout import Layout
 from meta_harness.store.repair import repair
 from meta_harness.store.tables import Store
@@ -100,6 +100,15 @@ def test_only_what_changed_is_stored(family):
     for name, commit in family.sql('select candidate, "commit" from versions'):
         assert read_tree(layout.history, commit) == FAMILY[name][0]
     subprocess.run(["git", "-C", layout.history, "fsck", "--strict"], check=True, capture_output=True)
+
+
+def test_the_history_follows_a_file_that_becomes_a_folder_and_back(tmp_path):
+    one = Tree.of("").changed({"a": b"1", "b/c": b"2", "d": b"3"})
+    two = one.changed({"a/x": b"1", "b": b"2", "d": b"3"}, ["a", "b/c"], executable=["d"])
+    base = None
+    for tree in (one, two, one):
+        base = Base(commit_files(tmp_path / "history.git", "a", tree, ["a"], {"Origin": "user"}, base), tree)
+        assert read_tree(tmp_path / "history.git", base.commit) == tree
 
 
 def test_the_view_lists_each_file_and_its_change(family):

@@ -3,14 +3,13 @@
 import json
 import shutil
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from dulwich.index import commit_tree
-from dulwich.object_store import iter_tree_contents, tree_lookup_path
+from dulwich.object_store import commit_tree_changes, iter_tree_contents, tree_lookup_path
 from dulwich.objects import Blob, Commit, ObjectID
+from dulwich.objects import Tree as GitTree
 from dulwich.refs import Ref
 from dulwich.repo import Repo
 from filelock import FileLock
@@ -38,7 +37,7 @@ class Entry:
 
 
 class Base(NamedTuple):
-    """A commit to build on. Given its `tree`, the files that did not change are not read again."""
+    """A commit to build on. Given its `tree`, only what differs from that is read and written."""
 
     commit: str
     tree: Tree = Tree()
@@ -128,22 +127,23 @@ def commit_files(
 
 
 def _write_tree(repository: Repo, tree: Tree, base: Base | None) -> ObjectID:
-    objects, ids = repository.object_store, {}
-    if base and (same := {path for path, _ in tree.files.items() & base.tree.files.items()}):
-        # The history may have been deleted since that commit.
-        with suppress(KeyError):
-            items = iter_tree_contents(objects, _root(repository, base.commit))
-            ids = {path: item.sha for item in items if (path := item.path.decode()) in same}
-    blobs = {path: Blob.from_string(tree.read(path)) for path in tree.files if path not in ids}
-    ids |= {path: blob.id for path, blob in blobs.items()}
+    objects, root, before = repository.object_store, GitTree(), Tree()
+    # The history may have been deleted since that commit.
+    if base and base.tree.files and ObjectID(base.commit.encode()) in objects:
+        root, before = cast(GitTree, repository[_root(repository, base.commit)]), base.tree
+    paths = tree.differences(before)
+    blobs = {path: Blob.from_string(tree.read(path)) for path in paths if path in tree.files}
     new = {blob.id: blob for blob in blobs.values() if blob.id not in objects}.values()
     if len(new) > _MOST_LOOSE:
         objects.add_objects([(blob, None) for blob in new])
     else:
         for blob in new:
             objects.add_object(blob)
-    modes = {path: _EXECUTABLE if file.executable else _PLAIN for path, file in tree.files.items()}
-    return commit_tree(objects, [(path.encode(), ids[path], mode) for path, mode in modes.items()])
+    # Deletions go first, since a file may take the name of a folder.
+    if deleted := [path for path in paths if path not in blobs]:
+        commit_tree_changes(objects, root, [(path.encode(), None, None) for path in deleted])
+    modes = {path: _EXECUTABLE if tree.files[path].executable else _PLAIN for path in blobs}
+    return commit_tree_changes(objects, root, [(p.encode(), modes[p], blob.id) for p, blob in blobs.items()])
 
 
 def _release_record(folder: Path, commit: str) -> dict[str, Any]:
