@@ -11,6 +11,7 @@ pytest_plugins = [
     "tests.support.harbor",
     "tests.support.embeddings",
     "tests.support.workspaces",
+    "tests.support.apps",
     "tests.support.proposals",
     "tests.support.releases",
     "tests.support.sessions",

@@ -1,5 +1,8 @@
 """Every failure that is reported as a message. Each says what was wrong and what to do next."""
 
+UNREACHABLE = "The app cannot reach "
+"""How the error of a trial begins that asked for an address which it was not given."""
+
 
 class MetaHarnessError(Exception):
     """The work failed or is incomplete."""

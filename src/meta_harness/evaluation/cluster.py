@@ -239,7 +239,7 @@ class Cluster(Runtime):
     def __init__(self, config: ClusterConfig, local: Runtime, trials: int, observer: Observer) -> None:
         """`trials` is how many run at once, over all workers, unless the settings say."""
         self.concurrency = config.trials or trials
-        super().__init__(local.config, local.owner, local.hidden, self.concurrency, observer)
+        super().__init__(local.config, local.owner, local.hidden, self.concurrency, observer, local.app)
         self.settings, self.local, self.observer = config, local, observer
         self.launcher = Launcher()
         self.client: Any = None
@@ -250,7 +250,7 @@ class Cluster(Runtime):
     def session(self, candidate: Candidate, task: Mapping[str, Any]) -> "ClusterSession":  # type: ignore[override]
         # With `auto`, workers could choose differently, and a score would depend on where it was made.
         config = self.config.model_copy(update={"kind": self.local.sandbox.name})
-        runtime = Runtime(config, self.owner, self.hidden, self.concurrency, Observer())
+        runtime = Runtime(config, self.owner, self.hidden, self.concurrency, Observer(), self.app)
         return ClusterSession(self, runtime, candidate, task)
 
     def close(self) -> None:

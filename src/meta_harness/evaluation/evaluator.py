@@ -180,7 +180,9 @@ def open_evaluator(
         ledger.copy_charges(results.store)
         stack.callback(ledger.copy_charges, results.store)
         gateway = Gateway(ledger, Budget(config.budget, ledger, run_id))
-        runtime = Runtime(config.sandbox, project.root, project.hidden(), task.domain.concurrency, observer)
+        runtime = Runtime(
+            config.sandbox, project.root, project.hidden(), task.domain.concurrency, observer, config.app
+        )
         runner = Runner(task, runtime, gateway, layout.corpora, observer)
         stack.callback(lambda: loop.wait(_close(runner)))
 

@@ -52,7 +52,9 @@ async def open_release(
         # A scorer or a tool that today's settings name may be gone, and the release has its own.
         with suppress(InputError):
             hidden = project.hidden()
-        runtime = Runtime(task.config.sandbox, project.root, hidden, task.domain.concurrency, observer)
+        runtime = Runtime(
+            task.config.sandbox, project.root, hidden, task.domain.concurrency, observer, task.config.app
+        )
         return Runner(task, runtime, gateway, project.layout.corpora, observer)
 
     runner = await asyncio.to_thread(open_runner)

@@ -56,6 +56,9 @@ class Task:
             "labels": list(dataset.labels),
             "multi_label": dataset.multi_label,
             "tools": self.domain.tools(),
+            "has_labels": self.domain.has_labels,
+            "columns": list(dataset.columns),
+            "structured": dataset.structured,
         }
 
 
@@ -79,6 +82,10 @@ def _scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset], imag
         float(config.sandbox.timeout_s),
         images,
     ]
+    if config.app:
+        shared.append(
+            config.app.model_dump(mode="json", include={"entry", "command", "prompt", "hosts", "env"})
+        )
     ids = {
         name: {split: [sample.sample_id for sample in samples] for split, samples in dataset.splits.items()}
         for name, dataset in datasets.items()

@@ -13,7 +13,7 @@ import orjson
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.core.observer import Observer
 from meta_harness.domains.base import Service, failed
-from meta_harness.errors import RequestError
+from meta_harness.errors import UNREACHABLE, InputError, RequestError
 from meta_harness.evaluation.task import Task
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.models.base import ModelRequest
@@ -116,7 +116,7 @@ class TrainedHarness:
         """
         attempt = Attempt(self, Sample("learn", self.dataset.name, "train", "", "", ()), 0)
         train, trials = self.dataset.splits["train"], []
-        outcome = await self.session.load(attempt)
+        outcome = self.reached(await self.session.load(attempt))
         online = outcome.status == "ok" and (
             self.runner.task.config.task.learning == "online" or outcome.output["online"]
         )
@@ -164,6 +164,12 @@ class TrainedHarness:
             attempt.services.clear()
         return attempt.finish(grade, self._labels)
 
+    def reached(self, outcome: Outcome) -> Outcome:
+        """Raises if the user's own app lacked an address, which is a fault of the settings."""
+        if self.candidate.origin == "seed" and (outcome.error or "").startswith(UNREACHABLE):
+            raise InputError(outcome.error)
+        return outcome
+
 
 def _example(sample: Sample, prediction: str | None) -> dict[str, Any]:
     return {"input": sample.input, "label": sample.target, "labels": sample.targets, "prediction": prediction}
@@ -190,9 +196,8 @@ class Attempt:
     async def solve(self, query: str, terms: SolveLimits | None = None) -> Outcome:
         self._kept = len(self.steps)
         # From the input alone: the sample's id is a digest of its label too.
-        return await self._harness.session.solve(
-            query, self, zlib.crc32(query.encode()) + self._repeat, terms
-        )
+        seed = zlib.crc32(query.encode()) + self._repeat
+        return self._harness.reached(await self._harness.session.solve(query, self, seed, terms))
 
     def record(self, step: Step) -> None:
         self.steps.append(step)

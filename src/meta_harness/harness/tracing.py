@@ -14,6 +14,13 @@ FILENAME = "harness.py"
 _encode = json.JSONEncoder(ensure_ascii=False, default=repr, allow_nan=False).encode
 
 
+class ReportedError(Exception):
+    """A failure that another process has described. Its arguments are the status, error, site and stack."""
+
+    def __init__(self, status: str, error: str, site: str | None = None, stack: str | None = None) -> None:
+        super().__init__(status, wire.clip(error), site, stack and wire.clip(stack))
+
+
 class Trace:
     """The steps that the host has not been sent yet."""
 
@@ -160,7 +167,7 @@ def _shown(text: str, folder: str) -> str:
 def _without_runtime(stack: traceback.StackSummary) -> traceback.StackSummary:
     hidden = {
         f"meta_harness/harness/{name}.py"
-        for name in ("boot", "link", "processes", "supervisor", "tracing", "worker")
+        for name in ("app", "boot", "entry", "link", "processes", "supervisor", "tracing", "worker")
     } | {"<string>"}
     return traceback.StackSummary.from_list([frame for frame in stack if frame.filename not in hidden])
 

@@ -79,6 +79,19 @@ class Worker:
         random.seed(seed)
         return self._harness.solve(query)
 
+    def load_app(self, settings: dict[str, Any], variables: dict[str, str] | None) -> str | None:
+        """Imports it only if `variables` are given. Returns why trials cannot be forked, if so."""
+        from meta_harness.harness.app import App
+
+        sys.modules.pop("harness", None)
+        random.seed(0)
+        self._app = App(settings, self._folder, self._link.request)
+        return None if variables is None else self._app.load(variables)
+
+    def solve_app(self, given: Any, seed: int, anew: bool, variables: dict[str, str]) -> Any:
+        random.seed(seed)
+        return self._app.solve(given, seed, anew, variables)
+
     def _report_state(self, name: str, before: dict[str, str]) -> None:
         self._link.send("state", name, tracing.state_change(before, tracing.attributes(self._harness)))
 
@@ -88,6 +101,8 @@ class Worker:
         result, failure = None, None
         try:
             value = getattr(self, job)(*arguments)
+        except tracing.ReportedError as error:
+            failure = list(error.args)
         except BaseException as error:
             status = "oom" if isinstance(error, MemoryError) else "error"
             traceback.clear_frames(error.__traceback__)

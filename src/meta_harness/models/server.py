@@ -1,4 +1,4 @@
-"""The gateway's address on loopback, for programs that bring their own client. It knows callers by their keys."""
+"""The gateway's address on loopback, for programs with their own client. It knows callers by their keys."""
 
 import asyncio
 import secrets

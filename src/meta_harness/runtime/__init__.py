@@ -4,13 +4,17 @@ import resource
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meta_harness.core.config.search import SandboxConfig
+from meta_harness.core.config.task import AppConfig
 from meta_harness.core.observer import Observer
-from meta_harness.records import Candidate
+from meta_harness.records import Candidate, Tree
 from meta_harness.runtime.session import HarnessSession
 from meta_harness.sandbox import Sandbox, open_sandbox
+
+if TYPE_CHECKING:
+    from meta_harness.runtime.environment import Environment
 
 _FILES_A_TRIAL = 3
 _OTHER_FILES = 64
@@ -20,16 +24,39 @@ class Runtime:
     """`owner` is the workspace. No candidate can read the `hidden` paths."""
 
     def __init__(
-        self, config: SandboxConfig, owner: Path, hidden: Sequence[Path], trials: int, observer: Observer
+        self,
+        config: SandboxConfig,
+        owner: Path,
+        hidden: Sequence[Path],
+        trials: int,
+        observer: Observer,
+        app: AppConfig | None = None,
     ) -> None:
-        """`trials` is how many are to run at once."""
-        self.config, self.owner, self.hidden = config, owner, hidden
+        """`trials` is how many are to run at once. With `app`, every candidate is a version of that app."""
+        self.config, self.owner, self.hidden, self.app = config, owner, hidden, app
         self._trials, self._observer = trials, observer
+        self._notes: set[str] = set()
 
     def session(self, candidate: Candidate, task: Mapping[str, Any]) -> HarnessSession:
         """`task` is what the harness is told of its task."""
         concurrency = self.concurrency
-        return HarnessSession(self.sandbox, self.config, candidate.tree, task, concurrency)
+        if not self.app:
+            return HarnessSession(self.sandbox, self.config, candidate.tree, task, concurrency)
+        from meta_harness.runtime.app import AppSession
+
+        return AppSession(self, self.app, candidate.tree, task)
+
+    def environment(self, tree: Tree) -> "Environment":
+        """What this version of the app runs on. Blocks while its dependencies are installed."""
+        from meta_harness.runtime.environment import open_environment
+
+        assert self.app
+        return open_environment(self.app, self.owner, tree, self.sandbox, self._observer)
+
+    def note_once(self, note: str) -> None:
+        if note not in self._notes:
+            self._notes.add(note)
+            self._observer.note(note)
 
     @cached_property
     def sandbox(self) -> Sandbox:

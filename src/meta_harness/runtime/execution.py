@@ -5,6 +5,7 @@ import math
 import signal
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import orjson
@@ -19,6 +20,8 @@ from meta_harness.runtime.trace import Recorder, RecordingError, line, too_deep
 _LAST_WORDS_S = 0.25
 _UNRESPONSIVE_S = 20.0
 _FORK_TIMEOUT_S = 60.0
+
+Answer = Callable[[Any, RequestError | None], None]
 
 
 class Host(Protocol):
@@ -57,6 +60,7 @@ class Execution:
         self._recorder = Recorder(host.record)
         self._done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self._calls: set[asyncio.Task[None]] = set()
+        self._abandoned: set[asyncio.Task[None]] = set()
         self._pending = 0
         self._partial = bytearray()
         self._rows = 1
@@ -88,6 +92,21 @@ class Execution:
                 for call in self._calls:
                     call.cancel()
                 await asyncio.wait(self._calls)
+
+    async def serve(self, service: str, arguments: dict[str, Any]) -> Any:
+        """Answers a request that came by another way than the channel. Cancel it if the caller hangs up."""
+        answers: list[tuple[Any, RequestError | None]] = []
+        if task := self._start_call(service, arguments, lambda *answer: answers.append(answer)):
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError:
+                self._abandoned.add(task)
+                task.cancel()
+                raise
+        value, refusal = answers[0] if answers else (None, RequestError("The trial has ended."))
+        if refusal:
+            raise refusal
+        return value
 
     def tick(self, elapsed_s: float) -> None:
         if self._done.done():
@@ -156,33 +175,45 @@ class Execution:
     def _call(self, key: int, service: str, arguments: dict[str, Any]) -> None:
         if type(key) is not int or type(service) is not str or type(arguments) is not dict:
             raise TypeError("not a request")
+        self._start_call(service, arguments, partial(self._answer, key))
+
+    def _answer(self, key: int, value: Any, refusal: RequestError | None) -> None:
+        self._channel.send(key, value, refusal and [str(refusal), refusal.kind])
+
+    def _start_call(
+        self, service: str, arguments: dict[str, Any], answer: Answer
+    ) -> asyncio.Task[None] | None:
         self._requests += 1
-        if self._verdict:
-            return
+        if self._verdict or self._done.done():
+            return None
         if self._requests > self._config.max_requests:
             self._stop(Outcome("timeout", error=f"Made more than {self._config.max_requests} requests"))
-            return
+            return None
         self._recorder.flush()
         self._pending += 1
         if self._pending == 1:
             self._on_wait(True)
-        self._calls.add(asyncio.create_task(self._serve(key, service, arguments)))
+        self._calls.add(task := asyncio.create_task(self._serve(service, arguments, answer)))
+        task.add_done_callback(self._end_call)
+        return task
 
-    async def _serve(self, key: int, service: str, arguments: dict[str, Any]) -> None:
+    async def _serve(self, service: str, arguments: dict[str, Any], answer: Answer) -> None:
         try:
             try:
                 if too_deep(arguments):
                     raise RequestError(f"The request is nested more than {wire.MAX_DEPTH} deep.")
-                self._channel.send(key, await self._host.call(service, arguments), None)
+                answer(await self._host.call(service, arguments), None)
             except RequestError as error:
-                self._channel.send(key, None, [str(error), error.kind])
+                answer(None, error)
         except BaseException as error:
-            self._fail(error)
-        finally:
-            self._calls.discard(asyncio.current_task())
-            self._pending -= 1
-            if not self._pending and not self._done.done():
-                self._on_wait(False)
+            if asyncio.current_task() not in self._abandoned:
+                self._fail(error)
+
+    def _end_call(self, task: asyncio.Task[None]) -> None:
+        self._calls.discard(task)
+        self._pending -= 1
+        if not self._pending and not self._done.done():
+            self._on_wait(False)
 
     def _finish(self, result: Any, failure: Any) -> None:
         if self._verdict:

@@ -4,7 +4,10 @@ import asyncio
 import contextlib
 import functools
 import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib.resources import files
+from pathlib import Path
 from typing import Any, Protocol
 
 import orjson
@@ -19,6 +22,17 @@ _EXIT_TIMEOUT_S = 10
 _FRAMES_AT_ONCE = 4
 _TURNS_TO_ANSWER = 3
 """Turns of the event loop from a message to the write that follows from it."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a sandbox starts with."""
+
+    python: str
+    tree: Tree
+    readable: tuple[Path, ...] = ()
+    hosts: tuple[str, ...] = ()
+    variables: Mapping[str, str] = field(default_factory=dict)
 
 
 class Listener(Protocol):
@@ -55,7 +69,7 @@ class Channel:
 class Pipe:
     """A sandbox with its supervisor and learner. It is of no more use once either has died."""
 
-    def __init__(self, sandbox: Sandbox, tree: Tree) -> None:
+    def __init__(self, sandbox: Sandbox, launch: Launch) -> None:
         self.learner = Channel(self, wire.LEARNER)
         self.channels = {wire.LEARNER: self.learner}
         self.forks = 0
@@ -68,7 +82,7 @@ class Pipe:
         self._loop = asyncio.get_running_loop()
         self._settled = asyncio.Event()
         self._ended = asyncio.Event()
-        self._task = asyncio.create_task(self._run(sandbox, tree))
+        self._task = asyncio.create_task(self._run(sandbox, launch))
 
     @property
     def alive(self) -> bool:
@@ -135,14 +149,17 @@ class Pipe:
             self._process.write(b"".join(self._unsent))
         self._unsent.clear()
 
-    async def _run(self, sandbox: Sandbox, tree: Tree) -> None:
+    async def _run(self, sandbox: Sandbox, launch: Launch) -> None:
         boot, package = _package()
         # The host's own packages stay out; an image's are there to be used.
         arguments = ("-uBPS", "-c", boot) if sandbox.name == "local" else ("-uBP", "-c", boot, "/dev/shm")
-        command = Command((sandbox.python, *arguments), env={"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"})
+        variables = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", **launch.variables}
+        command = Command(
+            (launch.python, *arguments), env=variables, readable=launch.readable, hosts=launch.hosts
+        )
         deadline = None
         try:
-            packed = await asyncio.to_thread(_pack, tree)
+            packed = await asyncio.to_thread(_pack, launch.tree)
             async with sandbox.spawn(command) as self._process:
                 deadline = self._loop.call_later(
                     _START_TIMEOUT_S, lambda: None if self.learner.started else self.abandon()
@@ -226,8 +243,8 @@ def _package() -> tuple[str, bytes]:
 
 
 def _pack(tree: Tree) -> bytes:
-    """The candidate's files, for `Scratch.receive_candidate`. A lone harness.py comes with the `load` job."""
-    listed = [] if tree.is_lone_harness else [(path, file.executable) for path, file in tree.files.items()]
+    """The candidate's files, for `Scratch.receive_candidate`."""
+    listed = [(path, file.executable) for path, file in tree.files.items()]
     return b"".join(map(_block, [orjson.dumps(listed), *(tree.read(path) for path, _ in listed)]))
 
 

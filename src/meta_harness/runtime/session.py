@@ -11,13 +11,13 @@ from meta_harness.errors import SandboxError
 from meta_harness.records import Outcome, SolveLimits, Tree
 from meta_harness.runtime.admission import Admission, Mode, Ticket
 from meta_harness.runtime.execution import Execution, Host
-from meta_harness.runtime.pipe import Channel, Pipe
+from meta_harness.runtime.pipe import Channel, Launch, Pipe
 from meta_harness.sandbox import Sandbox
 
 Job = tuple[Any, ...]
 _TICK_S = 0.025
 _CROWDED = re.compile("Resource temporarily unavailable|can't start new thread|No space left on device")
-_WRITE_REFUSED = re.compile(
+WRITE_REFUSED = re.compile(
     "Permission denied|Bad file descriptor|cross-device link"
     "|readonly database|unable to open database file|disk I/O error"  # In SQLite's words.
 )
@@ -49,7 +49,7 @@ class HarnessSession:
         self._unrepeatable: Outcome | None = None
 
     async def __aenter__(self) -> Self:
-        self._pipe = Pipe(self._sandbox, self._tree)
+        self._pipe = Pipe(self._sandbox, self._launch())
         try:
             await self._pipe.ready()
         except BaseException:
@@ -80,7 +80,16 @@ class HarnessSession:
         self, query: Any, host: Host, seed: int = 0, limits: SolveLimits | None = None
     ) -> Outcome:
         """Sees all that was learned so far, and nothing that another sample did."""
-        job = ("solve", query, seed % 2**64)
+        return await self._run_trial(("solve", query, seed % 2**64), host, limits)
+
+    def _launch(self) -> Launch:
+        # A lone harness.py comes with the `load` job.
+        return Launch(self._sandbox.python, Tree() if self._tree.is_lone_harness else self._tree)
+
+    async def _execute(self, execution: Execution, job: Job) -> Outcome:
+        return await execution.run(job)
+
+    async def _run_trial(self, job: Job, host: Host, limits: SolveLimits | None) -> Outcome:
         mode: Mode = "alone" if limits and limits.alone else "shared"
         company = crashes = 0
         in_place = False
@@ -104,7 +113,7 @@ class HarnessSession:
             elif needed := self._retry_mode(execution, outcome, ticket):
                 mode = needed
                 company = ticket.company
-            elif not in_place and _WRITE_REFUSED.search(outcome.error or ""):
+            elif job[0] == "solve" and not in_place and WRITE_REFUSED.search(outcome.error or ""):
                 mode, in_place = "alone", True
             else:
                 return outcome
@@ -152,7 +161,7 @@ class HarnessSession:
         execution = Execution(channel, host, self._config, on_wait, limits)
         self._executions.add(execution)
         try:
-            return execution, await execution.run(job)
+            return execution, await self._execute(execution, job)
         finally:
             self._executions.discard(execution)
 
@@ -184,7 +193,7 @@ class HarnessSession:
             if self._pipe.alive or self._unrepeatable:
                 return self._unrepeatable
             await self._pipe.close()
-            self._pipe = Pipe(self._sandbox, self._tree)
+            self._pipe = Pipe(self._sandbox, self._launch())
             try:
                 await self._pipe.ready()
                 await self._replay()

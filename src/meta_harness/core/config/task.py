@@ -64,7 +64,7 @@ class TaskConfig(DatasetConfig):
 
 
 class AppConfig(Section):
-    """Your own program, which is then the one seed, `baseline`. Set one of `entry`, `command` and `prompt`."""
+    """Your own program, as the one seed, `baseline`. Set one of `entry`, `command` and `prompt`."""
 
     root: str = "."
     """Its git repository or folder, relative to the workspace. Only `export branch` writes to it."""
@@ -85,7 +85,7 @@ class AppConfig(Section):
     hosts: tuple[Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]+:[0-9]{1,5}$")], ...] = ()
     """Services that the app may reach, each as `HOST:PORT`. It reaches no others."""
     env: dict[VariableName, str] = Field(default_factory=dict)
-    """Variables for the app. `$NAME` is one of this machine's, or the gateway's, such as `$OPENAI_BASE_URL`."""
+    """Variables for the app. `$NAME` is this machine's or the gateway's, such as `$OPENAI_BASE_URL`."""
     fork: bool = True
     """Whether to import `entry` once and fork each trial from that, where nothing shows it to be unsafe."""
 

@@ -39,6 +39,10 @@ class Dataset:
     multi_label: bool
     notes: tuple[str, ...]
     """For the user, never the proposer: they count rows of the sealed splits too."""
+    columns: tuple[str, ...] = ()
+    """The names of the input columns."""
+    structured: bool = False
+    """Whether an input is JSON text, which an app is given parsed."""
 
 
 def load_dataset(
