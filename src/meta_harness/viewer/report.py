@@ -68,7 +68,7 @@ def _pages(reader: Reader) -> Iterator[_Page]:
         :_TRACES
     ]
     traced = {name for name, _, _ in traces}
-    wanted = {
+    wanted: dict[str, Any] = {
         "candidate": family([row for row in shown if row["candidate"] in traced]),
         "sample_id": [sample for _, sample, _ in traces],
     }
