@@ -66,6 +66,8 @@ class Sample:
         return Sample, astuple(self)
 
 
+BASELINE = "baseline"
+"""The name of an app's one seed: the app as it is."""
 HARNESS_FILE = "harness.py"
 RESERVED_NAMES = ("parent.py", "proposal.json", "score.json", "trajectory")
 """The proposer's folder has these beside a harness's own files."""

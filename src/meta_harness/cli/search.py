@@ -136,7 +136,7 @@ def _print_summary(search: "Search", root: Path) -> None:
         steps[f"show {roles['best']}"] = "read the best harness"
     else:
         say("No candidate runs and meets the constraints yet.")
-    if search.project.domain.control and "no-model control" not in roles:
+    if search.project.domain.control and not search.project.config.app and "no-model control" not in roles:
         steps[f"eval {search.project.domain.control}"] = "see what no model at all scores"
     steps["search --more 3"] = "go on"
     prefix = invocation(root)

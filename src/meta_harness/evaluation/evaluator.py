@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from meta_harness.analysis.connection import Analysis
 from meta_harness.core.event_loop import EventLoop
 from meta_harness.core.observer import Observer
+from meta_harness.evaluation.baseline import register_baseline
 from meta_harness.evaluation.labels import join_labels
 from meta_harness.evaluation.project import Project
 from meta_harness.evaluation.results import Results
@@ -174,6 +175,8 @@ def open_evaluator(
             observer.note(note)
         results = Results(task, layout, analysis)
         results.store.sweep()
+        if config.app:
+            register_baseline(results, observer)
         results.register([(candidate, None) for candidate in edited(layout, analysis, project.hidden)])
 
         ledger = stack.enter_context(Ledger(layout.ledger))

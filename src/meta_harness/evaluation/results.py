@@ -12,7 +12,7 @@ from meta_harness.analysis.lookup import find_candidate, stored_trees
 from meta_harness.errors import InputError
 from meta_harness.evaluation.sources import follow, hidden_paths, is_gone, is_harness, name_of, read_harness
 from meta_harness.evaluation.task import Task
-from meta_harness.records import Candidate, Sample, Step, Tree
+from meta_harness.records import BASELINE, Candidate, Sample, Step, Tree
 from meta_harness.store.history import Base, commit_candidate
 from meta_harness.store.layout import Layout
 from meta_harness.store.tables import Store, microseconds
@@ -56,10 +56,14 @@ class Results:
 
     def register_seeds(self) -> list[Candidate]:
         """Registers the configured seeds that are new or edited, and returns them all."""
+        if self.task.config.app:
+            return [self.candidate(BASELINE)]
         return self._register_files(list(self._seed_paths().values()), "seed")
 
     def resolve(self, reference: str) -> Candidate:
         """A file or folder, which is registered; or the name of a candidate or of a bundled seed."""
+        if self.task.config.app:
+            return self._named(reference)
         seeds, known, bundled = self._seed_paths(), self.registered(), self.task.domain.seeds()
         # A folder that only shares a candidate's name, such as its export, must not replace it.
         # It does once the candidate's own file is gone, as when NAME.py has become NAME/harness.py.
@@ -69,10 +73,8 @@ class Results:
         places = (self.task.root / reference, Path(reference))
         path = next(filter(os.path.isfile if is_name else is_harness, places), None) or seeds.get(reference)
         if path is None:
-            if reference in known and known[reference]["rejection"]:
-                raise InputError(f"`{reference}` was rejected: {known[reference]['rejection']}")
             if reference in known:
-                return self.as_candidate(known[reference])
+                return self._named(reference)
             if reference not in bundled:
                 if any(map(os.path.isdir, places)):
                     raise InputError(f"The folder `{reference}` has no harness.py. Add one, or name a file.")
@@ -103,6 +105,17 @@ class Results:
         serial = last[0]["serial"] if last else 0
         if rows and [{**row, "serial": serial} for row in rows] != [row for row in last if row["place"]]:
             self.store.append("standings", [{**row, "serial": serial + 1} for row in rows])
+
+    def _named(self, name: str) -> Candidate:
+        known = self.registered()
+        if name not in known:
+            raise InputError(
+                f"`{name}` is no candidate. Known names: {', '.join(list(known)[:20])}. "
+                f"To score a change of your own, make it in the app and run `eval {BASELINE}`."
+            )
+        if known[name]["rejection"]:
+            raise InputError(f"`{name}` was rejected: {known[name]['rejection']}")
+        return self.as_candidate(known[name])
 
     def _seed_paths(self) -> dict[str, Path]:
         task, bundled = self.task, self.task.domain.seeds()

@@ -36,8 +36,12 @@ Hidden = Callable[[], Collection[Path]]
 
 
 def hidden_paths(root: Path, config: Config, domain: "Domain") -> tuple[Path, ...]:
-    """The workspace and its data, which no untrusted code may read."""
-    files = (*domain.files(), *(root / file for file in config.corpus.files))
+    """The workspace, its data and the app's own folder, which no untrusted code may read."""
+    files = [*domain.files(), *(root / file for file in config.corpus.files)]
+    if config.app:
+        from meta_harness.inputs.app import app_root
+
+        files.append(app_root(config.app, root))
     return (root, *(path.resolve() for path in files))
 
 

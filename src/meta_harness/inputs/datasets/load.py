@@ -58,6 +58,7 @@ def load_dataset(
 
     A search row whose input is in train is left out, unless the caller `cleans_train` of such inputs.
     """
+    from meta_harness.inputs.datasets.columns import input_names
     from meta_harness.inputs.datasets.read import read_rows
     from meta_harness.inputs.datasets.split import (
         inspect,
@@ -108,7 +109,8 @@ def load_dataset(
         splits[split] = _samples(name, split, frame, inputs.texts, targets)
     several = any(len(sample.targets) > 1 for split in OPEN_SPLITS for sample in splits[split])
     multi_label = categorical and (several or config.label_separator is not None)
-    return Dataset(name, splits, tuple(sorted(labels)), multi_label, (*notes, *joined_labels(labels)))
+    notes += joined_labels(labels)
+    return Dataset(name, splits, tuple(sorted(labels)), multi_label, tuple(notes), input_names(reading))
 
 
 class _Inputs:

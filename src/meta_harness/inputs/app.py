@@ -1,0 +1,387 @@
+"""A user's repository or folder as a tree, without what no trial or proposer may see. It is only read."""
+
+import os
+import re
+import stat
+import subprocess
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path, PurePosixPath
+
+from pathspec import GitIgnoreSpec
+
+from meta_harness.core.config import CONFIG_NAME
+from meta_harness.core.config.task import AppConfig
+from meta_harness.errors import InputError
+from meta_harness.inputs.datasets.load import Dataset
+from meta_harness.records import MAX_TREE_BYTES, MAX_TREE_FILES, Tree, check_path, folders_of
+from meta_harness.store.layout import Layout
+
+_GENERATED = """
+    .git .hg .svn .jj node_modules __pycache__ *.pyc .venv .tox .nox .direnv .cache .*_cache .hypothesis
+    .ipynb_checkpoints .DS_Store .terraform .next .turbo
+"""
+_SECRET = """
+    .env .env.* .env-* .env_* .envrc *.env .flaskenv .dev.vars .netrc _netrc .npmrc .yarnrc.yml .pypirc
+    .pgpass .my.cnf .htpasswd .git-credentials .dockercfg .s3cfg .boto .vault-token .*_history .secrets
+    .ssh .aws .azure .gnupg .kube .docker kubeconfig id_rsa id_dsa id_ecdsa id_ed25519
+    *.key *.p12 *.pfx *.p8 *.ppk *.jks *.keystore *.kdbx *.keytab *.tfstate *.tfstate.* *.tfvars *.secret
+"""
+# A folder or module of such a name is often code that reads secrets, and holds none.
+_SECRET_DATA = re.compile(
+    r"(?:^|/)(?:secrets/(?:.*/)?[^/.]*|(?:[^/.]*[_-])?(?:secrets?|credentials?|api[_-]?keys?)(?:\.\w+)?"
+    r"|client_secret[^/]*|service[_-]?account[^/.]*|token|openai[_-]?key|anthropic[_-]?key)"
+    r"(?:\.(?:json|ya?ml|toml|ini|cfg|conf|txt|properties|pickle))?(?<!\.py)$",
+    re.IGNORECASE,
+)
+# Each begins with a fixed text, which `re` looks for many times faster than for alternatives.
+_KEYS = [
+    re.compile(form)
+    for form in (
+        rb"PRIVATE KEY(?: BLOCK)?-----(?:[\s\"'+,]|\\[rn]|[\w-]+: [^\n]*\n)*([A-Za-z0-9+/]{40,})",
+        rb"sk-(?<![A-Za-z0-9]sk-)([\w-]{32,})",
+        rb"k_live_(\w{20,})",
+        rb"gh[pousr]_(\w{36,})",
+        rb"github_pat_(\w{40,})",
+        rb"glpat-([\w-]{20,})",
+        rb"xox[abprs]-([\w-]{30,})",
+        rb"hf_([A-Za-z]{34})\b",
+        rb"gsk_(\w{40,})",
+        rb"xai-(\w{60,})",
+        rb"pplx-(\w{40,})",
+        rb"AIza(?<![\w+/]AIza)([\w-]{35})(?![\w+/-])",
+        rb"AKIA(?<![\w+/]AKIA)([A-Z2-7]{16})(?![\w+/])",
+    )
+]
+_PLACEHOLDER = re.compile(rb"(?i)example|your|xxxx|fake|dummy|abcdef|12345|placeholder|^(?:[a-z]+[_-]){4}")
+
+_SOURCE = """
+    *.py *.js *.mjs *.cjs *.jsx *.ts *.mts *.cts *.tsx *.go *.rs *.rb *.java *.kt *.scala *.cs *.php *.swift
+    *.c *.h *.cc *.cpp *.hpp *.ex *.exs *.lua *.pl *.r *.jl *.sh *.sql
+    *.md *.txt *.prompt *.prompty *.baml *.j2 *.jinja *.jinja2 *.tmpl *.tpl *.hbs *.mustache *.liquid
+    *.yaml *.yml
+"""
+_NOT_SOURCE = """
+    .* test/ tests/ __tests__/ spec/ e2e/ evals/ fixtures/ testdata/ test_*.py *_test.* tests.py *.test.*
+    *.spec.* *_spec.rb conftest.py noxfile.py data/ datasets/ docs/ dist/ build/ vendor/ *.min.js
+    readme* changelog* contributing* license* licence* notice* code_of_conduct* docker-compose* compose.y*ml
+"""
+_PROMPTS = "**/prompts/** **/prompt/** *prompt*.json *prompt*.toml *prompt*.xml"
+_DEPENDENCIES = """
+    pyproject.toml setup.py setup.cfg *requirements*.txt *requirements*.in **/requirements/*.txt
+    constraints*.txt pipfile *.lock pylock*.toml uv.toml .python-version environment.y*ml package.json
+    package-lock.json npm-shrinkwrap.json pnpm-*.yaml bun.lockb go.mod go.sum cargo.toml gemfile
+    composer.json pom.xml build.gradle* *.csproj dockerfile*
+"""
+
+_IGNORED, _EXCLUDED = "ignored by git", "in `[app] exclude`"
+_CACHE, _WORKSPACE = "environments and caches", "the workspace and its data"
+_SECRETS, _LABELLED = "secrets", "labelled rows of the search or test split"
+_LINK, _ODD = "links to what is outside the app or left out", "special files, or unusable names"
+_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tree: Tree
+    notes: tuple[str, ...]
+    """What was left out and why, for the user."""
+
+
+def app_root(app: AppConfig, workspace: Path) -> Path:
+    return (workspace / os.path.expanduser(app.root)).resolve()
+
+
+def is_editable(app: AppConfig, path: str) -> bool:
+    """Whether a proposal may change, add or delete this file of the tree."""
+    if app.prompt:
+        return path == _prompt_path(app)
+    if _reason_by_name(app, path) or _is(_DEPENDENCIES, path):
+        return False
+    return is_source(path) if app.editable is None else _spec(app.editable).match_file(path)
+
+
+def is_source(path: str) -> bool:
+    """Whether it is source or a prompt by its name, and no test, document, data or dotfile."""
+    return (_is(_SOURCE, path) or _is(_PROMPTS, path)) and not _is(_NOT_SOURCE, path)
+
+
+def read_app(
+    app: AppConfig,
+    workspace: Path,
+    hidden: Collection[Path],
+    datasets: Collection[Dataset],
+    ref: str | None = None,
+) -> Snapshot:
+    """The working tree, or a git revision. Raises InputError if it is missing or too large.
+
+    No file is in it that is among the resolved `hidden` paths, or is a copy of the datasets' scored rows.
+    """
+    root = app_root(app, workspace)
+    if not root.is_dir():
+        raise InputError(f"The app's folder {root} does not exist. Mend `root` under [app].")
+    inside = {path.relative_to(root).as_posix() for path in (workspace, *hidden) if root in path.parents}
+    if root == workspace:
+        layout = Layout(workspace)
+        inside |= {CONFIG_NAME, layout.store.name, layout.view.name, layout.catalog.name}
+    try:
+        if ref is None:
+            return _Reader(app, root, inside, _listed_by_git).read(datasets)
+        with tempfile.TemporaryDirectory(prefix="meta-harness-") as scratch:
+            _check_out(root, ref, folder := Path(scratch, "app").resolve())
+            return _Reader(app, folder, inside, None).read(datasets)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {error.filename or root}: {error.strerror}. Mend it, or list it in `[app] exclude`."
+        ) from None
+
+
+@cache
+def _spec(patterns: tuple[str, ...]) -> GitIgnoreSpec:
+    try:
+        return GitIgnoreSpec.from_lines(pattern.removeprefix("./") for pattern in patterns)
+    except ValueError as error:
+        raise InputError(f"Mend the patterns under [app]: {error}.") from None
+
+
+@cache
+def _pattern(patterns: str) -> re.Pattern[str]:
+    """Several patterns in the syntax of .gitignore as one expression, which is far quicker to match."""
+    forms = (each.regex.pattern for each in _spec(tuple(patterns.split())).patterns if each.regex)
+    return re.compile("|".join(re.sub(r"\(\?P<\w+>", "(?:", form) for form in forms), re.IGNORECASE)
+
+
+def _is(patterns: str, path: str) -> bool:
+    return _pattern(patterns).search(path) is not None
+
+
+def _prompt_path(app: AppConfig) -> str:
+    return PurePosixPath(app.prompt or "").as_posix()
+
+
+def _reason_by_name(app: AppConfig, path: str) -> str | None:
+    """Why a path is left out whatever it holds. A folder's ends with `/`."""
+    if _is(_GENERATED, path):
+        return _CACHE
+    if _is(_SECRET, path) or (_SECRET_DATA.search(path) and not path.endswith("/") and not _is_code(path)):
+        return _SECRETS
+    return _EXCLUDED if _spec(app.exclude).match_file(path) else None
+
+
+def _is_code(path: str) -> bool:
+    return _is(_SOURCE, path) and not path.lower().endswith((".txt", ".yaml", ".yml"))
+
+
+def _line_with_key(data: bytes) -> int | None:
+    for found in (found for form in _KEYS for found in form.finditer(data)):
+        if len(set(found[1])) > 8 and not _PLACEHOLDER.search(found[1][:60]):
+            return data.count(b"\n", 0, found.start()) + 1
+    return None
+
+
+Included = Callable[[str], bool]
+"""Whether git would list a path of the app. A folder's ends with `/`."""
+
+
+class _Reader:
+    """`ask_git` is None where the folder holds only tracked files."""
+
+    def __init__(
+        self, app: AppConfig, root: Path, hidden: set[str], ask_git: Callable[[Path], set[str] | None] | None
+    ) -> None:
+        self._app, self._root, self._hidden, self._ask_git = app, root, hidden, ask_git
+        self._left_out: dict[str, list[str]] = defaultdict(list)
+        self._links: list[str] = []
+
+    def read(self, datasets: Collection[Dataset]) -> Snapshot:
+        found = dict(self._prompt() if self._app.prompt else self._walk("", lambda _: True, ()))
+        self._check_size({path: status.st_size for path, status in found.items()})
+        contents, notes = {}, []
+        for path in found:
+            with open(f"{self._root}/{path}", "rb") as file:
+                data = file.read()
+            if line := _line_with_key(data):
+                notes.append(
+                    f"{path} is left out of the app, because line {line} holds a key. If the app needs the "
+                    "file, have it read the key from a variable, such as OPENAI_API_KEY."
+                )
+            else:
+                contents[path] = data
+        executable = {path for path in contents if found[path].st_mode & stat.S_IXUSR}
+        for link, path in self._linked(list(contents)):
+            contents[link] = contents[path]
+            if path in executable:
+                executable.add(link)
+        self._check_size({path: len(data) for path, data in contents.items()})
+        notes = [*self._summary(), *notes]
+        if not contents:
+            raise InputError(" ".join([f"The app at {self._root} has no files to run.", *notes]))
+        return Snapshot(Tree().changed(contents, executable=executable), tuple(notes))
+
+    def _prompt(self) -> Iterator[tuple[str, os.stat_result]]:
+        path = _prompt_path(self._app)
+        check_path(path)
+        if not (self._root / path).is_file():
+            raise InputError(f"The prompt {self._root / path} is not a file. Mend `prompt` under [app].")
+        yield path, (self._root / path).stat()
+
+    def _walk(
+        self, prefix: str, included: Included, ignores: tuple[tuple[str, GitIgnoreSpec], ...] | None
+    ) -> Iterator[tuple[str, os.stat_result]]:
+        """The plain files below a folder. `ignores` is None inside a repository, where git decides."""
+        folder = self._root / prefix
+        entries = {entry.name: entry for entry in os.scandir(folder)}
+        if prefix and ("pyvenv.cfg" in entries or "conda-meta" in entries or "CACHEDIR.TAG" in entries):
+            self._left_out[_CACHE].append(prefix)
+            return
+        if prefix and CONFIG_NAME in entries:
+            self._left_out[_WORKSPACE].append(prefix)
+            return
+        if self._ask_git:
+            listed = self._ask_git(folder) if not prefix or ".git" in entries else None
+            if listed is not None:
+                known = listed | folders_of(listed)
+                included, ignores = lambda path: path[len(prefix) :].rstrip("/") in known, None
+            elif ignores is not None and ".gitignore" in entries:
+                ignores = ((prefix, _read_ignores(folder / ".gitignore")), *ignores)
+                included = lambda path: not _is_ignored(path, ignores or ())  # noqa: E731
+        for name, entry in sorted(entries.items()):
+            is_folder = entry.is_dir(follow_symlinks=False)
+            path = prefix + name + "/" * is_folder
+            if name == ".git":
+                continue
+            if reason := self._reason(path, included):
+                self._left_out[reason].append(path)
+            elif is_folder:
+                yield from self._walk(path, included, ignores)
+            elif entry.is_symlink():
+                self._links.append(path)
+            elif entry.is_file():
+                yield path, entry.stat()
+            else:
+                self._left_out[_ODD].append(path)
+
+    def _reason(self, path: str, included: Included) -> str | None:
+        if path.rstrip("/") in self._hidden:
+            return _WORKSPACE
+        if reason := _reason_by_name(self._app, path):
+            return reason
+        try:
+            check_path(path.rstrip("/"))
+        except InputError:
+            return _ODD
+        return None if included(path) else _IGNORED
+
+    def _linked(self, paths: list[str]) -> Iterator[tuple[str, str]]:
+        """A link becomes a copy of its target, if that is in the tree itself."""
+        for link in self._links:
+            target = os.path.relpath(os.path.realpath(self._root / link), self._root)
+            below = [path for path in paths if f"{path}/".startswith(f"{target}/")]
+            if not below or link.startswith(f"{target}/"):
+                self._left_out[_LINK].append(link)
+            else:
+                yield from ((link + path[len(target) :], path) for path in below)
+
+    def _check_size(self, sizes: Mapping[str, int]) -> None:
+        if len(sizes) > MAX_TREE_FILES:
+            counts: dict[str, int] = defaultdict(int)
+            for path in sizes:
+                counts["/".join(path.split("/")[:-1][:2]) + "/"] += 1
+            limit, amounts, unit = f"{MAX_TREE_FILES:,} files", counts, "files"
+        elif sum(sizes.values()) > MAX_TREE_BYTES:
+            limit, amounts, unit = f"{MAX_TREE_BYTES:,} bytes", dict(sizes), "bytes"
+        else:
+            return
+        largest = sorted(amounts, key=lambda path: -amounts[path])[:_NAMED]
+        raise InputError(
+            f"The app has more than the {limit} that it may have. The largest parts: "
+            f"{', '.join(f'{path} ({amounts[path]:,} {unit})' for path in largest)}. "
+            "List what it does not need in `exclude` under [app]."
+        )
+
+    def _summary(self) -> list[str]:
+        lines = []
+        for reason, paths in sorted(self._left_out.items()):
+            names = [path if path.isprintable() else ascii(path) for path in paths[:_NAMED]]
+            more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
+            lines.append(f"  {reason}: {', '.join(names)}{more}")
+        return ["\n".join(["Left out of the app:", *lines])] if lines else []
+
+
+def _read_ignores(path: Path) -> GitIgnoreSpec:
+    lines = []
+    for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines() if path.is_file() else ():
+        try:
+            GitIgnoreSpec.from_lines([line])
+        except ValueError:
+            continue  # Git passes over a malformed pattern too.
+        lines.append(line)
+    return GitIgnoreSpec.from_lines(lines)
+
+
+def _is_ignored(path: str, ignores: Sequence[tuple[str, GitIgnoreSpec]]) -> bool:
+    """The innermost .gitignore with a pattern for it decides."""
+    verdicts = (spec.check_file(path[len(prefix) :]).include for prefix, spec in ignores)
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _listed_by_git(folder: Path) -> set[str] | None:
+    """Tracked files, and others that are not ignored. None outside a repository, or in an ignored folder."""
+    if not any(map(_is_repository, (folder, *folder.parents))):
+        return None
+    skipped = ("--exclude=node_modules", "--exclude=.venv")
+    listing = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard", *skipped)
+    listed = {os.fsdecode(path).rstrip("/") for path in listing.split(b"\0")} - {"", "."}
+    return listed if listed or _is_repository(folder) else None
+
+
+def _is_repository(folder: Path) -> bool:
+    return os.path.isfile(folder / ".git") or os.path.isfile(folder / ".git" / "HEAD")
+
+
+def _check_out(root: Path, ref: str, folder: Path) -> None:
+    """Writes the files that `root` has in a revision, with its submodules, through an index of its own."""
+    try:
+        commit = _git(root, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").decode().strip()
+    except InputError:
+        raise InputError(
+            f"`{ref}` is no commit of a git repository at {root}. Check the name, or fetch it first."
+        ) from None
+    top = Path(os.fsdecode(_git(root, "rev-parse", "--show-toplevel").rstrip(b"\n")))
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="meta-harness-") as scratch:
+        index = {"GIT_INDEX_FILE": f"{scratch}/index"}
+        _git(top, "read-tree", commit, **index)
+        listing = _git(root, "ls-files", "-z", "--stage", **index).split(b"\0")[:-1]
+        entries = [(line.split(b" ", 2), line.partition(b"\t")[2]) for line in listing]
+        paths = b"".join(path + b"\0" for _, path in entries)
+        _git(root, "checkout-index", "-z", "--stdin", f"--prefix={scratch}/files/", stdin=paths, **index)
+        if entries:
+            Path(scratch, "files", root.relative_to(top)).replace(folder)
+    for (mode, key, _), path in entries:
+        if mode == b"160000" and _is_repository(root / os.fsdecode(path)):
+            _check_out(root / os.fsdecode(path), key.decode(), folder / os.fsdecode(path))
+
+
+def _git(folder: Path, *arguments: str, stdin: bytes = b"", **variables: str) -> bytes:
+    # A hook that calls us sets the variables of its own repository.
+    theirs = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+    env = {name: value for name, value in os.environ.items() if name not in theirs}
+    # Each of these would write to the repository, run its programs, or leave files out.
+    off = ("fsmonitor=false", "splitIndex=false", "sparseCheckout=false", f"hooksPath={os.devnull}")
+    settings = [part for setting in off for part in ("-c", f"core.{setting}")]
+    try:
+        done = subprocess.run(
+            ["git", "-C", folder, "--no-optional-locks", *settings, *arguments],
+            input=stdin,
+            capture_output=True,
+            env=env | variables,
+        )
+    except FileNotFoundError:
+        raise InputError(f"{folder} is in a git repository. Install `git` to read it.") from None
+    if done.returncode:
+        raise InputError(f"git cannot read {folder}: {done.stderr.decode(errors='replace').strip()}")
+    return done.stdout
