@@ -54,3 +54,10 @@ class RequestError(Exception):
     def __init__(self, message: str, kind: str = "bad_request") -> None:
         super().__init__(message)
         self.kind = kind
+
+
+class NotConfiguredError(RequestError):
+    """A model call needs other settings. Even if caught, it fails its trial, and a seed's stops the run."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "not_configured")

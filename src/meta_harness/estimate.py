@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import orjson
-
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.evaluation.labels import waiting_labels
 from meta_harness.evaluation.results import Results
@@ -14,6 +12,7 @@ from meta_harness.models.base import ModelReply, ModelRequest
 from meta_harness.models.client import ModelClient
 from meta_harness.models.dispatch import Completion, cost_of
 from meta_harness.models.gateway import Gateway
+from meta_harness.models.request import request_bytes
 from meta_harness.models.thinking import prompt_of
 from meta_harness.proposer.iteration import configured
 from meta_harness.records import Candidate
@@ -45,7 +44,7 @@ class Meter(ModelClient):
         pass
 
     async def complete(self, request: ModelRequest, **_: Any) -> Completion:
-        tokens = round(len(orjson.dumps(request)) / _FEWEST_BYTES_A_TOKEN)
+        tokens = round(request_bytes(request) / _FEWEST_BYTES_A_TOKEN)
         answer, stop_reason = (request.choices[0], "end") if request.choices else ("?", "length")
         reply = ModelReply(answer, tokens, self.thinking.most_output_tokens(request), stop_reason)
         if request.tools:

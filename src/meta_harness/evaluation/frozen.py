@@ -94,7 +94,8 @@ async def score_release(
         async with TrialScheduler(runner, candidate, keep, graded_by=graded_by) as scheduler:
             await scheduler.learn(samples)
             if fresh:
-                runner.model.uncached_roles.add("model")
+                for model in runner.models.values():
+                    model.uncached_roles.add("model")
             failures = await scheduler.run(work)
     finally:
         observer.end()

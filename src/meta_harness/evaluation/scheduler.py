@@ -133,7 +133,7 @@ class TrialScheduler:
 
     async def _recover(self, errors: list[Exception]) -> None:
         """Lets calls through again. Raises ProviderUnavailableError if the model failed and still does."""
-        for model in (self._runner.model.config, *self._runner.task.domain.judges):
+        for model in (*self._runner.task.config.all_models().values(), *self._runner.task.domain.judges):
             self._runner.gateway.client(model).recover()
         if any(isinstance(error, ProviderUnavailableError) for error in errors):
             await self._runner.model.check()

@@ -40,6 +40,9 @@ class Task:
         return [sample for dataset in self.datasets.values() for sample in dataset.splits.get(split, ())]
 
     def with_model(self, model: ModelConfig) -> Self:
+        if self.config.app:
+            # The app goes on asking for the model that this one replaces.
+            model = model.model_copy(update={"aliases": self.config.model.names})
         config = self.config.model_copy(update={"model": model})
         return self.of(config, self.domain, self.datasets, self.scope.images)
 
@@ -85,6 +88,15 @@ def _scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset], imag
     if config.app:
         shared.append(
             config.app.model_dump(mode="json", include={"entry", "command", "prompt", "hosts", "env"})
+        )
+    # Only where they are set, so that the results of a task without them keep their scope.
+    if config.models or config.model.aliases:
+        routes = sorted(config.all_models().items())
+        shared.append(
+            [
+                (table, each.identity(), each.model_dump(include={"price", "aliases"}))
+                for table, each in routes
+            ]
         )
     ids = {
         name: {split: [sample.sample_id for sample in samples] for split, samples in dataset.splits.items()}

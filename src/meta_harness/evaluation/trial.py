@@ -2,9 +2,9 @@
 
 import time
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,11 +13,10 @@ import orjson
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.core.observer import Observer
 from meta_harness.domains.base import Service, failed
-from meta_harness.errors import UNREACHABLE, InputError, RequestError
+from meta_harness.errors import UNREACHABLE, InputError, RequestError, UnscoredError
 from meta_harness.evaluation.task import Task
 from meta_harness.inputs.datasets.load import Dataset
-from meta_harness.models.base import ModelRequest
-from meta_harness.models.dispatch import Completion
+from meta_harness.models.caller import Caller, call_step, describe
 from meta_harness.models.gateway import Gateway
 from meta_harness.models.request import parse_request
 from meta_harness.records import Candidate, Grade, Outcome, Sample, SolveLimits, Step, Trial
@@ -29,6 +28,8 @@ if TYPE_CHECKING:
 KeepUnscored = Callable[[Sample, int, Sequence[Step]], None]
 """Takes the sample, repeat and steps of an attempt that ended in an exception."""
 
+_MOST_RERUNS = 3
+
 
 class Runner:
     """All that a task's trials need. It stores nothing, so a server and a release check use it too."""
@@ -38,7 +39,8 @@ class Runner:
     ) -> None:
         """`corpora` is the folder of the search indexes."""
         self.task, self.runtime, self.gateway, self.observer = task, runtime, gateway, observer
-        self.model = gateway.client(task.config.model)
+        self.models = {table: gateway.client(model) for table, model in task.config.all_models().items()}
+        self.model = self.models["model"]
         self._corpora = corpora
         self._prepared = False
 
@@ -116,7 +118,7 @@ class TrainedHarness:
         """
         attempt = Attempt(self, Sample("learn", self.dataset.name, "train", "", "", ()), 0)
         train, trials = self.dataset.splits["train"], []
-        outcome = self.reached(await self.session.load(attempt))
+        outcome = await attempt.run(partial(self.session.load, attempt))
         online = outcome.status == "ok" and (
             self.runner.task.config.task.learning == "online" or outcome.output["online"]
         )
@@ -134,7 +136,8 @@ class TrainedHarness:
                 trials.append(await self.trial(batch[0], 0))
                 prediction = trials[-1].grade.prediction
             self.shown = number + 1 if online else len(train)
-            outcome = await self.session.learn([_example(sample, prediction) for sample in batch], attempt)
+            examples = [_example(sample, prediction) for sample in batch]
+            outcome = await attempt.run(partial(self.session.learn, examples, attempt))
         self.row, self.shown = None, len(train)
         if outcome.status == "ok":
             outcome = await self.session.freeze(attempt)
@@ -164,12 +167,6 @@ class TrainedHarness:
             attempt.services.clear()
         return attempt.finish(grade, self._labels)
 
-    def reached(self, outcome: Outcome) -> Outcome:
-        """Raises if the user's own app lacked an address, which is a fault of the settings."""
-        if self.candidate.origin == "seed" and (outcome.error or "").startswith(UNREACHABLE):
-            raise InputError(outcome.error)
-        return outcome
-
 
 def _example(sample: Sample, prediction: str | None) -> dict[str, Any]:
     return {"input": sample.input, "label": sample.target, "labels": sample.targets, "prediction": prediction}
@@ -179,25 +176,59 @@ class Attempt:
     """The host's side of a trial, or of learning: answers the harness's requests, and traces them."""
 
     def __init__(self, harness: TrainedHarness, sample: Sample, repeat: int) -> None:
+        self.steps: list[Step] = []
+        terms = {"repeat": repeat, "candidate": harness.candidate.name, "split": sample.split}
+        self._caller = Caller(harness.runner.models, self.steps.append, **terms)
         self.services: dict[str, Service] = {
-            "model": self._model,
+            "model": self._caller.model,
             "corpus": self._search,
             "embed": self._embed,
         }
-        self.steps: list[Step] = []
+        if harness.runner.task.config.app:
+            self.services["http"] = self._caller.http
         self._harness, self._runner, self._candidate = harness, harness.runner, harness.candidate.name
         self._sample, self._repeat = sample, repeat
         self._started_at, self._started = time.time(), time.monotonic()
         self._kept = 0
-        self._draws: dict[tuple[str, str], int] = {}
-        self._opaque: dict[str, str] = {}
         self.services |= self._runner.task.domain.services(self)
 
     async def solve(self, query: str, terms: SolveLimits | None = None) -> Outcome:
         self._kept = len(self.steps)
         # From the input alone: the sample's id is a digest of its label too.
         seed = zlib.crc32(query.encode()) + self._repeat
-        return self._harness.reached(await self._harness.session.solve(query, self, seed, terms))
+        solving = partial(self._harness.session.solve, query, self, seed, terms)
+        return await self.run(solving, _MOST_RERUNS, terms)
+
+    async def run(
+        self, work: Callable[[], Awaitable[Outcome]], reruns: int = 0, terms: SolveLimits | None = None
+    ) -> Outcome:
+        """Raises InputError where a seed fails for want of a setting.
+
+        An app's client may give up on a call that queues or meets an outage, which is not the app's fault.
+        The work then runs again, with the reply at hand.
+        """
+        try:
+            outcome = await work()
+            while await self._caller.settle():
+                if (reruns := reruns - 1) < 0:
+                    raise UnscoredError(
+                        "The app's client keeps hanging up before the model replies. Raise its timeout, or "
+                        "lower `[model] concurrency`."
+                    )
+                if terms:
+                    terms.before_restart()
+                self.restart()
+                outcome = await work()
+        finally:
+            self._caller.close()
+        refusal = self._caller.refusal
+        if refusal:
+            outcome = Outcome("error", error=refusal)
+        if self._harness.candidate.origin == "seed" and (
+            refusal or (outcome.error or "").startswith(UNREACHABLE)
+        ):
+            raise InputError(outcome.error)
+        return outcome
 
     def record(self, step: Step) -> None:
         self.steps.append(step)
@@ -205,7 +236,7 @@ class Attempt:
     def restart(self) -> None:
         """Forgets a try that the sandbox is about to repeat."""
         del self.steps[self._kept :]
-        self._draws.clear()
+        self._caller.restart()
 
     async def call(self, service: str, arguments: dict[str, Any]) -> Any:
         if service not in self.services:
@@ -218,7 +249,7 @@ class Attempt:
             request, candidate=self._candidate, split=self._sample.split, fresh=fresh, role="judge"
         )
         # Without the system prompt, which says how to grade.
-        self.record(_call_step("judge", _describe(request)[0], completion, {"model": model.name}))
+        self.record(call_step("judge", describe(request)[0], completion, {"model": model.name}))
         return completion.reply.text
 
     def finish(self, grade: Grade, known: Mapping[str, tuple[str, ...]]) -> Trial:
@@ -237,62 +268,6 @@ class Attempt:
     async def _embed(self, arguments: dict[str, Any]) -> Any:
         return await self._runner.corpus.embed(arguments, self.record)
 
-    async def _model(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        request = self._with_opaque(parse_request(arguments, self._runner.model.config))
-        prompt, options = _describe(request)
-        # Asking the same again within a trial is a new draw, as voting needs.
-        key = (prompt, repr(options))
-        draw = self._draws[key] = self._draws.get(key, -1) + 1
-        try:
-            completion = await self._runner.model.complete(
-                request, repeat=self._repeat, draw=draw, candidate=self._candidate, split=self._sample.split
-            )
-        except RequestError as error:
-            self.record(
-                Step("model", prompt, detail=_json({**options, "error": str(error), "kind": error.kind}))
-            )
-            raise
-        reply = completion.reply
-        if reply.tool_calls:
-            options["tool_calls"] = reply.tool_calls
-            if reply.opaque:
-                self._opaque[_json(reply.tool_calls)] = reply.opaque
-        self.record(_call_step("model", prompt, completion, options))
-        answer = {"text": reply.text, "stop_reason": reply.stop_reason, "tool_calls": reply.tool_calls}
-        return {**answer, "opaque": reply.opaque} if reply.opaque else answer
-
-    def _with_opaque(self, request: ModelRequest) -> ModelRequest:
-        """Puts back what the provider needs with its tool calls, where the harness wrote the turn itself."""
-        if not self._opaque:
-            return request
-        messages = tuple(
-            message | {"opaque": opaque}
-            if (opaque := self._opaque.get(_json(message.get("tool_calls"))))
-            else message
-            for message in request.messages
-        )
-        return replace(request, messages=messages)
-
-
-def _call_step(kind: str, prompt: str, completion: Completion, detail: dict[str, Any]) -> Step:
-    reply = completion.reply
-    ending = {
-        "stop_reason": reply.stop_reason,
-        "stop_details": reply.stop_details,
-        "thinking": reply.thinking,
-    }
-    detail = detail | {name: value for name, value in ending.items() if value}
-    usage = reply.input_tokens, reply.output_tokens, completion.cost_usd
-    return Step(kind, prompt, reply.text, completion.duration_s, *usage, completion.cached, _json(detail))
-
-
-def _describe(request: ModelRequest) -> tuple[str, dict[str, Any]]:
-    """A lone prompt as it is or a conversation as JSON, and the rest of the request."""
-    messages = [{key: value for key, value in each.items() if key != "opaque"} for each in request.messages]
-    prompt = messages[0]["content"] if len(messages) == 1 else _json(messages)
-    options = {name: getattr(request, name) for name in ("system", "tools", "choices", "stop", "max_tokens")}
-    return prompt, {name: value for name, value in options.items() if value}
-
 
 def _retrieved(steps: list[Step], known: Mapping[str, tuple[str, ...]]) -> list[str] | None:
     labels: set[str] = set()
@@ -301,7 +276,3 @@ def _retrieved(steps: list[Step], known: Mapping[str, tuple[str, ...]]) -> list[
             for label in {document["label"] for document in orjson.loads(step.output)} - {None, ""}:
                 labels.update(known.get(label) or label.split("; "))
     return sorted(labels) or None
-
-
-def _json(value: Any) -> str:
-    return orjson.dumps(value).decode()

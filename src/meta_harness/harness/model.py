@@ -37,9 +37,13 @@ class Model:
         choices: Iterable[str] | None = None,
         max_tokens: int | None = None,
         stop: Iterable[str] | None = None,
+        model: str | None = None,
     ) -> str:
+        """`model` is the NAME of a `[models.NAME]` table. By default, `[model]` answers."""
         messages = [{"role": "user", "content": prompt}]
-        return self.chat(messages, system=system, choices=choices, max_tokens=max_tokens, stop=stop).text
+        return self.chat(
+            messages, system=system, choices=choices, max_tokens=max_tokens, stop=stop, model=model
+        ).text
 
     def chat(
         self,
@@ -50,6 +54,7 @@ class Model:
         choices: Iterable[str] | None = None,
         max_tokens: int | None = None,
         stop: Iterable[str] | None = None,
+        model: str | None = None,
     ) -> Reply:
         reply = self._request(
             "model",
@@ -59,6 +64,7 @@ class Model:
             choices=_texts(choices),
             stop=_texts(stop),
             max_tokens=max_tokens,
+            **({} if model is None else {"model": model}),
         )
         text, calls = reply["text"], reply.get("tool_calls") or []
         message = {"role": "assistant", "content": text}

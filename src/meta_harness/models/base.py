@@ -37,6 +37,26 @@ class ModelRequest:
     stop: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ForwardedRequest(ModelRequest):
+    """A body in the endpoint's own format, to be sent as it is. The inherited fields only describe it."""
+
+    api: str
+    """A dialect's name, `embeddings` or `count_tokens`. The last two have a `max_tokens` of 0."""
+    body: dict[str, Any]
+    headers: dict[str, str]
+    limit_fields: tuple[str, ...] = ()
+    """The fields in which the body limits the reply. They, or one that is added, are set to `max_tokens`."""
+    replies: int = 1
+    unseen_tokens: int | None = 0
+    """The most input beyond the body's text, such as images. None if only the context window bounds it."""
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """What the call cache knows it by."""
+        return self.api, self.body, self.headers
+
+
 @dataclass(frozen=True, slots=True)
 class ModelReply:
     """`input_tokens` is the whole prompt, including what the provider read from its own cache."""
@@ -59,6 +79,8 @@ class ModelReply:
     """At least this many of `output_tokens` went on thinking, shown or not."""
     stop_details: str | None = None
     """The provider's account of a refusal."""
+    raw: str | None = None
+    """The endpoint's own JSON, in reply to a `ForwardedRequest`."""
 
 
 class Provider(Protocol):

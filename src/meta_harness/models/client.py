@@ -12,7 +12,7 @@ import orjson
 
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import ProviderRefusedError, ProviderUnavailableError, RequestError
-from meta_harness.models.base import DEFAULT_MAX_TOKENS, ModelReply, ModelRequest, Provider
+from meta_harness.models.base import DEFAULT_MAX_TOKENS, ForwardedRequest, ModelReply, ModelRequest, Provider
 from meta_harness.models.budget import Budget
 from meta_harness.models.dispatch import Call, Completion, Dispatcher, cost_of
 from meta_harness.models.prices import Pricing
@@ -97,11 +97,14 @@ class ModelClient:
                 asked, self._key(asked, 0, 0, self.config.max_tokens), Call(None, None, "check")
             )
 
+        if isinstance(request, ForwardedRequest):
+            return await send(request)
         completion, reply = await self.thinking.complete(request, Calls(send, probe, cached))
         return completion if reply is completion.reply else replace(completion, reply=reply)
 
     def _key(self, request: ModelRequest, repeat: int, draw: int, limit: int) -> bytes:
-        return hashlib.sha256(self._identities[limit] + orjson.dumps((request, repeat, draw))).digest()
+        asked = request.identity if isinstance(request, ForwardedRequest) else request
+        return hashlib.sha256(self._identities[limit] + orjson.dumps((asked, repeat, draw))).digest()
 
     def _look_up(self, key: bytes) -> Completion | None:
         started, stored = time.monotonic(), self._ledger.lookup(key)

@@ -1,5 +1,6 @@
 """How requests and replies are written for an API, and how to adapt when an endpoint rejects one."""
 
+import json
 import logging
 import re
 from abc import ABC, abstractmethod
@@ -9,7 +10,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from meta_harness.errors import ProviderRefusedError, RequestError
-from meta_harness.models.base import ABOUT_SCHEMA, DEFAULT_MAX_TOKENS, ModelReply, ModelRequest
+from meta_harness.models.base import (
+    ABOUT_SCHEMA,
+    DEFAULT_MAX_TOKENS,
+    ForwardedRequest,
+    ModelReply,
+    ModelRequest,
+)
 from meta_harness.models.faults import NEEDS_RESPONSES, RejectedError, TransientError, load_json
 from meta_harness.models.providers import provider_spec
 from meta_harness.models.thinking import has_marker
@@ -26,6 +33,7 @@ class Dialect(ABC):
 
     path: str
     """What follows `base_url` in the URL of a call."""
+    limit_field = "max_tokens"
     takes_tools = True
     """If not, a call with tools goes to the provider's last dialect."""
 
@@ -34,6 +42,16 @@ class Dialect(ABC):
 
     @abstractmethod
     def encode(self, request: ModelRequest, *, enforce_choices: bool) -> dict[str, Any]: ...
+
+    def forward(self, request: ForwardedRequest) -> dict[str, Any]:
+        """The client's own body, under the user's settings and with a limit, so that its cost is bounded."""
+        limits = dict.fromkeys(request.limit_fields or (self.limit_field,), request.max_tokens)
+        tables = {
+            key: request.body[key] | value
+            for key, value in self._settings.items()
+            if key in ("output_config", "text") and isinstance(request.body.get(key), dict)
+        }
+        return {**request.body, **self._settings, **tables, **limits}
 
     @abstractmethod
     def decode(self, payload: dict[str, Any]) -> ModelReply:
@@ -94,10 +112,11 @@ class Translator:
 
     def __init__(self, model: Mapping[str, Any]) -> None:
         spec = provider_spec(model["provider"])
-        self._dialects = [
-            spec.dialects[api](model["name"], model["base_url"] or spec.url, model["settings"])
+        self._by_api = {
+            api: spec.dialects[api](model["name"], model["base_url"] or spec.url, model["settings"])
             for api in ([model["api"]] if model.get("api") else spec.dialects)
-        ]
+        }
+        self._dialects = list(self._by_api.values())
         default, last = self._dialects[0], self._dialects[-1]
         self.url = default.url
         self._by_use_of_tools = {False: default, True: default if default.takes_tools else last}
@@ -116,6 +135,9 @@ class Translator:
         return draft
 
     def draft(self, request: ModelRequest) -> Draft:
+        if isinstance(request, ForwardedRequest):
+            own = self._by_api[request.api]
+            return Draft(request, own, own.forward(request), False)
         enforce = bool(request.choices) and hash(request.choices) not in self._unenforceable
         dialect = self._by_use_of_tools[bool(request.tools)]
         return Draft(request, dialect, dialect.encode(request, enforce_choices=enforce), enforce)
@@ -123,11 +145,14 @@ class Translator:
     def decode(self, draft: Draft, payload: Any) -> ModelReply:
         """Raises TransientError for a payload that holds no reply."""
         try:
-            return draft.dialect.decode(payload)
+            reply = draft.dialect.decode(payload)
         except (LookupError, TypeError, AttributeError, ValueError):
             raise TransientError(
                 f"the reply was not in the format of {draft.dialect.url}", billed=True
             ) from None
+        if isinstance(draft.request, ForwardedRequest):
+            return replace(reply, opaque=None, raw=json.dumps(payload, ensure_ascii=False))
+        return reply
 
     def retry(self, draft: Draft, error: Exception) -> Draft | ModelReply:
         """What to send in place of a rejected draft, or the reply that the rejection stands for.
@@ -135,7 +160,13 @@ class Translator:
         Raises the error if there is neither.
         """
         request, complaint = draft.request, str(error)
-        if isinstance(error, RejectedError):
+        if isinstance(request, ForwardedRequest):
+            # Only a limit that was added here is ours to change.
+            if request.limit_fields:
+                raise error
+            if draft.dialect.adapt({"max_tokens": 0} if "max_tokens" in draft.body else {}, complaint):
+                return self.draft(request)
+        elif isinstance(error, RejectedError):
             if _LIMIT_REACHED.search(complaint):
                 spent = request.max_tokens
                 return ModelReply("", 0, spent, "length", thinking="", thinking_tokens=spent)

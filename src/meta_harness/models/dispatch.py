@@ -3,11 +3,11 @@
 import asyncio
 import copy
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import MetaHarnessError, ProviderRefusedError, ProviderUnavailableError, RequestError
-from meta_harness.models.base import ModelReply, ModelRequest, Provider
+from meta_harness.models.base import ForwardedRequest, ModelReply, ModelRequest, Provider
 from meta_harness.models.budget import Budget
 from meta_harness.models.faults import RejectedError, TransientError
 from meta_harness.models.pacing import Backoff, OutageClock, Pace, Throttle
@@ -16,6 +16,8 @@ from meta_harness.models.request import max_input_tokens, min_input_tokens
 from meta_harness.store.ledger import LedgerError
 
 _CONTROL_TOOL = {"name": "wait", "description": "Waits.", "parameters": {"type": "object", "properties": {}}}
+# Stands in for a window that the price list does not give. A larger bill raises later reservations.
+_ASSUMED_WINDOW = 200_000
 _RESUME = "Nothing paid for is lost; run again to go on."
 
 
@@ -85,7 +87,7 @@ class Dispatcher:
                 return await self._retry(request, call, key)
             # The request is to blame only if a harmless one of the same form passes and it then fails again.
             try:
-                await self._retry(_control(request), call, None)
+                await self._retry(_control(request, self._config.max_tokens), call, None)
             except (RejectedError, RequestError) as error:
                 raise ProviderRefusedError(
                     f"The endpoint rejects even a trivial request{' with tools' if request.tools else ''} "
@@ -130,7 +132,7 @@ class Dispatcher:
                 await unless.wait()
 
     async def _attempt(self, request: ModelRequest, call: Call, key: bytes | None, number: int) -> Completion:
-        limits = self._billable_input(request), request.max_tokens
+        limits = self._billable(request)
         most = limits[0] + self._excess[0], limits[1] + self._excess[1]
         async with self._budget.reserve(usd=self._pricing.max_cost_usd(*most), tokens=sum(most)) as hold:
             self._check(call)
@@ -164,6 +166,20 @@ class Dispatcher:
         self._outage.answered()
         self.throttle.observe(failed=False)
         return completion
+
+    def _billable(self, request: ModelRequest) -> tuple[int, int]:
+        """The most input and output tokens that can be charged."""
+        if not isinstance(request, ForwardedRequest):
+            return self._billable_input(request), request.max_tokens
+        most, window = max_input_tokens(request), self._pricing.context_window
+        if request.api == "count_tokens":
+            return 0, 0
+        if request.unseen_tokens is None:
+            most = window or max(most, _ASSUMED_WINDOW)
+        # The window bounds each text to embed, but not their sum.
+        elif request.api != "embeddings":
+            most = min(most + request.unseen_tokens, window or most + request.unseen_tokens)
+        return most, request.max_tokens * request.replies
 
     def _billable_input(self, request: ModelRequest) -> int:
         """The most input that can be charged: a prompt past the window is turned down, at no cost."""
@@ -234,8 +250,12 @@ class Dispatcher:
         return delay_s
 
 
-def _control(request: ModelRequest) -> ModelRequest:
+def _control(request: ModelRequest, limit: int) -> ModelRequest:
     """A request that uses the same features, with none of the candidate's content."""
+    if isinstance(request, ForwardedRequest):
+        if request.api == "embeddings":
+            return replace(request, body={"model": request.body["model"], "input": "yes"}, headers={})
+        request = replace(request, max_tokens=limit)
     messages = [{"role": "user", "content": "Say yes."}]
     if len(request.messages) > 1:
         messages = [*messages, {"role": "assistant", "content": "yes"}, *messages]

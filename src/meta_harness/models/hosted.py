@@ -13,12 +13,12 @@ import orjson
 
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import ProviderRefusedError, RequestError
-from meta_harness.models.base import SMALLEST_WINDOW, ModelReply, ModelRequest
-from meta_harness.models.dialect import REJECTIONS, Draft, Translator
+from meta_harness.models.base import SMALLEST_WINDOW, ForwardedRequest, ModelReply, ModelRequest
+from meta_harness.models.dialect import REJECTIONS, Draft, Translator, count
 from meta_harness.models.endpoint import find_key, find_proxy, is_private
 from meta_harness.models.faults import TransientError, read_response, redact
 from meta_harness.models.providers import provider_spec
-from meta_harness.models.request import min_input_tokens
+from meta_harness.models.request import min_input_tokens, request_bytes
 
 # Fewer than prose averages, so that an estimate errs toward spending less.
 _BYTES_A_TOKEN = 3
@@ -50,6 +50,8 @@ class HostedProvider:
         await self._transport.close()
 
     async def complete(self, request: ModelRequest) -> ModelReply:
+        if isinstance(request, ForwardedRequest) and not request.max_tokens:
+            return await (self._embed if request.api == "embeddings" else self._count_tokens)(request)
         reply = await self._translator.send(request, self._post)
         is_own = self._is_free or self._is_ollama
         if self._may_cut and is_own and (read := reply.input_tokens) and await self._was_cut(request, read):
@@ -70,12 +72,36 @@ class HostedProvider:
         return replace(
             reply,
             estimated=True,
-            input_tokens=reply.input_tokens or -(-len(orjson.dumps(request)) // _BYTES_A_TOKEN),
+            input_tokens=reply.input_tokens or -(-request_bytes(request) // _BYTES_A_TOKEN),
             output_tokens=reply.output_tokens or min(request.max_tokens, -(-written // _BYTES_A_TOKEN)),
         )
 
+    async def _embed(self, request: ForwardedRequest) -> ModelReply:
+        url = f"{self.config.base_url or provider_spec(self.config.provider).url}/embeddings"
+        payload = await self._transport.post(url, request.body | self.config.settings, 0, request.headers)
+        if not isinstance(payload.get("data"), list):
+            raise TransientError(f"the reply was not in the format of {url}", billed=True)
+        read = count(payload.get("usage"), "prompt_tokens")
+        return ModelReply(
+            f"[{len(payload['data'])} embedding(s)]",
+            read or -(-request_bytes(request) // _BYTES_A_TOKEN),
+            0,
+            estimated=not read,
+            raw=orjson.dumps(payload).decode(),
+        )
+
+    async def _count_tokens(self, request: ForwardedRequest) -> ModelReply:
+        """Free of charge. The reply is empty where a compatible server does not count."""
+        url = f"{self._translator.url}/count_tokens"
+        payload = await self._transport.post(url, request.body, 0, request.headers, optional=True)
+        return ModelReply("", 0, 0, raw=orjson.dumps(payload).decode() if payload else None)
+
     async def _post(self, draft: Draft) -> dict[str, Any]:
-        payload = await self._transport.post(draft.dialect.url, draft.body, draft.request.max_tokens)
+        request = draft.request
+        headers = request.headers if isinstance(request, ForwardedRequest) else None
+        # A limit that the client chose is no fault of the settings.
+        limit = 0 if isinstance(request, ForwardedRequest) and request.limit_fields else request.max_tokens
+        payload = await self._transport.post(draft.dialect.url, draft.body, limit, headers)
         self._is_ollama |= payload.get("system_fingerprint") == "fp_ollama"
         return payload
 
@@ -96,9 +122,11 @@ class HostedProvider:
         first, *rest = request.messages
         # Long enough that, if it fits, the calls of about this size need no check.
         longer = first | {"content": first["content"] + " x" * (min(turn, read) + read // 8 + _TURN_TOKENS)}
-        count = await self._count(replace(request, messages=(longer, *rest)))
-        if count != read:
-            self._fitting_tokens = max(self._fitting_tokens, count, read)
+        counted = await self._count(
+            ModelRequest((longer, *rest), 1, request.system, request.tools, request.choices, request.stop)
+        )
+        if counted != read:
+            self._fitting_tokens = max(self._fitting_tokens, counted, read)
             return False
         # Some servers report a placeholder, whatever the prompt.
         if await self._count(ModelRequest(({"role": "user", "content": "x"},), 1)) == read:
@@ -108,7 +136,7 @@ class HostedProvider:
     async def _count(self, request: ModelRequest) -> int:
         """The prompt's tokens as the server reports them; 0 if it turns the prompt down."""
         try:
-            return (await self._translator.send(replace(request, max_tokens=1), self._post)).input_tokens
+            return (await self._translator.send(request, self._post)).input_tokens
         except REJECTIONS:
             return 0
 
@@ -125,8 +153,19 @@ class Transport:
         self._headers = {"content-type": "application/json", "user-agent": "meta-harness", **headers}
         self._session: aiohttp.ClientSession | None = None
 
-    async def post(self, url: str, body: dict[str, Any], max_tokens: int) -> dict[str, Any]:
-        response, content = await self._exchange(url, orjson.dumps(body))
+    async def post(
+        self,
+        url: str,
+        body: dict[str, Any],
+        max_tokens: int,
+        headers: dict[str, str] | None = None,
+        *,
+        optional: bool = False,
+    ) -> dict[str, Any]:
+        """If `optional`, an endpoint that has no such URL answers with an empty object."""
+        response, content = await self._exchange(url, orjson.dumps(body), self._headers | (headers or {}))
+        if optional and response.status in (404, 405, 501):
+            return {}
         return read_response(response.status, response.headers, content, max_tokens, self._key, self._proxy)
 
     async def close(self) -> None:
@@ -134,7 +173,9 @@ class Transport:
             await self._session.close()
             self._session = None
 
-    async def _exchange(self, url: str, data: bytes) -> tuple[aiohttp.ClientResponse, bytes]:
+    async def _exchange(
+        self, url: str, data: bytes, headers: dict[str, str]
+    ) -> tuple[aiohttp.ClientResponse, bytes]:
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, socket_factory=_lasting_socket),
             timeout=aiohttp.ClientTimeout(total=self._timeout_s, sock_connect=_CONNECT_S),
@@ -143,7 +184,7 @@ class Transport:
         try:
             # A redirect would carry the prompt to an endpoint that the user did not name.
             async with self._session.post(
-                url, data=data, headers=self._headers, proxy=self._proxy, allow_redirects=False
+                url, data=data, headers=headers, proxy=self._proxy, allow_redirects=False
             ) as response:
                 content = bytearray()
                 while chunk := await response.content.readany():

@@ -8,7 +8,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from meta_harness.errors import RequestError
-from meta_harness.models.base import ModelRequest
+from meta_harness.models.base import ForwardedRequest, ModelRequest
 
 if TYPE_CHECKING:
     from meta_harness.core.config.model import ModelConfig
@@ -67,6 +67,12 @@ def read_request(arguments: dict[str, Any], max_tokens: int) -> ModelRequest:
     )
 
 
+def request_bytes(request: ModelRequest) -> int:
+    import orjson
+
+    return len(orjson.dumps(request.body if isinstance(request, ForwardedRequest) else request))
+
+
 def max_input_tokens(request: ModelRequest) -> int:
     """An upper bound on the prompt's tokens: one a byte, and room for what chat templates add.
 
@@ -74,7 +80,7 @@ def max_input_tokens(request: ModelRequest) -> int:
     """
     import orjson
 
-    tokens = len(orjson.dumps(request)) + 128 + 8 * len(request.messages)
+    tokens = request_bytes(request) + 128 + 8 * len(request.messages)
     if request.choices:
         tokens += 512 + len(orjson.dumps(request.choices)) + 2 * len(request.choices)
     if request.tools:

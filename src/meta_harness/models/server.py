@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-import orjson
 from aiohttp import web
 
 from meta_harness.errors import RequestError
 from meta_harness.harness.wire import CALLER_PREFIX, MAX_MESSAGE_BYTES
+from meta_harness.models.forwarding import error_response
 
 Handler = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 """From a request's `method`, `path`, `headers` and `body` to a response's `status`, `headers` and `body`."""
@@ -73,7 +73,7 @@ class GatewayServer:
             return _error(413, f"A request has at most {MAX_MESSAGE_BYTES:,} bytes.")
         except RequestError as error:
             return _error(400, str(error), error.kind)
-        return web.Response(status=answer["status"], headers=answer["headers"], body=answer["body"].encode())
+        return _response(answer)
 
 
 class _Connection(asyncio.Protocol):
@@ -113,8 +113,9 @@ class _Connection(asyncio.Protocol):
         self._http.resume_writing()
 
 
-def _error(status: int, message: str, code: str | None = None) -> web.Response:
-    """In a form that both providers' clients read, and do not retry."""
-    error = {"type": "invalid_request_error", "message": message, "code": code}
-    body = orjson.dumps({"type": "error", "error": error})
-    return web.Response(status=status, body=body, content_type="application/json")
+def _response(answer: dict[str, Any]) -> web.Response:
+    return web.Response(status=answer["status"], headers=answer["headers"], body=answer["body"].encode())
+
+
+def _error(status: int, message: str, kind: str | None = None) -> web.Response:
+    return _response(error_response(status, message, kind))

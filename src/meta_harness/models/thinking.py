@@ -107,6 +107,11 @@ class ThinkingPolicy:
         limits_schemas = self._is_hosted and provider_spec(model["provider"]).compiles_schemas
         self._schemas: set[tuple[str, ...]] | None = set() if limits_schemas else None
 
+    @property
+    def longest_reply(self) -> int:
+        """The most tokens of an answer and its thinking together."""
+        return self._limit + self._room
+
     def most_output_tokens(self, request: ModelRequest) -> int:
         """The limit with which the request would now be sent."""
         return request.max_tokens + self._room * self._thinks

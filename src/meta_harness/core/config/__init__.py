@@ -37,6 +37,8 @@ class Config(Section):
     app: AppConfig | None = None
     corpus: CorpusConfig = Field(default_factory=CorpusConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
+    models: dict[str, ModelConfig] = Field(default_factory=dict)
+    """A further model. An app picks it by its `name`, and a harness by `self.model(prompt, model="NAME")`."""
     proposer: ProposerConfig = Field(default_factory=ProposerConfig)
     search: SearchConfig = Field(default_factory=SearchConfig)
     objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
@@ -50,6 +52,10 @@ class Config(Section):
     custom: CustomConfig = Field(default_factory=CustomConfig)
     transfer: dict[str, ModelConfig] = Field(default_factory=dict)
     """A further model for `meta-harness transfer` to score candidates under."""
+
+    def all_models(self) -> dict[str, ModelConfig]:
+        """The models that a candidate may call, by their tables."""
+        return {"model": self.model} | {f"models.{name}": model for name, model in self.models.items()}
 
     def all_datasets(self) -> dict[str, DatasetConfig]:
         return {MAIN_DATASET: self.task, **self.datasets}
@@ -76,7 +82,13 @@ def load_config(root: Path) -> Config:
         raise InputError("\n".join([f"Mend these settings in {path}:", *problems])) from None
     if MAIN_DATASET in config.datasets:
         raise InputError(f"{path}: `{MAIN_DATASET}` names the dataset of [task]; rename [datasets.main].")
-    if config.task.domain in ("math", "terminal"):
-        transfer = {name: model.for_long_work() for name, model in config.transfer.items()}
-        return config.model_copy(update={"model": config.model.for_long_work(), "transfer": transfer})
+    aliases = [alias for model in config.all_models().values() for alias in set(model.aliases)]
+    if twice := [alias for alias in aliases if aliases.count(alias) > 1]:
+        raise InputError(f"{path}: two models have {twice[0]!r} among their `aliases`. Remove it from one.")
+    if config.task.domain in ("math", "terminal") or (config.app and not config.app.prompt):
+        tables = {
+            table: {name: model.for_long_work() for name, model in getattr(config, table).items()}
+            for table in ("models", "transfer")
+        }
+        return config.model_copy(update={"model": config.model.for_long_work(), **tables})
     return config

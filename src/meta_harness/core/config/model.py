@@ -58,6 +58,8 @@ class ModelConfig(Section):
     """`openai` is any compatible endpoint."""
     name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """The model's name at the provider."""
+    aliases: tuple[str, ...] = ()
+    """Other names that it answers to, such as the one in an app's code."""
     base_url: BaseUrl | None = None
     """The endpoint, if not the provider's own."""
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
@@ -69,7 +71,7 @@ class ModelConfig(Section):
     concurrency: int = Field(default=16, ge=1, le=1024)
     """The most calls in flight at once."""
     max_tokens: int = Field(default=1024, ge=1)
-    """The longest answer; 8,192 by default in `math` and `terminal`. A harness may ask for less."""
+    """The longest answer; 8,192 by default in `math`, `terminal` and apps. A harness may ask for less."""
     thinking_tokens: int | None = Field(default=None, ge=1)
     """Further room for a model that thinks. Default: three times `max_tokens`, and at least 8,192."""
     settings: dict[str, Any] = Field(default_factory=dict)
@@ -97,6 +99,10 @@ class ModelConfig(Section):
         if sampling and self.provider == "anthropic" and self.base_url is None:
             raise ValueError(f"Anthropic's models take no {', '.join(sampling)}; remove it from `settings`")
         return self
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.aliases
 
     def identity(self) -> dict[str, Any]:
         """Everything that can change a reply. Results and cached calls belong to it."""

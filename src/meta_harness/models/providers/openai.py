@@ -48,7 +48,7 @@ class ChatDialect(Dialect):
         # OpenAI's current models take tools only through Responses.
         self.takes_tools = not own
         # OpenAI's reasoning models reject the old name. Servers that ignore the new one set no limit.
-        self._limit_field = "max_completion_tokens" if own else "max_tokens"
+        self.limit_field = "max_completion_tokens" if own else "max_tokens"
         self._unsupported: set[str] = set()
 
     def encode(self, request: ModelRequest, *, enforce_choices: bool) -> dict[str, Any]:
@@ -58,7 +58,7 @@ class ChatDialect(Dialect):
             messages = [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in messages]
         if system := system_prompt(request):
             messages.insert(0, {"role": "system", "content": system})
-        body = {"model": self._name, "messages": messages, self._limit_field: request.max_tokens}
+        body = {"model": self._name, "messages": messages, self.limit_field: request.max_tokens}
         if "temperature" not in self._unsupported:
             body["temperature"] = 0
         if request.stop and "stop" not in self._unsupported:
@@ -73,7 +73,7 @@ class ChatDialect(Dialect):
 
     def adapt(self, body: dict[str, Any], complaint: str) -> bool:
         if "max_tokens" in body and re.search(r"[Uu]se \W?max_completion_tokens", complaint):
-            self._limit_field = "max_completion_tokens"
+            self.limit_field = "max_completion_tokens"
             return True
         for field in ("temperature", "stop"):
             if field in body and field not in self._settings and rejects(complaint, field):
@@ -186,6 +186,7 @@ class ResponsesDialect(Dialect):
     """Nothing is stored at the provider: each call carries the whole conversation."""
 
     path = "/responses"
+    limit_field = "max_output_tokens"
 
     def __init__(self, name: str, base_url: str, settings: Mapping[str, Any]) -> None:
         own = {key: value for key, value in settings.items() if key not in _CHAT_SETTINGS}

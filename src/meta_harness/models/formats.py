@@ -1,0 +1,429 @@
+"""The providers' APIs from the server's side: reads what a client sent, and writes its reply."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from meta_harness.models.base import ModelReply
+from meta_harness.models.dialect import tool_call
+
+Json = dict[str, Any]
+
+# These tune sampling, storage or caching. Another API's model answers the same question without them.
+_HINTS = frozenset(
+    {"temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty", "verbosity"}
+    | {"reasoning", "reasoning_effort", "thinking", "context_management", "truncation", "include"}
+    | {"user", "metadata", "store", "safety_identifier", "service_tier", "parallel_tool_calls"}
+    | {"cache_control", "prompt_cache_key", "prompt_cache_retention", "stream", "stream_options"}
+)
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
+_FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)\s*```\s*", re.DOTALL)
+
+
+@dataclass
+class Reading:
+    """What a body asks, in the terms of `ModelRequest`."""
+
+    system: list[str] = field(default_factory=list)
+    messages: list[Json] = field(default_factory=list)
+    tools: list[Json] = field(default_factory=list)
+    stop: list[str] = field(default_factory=list)
+    instructions: list[str] = field(default_factory=list)
+    """What the API would enforce, put as text for a model behind another API."""
+    wants_json: bool = False
+    lost: list[str] = field(default_factory=list)
+    """What those terms cannot express."""
+
+    def text(self, content: Any) -> str:
+        """A part that is no text is shown by its type."""
+        if content is None or isinstance(content, str):
+            return content or ""
+        texts = []
+        for part in content:
+            kind = "text" if isinstance(part, str) else part["type"]
+            if kind in (*_TEXT_PARTS, "refusal"):
+                texts.append(part if isinstance(part, str) else part.get("text") or part.get("refusal") or "")
+            elif kind not in _THOUGHTS:
+                self.lost.append(f"content of type `{kind}`")
+                texts.append(f"[{kind}]")
+        return "\n".join(texts)
+
+    def say(self, role: str, content: Any, calls: list[Json] | None = None) -> None:
+        if role in ("system", "developer"):
+            self.system.append(self.text(content))
+        else:
+            message = {"role": role, "content": self.text(content)}
+            self.messages.append({**message, "tool_calls": calls} if calls else message)
+
+    def result(self, call_id: str, content: Any) -> None:
+        self.messages.append({"role": "tool", "content": self.text(content), "tool_call_id": call_id})
+
+    def tool(self, kind: str, tool: Json, schema: str) -> None:
+        if kind != "function":
+            self.lost.append(f"a tool of type `{kind}`")
+        parameters = tool.get(schema) or {"type": "object", "properties": {}}
+        name, description = tool.get("name") or kind, tool.get("description") or ""
+        self.tools.append({"name": name, "description": description, "parameters": parameters})
+
+    def choose_tool(self, choice: Any) -> None:
+        kind = choice.get("type") if isinstance(choice, dict) else choice
+        if kind in ("function", "tool"):
+            self.instructions.append(
+                f"Answer by calling the tool `{choice.get('function', choice)['name']}`."
+            )
+        elif kind in ("required", "any"):
+            self.instructions.append("Answer by calling one of the tools.")
+        elif kind == "none":
+            self.instructions.append("Answer without calling a tool.")
+        elif kind not in (None, "auto"):
+            self.lost.append(f"a `tool_choice` of type `{kind}`")
+
+    def output_format(self, form: Json | None) -> None:
+        if form and form.get("type") != "text":
+            schema = form.get("json_schema", form).get("schema")
+            fitting = f" that fits this schema: {_json(schema)}" if schema else "."
+            self.instructions.append(f"Give your answer as nothing but a JSON object{fitting}")
+            self.wants_json = True
+
+    def answer(self, text: str) -> str:
+        """Without the fence that a model puts around JSON where nothing enforces the format."""
+        return fenced[1] if self.wants_json and (fenced := _FENCED.fullmatch(text)) else text
+
+
+class Format(ABC):
+    api: str
+    title: str
+    limit_fields: tuple[str, ...] = ()
+    """The fields that limit the reply's tokens."""
+    _fields: tuple[str, ...]
+
+    def read(self, body: Json) -> Reading:
+        """Raises a lookup, type or attribute error for a body that is not in this format."""
+        reading = Reading()
+        self._read(body, reading)
+        known = {"model", *_HINTS, *self.limit_fields, *self._fields}
+        reading.lost += [f"`{key}`" for key, value in body.items() if value and key not in known]
+        if not reading.messages and reading.system:
+            reading.say("user", reading.system.pop())
+        return reading
+
+    @abstractmethod
+    def _read(self, body: Json, reading: Reading) -> None: ...
+
+    @abstractmethod
+    def write(self, reply: ModelReply, body: Json) -> Json:
+        """The payload for a reply that came in another format."""
+
+    def stream(self, payload: Json, body: Json) -> str:
+        """A whole payload as the server-sent events that add up to it."""
+        return "".join(f"event: {event['type']}\ndata: {_json(event)}\n\n" for event in self._events(payload))
+
+    def _events(self, payload: Json) -> Iterator[Json]:
+        return iter(())
+
+
+class ChatFormat(Format):
+    api, title = "chat", "Chat Completions"
+    limit_fields = ("max_completion_tokens", "max_tokens")
+    _fields = ("messages", "tools", "tool_choice", "stop", "response_format", "n")
+
+    def _read(self, body: Json, reading: Reading) -> None:
+        for message in body["messages"]:
+            if message["role"] == "tool":
+                reading.result(message["tool_call_id"], message.get("content"))
+                continue
+            calls = []
+            for call in message.get("tool_calls") or ():
+                called = call.get("function") or call[call["type"]]
+                calls.append(tool_call(call.get("id"), called["name"], called.get("arguments")))
+            reading.say(message["role"], message.get("content"), calls)
+        for tool in body.get("tools") or ():
+            kind = tool.get("type", "function")
+            reading.tool(kind, tool.get(kind) or {}, "parameters")
+        stop = body.get("stop") or []
+        reading.stop = [stop] if isinstance(stop, str) else list(stop)
+        reading.choose_tool(body.get("tool_choice"))
+        reading.output_format(body.get("response_format"))
+        if body.get("n") not in (None, 1):
+            reading.lost.append("`n`")
+
+    def write(self, reply: ModelReply, body: Json) -> Json:
+        message: Json = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
+        if reply.tool_calls:
+            message["tool_calls"] = [
+                {"id": call["id"], "type": "function", "function": _function(call)}
+                for call in reply.tool_calls
+            ]
+        reasons = {"length": "length", "filtered": "content_filter", "refusal": "content_filter"}
+        finish = reasons.get(reply.stop_reason, "tool_calls" if reply.tool_calls else "stop")
+        return {
+            "id": "chatcmpl-0",
+            "object": "chat.completion",
+            # Any time would differ between runs, and some clients take 0 for none.
+            "created": 1,
+            "model": body["model"],
+            "choices": [{"index": 0, "message": message, "finish_reason": finish, "logprobs": None}],
+            "usage": {
+                "prompt_tokens": reply.input_tokens,
+                "completion_tokens": reply.output_tokens,
+                "total_tokens": reply.input_tokens + reply.output_tokens,
+            },
+        }
+
+    def stream(self, payload: Json, body: Json) -> str:
+        common = _without(payload, "choices", "usage") | {"object": "chat.completion.chunk"}
+        chunks: list[Json] = []
+        for index, choice in enumerate(payload["choices"]):
+            delta = dict(choice["message"])
+            if calls := delta.get("tool_calls"):
+                delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(calls)]
+            # Clients join the parts of a stream, so no field may be in both.
+            said = _without(choice, "message") | {"index": index, "delta": delta, "finish_reason": None}
+            end = {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
+            opening = {
+                "index": index,
+                "delta": {"role": delta.pop("role", "assistant")},
+                "finish_reason": None,
+            }
+            chunks += [{"choices": [each]} for each in (opening, said, end)]
+        if (body.get("stream_options") or {}).get("include_usage"):
+            chunks.append({"choices": [], "usage": payload.get("usage")})
+        return "".join(f"data: {_json(common | chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+
+
+class MessagesFormat(Format):
+    api, title = "messages", "Anthropic Messages"
+    limit_fields = ("max_tokens",)
+    _fields = (
+        "messages",
+        "system",
+        "tools",
+        "tool_choice",
+        "stop_sequences",
+        "output_config",
+        "output_format",
+    )
+
+    def _read(self, body: Json, reading: Reading) -> None:
+        if body.get("system"):
+            reading.say("system", body["system"])
+        for message in body["messages"]:
+            content = message["content"]
+            said, calls = [], []
+            for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+                if block["type"] == "tool_result":
+                    reading.result(block["tool_use_id"], block.get("content"))
+                elif block["type"] == "tool_use":
+                    calls.append(tool_call(block["id"], block["name"], block["input"]))
+                else:
+                    said.append(block)
+            if said or calls:
+                reading.say(message["role"], said, calls)
+        for tool in body.get("tools") or ():
+            kind = tool.get("type") or "custom"
+            reading.tool("function" if kind == "custom" else kind, tool, "input_schema")
+        reading.stop = list(body.get("stop_sequences") or ())
+        reading.choose_tool(body.get("tool_choice"))
+        reading.output_format((body.get("output_config") or {}).get("format") or body.get("output_format"))
+
+    def write(self, reply: ModelReply, body: Json) -> Json:
+        uses = [
+            {"type": "tool_use", "id": call["id"], "name": call["name"], "input": call["arguments"]}
+            for call in reply.tool_calls
+        ]
+        reasons = {"length": "max_tokens", "filtered": "refusal", "refusal": "refusal"}
+        return {
+            "id": "msg_0",
+            "type": "message",
+            "role": "assistant",
+            "model": body["model"],
+            "content": [{"type": "text", "text": reply.text}, *uses] if reply.text or not uses else uses,
+            "stop_reason": reasons.get(reply.stop_reason, "tool_use" if uses else "end_turn"),
+            "stop_sequence": None,
+            "usage": {"input_tokens": reply.input_tokens, "output_tokens": reply.output_tokens},
+        }
+
+    def _events(self, payload: Json) -> Iterator[Json]:
+        ending = {
+            key: payload[key] for key in ("stop_reason", "stop_sequence", "stop_details") if key in payload
+        }
+        usage = payload.get("usage") or {"input_tokens": 0, "output_tokens": 0}
+        begun = {"content": [], "usage": usage | {"output_tokens": 0}, **dict.fromkeys(ending)}
+        yield {"type": "message_start", "message": payload | begun}
+        for index, block in enumerate(payload["content"]):
+            empty, deltas = _block_deltas(block)
+            yield {"type": "content_block_start", "index": index, "content_block": block | empty}
+            for delta in deltas:
+                yield {"type": "content_block_delta", "index": index, "delta": delta}
+            yield {"type": "content_block_stop", "index": index}
+        yield {"type": "message_delta", "delta": ending, "usage": usage}
+        yield {"type": "message_stop"}
+
+
+def _block_deltas(block: Json) -> tuple[Json, list[Json]]:
+    """The fields that are empty when a block starts, and the deltas that fill them."""
+    if block["type"] == "text":
+        cited = [{"type": "citations_delta", "citation": each} for each in block.get("citations") or ()]
+        empty: Json = {"text": "", "citations": []} if cited else {"text": ""}
+        return empty, [*cited, {"type": "text_delta", "text": block["text"]}]
+    if block["type"] == "thinking":
+        keys = ("thinking", "signature")
+        return dict.fromkeys(keys, ""), [{"type": f"{key}_delta", key: block.get(key, "")} for key in keys]
+    if block["type"].endswith("tool_use"):
+        return {"input": {}}, [{"type": "input_json_delta", "partial_json": _json(block["input"])}]
+    return {}, []
+
+
+class CountFormat(MessagesFormat):
+    api = "count_tokens"
+    limit_fields = ()
+
+    def write(self, reply: ModelReply, body: Json) -> Json:
+        """An estimate, at four bytes a token, for an endpoint that does not count."""
+        return {"input_tokens": len(orjson.dumps(_without(body, "model"))) // 4}
+
+
+class ResponsesFormat(Format):
+    api, title = "responses", "Responses"
+    limit_fields = ("max_output_tokens",)
+    _fields = ("input", "instructions", "tools", "tool_choice", "text")
+
+    def _read(self, body: Json, reading: Reading) -> None:
+        if body.get("instructions"):
+            reading.say("system", body["instructions"])
+        items = body.get("input") or []
+        for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+            kind = item.get("type") or "message"
+            if kind == "message":
+                reading.say(item["role"], item["content"])
+            elif kind == "function_call":
+                if not reading.messages or reading.messages[-1]["role"] != "assistant":
+                    reading.say("assistant", "")
+                call = tool_call(item["call_id"], item["name"], item.get("arguments"))
+                reading.messages[-1].setdefault("tool_calls", []).append(call)
+            elif kind == "function_call_output":
+                reading.result(item["call_id"], item["output"])
+            elif kind != "reasoning":
+                reading.say("user", [item])
+        for tool in body.get("tools") or ():
+            reading.tool(tool["type"], tool, "parameters")
+        reading.choose_tool(body.get("tool_choice"))
+        reading.output_format((body.get("text") or {}).get("format"))
+
+    def write(self, reply: ModelReply, body: Json) -> Json:
+        output: list[Json] = [
+            {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], **_function(call)}
+            for call in reply.tool_calls
+        ]
+        if reply.text or not output:
+            content = [{"type": "output_text", "text": reply.text, "annotations": []}]
+            output.insert(0, {"type": "message", "id": "msg_0", "role": "assistant", "content": content})
+        reasons = {"length": "max_output_tokens", "filtered": "content_filter", "refusal": "content_filter"}
+        reason = reasons.get(reply.stop_reason)
+        return {
+            "id": "resp_0",
+            "object": "response",
+            "created_at": 1,
+            "model": body["model"],
+            "status": "incomplete" if reason else "completed",
+            "incomplete_details": reason and {"reason": reason},
+            "error": None,
+            "output": [item | {"status": "completed"} for item in output],
+            "parallel_tool_calls": True,
+            "tool_choice": body.get("tool_choice") or "auto",
+            "tools": body.get("tools") or [],
+            "usage": {
+                "input_tokens": reply.input_tokens,
+                "input_tokens_details": {"cached_tokens": reply.cache_read_tokens},
+                "output_tokens": reply.output_tokens,
+                "output_tokens_details": {"reasoning_tokens": reply.thinking_tokens},
+                "total_tokens": reply.input_tokens + reply.output_tokens,
+            },
+        }
+
+    def _events(self, payload: Json) -> Iterator[Json]:
+        begun = {"response": payload | {"status": "in_progress", "output": [], "usage": None}}
+        events = [("created", begun), ("in_progress", begun)]
+        for index, item in enumerate(payload["output"]):
+            events += [(name, {"output_index": index, **fields}) for name, fields in _item_events(item)]
+        events.append((payload.get("status") or "completed", {"response": payload}))
+        for number, (name, fields) in enumerate(events):
+            yield {"type": f"response.{name}", "sequence_number": number, **fields}
+
+
+def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
+    named = {"item_id": item.get("id")}
+    if item["type"] == "message":
+        yield "output_item.added", {"item": item | {"status": "in_progress", "content": []}}
+        for index, part in enumerate(item["content"]):
+            kind, place = part["type"], named | {"content_index": index}
+            key = "text" if kind == "output_text" else kind
+            logged = place | {"logprobs": part.get("logprobs") or []}
+            yield "content_part.added", place | {"part": part | {key: ""}}
+            yield f"{kind}.delta", logged | {"delta": part.get(key)}
+            yield f"{kind}.done", logged | {key: part.get(key)}
+            yield "content_part.done", place | {"part": part}
+    elif item["type"] == "function_call":
+        arguments = item.get("arguments") or ""
+        yield "output_item.added", {"item": item | {"status": "in_progress", "arguments": ""}}
+        yield "function_call_arguments.delta", named | {"delta": arguments}
+        yield "function_call_arguments.done", named | {"name": item["name"], "arguments": arguments}
+    elif item["type"] == "reasoning":
+        yield "output_item.added", {"item": item | {"summary": []}}
+        for index, part in enumerate(item.get("summary") or ()):
+            place = named | {"summary_index": index}
+            yield "reasoning_summary_part.added", place | {"part": part | {"text": ""}}
+            yield "reasoning_summary_text.delta", place | {"delta": part["text"]}
+            yield "reasoning_summary_text.done", place | {"text": part["text"]}
+            yield "reasoning_summary_part.done", place | {"part": part}
+    else:
+        yield "output_item.added", {"item": item}
+    yield "output_item.done", {"item": item}
+
+
+class EmbeddingsFormat(Format):
+    api, title = "embeddings", "embeddings"
+    _fields = ("input", "dimensions", "encoding_format")
+
+    def _read(self, body: Json, reading: Reading) -> None:
+        texts = body["input"]
+        reading.say("user", texts if isinstance(texts, str) else _json(texts))
+        reading.lost.append("embeddings")
+
+    def write(self, reply: ModelReply, body: Json) -> Json:
+        """Placeholders, for an estimate of cost, which calls no model."""
+        texts = body["input"]
+        count = len(texts) if isinstance(texts, list) and texts and not isinstance(texts[0], int) else 1
+        vector = [1.0] * (body.get("dimensions") or 1536)
+        data = [{"object": "embedding", "index": index, "embedding": vector} for index in range(count)]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), reply.input_tokens)
+        return {"object": "list", "model": body["model"], "data": data, "usage": usage}
+
+
+FORMATS: dict[str, Format] = {
+    "/chat/completions": ChatFormat(),
+    "/responses": ResponsesFormat(),
+    "/embeddings": EmbeddingsFormat(),
+    "/messages": MessagesFormat(),
+    "/messages/count_tokens": CountFormat(),
+}
+"""By the path below `/v1`."""
+
+
+def _function(call: Json) -> Json:
+    arguments = call["arguments"]
+    broken = arguments.get("invalid_json")
+    return {"name": call["name"], "arguments": broken if isinstance(broken, str) else _json(arguments)}
+
+
+def _without(source: Json, *keys: str) -> Json:
+    return {key: value for key, value in source.items() if key not in keys}
+
+
+def _json(value: Any) -> str:
+    return orjson.dumps(value).decode()
