@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from ipaddress import IPv4Address
 from pathlib import Path
 from typing import Protocol
 
@@ -16,7 +17,6 @@ MAX_TASKS = 1024
 STREAM_LIMIT = 2**24
 """Bytes in the longest line of a `Process` stream. At twice this, unread output blocks the program."""
 
-LOOPBACK = "127.0.0.1"
 
 _HOST = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?")
 _ASKED = "chosen in the settings"
@@ -46,7 +46,7 @@ class Command:
             host, _, port = entry.lower().rpartition(":")
             if not (_HOST.fullmatch(host) and port.isdecimal() and 0 < int(port) < 2**16):
                 raise SandboxError(f"{entry!r} is not a host and a port. Write it like db.example.com:5432.")
-            found.add((LOOPBACK if host == "localhost" else host, int(port)))
+            found.add(("127.0.0.1" if host == "localhost" else host, int(port)))
         return sorted(found)
 
     def environment(self, temporary: str) -> dict[str, str]:
@@ -83,6 +83,15 @@ class Sandbox(Protocol):
 
         Raises SandboxError if it cannot be started confined.
         """
+
+
+def is_name(host: str) -> bool:
+    """Whether it has to be resolved, as an IPv4 address does not."""
+    try:
+        IPv4Address(host)
+    except ValueError:
+        return True
+    return False
 
 
 def check_grants(command: Command, hidden: Sequence[Path]) -> None:
