@@ -19,6 +19,8 @@ from meta_harness.store.releases import Release, live_release
 if TYPE_CHECKING:
     import polars as pl
 
+    from meta_harness.gate import Gate
+    from meta_harness.release.patch import Branch, Patch
     from meta_harness.search import Search
 
 _FRONTIER_COLUMNS = ["candidate", "score", "low", "high", "tokens", "cost_usd"]
@@ -124,6 +126,27 @@ class Workspace(Project):
         from meta_harness.release import rollback
 
         return rollback(self)
+
+    def export_patch(self, name: str, *, merge: bool = True) -> Patch:
+        """A candidate's changes to the app, merged into its working tree, as a diff for `git apply`.
+
+        Raises ConflictError. Without `merge`, the diff is against the candidate's baseline.
+        """
+        from meta_harness.release.patch import export_patch
+
+        return export_patch(Project(self.root), name, merge=merge)
+
+    def export_branch(self, name: str, branch: str | None = None) -> Branch:
+        """Commits those changes on a new branch from the app's HEAD, by default `meta-harness/NAME`."""
+        from meta_harness.release.patch import export_branch
+
+        return export_branch(Project(self.root), name, branch)
+
+    def gate(self, base: str) -> Gate:
+        """Compares the app's working tree with the git revision `base`, and stores no score."""
+        from meta_harness.gate import run_gate
+
+        return run_gate(Project(self.root), base, self.observer)
 
     def sql(self, query: str, parameters: Parameters = None) -> pl.DataFrame:
         """The result of a query over the views, or of a named query. Raises InputError if it is wrong."""

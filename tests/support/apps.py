@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from meta_harness.records import Candidate
 from tests.support.workspaces import Folder
 
 CLIENT = """
@@ -82,3 +83,10 @@ class AppFolder(Folder):
 @pytest.fixture
 def app(tmp_path, model):
     return AppFolder(tmp_path, model.url)
+
+
+def propose(app, name, files, parent="baseline", hypothesis="It helps.", **changes):
+    """Registers a candidate with these changes to its parent, as a proposer would."""
+    with app.open() as run:
+        tree = run.results.candidate(parent).tree.changed(files, **changes)
+        run.results.register([(Candidate(name, tree, parent, hypothesis, "claude", 1), None)])

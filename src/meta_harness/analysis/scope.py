@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from pathlib import Path
 
 from meta_harness.analysis.connection import Analysis
 from meta_harness.core.config.search import ObjectiveConfig
@@ -52,15 +51,14 @@ def check_objective(objective: ObjectiveConfig, known: Collection[str]) -> None:
         raise InputError(f"[objective] metric is maximized; bound `{objective.metric}` in a constraint.")
 
 
-def check_measured(objective: ObjectiveConfig, catalog: Path) -> None:
+def check_measured(objective: ObjectiveConfig, analysis: Analysis) -> None:
     """Checks the objective against stored trials, since only they tell which metrics a user's scorer has."""
     if set(_named(objective)) <= {"accuracy", *_COSTS}:
         return
-    with Analysis(catalog) as analysis:
-        [row] = analysis.rows(
-            "select flatten(list(distinct map_keys(metrics))) as metrics from trials "
-            "where status = 'ok' and split <> 'train'"
-        )
+    [row] = analysis.rows(
+        "select flatten(list(distinct map_keys(metrics))) as metrics from trials "
+        "where status = 'ok' and split <> 'train'"
+    )
     if row["metrics"] is not None:
         check_objective(objective, {"accuracy", *_COSTS, *row["metrics"]})
 

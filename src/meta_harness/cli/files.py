@@ -1,6 +1,7 @@
 """The commands that write results to files, and `import`, which reads trajectories from them."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -84,6 +85,47 @@ def harness(root: Path, name: str, out: Path) -> None:
 
     for note in export_harness(Workspace(root), name, out):
         say(note)
+
+
+@export.command()
+@click.argument("name")
+@click.option(
+    "--no-merge", is_flag=True, help="Diff against the candidate's baseline, even after a conflict."
+)
+@click.pass_obj
+def patch(root: Path, name: str, no_merge: bool) -> None:
+    """Print a candidate's changes to the app, as a diff that `git apply` takes.
+
+    They are merged with whatever you have changed since its baseline. Exit status 1 for a conflict.
+    """
+    from meta_harness.cli.console import print_source, say
+    from meta_harness.workspace import Workspace
+
+    found = Workspace(root).export_patch(name, merge=not no_merge)
+    if sys.stdout.isatty():
+        print_source(found.diff.decode(errors="replace"), "diff")
+    else:
+        click.echo(found.diff, nl=False)
+    for note in found.notes:
+        say(note, stderr=True)
+
+
+@export.command()
+@click.argument("name")
+@click.option("--branch", "branch_name", metavar="BRANCH", help="Default: meta-harness/NAME.")
+@click.pass_obj
+def branch(root: Path, name: str, branch_name: str | None) -> None:
+    """Commit a candidate's changes on a new branch of the app, with a pull request's text.
+
+    The branch starts at HEAD. Your working tree, index and other branches stay as they are.
+    """
+    from meta_harness.cli.console import say
+    from meta_harness.workspace import Workspace
+
+    made = Workspace(root).export_branch(name, branch_name)
+    say(f"Committed {name} as {made.commit[:10]} on the new branch {made.name}.")
+    for note in made.notes:
+        say(note, stderr=True)
 
 
 _REFUSALS_SHOWN = 20

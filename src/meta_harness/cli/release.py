@@ -1,6 +1,8 @@
 """The commands that release a candidate, serve it, and run the workspace on a schedule."""
 
 import json
+import sys
+import traceback
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -86,6 +88,51 @@ def check(root: Path, as_json: bool) -> None:
         )
     if found.dropped:
         raise MetaHarnessError("The live release has dropped. Its model may have changed: search again.")
+
+
+_NO_VERDICT = 3
+
+
+@click.command()
+@click.option("--base", metavar="REF", required=True, help="The git revision to compare with.")
+@click.option(
+    "--summary",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    envvar="GITHUB_STEP_SUMMARY",
+    help="Also append the Markdown to this file. Default: $GITHUB_STEP_SUMMARY.",
+)
+@json_option
+@click.pass_obj
+def gate(root: Path, base: str, summary: Path | None, as_json: bool) -> None:
+    """Compare the app's working tree with REF on the search split, and print a summary in Markdown.
+
+    Exit status: 0 passed; 1 it is worse, breaks a constraint or does not run; 2 bad input; 3 no verdict,
+    as when the provider is down or the budget ran out.
+    """
+    from meta_harness.cli.console import TerminalObserver, say
+    from meta_harness.errors import InputError, MetaHarnessError
+    from meta_harness.workspace import Workspace
+
+    if summary and not summary.parent.is_dir():
+        raise InputError(f"There is no folder {summary.parent}.")
+    try:
+        found = Workspace(root, TerminalObserver()).gate(base)
+        click.echo(
+            json.dumps(asdict(found) | {"passed": found.passed}) if as_json else found.markdown.strip()
+        )
+        if summary:
+            with summary.open("a", encoding="utf-8") as file:
+                file.write(f"{found.markdown}\n")
+    # Any of these would otherwise end in status 1, which here blames the change.
+    except (Exception, KeyboardInterrupt) as error:
+        if isinstance(error, MetaHarnessError) and error.exit_status == InputError.exit_status:
+            raise
+        expected = isinstance(error, MetaHarnessError | OSError | KeyboardInterrupt)
+        reason = (str(error) or "Interrupted.") if expected else traceback.format_exc()
+        say(f"Error: The gate has no verdict. {reason}", style="red", stderr=True)
+        sys.exit(_NO_VERDICT)
+    sys.exit(0 if found.passed else 1)
 
 
 @click.command()

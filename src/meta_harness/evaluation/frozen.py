@@ -1,9 +1,9 @@
-"""Runs a release from its frozen copy, beside whatever else writes to the workspace."""
+"""Runs trials that are not stored, such as a frozen release's, beside whatever writes to the workspace."""
 
 import asyncio
 import tempfile
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,14 +40,22 @@ def is_released_with(task: Task, release: Release, layout: Layout) -> bool:
     )
 
 
-@asynccontextmanager
-async def open_release(
+def open_release(
     project: Project, release: Release, gateway: Gateway, observer: Observer
-) -> AsyncIterator[Runner]:
-    """Takes no lock, and leaves the gateway open. Through the call cache, the release learns as it did."""
+) -> AbstractAsyncContextManager[Runner]:
+    """Through the call cache, the release learns as it did."""
+    folder = release.workspace_path(project.layout)
+    return open_runner(project, lambda: Project(folder).read_task(), gateway, observer)
 
-    def open_runner() -> Runner:
-        task = Project(release.workspace_path(project.layout)).read_task()
+
+@asynccontextmanager
+async def open_runner(
+    project: Project, read_task: Callable[[], Task], gateway: Gateway, observer: Observer
+) -> AsyncIterator[Runner]:
+    """Takes no lock, and leaves the gateway open."""
+
+    def make() -> Runner:
+        task = read_task()
         hidden: Sequence[Path] = (project.root,)
         # A scorer or a tool that today's settings name may be gone, and the release has its own.
         with suppress(InputError):
@@ -57,7 +65,7 @@ async def open_release(
         )
         return Runner(task, runtime, gateway, project.layout.corpora, observer)
 
-    runner = await asyncio.to_thread(open_runner)
+    runner = await asyncio.to_thread(make)
     try:
         await asyncio.to_thread(lambda: runner.runtime.sandbox)
         yield runner
@@ -78,18 +86,39 @@ async def score_release(
     With `fresh`, no sample is answered from the cache; learning still is. `graded_by` is today's task,
     for its samples. What the harness learns and calls stays frozen.
     """
+    trials, failed = await run_unstored(
+        runner, candidate, samples, f"{candidate.name} as released", fresh=fresh, graded_by=graded_by
+    )
+    scope, ids = (graded_by or runner.task).scope, [sample.sample_id for sample in samples]
+    with temporary_views({candidate: trials}, samples, scope) as analysis:
+        terms = load_terms(analysis, [candidate.name], samples[0].split, scope.objective.metric, ids)
+    return terms[candidate.name], [each not in failed for each in ids]
+
+
+async def run_unstored(
+    runner: Runner,
+    candidate: Candidate,
+    samples: Sequence[Sample],
+    title: str,
+    *,
+    run: int = 0,
+    fresh: bool = False,
+    graded_by: Task | None = None,
+) -> tuple[list[Trial], set[str]]:
+    """The trials, and the ids of the samples left out. Each `run` has cached replies of its own."""
     task, observer = graded_by or runner.task, runner.observer
     if graded_by:
         runner = runner.variant(task=replace(runner.task, datasets=task.datasets | runner.task.datasets))
-    work = [(sample, repeat) for sample in samples for repeat in range(task.config.search.repeats)]
+    repeats = task.config.search.repeats
+    work = [(sample, run * repeats + repeat) for sample in samples for repeat in range(repeats)]
     trials: list[Trial] = []
 
     def keep(trial: Trial) -> None:
         if trial.sample.split != "train":
-            trials.append(trial)
+            trials.append(replace(trial, repeat=trial.repeat % repeats))
             observer.advance()
 
-    observer.begin(f"{candidate.name} as released", 0, len(work))
+    observer.begin(title, 0, len(work))
     try:
         async with TrialScheduler(runner, candidate, keep, graded_by=graded_by) as scheduler:
             await scheduler.learn(samples)
@@ -104,24 +133,26 @@ async def score_release(
     for sample, error in failures:
         observer.note(f"Sample {sample.sample_id} is left out of the comparison. {error}")
     failed = {failure.sample.sample_id for failure in failures}
-    trials = [trial for trial in trials if trial.sample.sample_id not in failed]
-    return _terms(candidate, trials, samples, task.scope), [s.sample_id not in failed for s in samples]
+    return [trial for trial in trials if trial.sample.sample_id not in failed], failed
 
 
-def _terms(candidate: Candidate, trials: Sequence[Trial], samples: Sequence[Sample], scope: Scope) -> Terms:
-    """The objective's terms, by the same SQL as any score, over a store that is then thrown away."""
+@contextmanager
+def temporary_views(
+    trials: Mapping[Candidate, Sequence[Trial]], samples: Sequence[Sample], scope: Scope
+) -> Iterator[Analysis]:
+    """The same SQL as for any score, over a store of only these that is then thrown away."""
     with tempfile.TemporaryDirectory() as scratch:
         store, catalog = Store(Path(scratch)), Path(scratch, "catalog.duckdb")
         store.create()
         fields: list[Mapping[str, Any]] = [{key: getattr(s, key) for key in s.__slots__} for s in samples]
         store.append("samples", fields, name=scope.samples)
-        store.append("candidates", [{"serial": 1, "candidate": candidate.name, "version": candidate.version}])
-        writer = TrialWriter(store, candidate, scope.setups)
-        for trial in trials:
-            writer.add(trial)
-        writer.flush()
+        for serial, (candidate, own) in enumerate(trials.items(), 1):
+            row = {"serial": serial, "candidate": candidate.name, "version": candidate.version}
+            store.append("candidates", [row])
+            writer = TrialWriter(store, candidate, scope.setups)
+            for trial in own:
+                writer.add(trial)
+            writer.flush()
         build_catalog(catalog, store.folder, scope)
-        ids = [sample.sample_id for sample in samples]
         with Analysis(catalog) as analysis:
-            found = load_terms(analysis, [candidate.name], samples[0].split, scope.objective.metric, ids)
-    return found[candidate.name]
+            yield analysis

@@ -123,7 +123,8 @@ class Project:
         task = Task.of(self.config, self.domain, datasets, rebuilt_images(self.layout, images, wait_s))
         catalog = self.catalog_of(task)
         if self.config.custom.own_scorer:
-            check_measured(self.config.objective, catalog)
+            with Analysis(catalog) as analysis:
+                check_measured(self.config.objective, analysis)
         pointer = {"stamp": stamp, "files": files, "catalog": catalog.name}
         self._publish(catalog, pointer | {"images": images, "rebuilt": task.scope.images})
         return task, catalog

@@ -34,6 +34,11 @@ _NEEDS = {
 def export_harness(workspace: Project, name: str, out: Path) -> list[str]:
     """`out` appears whole or not at all, and holds no search or test row. Returns what to tell the user."""
     require_servable(workspace)
+    if workspace.config.app:
+        raise InputError(
+            f"An app runs by itself already. `export patch {name}` prints its changes, and "
+            f"`export branch {name}` commits them."
+        )
     if out.exists():
         raise InputError(f"{out} exists already. Name a folder that does not.")
     release = live(workspace)

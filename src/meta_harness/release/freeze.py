@@ -22,7 +22,7 @@ from meta_harness.store.files import atomic, writing
 from meta_harness.store.layout import Layout
 from meta_harness.store.releases import Release
 
-_TABLES = {"task", "datasets", "corpus", "model", "objective", "sandbox"}
+_TABLES = {"task", "datasets", "app", "corpus", "model", "models", "objective", "sandbox"}
 
 
 def freeze(workspace: Project, task: Task, analysis: Analysis, candidate: Row) -> Release:
@@ -54,7 +54,10 @@ def _place(root: Path, path: str | Path) -> str:
 
 
 def _settings(workspace: Project) -> dict[str, Any]:
-    """With the defaults written out, and each path leading into the copy."""
+    """With the defaults written out, and each path leading into the copy.
+
+    Those of `[app]` stay as they are: the runtime reads them from the workspace itself.
+    """
     config, root = workspace.config, workspace.root
     settings = config.model_dump(mode="json", include=_TABLES, exclude_none=True)
     settings["search"] = {"repeats": config.search.repeats}

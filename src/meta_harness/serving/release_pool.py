@@ -67,7 +67,8 @@ class Predictor:
         if self._halted_at is not None and time.monotonic() - self._halted_at > _PROVIDER_RETRY_S:
             # A run stops at an outage or a refusal; a server has to try again.
             self._halted_at = None
-            self._runner.model.recover(refused=True)
+            for model in self._runner.models.values():
+                model.recover(refused=True)
         self.busy += 1
         try:
             return self._normalized(await attempt.solve(text))
