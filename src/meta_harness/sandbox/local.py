@@ -18,7 +18,15 @@ from pathlib import Path
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.harness import kernel, landlock
-from meta_harness.sandbox import MAX_TASKS, STREAM_LIMIT, Command, Process, check_grants, paths_without_hidden
+from meta_harness.sandbox import (
+    MAX_TASKS,
+    STREAM_LIMIT,
+    Command,
+    Process,
+    check_grants,
+    is_name,
+    paths_without_hidden,
+)
 
 _SYSTEM = """
     /usr/bin /usr/sbin /usr/lib /usr/lib64 /usr/libexec /usr/share /bin /sbin /lib /lib64
@@ -138,6 +146,7 @@ class LocalSandbox:
             "writable": [temporary, os.devnull, *_covering(command.writable, self._hidden)],
             "network": command.network,
             "hosts": hosts,
+            "names": [host for host, _ in hosts if is_name(host)],
             "abi": self.abi,
             "memory_bytes": self._config.memory_mb * 2**20,
             "max_tasks": MAX_TASKS,

@@ -1,21 +1,16 @@
-"""A system call filter for what Landlock leaves open, and the broker that decides the calls it defers.
+"""A system call filter for what Landlock leaves open. It defers some calls to the broker.
 
 It runs in the supervisor, on the standard library alone.
 """
 
-import _thread
-import contextlib
 import ctypes
 import errno
-import fcntl
 import os
 import socket
 import struct
-from collections.abc import Callable
 
 from meta_harness.harness import landlock
 from meta_harness.harness.kernel import call
-from meta_harness.sandbox.connector import Connector
 
 _ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 """What seccomp calls each supported machine."""
@@ -47,6 +42,8 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "keyctl": (250, 219),
     "kill": (62, 129),
     "lchown": (94, None),
+    "link": (86, None),
+    "linkat": (265, 37),
     "listen": (50, 201),
     "lremovexattr": (198, 15),
     "lsetxattr": (189, 6),
@@ -97,6 +94,8 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "tgkill": (234, 131),
     "tkill": (200, 130),
     "truncate": (76, 45),
+    "unlink": (87, None),
+    "unlinkat": (263, 35),
     "unshare": (272, 97),
     "userfaultfd": (323, 282),
     "utime": (132, None),
@@ -128,7 +127,7 @@ _EXTENDED_ATTRIBUTES = "setxattr lsetxattr fsetxattr removexattr lremovexattr fr
 
 _TUNING_CALLS = ("prlimit64", "sched_setparam", "sched_setscheduler", "sched_setaffinity", "sched_setattr")
 _SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
-_FILE_CALLS: dict[str, tuple[str, ...]] = {
+FILE_CALLS: dict[str, tuple[str, ...]] = {
     "chmod": ("path", "mode"),
     "fchmod": ("descriptor", "mode"),
     "fchmodat": ("descriptor", "path", "mode"),
@@ -140,15 +139,20 @@ _FILE_CALLS: dict[str, tuple[str, ...]] = {
 }
 """Calls that change a file's attributes, which Landlock does not govern, with their arguments."""
 
-_RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
-_CONTINUE = 1
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
-_PATH_MAX = 4096
-_SOCKADDR_BYTES = 28
-_MAX_WAITING_CALLS = 1024
+PATH_CALLS: dict[str, tuple[str, ...]] = {
+    "open": ("path", "flags"),
+    "openat": ("descriptor", "path", "flags"),
+    "link": ("path", "link"),
+    "linkat": ("descriptor", "path", "link_descriptor", "link"),
+    "unlink": ("path",),
+    "unlinkat": ("descriptor", "path"),
+}
+"""Calls by which a program with `hosts` uses its own /etc/hosts and /dev/shm, with their arguments."""
+
+AT_FDCWD = -100
 
 
-def _syscall_numbers(machine: str) -> dict[str, int]:
+def syscall_numbers(machine: str) -> dict[str, int]:
     """The calls that the filter names, less those that the machine lacks."""
     column = list(_ARCHITECTURES).index(machine)
     return {name: number for name, row in _NUMBERS.items() if (number := row[column]) is not None}
@@ -162,25 +166,29 @@ def _always(verdict: int) -> bytes:
     return _instruction(_RETURN, verdict)
 
 
+def _load(argument: int, mask: int) -> bytes:
+    return _instruction(_LOAD, 16 + 8 * argument) + _instruction(_AND, mask)
+
+
 def _when(argument: int, values: tuple[int, ...], then: int, mask: int = 0xFFFFFFFF) -> bytes:
     """Gives a verdict if the argument's masked low word is among the values, and otherwise goes on."""
-    load = _instruction(_LOAD, 16 + 8 * argument) + _instruction(_AND, mask)
-    return load + b"".join(_instruction(_IF_EQUAL, value, 0, 1) + _always(then) for value in values)
+    return _load(argument, mask) + b"".join(
+        _instruction(_IF_EQUAL, value, 0, 1) + _always(then) for value in values
+    )
 
 
-def _within(argument: int, value: int, rule: bytes) -> bytes:
-    """Applies a rule if the argument's low word is the value, and otherwise goes on."""
-    return _instruction(_LOAD, 16 + 8 * argument) + _instruction(_IF_EQUAL, value, 0, len(rule) // 8) + rule
+def _within(argument: int, value: int, rule: bytes, mask: int = 0xFFFFFFFF) -> bytes:
+    """Applies a rule if the argument's masked low word is the value, and otherwise goes on."""
+    return _load(argument, mask) + _instruction(_IF_EQUAL, value, 0, len(rule) // 8) + rule
 
 
-def _tcp_rules() -> dict[str, bytes]:
-    """Leaves the broker as the only way to give a TCP socket a peer."""
+def _socket_rules() -> dict[str, bytes]:
+    """Leaves the broker as the only way to give a socket a peer."""
     allow, deny, ask = _always(_ALLOW), _always(_DENY), _always(_ASK)
-    internet = _when(0, (socket.AF_INET, socket.AF_INET6), _ASK) + deny
-    tcp = _within(2, 0, internet) + _within(2, socket.IPPROTO_TCP, internet) + deny
-    stream = _instruction(_LOAD, 16 + 8) + _instruction(_AND, 0xF)
-    stream += _instruction(_IF_EQUAL, socket.SOCK_STREAM, 1, 0) + deny
-    rules = {"socket": stream + tcp, "connect": ask, "listen": deny}
+    rules = dict.fromkeys(("bind", "connect", "listen"), ask)
+    families = _when(0, (socket.AF_INET, socket.AF_INET6, socket.AF_UNIX), _ASK)
+    protocols = _within(2, 0, families) + _within(2, socket.IPPROTO_TCP, families)
+    rules["socket"] = _within(1, socket.SOCK_STREAM, protocols, 0xF) + deny
     # With Fast Open, sending connects.
     for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
         rules[name] = _when(flags, (0,), _ALLOW, socket.MSG_FASTOPEN) + deny
@@ -196,13 +204,13 @@ def _tcp_rules() -> dict[str, bytes]:
     return rules
 
 
-def _rules(abi: int, network: bool, connects: bool) -> dict[str, bytes]:
+def _rules(abi: int, network: bool, connects: bool, resolves: bool) -> dict[str, bytes]:
     allow, deny, ask = _always(_ALLOW), _always(_DENY), _always(_ASK)
     rules = dict.fromkeys(_DENIED.split(), deny)
     rules |= dict.fromkeys(_EXTENDED_ATTRIBUTES.split(), _always(_ERRNO | errno.ENOTSUP))
     # A filter cannot see the flags of these two. Callers fall back to the older calls.
     rules |= dict.fromkeys(("clone3", "openat2"), _always(_ABSENT))
-    rules |= dict.fromkeys(_FILE_CALLS, ask)
+    rules |= dict.fromkeys(FILE_CALLS, ask)
     rules |= dict.fromkeys(_TUNING_CALLS, _when(0, (0,), _ALLOW) + ask)
     rules["setpriority"] = _when(0, (os.PRIO_PGRP, os.PRIO_USER), _DENY) + _when(1, (0,), _ALLOW) + deny
     rules["clone"] = _when(0, (0,), _ALLOW, _CLONE_NEWUSER) + deny
@@ -215,7 +223,7 @@ def _rules(abi: int, network: bool, connects: bool) -> dict[str, bytes]:
         rules["socket"] = internet + _instruction(_IF_EQUAL, socket.AF_NETLINK, 1, 0) + deny + routes
     else:
         rules |= dict.fromkeys(("socket", "connect", "bind"), deny)
-        rules |= _tcp_rules() if connects else {}
+        rules |= _socket_rules() if connects else {}
         # What is written to such a file belongs to no process, so the watchdog would miss it.
         rules["memfd_create"] = _always(_ABSENT)
     if abi < landlock.TRUNCATE_ABI:
@@ -227,123 +235,31 @@ def _rules(abi: int, network: bool, connects: bool) -> dict[str, bytes]:
         rules |= dict.fromkeys(_SIGNAL_CALLS, ask)
         rules["pidfd_send_signal"] = _always(_ABSENT)
         rules["fcntl"] = _when(1, (_F_SETOWN, _F_SETOWN_EX), _DENY) + allow
+    if connects:
+        rules |= dict.fromkeys(("link", "unlink"), ask)
+        rules |= dict.fromkeys(("linkat", "unlinkat"), _when(0, (AT_FDCWD % 2**32,), _ASK) + allow)
+        # Shared memory is opened to read and write. Only names make it worth asking about all that is read.
+        modes = (os.O_RDWR, os.O_RDONLY) if resolves else (os.O_RDWR,)
+        for name, flags in (("open", 1), ("openat", 2)):
+            # The broker may let a call go on, so what truncates is left to the rule above.
+            asked = _when(flags, modes, _ASK, os.O_ACCMODE | os.O_DIRECTORY | os.O_TRUNC)
+            rules[name] = asked + rules.get(name, allow)
     return rules
 
 
-def install(abi: int, network: bool, connects: bool) -> int:
-    """Filters this process and its descendants. Returns the descriptor on which the broker is asked."""
+def install(abi: int, network: bool, connects: bool, resolves: bool) -> int:
+    """Filters this process and its descendants. Returns the descriptor on which the broker is asked.
+
+    `connects` is for a program with hosts, and `resolves` for one whose hosts include names.
+    """
     machine = os.uname().machine
-    numbers = _syscall_numbers(machine)
+    numbers = syscall_numbers(machine)
     program = _instruction(_LOAD, 4) + _instruction(_IF_EQUAL, _ARCHITECTURES[machine], 1, 0) + _always(_KILL)
     program += _instruction(_LOAD, 0) + _instruction(_IF_ABOVE, _NEWEST, 0, 1) + _always(_ABSENT)
-    for name, rule in _rules(abi, network, connects).items():
+    for name, rule in _rules(abi, network, connects, resolves).items():
         if name in numbers:
             program += _instruction(_IF_EQUAL, numbers[name], 0, len(rule) // 8) + rule
     program += _always(_ALLOW)
     buffer = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
     return call("syscall", numbers["seccomp"], _SET_MODE_FILTER, _NEW_LISTENER, header)
-
-
-class Broker:
-    """Lets the program change only its own files and processes, and connect only to its hosts."""
-
-    def __init__(
-        self, listener: int, owns: Callable[[int], bool], writable: list[str], connector: Connector
-    ) -> None:
-        self._connector = connector
-        self._listener = listener
-        self._owns = owns
-        self._writable = tuple(f"{path}/" for path in writable if path != os.devnull)
-        self._names = {number: name for name, number in _syscall_numbers(os.uname().machine).items()}
-
-    def answer(self) -> None:
-        """Answers one waiting call. Its caller may die at any point."""
-        with contextlib.suppress(FileNotFoundError, InterruptedError):
-            request = fcntl.ioctl(self._listener, _RECEIVE, bytes(80))
-            key, caller, _, number, _, _, *arguments = struct.unpack("QIIiIQ6q", request)
-            name, result, error, flags = self._names[number], 0, 0, 0
-            try:
-                if name in _FILE_CALLS:
-                    self._change_file(caller, name, dict(zip(_FILE_CALLS[name], arguments, strict=False)))
-                elif name == "socket":
-                    family, kind = map(_int, arguments[:2])
-                    created = self._connector.create(family, kind)
-                    result = self._share(key, created.fileno(), kind)
-                elif name == "connect":
-                    destination = self._connector.destination(_read(caller, arguments[1], _SOCKADDR_BYTES))
-                    inode = os.stat(f"/proc/{caller}/fd/{_int(arguments[0])}").st_ino
-                    _in_thread(self._connect, key, inode, destination)
-                    return
-                elif self._owns(_int(arguments[0])):
-                    flags = _CONTINUE
-                else:
-                    error = errno.EPERM
-            except OSError as failure:
-                error = failure.errno or errno.EPERM
-            except (OverflowError, ValueError):
-                error = errno.EFAULT
-            self._reply(key, result, error, flags)
-
-    def _reply(self, key: int, result: int = 0, error: int = 0, flags: int = 0) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", key, result, -error, flags))
-
-    def _share(self, key: int, descriptor: int, flags: int) -> int:
-        """Gives the caller a copy of the descriptor. Returns its number there."""
-        request = struct.pack("QIIII", key, 0, descriptor, 0, flags & os.O_CLOEXEC)
-        return call("ioctl", self._listener, _ADD_DESCRIPTOR, request)
-
-    def _connect(self, key: int, inode: int, destination: tuple[str, int]) -> None:
-        try:
-            error = self._connector.connect(inode, destination)
-        except OSError:
-            error = errno.EAFNOSUPPORT
-        self._reply(key, error=error)
-        self._connector.release(inode)
-
-    def _change_file(self, caller: int, name: str, arguments: dict[str, int]) -> None:
-        # The change is made here, on the very file that was checked: the caller could swap the path.
-        descriptor = _open_target(caller, name, arguments)
-        try:
-            target = f"/proc/self/fd/{descriptor}"
-            if not f"{os.readlink(target)}/".startswith(self._writable):
-                raise PermissionError(errno.EPERM, name)
-            if "mode" in arguments:
-                os.chmod(target, arguments["mode"] & 0o1777)
-            elif "user" in arguments:
-                os.chown(target, _int(arguments["user"]), _int(arguments["group"]))
-            else:
-                times = _read(caller, arguments["times"], 32).ljust(32) if arguments["times"] else None
-                call("utimensat", _AT_FDCWD, target.encode(), times, 0)
-        finally:
-            os.close(descriptor)
-
-
-def _in_thread(function: Callable[..., None], *arguments: object) -> None:
-    """For what may wait on the network, which must hold up neither other calls nor the watchdog."""
-    if _thread._count() > _MAX_WAITING_CALLS:
-        raise BlockingIOError(errno.EAGAIN, "too many calls wait")
-    _thread.start_new_thread(function, arguments)
-
-
-def _open_target(caller: int, name: str, arguments: dict[str, int]) -> int:
-    descriptor = _int(arguments.get("descriptor", _AT_FDCWD))
-    start = f"/proc/{caller}/" + ("cwd" if descriptor == _AT_FDCWD else f"fd/{descriptor}")
-    address = arguments.get("path")
-    path = os.fsdecode(_read(caller, address, _PATH_MAX).partition(b"\0")[0]) if address else ""
-    if not path:
-        return os.open(start, os.O_PATH)
-    if path.startswith("/proc/self/"):
-        path = path.replace("self", str(caller), 1)
-    link_itself = name == "lchown" or arguments.get("flags", 0) & _AT_SYMLINK_NOFOLLOW
-    return os.open(os.path.join(start, path), os.O_PATH | (os.O_NOFOLLOW if link_itself else 0))
-
-
-def _read(pid: int, address: int, size: int) -> bytes:
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        return os.pread(memory.fileno(), size, address)
-
-
-def _int(register: int) -> int:
-    return ctypes.c_int(register).value

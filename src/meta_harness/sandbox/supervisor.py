@@ -19,7 +19,7 @@ from types import SimpleNamespace
 
 from meta_harness.harness import kernel, landlock, scratch
 from meta_harness.sandbox import seccomp
-from meta_harness.sandbox.connector import Connector
+from meta_harness.sandbox.broker import AppBroker, Broker
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
@@ -196,6 +196,8 @@ class Confinement(SimpleNamespace):
     writable: list[str]
     network: bool
     hosts: list[tuple[str, int]]
+    names: list[str]
+    """The hosts that are not addresses."""
     abi: int
     memory_bytes: int
     max_tasks: int
@@ -268,13 +270,17 @@ def _confine(plan: Confinement, supervisor: socket.socket) -> None:
     kernel.drop_privileges()
     kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
     landlock.enforce(landlock.access_rules(plan.abi, plan.listable, plan.readable, plan.writable))
-    listener = seccomp.install(plan.abi, plan.network, bool(plan.hosts))
+    listener = seccomp.install(plan.abi, plan.network, bool(plan.hosts), bool(plan.names))
     socket.send_fds(supervisor, [b"confined"], [listener])
     os.close(listener)
 
 
 def _watch(plan: Confinement, tree: ProcessTree, control: int, listener: int, program: int) -> None:
-    broker = seccomp.Broker(listener, tree.owns, plan.writable, Connector(plan.hosts))
+    broker = (
+        AppBroker(listener, tree.owns, plan.writable, plan.temporary, plan.hosts, plan.names)
+        if plan.hosts
+        else Broker(listener, tree.owns, plan.writable)
+    )
     watchdog = Watchdog(tree, plan.memory_bytes, plan.max_tasks)
     events = select.poll()
     for descriptor in (control, listener, program):
