@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _FILE: dict[str, Any] = {"type": click.Path(path_type=Path), "metavar": "FILE"}
 _SIZE: dict[str, Any] = {"type": click.IntRange(min=1), "metavar": "N"}
 _READING = ("input", "label", "label_separator", "label_prefix", "encoding", "sheet", "header")
+_APP = ("app", "entry", "command", "python", "check", "prompt")
 
 
 @click.command()
@@ -32,6 +33,14 @@ _READING = ("input", "label", "label_separator", "label_prefix", "encoding", "sh
     type=click.Choice(["classification", "math", "custom"]),
     help="The kind of task. Default: classification.",
 )
+@click.option(
+    "--app", type=click.Path(path_type=Path), metavar="ROOT", help="Your app's repository or folder."
+)
+@click.option("--entry", metavar="MODULE:FUNCTION", help="The app's function that takes an input.")
+@click.option("--command", metavar="COMMAND", help="Or a program that does, such as 'node run.js'.")
+@click.option("--python", metavar="PATH", help="An interpreter that has the app's dependencies.")
+@click.option("--check", metavar="COMMAND", help="What every proposal must pass, such as 'pytest -q'.")
+@click.option("--prompt", **_FILE, help="One prompt to improve, with {column} fields, instead of an app.")
 @click.option("--input", metavar="COL", multiple=True, help="The input column. Repeat it for several.")
 @click.option("--label", metavar="COL", help="The label column.")
 @click.option("--label-separator", help="What stands between labels where a row has several.")
@@ -44,14 +53,19 @@ _READING = ("input", "label", "label_separator", "label_prefix", "encoding", "sh
 @click.option("--skip-incomplete", is_flag=True, help="Leave out rows with an empty input or label.")
 @click.option("--description", default="", help="What the task is, in your words.")
 @click.option("--train-size", **_SIZE, help="Inputs to keep in train. Default: all that are left.")
-@click.option("--search-size", **_SIZE, help="Inputs in the search split. Default: 20%, at most 300.")
-@click.option("--test-size", **_SIZE, help="Inputs in the test split. Default: 25%, at most 1,000.")
+@click.option(
+    "--search-size", **_SIZE, help="Inputs in the search split. Default: 20% (35% for an app), at most 300."
+)
+@click.option(
+    "--test-size", **_SIZE, help="Inputs in the test split. Default: 25% (45% for an app), at most 1,000."
+)
 @click.option("--seed", type=click.IntRange(0, 2**32), metavar="N", default=0, help="The seed of the split.")
 def init(directory: Path, example: str | None, description: str, **options: Any) -> None:
-    """Make a workspace from your files or from an example."""
+    """Make a workspace from your data, with your app or prompt if you have one, or from an example."""
     files = {name: options[name] for name in ("data", "train", "search", "test") if options[name]}
     reading = {name: options[name] for name in _READING if options[name] not in (None, "", ())}
-    if example and (files or reading or options["domain"]):
+    app = {name: options[name] for name in _APP if options[name]}
+    if example and (files or reading or app or options["domain"]):
         raise InputError("--example brings its own files and columns. Leave out the options for yours.")
     if "data" in files:
         if len(files) > 1:
@@ -63,6 +77,7 @@ def init(directory: Path, example: str | None, description: str, **options: Any)
     from meta_harness.core.config.task import ReadingConfig
     from meta_harness.inputs.datasets.split import Sizes
     from meta_harness.scaffold import create_workspace
+    from meta_harness.scaffold.app import NewApp
     from meta_harness.scaffold.examples import create_example
 
     sizes = Sizes(options["train_size"], options["search_size"], options["test_size"], options["seed"])
@@ -77,6 +92,7 @@ def init(directory: Path, example: str | None, description: str, **options: Any)
             description=description,
             skip_incomplete=options["skip_incomplete"],
             domain=options["domain"] or "classification",
+            app=NewApp.of(directory, files.values(), **app) if app else None,
         )
     _report(created)
 
@@ -94,9 +110,16 @@ def _report(created: "Created") -> None:
         click.echo(f"Made {created.root}: {rows} rows{labels}.")
         inputs = ", ".join(map(repr, input_names(config.task)))
         click.echo(f"Input: {inputs}. Label: {repr(config.task.label) if config.task.label else 'none'}.")
+    if config.app and not config.app.prompt and len(input_names(config.task)) > 1:
+        click.echo("The app gets these columns as one object. To choose others, give --input.")
     for note in created.notes:
         click.echo(f"Note: {note}")
-    if created.paid:
+    if config.app and (config.model.provider != "local" or len(config.all_models()) > 1):
+        click.echo(
+            f"It calls {', '.join(each.name for each in config.all_models().values())}, and the proposer is "
+            f"{'Claude' if created.paid else 'rule-based'}. A run spends at most ${config.budget.usd:g}."
+        )
+    elif created.paid:
         click.echo(
             f"ANTHROPIC_API_KEY is set, so the model is {config.model.name} and the proposer is Claude. "
             f"Both cost money: at most ${config.budget.usd:g} a run."
@@ -107,4 +130,5 @@ def _report(created: "Created") -> None:
             "a small local model and the rule-based proposer."
         )
     click.echo(f"Change any of this in {created.root / CONFIG_NAME}. Next:\n")
-    click.echo(f"  meta-harness -C {shlex.quote(str(created.root))} search")
+    for step in ("eval baseline", "search") if config.app else ("search",):
+        click.echo(f"  meta-harness -C {shlex.quote(str(created.root))} {step}")

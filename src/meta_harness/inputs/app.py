@@ -22,7 +22,7 @@ from meta_harness.store.layout import Layout
 
 _GENERATED = """
     .git .hg .svn .jj node_modules __pycache__ *.pyc .venv .tox .nox .direnv .cache .*_cache .hypothesis
-    .ipynb_checkpoints .DS_Store .terraform .next .turbo
+    .ipynb_checkpoints .DS_Store .terraform .next .turbo .coverage *.orig *.rej *.swp *~
 """
 _SECRET = """
     .env .env.* .env-* .env_* .envrc *.env .flaskenv .dev.vars .netrc _netrc .npmrc .yarnrc.yml .pypirc
@@ -79,9 +79,11 @@ _DEPENDENCIES = """
 
 _IGNORED, _EXCLUDED = "ignored by git", "in `[app] exclude`"
 _CACHE, _WORKSPACE = "environments and caches", "the workspace and its data"
-_SECRETS, _LABELLED = "secrets", "labelled rows of the search or test split"
+_SECRETS = "secrets"
 _LINK, _ODD = "links to what is outside the app or left out", "special files, or unusable names"
 _NAMED = 5
+# From so many labelled rows on, a file counts as a copy of the data: any file, and source or a prompt.
+_FEWEST_COPIED, _MOST_QUOTED = 3, 20
 
 
 @dataclass(frozen=True)
@@ -210,6 +212,8 @@ class _Reader:
                 )
             else:
                 contents[path] = data
+        if datasets:
+            notes += self._drop_copies(datasets, contents)
         executable = {path for path in contents if found[path].st_mode & stat.S_IXUSR}
         for link, path in self._linked(list(contents)):
             contents[link] = contents[path]
@@ -220,6 +224,26 @@ class _Reader:
         if not contents:
             raise InputError(" ".join([f"The app at {self._root} has no files to run.", *notes]))
         return Snapshot(Tree().changed(contents, executable=executable), tuple(notes))
+
+    def _drop_copies(self, datasets: Collection[Dataset], contents: dict[str, bytes]) -> list[str]:
+        """A prompt or a module may quote a few rows as examples. It stays, since the app needs it."""
+        from meta_harness.inputs.datasets.copies import find_rows
+
+        notes = []
+        for path, found in find_rows(datasets, contents).items():
+            is_needed = bool(self._app.prompt) or is_source(path)
+            if found.is_most or found.labelled >= (_MOST_QUOTED if is_needed else _FEWEST_COPIED):
+                del contents[path]
+                notes.append(
+                    f"{path} is left out of the app, because it holds rows of the search or test split. If "
+                    "the app needs the file, take those rows out of it or out of the splits."
+                )
+            else:
+                notes.append(
+                    f"{path} holds {found.labelled} row(s) of the search or test split, which the app and "
+                    "the proposer can read. Move them to the train split, or scores will be too high."
+                )
+        return notes
 
     def _prompt(self) -> Iterator[tuple[str, os.stat_result]]:
         path = _prompt_path(self._app)
@@ -303,12 +327,14 @@ class _Reader:
         )
 
     def _summary(self) -> list[str]:
-        lines = []
-        for reason, paths in sorted(self._left_out.items()):
-            names = [path if path.isprintable() else ascii(path) for path in paths[:_NAMED]]
-            more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
-            lines.append(f"  {reason}: {', '.join(names)}{more}")
+        lines = [f"  {reason}: {some(paths)}" for reason, paths in sorted(self._left_out.items())]
         return ["\n".join(["Left out of the app:", *lines])] if lines else []
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    return ", ".join(name if name.isprintable() else ascii(name) for name in names[:_NAMED]) + more
 
 
 def _read_ignores(path: Path) -> GitIgnoreSpec:

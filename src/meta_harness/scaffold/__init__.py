@@ -6,9 +6,10 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import orjson
 import polars as pl
@@ -23,7 +24,7 @@ from meta_harness.domains.math import data as math_data
 from meta_harness.errors import InputError
 from meta_harness.harness.labels import normalize
 from meta_harness.inputs.datasets.columns import input_names, is_positional
-from meta_harness.inputs.datasets.read import Rows, read_rows, tables_in
+from meta_harness.inputs.datasets.read import Rows, is_structured, read_rows, tables_in
 from meta_harness.inputs.datasets.split import (
     CAPS,
     Sizes,
@@ -37,10 +38,15 @@ from meta_harness.inputs.datasets.split import (
     with_keys,
 )
 from meta_harness.inputs.datasets.table import split_tables
+from meta_harness.scaffold.app import SHARES, NewApp
 
 SPLITS_FOLDER = "splits"
 CLAUDE_MODEL = "claude-haiku-5-5"
 _KEY = "ANTHROPIC_API_KEY"
+_MODEL_HEAD = f"""\
+[model]
+# The frozen model: "anthropic" (reads {_KEY}), "openai" (any compatible base_url) or "local" (free).
+"""
 
 
 @dataclass(frozen=True)
@@ -58,22 +64,39 @@ def is_paid(free: bool) -> bool:
     return not free and bool(os.environ.get(_KEY, "").strip())
 
 
-def settings_text(task: Mapping[str, object], description: str, paid: bool) -> str:
-    learning = "learn from train and " if "train" in task else ""
-    provider, model = ("anthropic", CLAUDE_MODEL) if paid else ("local", ModelConfig().name)
+def default_model(paid: bool) -> dict[str, Any]:
+    return (
+        {"provider": "anthropic", "name": CLAUDE_MODEL}
+        if paid
+        else {"provider": "local", "name": ModelConfig().name}
+    )
+
+
+def settings_text(
+    task: Mapping[str, object],
+    description: str,
+    paid: bool,
+    app: str = "",
+    models: Sequence[dict[str, Any]] = (),
+) -> str:
+    """`app` is that table's text, and `models` are `[model]` and the further ones."""
+    model, *others = models or [default_model(paid)]
+    further = {re.sub(r"\W", "_", other["name"]): other for other in others}
+    use = f"Harnesses {'learn from train and ' * ('train' in task)}are scored on search."
+    if app:
+        use = f"Candidates are scored on search{', and train gives worked examples' * ('train' in task)}."
+    tables = (app, f"{_MODEL_HEAD}{tomli_w.dumps(model)}", further and tomli_w.dumps({"models": further}))
+    kind = "candidates" if app else "harnesses"
+    middle = "\n".join(table for table in tables if table)
     return f"""\
 [task]
-# Harnesses {learning}are scored on search. Only `meta-harness test` scores the test split.
+# {use} Only `meta-harness test` scores the test split.
 {tomli_w.dumps(task)}\
-# The task in your words. Harnesses and the proposer see it.
+# The task in your words. {"The proposer sees" if app else "Harnesses and the proposer see"} it.
 {tomli_w.dumps({"description": description})}
-[model]
-# The frozen model: "anthropic" (reads {_KEY}), "openai" (any compatible base_url) or "local" (free).
-provider = "{provider}"
-name = "{model}"
-
+{middle}
 [proposer]
-# What writes new harnesses: "claude" (an agent, paid) or "rules" (rule-based, free).
+# What writes new {kind}: "claude" (an agent, paid) or "rules" (rule-based, free).
 kind = "{"claude" if paid else "rules"}"
 
 [budget]
@@ -126,6 +149,7 @@ def create_workspace(
     skip_incomplete: bool = False,
     credit: str = "",
     domain: str = "classification",
+    app: NewApp | None = None,
 ) -> Created:
     """Copies `files`, keyed by split, into a new workspace; it is made whole or not at all.
 
@@ -138,13 +162,19 @@ def create_workspace(
         if getattr(sizes, name) is not None and not (carved and name in ("train", *carved)):
             raise InputError(f"--{name}-size has no use here: only a split carved out of train can be sized.")
     categorical = domain == "classification"
+    first = "search" if "search" in files else "train"
     if domain == "math":
-        first = "search" if "search" in files else "train"
         reading = math_data.with_label(files[first], reading.for_split(first))
+    if app:
+        reading = app.with_inputs(files[first], reading.for_split(first)).for_app()
+        sizes = replace(sizes, shares=SHARES)
     reader = read_whole_rows if domain == "custom" else partial(read_rows, categorical=categorical)
     read = partial(reader, skip_incomplete=skip_incomplete)
     splits, sources, notes = _prepare(files, reading, sizes, carved, read, domain)
     notes = found + notes
+    structured = None
+    for name in files:
+        structured = is_structured(files[name], sources[name], structured)
     reading = sources["search"].config
     train = (
         {label for cell in splits["train"]["cell"].unique() for label in sources["train"].targets[cell]}
@@ -171,12 +201,19 @@ def create_workspace(
         records["train"] = records["train"].hstack(
             math_data.side_columns(files["train"], sources["train"].config, splits["train"])
         )
-    settings = settings_text(_task_table(domain, list(splits), reading), description, paid)
+    objects = {name: _objects(frame, reading) for name, frame in splits.items() if structured}
+    task = _task_table(domain, list(splits), reading)
+    if app:
+        (table, app_notes), (models, model_notes) = app.table(root), app.models(default_model(paid))
+        settings = settings_text(task, description, paid, table, models)
+        notes += app_notes + model_notes
+    else:
+        settings = settings_text(task, description, paid)
     if domain == "custom":
         table, note = _scorer(splits["search"])
         settings += table
         notes.append(note)
-    write_workspace(root, partial(_write_rows, records, credit), settings)
+    write_workspace(root, partial(_write_rows, records, objects, credit), settings)
     counts = {name: frame.height for name, frame in splits.items()}
     return Created(root, counts, len(set(map(normalize, train))), paid, tuple(notes))
 
@@ -267,6 +304,12 @@ def _records(frame: pl.DataFrame, rows: Rows) -> pl.DataFrame:
     return frame.select(*inputs, label.alias(rows.config.label or "label"))
 
 
+def _objects(frame: pl.DataFrame, reading: ReadingConfig) -> list[dict[str, Any]]:
+    """The input columns of an app's rows, with the types that they had."""
+    first, *others = input_names(reading)
+    return [row if others else {first: row} for row in map(orjson.loads, frame["input"])]
+
+
 def _task_table(domain: str, splits: list[str], reading: ReadingConfig) -> dict[str, object]:
     inputs = input_names(reading)
     return {
@@ -277,8 +320,22 @@ def _task_table(domain: str, splits: list[str], reading: ReadingConfig) -> dict[
     }
 
 
-def _write_rows(records: dict[str, pl.DataFrame], credit: str, folder: Path) -> None:
+def _write_rows(
+    records: dict[str, pl.DataFrame], objects: dict[str, list[dict[str, Any]]], credit: str, folder: Path
+) -> None:
     for name, frame in records.items():
-        frame.write_ndjson(folder / f"{name}.jsonl")
+        if name in objects:
+            rows = map(_with_inputs, frame.iter_rows(named=True), objects[name])
+            (folder / f"{name}.jsonl").write_bytes(b"".join(orjson.dumps(row) + b"\n" for row in rows))
+        else:
+            frame.write_ndjson(folder / f"{name}.jsonl")
     if credit:
         (folder / "README.md").write_text(credit, encoding="utf-8")
+
+
+def _with_inputs(record: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    """The custom domain keeps a file's own spelling of a column's name, which the settings may not have."""
+    spelt = {normalize(name): name for name in record} | {name: name for name in record}
+    return record | {
+        spelt.get(name) or spelt.get(normalize(name), name): value for name, value in inputs.items()
+    }

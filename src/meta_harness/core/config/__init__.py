@@ -58,7 +58,8 @@ class Config(Section):
         return {"model": self.model} | {f"models.{name}": model for name, model in self.models.items()}
 
     def all_datasets(self) -> dict[str, DatasetConfig]:
-        return {MAIN_DATASET: self.task, **self.datasets}
+        tables = {MAIN_DATASET: self.task, **self.datasets}
+        return {name: table.for_app() for name, table in tables.items()} if self.app else tables
 
 
 def load_config(root: Path) -> Config:

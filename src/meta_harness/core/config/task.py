@@ -25,6 +25,7 @@ class ReadingConfig(Section):
     header: bool | None = None
     """Whether the first row names the columns, or they are `column_1` and so on. Default: detected."""
     _split: str | None = PrivateAttr(default=None)
+    _is_for_app: bool = PrivateAttr(default=False)
 
     @property
     def split(self) -> str | None:
@@ -34,6 +35,16 @@ class ReadingConfig(Section):
     def for_split(self, split: str) -> Self:
         copy = self.model_copy()
         copy._split = split
+        return copy
+
+    @property
+    def is_for_app(self) -> bool:
+        """Whether several input columns become a JSON object, and not lines of `name: cell`."""
+        return self._is_for_app
+
+    def for_app(self) -> Self:
+        copy = self.model_copy()
+        copy._is_for_app = True
         return copy
 
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -120,7 +121,8 @@ class Custom(Domain):
         if problem := label_problem(sample.target, self.settings):
             raise InputError(f"The scorer `{self.settings.scorer}` cannot grade by this label: {problem}.")
         if (header := self._header) and (replaced or not header.others):
-            row = self._columns[replaced.sample_id] if replaced else _input_cells(sample.input, header.inputs)
+            cells = _object_cells if self.config.app else _input_cells
+            row = self._columns[replaced.sample_id] if replaced else cells(sample.input, header.inputs)
             self._columns[sample.sample_id] = row | ({header.label: sample.target} if header.label else {})
         return sample
 
@@ -129,7 +131,7 @@ class Custom(Domain):
         if not self.settings.own_scorer:
             return []
         if self._header is None:
-            self.load(MAIN_DATASET, self.config.task)
+            self.load(MAIN_DATASET, self.config.all_datasets()[MAIN_DATASET])
         return self._header.others if self._header else []
 
     def metrics(self, datasets: dict[str, Dataset]) -> set[str]:
@@ -250,6 +252,16 @@ def _input_cells(text: str, columns: dict[str, str]) -> dict[str, str]:
         if (heading := f"\n{name}: ") in rest:
             rest, _, cells[column] = rest.rpartition(heading)
     return cells
+
+
+def _object_cells(text: str, columns: dict[str, str]) -> dict[str, str]:
+    """The same for an app's input, where several are a JSON object."""
+    from meta_harness.inputs.datasets.table import as_text
+
+    with suppress(orjson.JSONDecodeError):
+        if len(columns) > 1 and isinstance(row := orjson.loads(text), dict):
+            return {column: as_text(row.get(name)) for name, column in columns.items()}
+    return _input_cells(text, columns)
 
 
 def _tool_call(step: Step) -> dict[str, Any]:

@@ -47,18 +47,18 @@ def read_whole_rows(path: Path, config: ReadingConfig, *, skip_incomplete: bool 
     )
     records = (dict(zip(names, row, strict=True)) for row in zip(*named, strict=True))
     cells = pl.Series("cell", [_cell(record, label_name) for record in records], pl.String)
-    frame = input_frame(table, inputs, cells, input_names(config))
+    frame = input_frame(table, inputs, cells, config)
     frame = frame.filter(pl.col("cell") != _cell({name: name for name in names}, label_name))
     where = f"{path}, {table.unit}"
     if (long := frame.filter(pl.col("cell").str.len_chars() > MAX_CELL_CHARS)).height:
         raise InputError(f"{where} {long['number'][0]}: over {MAX_CELL_CHARS:,} characters. Shorten it.")
     notes = []
-    if (empty := frame.filter(pl.col("input") == "")).height:
+    if (empty := frame.filter("blank")).height:
         problem = f"{where} {empty['number'][0]}: the input is empty ({empty.height:,} in all)"
         if not skip_incomplete:
             raise InputError(f"{problem}. Fill it in or remove the row (`init --skip-incomplete` does).")
         notes.append(f"{problem}; left out.")
-        frame = frame.filter(pl.col("input") != "")
+        frame = frame.filter(~pl.col("blank"))
     return Rows(frame, {cell: (cell,) for cell in frame["cell"]}, config, table.unit, tuple(notes))
 
 

@@ -45,6 +45,10 @@ def is_customary(name: str) -> bool:
     return normalize(name) in _INPUTS | _LABELS
 
 
+def is_label_name(name: str) -> bool:
+    return normalize(name) in _LABELS
+
+
 def positional_names(count: int) -> list[str]:
     """For a table with no header."""
     return [f"column_{at + 1}" for at in range(count)]

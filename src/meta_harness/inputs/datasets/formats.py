@@ -172,7 +172,7 @@ def _parts(
     head = list(islice(records, 1))
     if head and isinstance(head[0][1], list):
         return read_grid(path, _cells(path, unit, chain(head, records)), config, unit)
-    return in_parts(path, chain(head, records), partial(_table, path, {}, unit))
+    return in_parts(path, chain(head, records), partial(_table, path, {}, unit, config.is_for_app))
 
 
 def _cells(path: Path, unit: str, records: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, list[str]]]:
@@ -246,7 +246,9 @@ def _holds(value: Any, kind: Any) -> TypeGuard[list[Any]]:
     return isinstance(value, list) and bool(value) and isinstance(value[0], kind)
 
 
-def _table(path: Path, names: dict[str, None], unit: str, records: list[tuple[int, Any]]) -> Table:
+def _table(
+    path: Path, names: dict[str, None], unit: str, typed: bool, records: list[tuple[int, Any]]
+) -> Table:
     """`names` gathers the columns of the file so far."""
     for number, record in records:
         if not isinstance(record, dict):
@@ -262,7 +264,8 @@ def _table(path: Path, names: dict[str, None], unit: str, records: list[tuple[in
             columns.append(pl.Series(name, [as_text(record.get(name)) for _, record in records], pl.String))
         except orjson.JSONEncodeError:
             raise InputError(f"{path}: a value of {name!r} is nested too deep. Flatten it.") from None
-    return Table(columns, [number for number, _ in records], unit)
+    values = {name: [record.get(name) for _, record in records] for name in names if typed}
+    return Table(columns, [number for number, _ in records], unit, values)
 
 
 def read_parquet(path: Path, config: ReadingConfig) -> Iterator[Table]:
@@ -277,7 +280,9 @@ def read_parquet(path: Path, config: ReadingConfig) -> Iterator[Table]:
             batches = file.iter_batches(_PARQUET_ROWS) if file.metadata.num_rows else [schema.empty_table()]
             first = 1
             for batch in batches:
-                yield Table(list(map(_text_column, pl.DataFrame(batch))), range(first, first + len(batch)))
+                frame = pl.DataFrame(batch)
+                values = frame.to_dict(as_series=False) if config.is_for_app else {}
+                yield Table(list(map(_text_column, frame)), range(first, first + len(batch)), values=values)
                 first += len(batch)
     except (pl.exceptions.PolarsError, pa.ArrowException, OSError) as error:
         cause = str(error).partition("\n")[0]

@@ -59,7 +59,7 @@ def load_dataset(
     A search row whose input is in train is left out, unless the caller `cleans_train` of such inputs.
     """
     from meta_harness.inputs.datasets.columns import input_names
-    from meta_harness.inputs.datasets.read import read_rows
+    from meta_harness.inputs.datasets.read import is_structured, read_rows
     from meta_harness.inputs.datasets.split import (
         inspect,
         is_seen,
@@ -77,6 +77,7 @@ def load_dataset(
     labels = set(spellings.values())
     seen: list[pl.Series] = []
     train_keys: list[pl.Series] = []
+    structured = None
     for split, file in split_files(config).items():
         inputs, reading = _Inputs(), reading.for_split(split)
         if read:
@@ -84,7 +85,7 @@ def load_dataset(
             rows = replace(rows, frame=inputs.take(rows.frame))
         else:
             rows = read_rows(root / file, reading, categorical=categorical, shrink=inputs.take)
-        reading = rows.config
+        reading, structured = rows.config, is_structured(root / file, rows, structured)
         known, targets = _unify(rows, spellings) if categorical else ({}, rows.targets)
         frame = with_meanings(rows, categorical=categorical)
         notes += inspect(file, split, rows, frame, seen)
@@ -110,7 +111,8 @@ def load_dataset(
     several = any(len(sample.targets) > 1 for split in OPEN_SPLITS for sample in splits[split])
     multi_label = categorical and (several or config.label_separator is not None)
     notes += joined_labels(labels)
-    return Dataset(name, splits, tuple(sorted(labels)), multi_label, tuple(notes), input_names(reading))
+    columns = input_names(reading)
+    return Dataset(name, splits, tuple(sorted(labels)), multi_label, tuple(notes), columns, bool(structured))
 
 
 class _Inputs:

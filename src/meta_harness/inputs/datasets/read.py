@@ -3,10 +3,12 @@
 import ast
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import orjson
 import polars as pl
@@ -38,7 +40,10 @@ class Rows:
     """The rows of one file, in its order."""
 
     frame: pl.DataFrame
-    """`number`, `input`, `blank` (it is empty), `cell` (the label cell), and the input columns `part0`…"""
+    """`number`, `input`, `blank` (it is empty), `cell` (the label cell), and the input columns `part0`…
+
+    For an app also `is_json`, which says whether the input is.
+    """
     targets: dict[str, tuple[str, ...]]
     """The labels in each distinct label cell."""
     config: ReadingConfig
@@ -79,7 +84,7 @@ def read_rows(
     where = f"{path}, {table.unit}"
     frames = []
     for part in chain([table], parts):
-        frame = input_frame(part, *choose_columns(path, part.columns, given), input_names(config))
+        frame = input_frame(part, *choose_columns(path, part.columns, given), config)
         long = frame.filter(pl.any_horizontal(pl.col("input", "cell").str.len_chars() > MAX_CELL_CHARS))
         if long.height:
             raise InputError(f"{where} {long['number'][0]}: over {MAX_CELL_CHARS:,} characters. Shorten it.")
@@ -136,9 +141,10 @@ def _read_parts(path: Path, config: ReadingConfig) -> Iterator[Table]:
 
 
 def input_frame(
-    table: Table, inputs: list[pl.Series], label: pl.Series, names: tuple[str, ...]
+    table: Table, inputs: list[pl.Series], label: pl.Series, config: ReadingConfig
 ) -> pl.DataFrame:
     """The chosen columns, trimmed, without empty rows and repeats of the header."""
+    names = input_names(config)
     chosen = {**{f"part{at}": column for at, column in enumerate(inputs)}, "cell": label}
     parts = [pl.col(f"part{at}") for at in range(len(inputs))]
     text = parts[0]
@@ -148,7 +154,7 @@ def input_frame(
     is_header = pl.all_horizontal(
         pl.col(key).str.strip_chars_start("\ufeff") == column.name.strip() for key, column in chosen.items()
     )
-    return (
+    frame = (
         pl.DataFrame(chosen)
         .select(
             pl.all()
@@ -158,8 +164,42 @@ def input_frame(
         )
         .with_columns(number=pl.Series(table.numbers, dtype=pl.Int64), input=text)
         .with_columns(blank=pl.col("input") == "")
-        .filter(~pl.col("blank") | (pl.col("cell") != ""), ~is_header)
     )
+    if config.is_for_app:
+        cells = [table.values.get(column.name) or frame[f"part{at}"] for at, column in enumerate(inputs)]
+        frame = frame.with_columns(**_as_json(names, cells))
+    return frame.filter(~pl.col("blank") | (pl.col("cell") != ""), ~is_header)
+
+
+def _as_json(names: tuple[str, ...], columns: list[Iterable[Any]]) -> dict[str, pl.Series | pl.Expr]:
+    """`is_json`; and the `input` of several columns. One column's objects and lists are JSON already."""
+    if len(names) == 1:
+        return {
+            "is_json": pl.Series([isinstance(value, dict | list) for value in columns[0]], dtype=pl.Boolean)
+        }
+    rows = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+    texts = [orjson.dumps(row, default=_plain).decode() for row in rows]
+    return {"input": pl.Series(texts, dtype=pl.String), "is_json": pl.lit(True)}
+
+
+def _plain(value: object) -> object:
+    """What only Parquet has."""
+    if isinstance(value, Decimal):
+        return int(value) if value == int(value) and abs(value) < 2**63 else float(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def is_structured(path: Path, rows: Rows, so_far: bool | None = None) -> bool | None:
+    """Whether the inputs are JSON, given what the dataset's earlier files hold. None before any row."""
+    for number, is_json in rows.frame.select("number", "is_json").rows() if "is_json" in rows.frame else ():
+        if so_far not in (None, is_json):
+            kinds = ("an object or a list", "text")[:: 1 if is_json else -1]
+            raise InputError(
+                f"{path}, {rows.unit} {number}: the input is {kinds[0]}, but earlier ones are {kinds[1]}. "
+                "Write them all alike."
+            )
+        so_far = is_json
+    return so_far
 
 
 def _targets(cell: str, config: ReadingConfig, categorical: bool) -> tuple[str, ...]:

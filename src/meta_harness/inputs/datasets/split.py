@@ -2,7 +2,8 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import polars as pl
@@ -19,7 +20,7 @@ CAPS = {"search": 300, "test": 1_000}
 
 @dataclass(frozen=True)
 class Sizes:
-    """Distinct inputs in each split. None leaves the choice to `SHARES` and `CAPS`, and the rest to train."""
+    """Distinct inputs in each split. None leaves the choice to `shares` and `CAPS`, and the rest to train."""
 
     train: int | None = None
     search: int | None = None
@@ -27,6 +28,7 @@ class Sizes:
     seed: int = 0
     even: bool = False
     """Draws the same number of each label, not each label's share."""
+    shares: Mapping[str, float] = field(default_factory=lambda: SHARES)
 
 
 def carve(frame: pl.DataFrame, names: list[str], sizes: Sizes) -> dict[str, pl.DataFrame]:
@@ -38,11 +40,12 @@ def carve(frame: pl.DataFrame, names: list[str], sizes: Sizes) -> dict[str, pl.D
     pool = _strata(frame.select("key", "meaning").unique("key", keep="first", maintain_order=True))
     total, rng = pool.height, random.Random(sizes.seed)
     # Many rare labels leave fewer rows to split. With under half the usual, the label column is likely wrong.
-    room = (total - pool["stratum"].n_unique()) / sum(SHARES[name] for name in names)
-    base = min(total, max(room, total / 2))
+    share, usual = (sum(shares[name] for name in names) for shares in (sizes.shares, SHARES))
+    room = (total - pool["stratum"].n_unique()) / share
+    base = min(total, max(room, total / 2 * (usual / share)))
     splits = {}
     for name in names:
-        size = getattr(sizes, name) or max(1, min(CAPS[name], int(base * SHARES[name])))
+        size = getattr(sizes, name) or max(1, min(CAPS[name], int(base * sizes.shares[name])))
         spare = _spread(pool, rng, sizes.even).filter(pl.col("rank") < pl.col("count") - 1)
         if spare.height < size:
             raise InputError(

@@ -1,7 +1,7 @@
 """What every format is read into."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,6 +39,8 @@ class Table:
     numbers: Sequence[int]
     """Where each row is in the file, counted as the user's editor does."""
     unit: str = "row"
+    values: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """By column, the values with their types and nesting: for an app, from a format that has them."""
 
 
 class SeveralTablesError(InputError):
@@ -103,7 +105,11 @@ def whole(parts: Iterable[Table]) -> Table:
         pl.concat([cells(part, at) for part in tables]).alias(column.name)
         for at, column in enumerate(last.columns)
     ]
-    return Table(columns, list(chain.from_iterable(part.numbers for part in tables)), last.unit)
+    values = {
+        name: [value for part in tables for value in part.values.get(name, [None] * len(part.numbers))]
+        for name in last.values
+    }
+    return Table(columns, list(chain.from_iterable(part.numbers for part in tables)), last.unit, values)
 
 
 def as_text(value: Any) -> str:
