@@ -8,7 +8,7 @@ from meta_harness.evaluation.labels import waiting_labels
 from meta_harness.evaluation.results import Results
 from meta_harness.evaluation.scheduler import TrialScheduler
 from meta_harness.evaluation.trial import Runner
-from meta_harness.models.base import ModelReply, ModelRequest
+from meta_harness.models.base import ForwardedRequest, ModelReply, ModelRequest
 from meta_harness.models.client import ModelClient
 from meta_harness.models.dispatch import Completion, cost_of
 from meta_harness.models.gateway import Gateway
@@ -46,7 +46,10 @@ class Meter(ModelClient):
     async def complete(self, request: ModelRequest, **_: Any) -> Completion:
         tokens = round(request_bytes(request) / _FEWEST_BYTES_A_TOKEN)
         answer, stop_reason = (request.choices[0], "end") if request.choices else ("?", "length")
-        reply = ModelReply(answer, tokens, self.thinking.most_output_tokens(request), stop_reason)
+        if isinstance(request, ForwardedRequest):
+            reply = ModelReply(answer, tokens, request.max_tokens * request.replies)
+        else:
+            reply = ModelReply(answer, tokens, self.thinking.most_output_tokens(request), stop_reason)
         if request.tools:
             # Keeps a tool loop going to its last turn, and runs no tool.
             call = {"id": f"call_{len(request.messages)}", "name": "no such tool", "arguments": {}}
@@ -106,16 +109,22 @@ def _judge_usd(results: Results) -> float:
 
 async def _probe(runner: Runner, candidate: Candidate, trials: int) -> tuple[float, float]:
     """Learning is paid once, and the probed samples stand for the split."""
-    samples, meter = runner.task.samples("search"), runner.model
-    assert isinstance(meter, Meter)
+    samples = runner.task.samples("search")
+    meters = {model for model in runner.models.values() if isinstance(model, Meter)}
+
+    def take() -> tuple[float, float]:
+        counted = sum(meter.least_usd for meter in meters), sum(meter.most_usd for meter in meters)
+        for meter in meters:
+            meter.least_usd = meter.most_usd = 0.0
+        return counted
+
     probed = samples[:: max(1, len(samples) // _PROBED_SAMPLES)]
-    meter.least_usd = meter.most_usd = 0.0
     async with TrialScheduler(runner, candidate, lambda _: None) as scheduler:
         await scheduler.learn(samples)
-        least, most = meter.least_usd, meter.most_usd
+        learning = take()
         await scheduler.run([(sample, 0) for sample in probed])
-    scale = trials / len(probed)
-    return least + (meter.least_usd - least) * scale, most + (meter.most_usd - most) * scale
+    solving, scale = take(), trials / len(probed)
+    return learning[0] + solving[0] * scale, learning[1] + solving[1] * scale
 
 
 def _proposer(results: Results, iterations: int) -> Item:

@@ -1,10 +1,11 @@
 import asyncio
+from functools import partial
 
 import pytest
 from pydantic import ValidationError
 
 from meta_harness.core.config.model import ProposerConfig
-from meta_harness.errors import InputError, ProposerError
+from meta_harness.errors import BudgetExhaustedError, InputError, ProposerError, ProviderRefusedError
 from meta_harness.proposer import instructions
 from tests.support.proposals import run_proposer
 from tests.support.small_context import SEALED
@@ -129,3 +130,65 @@ async def test_repairs_are_bounded(running, repairs):
     await run_proposer(context)
     assert len(context.recorded("tool")) == repairs + 1
     assert (context.folder / "FEEDBACK.md").exists() == bool(repairs)
+
+
+AGENT = """
+import json, os, pathlib, urllib.error, urllib.request
+
+def ask(url):
+    body = {"model": "agent", "max_tokens": 10, "messages": [{"role": "user", "content": "Go on."}]}
+    headers = {"x-api-key": os.environ["ANTHROPIC_API_KEY"]}
+    urllib.request.urlopen(urllib.request.Request(f"{url}/v1/messages", json.dumps(body).encode(), headers))
+
+pathlib.Path("variables").write_text(repr(os.environ))
+try:
+    ask(DIRECT)
+except OSError:
+    pass
+while True:
+    try:
+        ask(os.environ["ANTHROPIC_BASE_URL"])
+    except urllib.error.HTTPError:
+        continue
+    pathlib.Path("proposals/a").mkdir(parents=True, exist_ok=True)
+"""
+
+
+@pytest.fixture
+def metered(small_context, model, monkeypatch):
+    """An agent that calls its model for ever, at $1 a call and $10 in reserve, and ignores errors."""
+    model.api_key, model.reply = "the-real-key", lambda _: "ok"
+    monkeypatch.setenv("AGENT_KEY", model.api_key)
+    return partial(
+        small_context,
+        kind="command",
+        command=("python3", "-c", f"DIRECT = {model.anthropic_url!r}{AGENT}"),
+        provider="anthropic",
+        base_url=model.anthropic_url,
+        api_key_env="AGENT_KEY",
+        env=["AGENT_KEY"],
+        price={"input": 0, "output": 1e6},
+    )
+
+
+async def test_with_a_provider_its_spend_counts_and_is_capped_and_it_holds_no_key(metered, model):
+    context = metered({"usd": 100}, max_usd=12)
+    await run_proposer(context)
+    assert len(model.requests) == 3
+    assert context.budget.spent_usd == 3 == sum(step.cost_usd for step in context.recorded("model"))
+    assert "AGENT_KEY" in (variables := (context.folder / "variables").read_text())
+    assert model.api_key not in variables
+
+
+@pytest.mark.parametrize(
+    ("usd", "max_usd", "script", "error", "said"),
+    [
+        (11, 50, [], BudgetExhaustedError, r"\[budget\] usd"),
+        (50, 5, [], ProposerError, "proposer.max_usd"),
+        (50, 50, [401], ProviderRefusedError, r"\[proposer\] api_key_env"),
+    ],
+)
+async def test_a_fault_of_the_gateway_ends_the_command(metered, model, usd, max_usd, script, error, said):
+    model.script.extend(script)
+    with pytest.raises(error, match=said):
+        await run_proposer(metered({"usd": usd}, max_usd=max_usd))

@@ -1,6 +1,8 @@
 """The wire formats of the loopback model server. A token is four bytes."""
 
+import base64
 import json
+import struct
 from dataclasses import dataclass
 
 ERROR_TYPES = {
@@ -350,3 +352,39 @@ class Responses(Chat):
                 "output_tokens_details": {"reasoning_tokens": len(thought) // 4},
             },
         }
+
+
+class Embeddings(Chat):
+    """A text's vector is its length, then 1."""
+
+    @classmethod
+    def read(cls, body, headers, thinking=None):
+        return "".join(body["input"])
+
+    @classmethod
+    def respond(cls, body, prompt, answer, thinking=None):
+        vectors = [[len(text), 1] for text in ([prompt] if isinstance(body["input"], str) else body["input"])]
+        if body.get("encoding_format") == "base64":
+            vectors = [base64.b64encode(struct.pack("<2f", *vector)).decode() for vector in vectors]
+        data = [{"object": "embedding", "index": n, "embedding": vector} for n, vector in enumerate(vectors)]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), tokens_in(prompt))
+        return {"object": "list", "model": body["model"], "data": data, "usage": usage}
+
+
+class TokenCount(Messages):
+    @classmethod
+    def read(cls, body, headers, thinking=None):
+        require("max_tokens" not in body, "max_tokens: extra inputs are not permitted")
+        return super().read(body | {"max_tokens": 1}, headers)
+
+    @classmethod
+    def respond(cls, body, prompt, answer, thinking=None):
+        return {"input_tokens": tokens_in(prompt)}
+
+
+DIALECTS = {
+    "/v1/messages": Messages,
+    "/v1/messages/count_tokens": TokenCount,
+    "/v1/responses": Responses,
+    "/v1/embeddings": Embeddings,
+}

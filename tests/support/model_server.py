@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from tests.support.model_dialects import Chat, Messages, Rejection, Responses, tokens_in
+from tests.support.model_dialects import DIALECTS, Chat, Rejection, tokens_in
 
 
 @dataclass(frozen=True)
@@ -97,13 +97,15 @@ class ModelServer:
         app.router.add_post("/v1/chat/completions", self._handle)
         app.router.add_post("/v1/messages", self._handle)
         app.router.add_post("/v1/responses", self._handle)
+        app.router.add_post("/v1/embeddings", self._handle)
+        app.router.add_post("/v1/messages/count_tokens", self._handle)
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05, handler_cancellation=True)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=2048).start()
         self.port = self._runner.addresses[0][1]
 
     async def _handle(self, request):
-        dialect = {"/v1/messages": Messages, "/v1/responses": Responses}.get(request.path, Chat)
+        dialect = DIALECTS.get(request.path, Chat)
         body = json.loads(await request.read())
         self.requests.append(body)
         self.headers.append(request.headers)
@@ -121,7 +123,7 @@ class ModelServer:
                 return await self._fail(request, dialect, answer)
             self.prompts.append(prompt)
             payload = dialect.respond(body, prompt, answer, self.thinking)
-            self.usages.append(payload["usage"])
+            self.usages.append(payload.get("usage"))
             return web.json_response(payload)
         except Rejection as rejection:
             return await self._fail(request, dialect, Fault(*rejection.args))

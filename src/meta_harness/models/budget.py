@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 from meta_harness.core.config.model import BudgetConfig
@@ -62,7 +62,7 @@ class Budget:
         self.run_id = run_id or f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
         self.iteration = 0
         self._config = config
-        self._ledger = ledger
+        self.ledger = ledger
         self._accounts = [self._open("search", None, config.usd, config.tokens, config.time_s)]
         self._holds = 0
         self._held_usd = 0.0
@@ -87,6 +87,16 @@ class Budget:
         """Lifts the iteration caps."""
         self.iteration = 0
         del self._accounts[1:]
+
+    @contextmanager
+    def capped(self, scope: str, usd: float) -> Iterator[None]:
+        """Caps all that is spent within the block. The BudgetExhaustedError of this cap carries `scope`."""
+        account = _Account(scope, usd, None, None, 0.0, 0, time.monotonic())
+        self._accounts.append(account)
+        try:
+            yield
+        finally:
+            self._accounts.remove(account)
 
     def remaining_s(self) -> float | None:
         """Seconds until the nearest cap on time, if there is one."""
@@ -135,19 +145,19 @@ class Budget:
         return not any(account.passed_cap(*beside_others) for account in self._accounts)
 
     def _hold(self, worst: Charge) -> int:
-        return self._ledger.hold(worst)
+        return self.ledger.hold(worst)
 
     def _charge(self, charge: Charge, entry: tuple[bytes, ModelReply] | None, hold: int | None) -> None:
         # Counted before it is stored: the money is spent even if the write fails.
         for account in self._accounts if charge.iteration == self.iteration else self._accounts[:1]:
             account.usd += charge.cost_usd
             account.tokens += charge.input_tokens + charge.output_tokens
-        self._ledger.record(charge, entry, hold)
+        self.ledger.record(charge, entry, hold)
 
     def _open(
         self, scope: str, iteration: int | None, usd: float | None, tokens: int | None, time_s: float | None
     ) -> _Account:
-        spent_usd, spent_tokens, elapsed_s = self._ledger.resume(self.run_id, iteration)
+        spent_usd, spent_tokens, elapsed_s = self.ledger.resume(self.run_id, iteration)
         return _Account(scope, usd, tokens, time_s, spent_usd, spent_tokens, time.monotonic() - elapsed_s)
 
 
@@ -203,4 +213,4 @@ class Hold:
         """For a call that the endpoint never got, or turned down."""
         self._worst = None
         if self._stored:
-            self._budget._ledger.release(self._stored)
+            self._budget.ledger.release(self._stored)

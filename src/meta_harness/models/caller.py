@@ -1,6 +1,7 @@
 """The model calls of one trial or one proposer's run: picks the model, numbers the draws, and traces each."""
 
 import asyncio
+import hashlib
 from collections.abc import Callable, Coroutine, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -106,7 +107,8 @@ class Caller:
         request = call.request(client, table)
         if not isinstance(request, ForwardedRequest):
             request = self._with_opaque(request)
-        key = table, orjson.dumps(request.identity if isinstance(request, ForwardedRequest) else request)
+        asked = request.identity if isinstance(request, ForwardedRequest) else request
+        key = table, hashlib.sha256(orjson.dumps(asked)).digest()
         draw = self._draw_for(key, is_retry=call.headers.get("x-stainless-retry-count", "0") != "0")
         if draw not in self._sent:
             self._sent[draw] = _start(self._complete(table, request, draw[1]))
@@ -149,7 +151,7 @@ class Caller:
     def _table_for_harness(self, name: Any) -> str:
         if name is None:
             return next(iter(self._clients))
-        if table := (f"models.{name}" if f"models.{name}" in self._clients else self._table_named(name)):
+        if (table := f"models.{name}") in self._clients:
             return table
         known = [table.removeprefix("models.") for table in self._clients if table != "model"]
         self.refusal = (
@@ -171,7 +173,7 @@ class Caller:
             + ("" if call.format.api == "embeddings" else alias)
         )
 
-    def _table_named(self, name: Any) -> str | None:
+    def _table_named(self, name: str) -> str | None:
         """An alias outranks a name: it is how a user redirects one."""
         configs = [(table, client.config) for table, client in self._clients.items()]
         found = [table for table, config in configs if name in config.aliases]

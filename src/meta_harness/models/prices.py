@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 # Nobody can self-host these, so a private endpoint that serves one is a paid proxy. It may prefix the name.
 _CLOSED_WEIGHTS = re.compile(
-    r"(?:^|[/.])((?:claude-|gpt-[3-9]|chatgpt-|o[134](?:-|$)|gemini-|grok-[3-9])[^/]*)$", re.IGNORECASE
+    r"(?:^|[/.])((?:claude-|gpt-[3-9]|chatgpt-|o[134](?:-|$)|gemini-|grok-[3-9]|text-embedding-(?:3|ada))[^/]*)$",
+    re.IGNORECASE,
 )
 # The listed families whose weights are public, without the names that only their makers' services use.
 _OPEN_WEIGHTS = re.compile(
@@ -59,7 +60,9 @@ class Pricing:
         if override is None and spec:
             url = base_url or spec.url
             private, closed = is_private(url), _CLOSED_WEIGHTS.search(name)
-            self._listed = _look_up(name, url) or (_look_up(closed[1], url) if closed and private else None)
+            self._listed = _look_up(name, url)
+            if self._listed is None and closed and private:
+                self._listed = _look_up(closed[1], url) or _look_up(closed[1], spec.url)
             if self._listed and private and _OPEN_WEIGHTS.match(name):
                 self._listed = None
                 logging.getLogger(__name__).warning(

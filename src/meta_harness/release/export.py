@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from meta_harness.analysis.lookup import find_candidate, stored_trees
+from meta_harness.core.config.model import ModelConfig
 from meta_harness.core.resources import resource
 from meta_harness.errors import InputError
 from meta_harness.evaluation.corpus import CorpusService
@@ -52,8 +53,10 @@ def export_harness(workspace: Project, name: str, out: Path) -> list[str]:
         tree = release.harness(workspace.layout).tree
     elif row["rejection"]:
         raise InputError(f"`{name}` was rejected: {row['rejection']}")
-    datasets, provider = origin.datasets(), origin.config.model.provider
-    requirements = [] if provider == "local" else [_REQUIREMENTS[provider_spec(provider).sdk], "orjson>=3.13"]
+    datasets = origin.datasets()
+    hosted = {model.provider for model in origin.config.all_models().values()} - {"local"}
+    sdks = sorted({_REQUIREMENTS[provider_spec(each).sdk] for each in hosted})
+    requirements = [*sdks, "orjson>=3.13"] if sdks else []
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
@@ -96,6 +99,10 @@ def _write_runtime(folder: Path) -> None:
     shutil.copyfile(package / "release" / "predict.py", folder / "predict.py")
 
 
+def _model(model: ModelConfig) -> dict[str, Any]:
+    return model.identity() | model.model_dump(include={"api_key_env", "workspace_id", "timeout_s"})
+
+
 def _write_task(folder: Path, origin: Project, name: str, dataset: Dataset) -> None:
     config = origin.config
     task: dict[str, Any] = {
@@ -107,8 +114,8 @@ def _write_task(folder: Path, origin: Project, name: str, dataset: Dataset) -> N
         "tools": origin.domain.tools(),
         "has_labels": origin.domain.has_labels,
         "online": config.task.learning == "online",
-        "model": config.model.identity()
-        | config.model.model_dump(include={"api_key_env", "workspace_id", "timeout_s"}),
+        "model": _model(config.model),
+        "models": {key: _model(model) for key, model in config.models.items()},
         "corpus_is_train": not config.corpus.files,
         "embedding_model": config.corpus.embedding_model,
     }

@@ -60,6 +60,12 @@ def _settings(workspace: Project) -> dict[str, Any]:
     """
     config, root = workspace.config, workspace.root
     settings = config.model_dump(mode="json", include=_TABLES, exclude_none=True)
+    # Only where they are set, so that a release of the same candidate keeps its id.
+    for table in (settings["model"], *settings["models"].values()):
+        if not table["aliases"]:
+            del table["aliases"]
+    if not config.models:
+        del settings["models"]
     settings["search"] = {"repeats": config.search.repeats}
     custom = settings["custom"] = config.custom.model_dump(mode="json", exclude_unset=True, exclude_none=True)
 

@@ -42,6 +42,7 @@ class Standalone:
         self._task = json.loads((folder / "task.json").read_bytes())
         self._spellings = {normalize(label): label for label in self._task["labels"]}
         self._shown = 0
+        self._endpoints: dict[str | None, _Endpoint] = {}
         self._lock = threading.Lock()
         self._process = HarnessProcess() if hasattr(os, "fork") else InProcess()
         rows = [json.loads(line) for line in (folder / "train.jsonl").read_bytes().splitlines()]
@@ -106,9 +107,15 @@ class Standalone:
         )
 
     def _complete(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        request = read_request(arguments, self._task["model"]["max_tokens"])
+        name = arguments.get("model")
+        model = self._task["model"] if name is None else self._task.get("models", {}).get(name)
+        if model is None:
+            raise MetaHarnessError(f"The harness asks for the model {name!r}, which task.json does not have.")
+        request = read_request(arguments, model["max_tokens"])
         if not self._model:
-            reply = self._endpoint.complete(request)
+            if name not in self._endpoints:
+                self._endpoints[name] = self._open_endpoint(model)
+            reply = self._endpoints[name].complete(request)
         elif request.tools:
             raise MetaHarnessError(
                 "This harness has the model call tools. Pass `load(services={'model': …})`."
@@ -124,10 +131,9 @@ class Standalone:
             "opaque": reply.opaque,
         }
 
-    @cached_property
-    def _endpoint(self) -> "_Endpoint":
+    def _open_endpoint(self, model: dict[str, Any]) -> "_Endpoint":
         try:
-            return _Endpoint(self._task["model"])
+            return _Endpoint(model)
         except ModuleNotFoundError as error:
             raise MetaHarnessError(
                 f"Calling the model needs the package `{error.name}`. "

@@ -261,10 +261,10 @@ class RollingBudget(Budget):
         """Stores the reservation before checking the cap, so that concurrent servers cannot both pass it."""
         hold = super()._hold(worst)
         # Holds are read first: one that becomes a charge in between is then counted twice, not missed.
-        held = self._ledger.held_usd(SERVING_RUN_ID, time.time() - self._serve.window_s)
+        held = self.ledger.held_usd(SERVING_RUN_ID, time.time() - self._serve.window_s)
         taken = held + self._spent_lately()
         if worst.cost_usd and taken > self._serve.usd + ROUNDING_USD:
-            self._ledger.release(hold)
+            self.ledger.release(hold)
             raise self._reached(taken - worst.cost_usd, worst.cost_usd)
         return hold
 
@@ -277,7 +277,7 @@ class RollingBudget(Budget):
 
     def _spent_lately(self) -> float:
         now, window_s, recent = time.time(), self._serve.window_s, self._recent
-        for number, at, cost_usd in self._ledger.paid_after(SERVING_RUN_ID, self._last, now - window_s):
+        for number, at, cost_usd in self.ledger.paid_after(SERVING_RUN_ID, self._last, now - window_s):
             self._last = number
             if recent and at + window_s <= recent[-1][0]:
                 recent[-1] = recent[-1][0], recent[-1][1] + cost_usd

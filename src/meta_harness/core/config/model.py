@@ -151,19 +151,19 @@ class ProposerConfig(Section):
     model: str = "claude-opus-5-6"
     """For `claude`: a model with adaptive thinking."""
     base_url: BaseUrl | None = None
-    """For `claude`: the Messages endpoint, if not Anthropic's own."""
+    """For `claude` or with `provider`: the endpoint, if not the provider's own."""
     api_key_env: VariableName | None = None
-    """For `claude`: the key's variable. Default: `ANTHROPIC_API_KEY`, but required with `base_url`."""
+    """For `claude` or with `provider`: the key's variable. Default: the usual one, except with `base_url`."""
     workspace_id: WorkspaceId | None = None
-    """For `claude`: the workspace to bill, for a key that can act on several."""
+    """For `claude` or with `provider`: the workspace to bill, for a key that can act on several."""
     price: Price | None = None
-    """For `claude`: overrides the price list."""
+    """For `claude` or with `provider`: overrides the price list."""
     effort: Literal["low", "medium", "high", "xhigh", "max"] = "high"
     """For `claude`: how hard the model thinks."""
     max_turns: int = Field(default=60, ge=1)
     """For `claude`: replies an iteration."""
     max_usd: float = Field(default=4, gt=0)
-    """For `claude`: dollars an iteration. They also count against `[budget]`."""
+    """For `claude` or with `provider`: dollars an iteration. They also count against `[budget]`."""
     max_tokens: int = Field(default=32_000, ge=1024)
     """For `claude`: the longest reply, thinking included."""
     context_tokens: int = Field(default=150_000, ge=1024)
@@ -171,6 +171,8 @@ class ProposerConfig(Section):
 
     command: tuple[str, ...] = ()
     """For `command`: the program and its arguments."""
+    provider: Literal["anthropic", "openai"] | None = None
+    """For `command`: whose models it calls. It then reaches only the gateway, which meters them."""
     env: tuple[VariableName, ...] = ()
     """For `command`: names of the variables that it gets from your environment."""
     read: tuple[str, ...] = ()
@@ -185,6 +187,8 @@ class ProposerConfig(Section):
             raise ValueError(f'kind "{self.kind}" is reserved, and cannot name a proposer')
         if self.kind == "command" and not self.command:
             raise ValueError('kind "command" needs `command`, the program and its arguments')
+        if self.provider == "openai" and self.workspace_id:
+            raise ValueError('`workspace_id` has no effect with `provider = "openai"`')
         return self
 
     @property

@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 from meta_harness.sandbox import Command, Sandbox
@@ -62,8 +61,12 @@ async def capture(
     timeout_s: float,
     limit: int,
     secrets: Mapping[str, str] | None = None,
+    stop: asyncio.Event | None = None,
 ) -> Captured:
-    """Keeps `limit` bytes of each stream. Nothing that the program started outlives the call."""
+    """Keeps `limit` bytes of each stream. Nothing that the program started outlives the call.
+
+    Setting `stop` ends its time.
+    """
     stdout, stderr = Excerpt(limit, secrets or {}), Excerpt(limit, secrets or {})
     exit_status = None
     async with sandbox.spawn(command) as process:
@@ -73,13 +76,15 @@ async def capture(
             asyncio.create_task(stdout.follow(process.stdout)),
             asyncio.create_task(stderr.follow(process.stderr)),
         ]
+        ended = asyncio.create_task(process.wait())
+        endings = [ended, asyncio.create_task((stop or asyncio.Event()).wait())]
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(timeout_s):
-                    exit_status = await process.wait()
+            await asyncio.wait(endings, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+            if ended.done():
+                exit_status = ended.result()
                 # A child left in the background can hold the pipes open for ever.
                 await asyncio.wait(readers, timeout=_DRAIN_S)
         finally:
-            for reader in readers:
-                reader.cancel()
+            for task in (*readers, *endings):
+                task.cancel()
     return Captured(exit_status, stdout.text(), stderr.text())
