@@ -1,13 +1,18 @@
-"""The files that ship in the package, and the DuckDB connections that run its SQL."""
+"""What installed packages provide: our own files, DuckDB connections for our SQL, and plug-ins."""
 
+from abc import ABCMeta
 from functools import cache
 from importlib.resources import files
+from inspect import isabstract
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from meta_harness.errors import InputError
 from meta_harness.records import digest
 
 if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
     from duckdb import DuckDBPyConnection
 
 _OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
@@ -31,3 +36,18 @@ def resource(*parts: str) -> Path:
 def sql_digest() -> str:
     """Changes with any shipped SQL, so that what another release derived is derived again."""
     return digest([path.read_text("utf-8") for path in sorted(resource("sql").rglob("*.sql"))])
+
+
+def load_plugin(entry: "EntryPoint", base: ABCMeta) -> Any:
+    """The class that an entry point names. Raises InputError unless it is a concrete subclass of `base`."""
+    try:
+        found = entry.load()
+    except Exception as error:
+        raise InputError(
+            f"The {base.__name__.lower()} `{entry.name}` cannot be loaded from {entry.value}: {error!r}. "
+            "Mend or reinstall its package."
+        ) from None
+    if not (isinstance(found, type) and issubclass(found, base)) or isabstract(found):
+        required = ", ".join(f"`{name}`" for name in sorted(base.__abstractmethods__))
+        raise InputError(f"{entry.value} must be a subclass of {base.__name__} that defines {required}.")
+    return found

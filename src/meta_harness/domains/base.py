@@ -3,14 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from importlib.metadata import entry_points
-from inspect import isabstract
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from meta_harness.core.config import Config
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.core.config.task import DatasetConfig
-from meta_harness.core.resources import resource
+from meta_harness.core.resources import load_plugin, resource
 from meta_harness.errors import InputError
 from meta_harness.inputs.corpus.entries import Entry
 from meta_harness.inputs.datasets.load import Dataset, load_dataset
@@ -151,15 +150,7 @@ def load_domain(root: Path, config: Config) -> Domain:
             f"{', '.join(sorted(found.names))}."
         )
     entry = found[config.task.domain]
-    try:
-        kind = entry.load()
-    except Exception as error:
-        raise InputError(
-            f"The domain `{entry.name}` cannot be loaded from {entry.value}: {error!r}. "
-            "Mend or reinstall its package."
-        ) from None
-    if not (isinstance(kind, type) and issubclass(kind, Domain)) or isabstract(kind):
-        raise InputError(f"{entry.value} must be a subclass of Domain that defines `run_trial`.")
+    kind: type[Domain] = load_plugin(entry, Domain)
     if getattr(kind, "name", None) != entry.name:
         raise InputError(f'{entry.value} must set `name = "{entry.name}"`, as its entry point does.')
     return kind(root, config)

@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from importlib.metadata import EntryPoint, entry_points
-from inspect import isabstract
 from pathlib import Path
 
 from meta_harness.core.config import Config
 from meta_harness.core.config.model import ModelConfig
+from meta_harness.core.resources import load_plugin
 from meta_harness.errors import InputError
 from meta_harness.proposer.context import ProposerContext
 
@@ -52,13 +52,5 @@ def load_proposer(root: Path, config: Config) -> Proposer:
         raise InputError(
             f"There is no proposer `{kind}`. Set [proposer] kind to one of: {', '.join(sorted(known))}."
         )
-    try:
-        found = EntryPoint(kind, known[kind], ENTRY_POINT_GROUP).load()
-    except Exception as error:
-        raise InputError(
-            f"The proposer `{kind}` cannot be loaded from {known[kind]}: {error!r}. "
-            "Mend or reinstall its package."
-        ) from None
-    if not (isinstance(found, type) and issubclass(found, Proposer)) or isabstract(found):
-        raise InputError(f"{known[kind]} must be a subclass of Proposer that defines `propose`.")
+    found: type[Proposer] = load_plugin(EntryPoint(kind, known[kind], ENTRY_POINT_GROUP), Proposer)
     return found(root, config)
