@@ -35,8 +35,6 @@ class Compacted:
 
     files_before: int
     files_after: int
-    bytes_before: int
-    bytes_after: int
 
 
 def compact_tables(generations: Generations) -> Compacted:
@@ -44,7 +42,7 @@ def compact_tables(generations: Generations) -> Compacted:
     with writing(generations.folder):
         generations.retire()
         current = generations.current
-        before = _sizes(current)
+        before = _count_files(current)
         batches = [
             batch for table in SCHEMAS if table not in _READ_BY_NAME for batch in _batches(current / table)
         ]
@@ -53,8 +51,8 @@ def compact_tables(generations: Generations) -> Compacted:
                 _build(generations, batches)
             finally:
                 generations.retire()
-        after = _sizes(generations.current)
-    return Compacted(len(before), len(after), sum(before), sum(after))
+        after = _count_files(generations.current)
+    return Compacted(before, after)
 
 
 def _build(generations: Generations, batches: list[list[Path]]) -> None:
@@ -86,8 +84,8 @@ def _build(generations: Generations, batches: list[list[Path]]) -> None:
         generations.switch()
 
 
-def _sizes(generation: Path) -> list[int]:
-    return [file.stat().st_size for file in generation.glob("*/*.parquet")]
+def _count_files(generation: Path) -> int:
+    return len(list(generation.glob("*/*.parquet")))
 
 
 def _batches(table: Path) -> list[list[Path]]:
