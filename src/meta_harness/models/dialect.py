@@ -34,6 +34,7 @@ class Dialect(ABC):
     path: str
     """What follows `base_url` in the URL of a call."""
     limit_field = "max_tokens"
+    """The body's field for the longest reply."""
     takes_tools = True
     """If not, a call with tools goes to the provider's last dialect."""
 
@@ -41,7 +42,11 @@ class Dialect(ABC):
         self.url, self._name, self._settings = base_url + self.path, name, settings
 
     @abstractmethod
-    def encode(self, request: ModelRequest, *, enforce_choices: bool) -> dict[str, Any]: ...
+    def encode(self, request: ModelRequest, *, enforce_choices: bool) -> dict[str, Any]:
+        """The JSON body, with the user's settings in it. Take the system prompt from `system_prompt`.
+
+        With `enforce_choices`, also send `choice_schema`, if the API can constrain a reply.
+        """
 
     def forward(self, request: ForwardedRequest) -> dict[str, Any]:
         """The client's own body, under the user's settings and with a limit, so that its cost is bounded."""
