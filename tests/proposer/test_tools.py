@@ -42,7 +42,7 @@ def test_the_editor_creates_changes_and_shows_a_file(context):
         ("insert", "summary.md", {"insert_line": 3, "insert_text": "x"}, "from 0 to 2"),
         ("view", "summary.md", {"view_range": (2, 1)}, "must run forwards"),
         ("view", "absent", {}, "No such file"),
-        ("view", "a\0b", {}, "outside the view"),
+        ("view", "a\0b", {}, "outside your working folder"),
         ("view", "parquet/trials/0.parquet", {}, "only UTF-8"),
         ("create", "summary.md", {}, "needs `file_text`"),
         ("create", "parquet", {"file_text": "x"}, "Is a directory"),

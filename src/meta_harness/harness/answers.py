@@ -181,8 +181,8 @@ def _boxes(text: str) -> Iterator[_Value]:
             depth += 1
         elif mark[0] == "}":
             depth -= 1
-            if not depth and (held := text[inner : mark.start()].strip()):
-                yield _Value(held, start, mark.end())
+            if not depth and (content := text[inner : mark.start()].strip()):
+                yield _Value(content, start, mark.end())
 
 
 def _sentences(reply: str) -> list[str]:
@@ -267,12 +267,12 @@ def _boxed(sentences: list[str], last_box: bool) -> tuple[int, list[str]] | None
     values = []
     for at in places:
         sentence = sentences[at]
-        held = list(_boxes(sentence))
+        in_sentence = list(_boxes(sentence))
         if last_box:
-            gaps = [(other.start, sentence[one.end : other.start]) for one, other in pairwise(held)]
+            gaps = [(other.start, sentence[one.end : other.start]) for one, other in pairwise(in_sentence)]
             cut = max((start for start, gap in gaps if re.search(r"\b(?:no|wait|so)\b", gap)), default=0)
-            held = [box for box in held if box.start >= cut]
-        for box in held:
+            in_sentence = [box for box in in_sentence if box.start >= cut]
+        for box in in_sentence:
             before = re.sub(r"(?:\\[(\[]|[\s$*])+$", " ", sentence[: box.start])
             after = re.sub(r"^(?:\\[)\]]|[\s$*])+", "", sentence[box.end :])
             if not _DENIED.search(before):
@@ -379,9 +379,9 @@ def _values(sentence: str) -> list[str]:
         return []
     kept = [at for at in range(len(spans)) if not _DENIED.search(" " * bool(at) + "x" * bool(at) + gaps[at])]
     strong = [
-        (at, at + len(held))
+        (at, at + len(stressed))
         for match in _EMPHASIS.finditer(sentence)
-        for held, at in [(_plain(match[2]), len(_plain(sentence[: match.start()])))]
+        for stressed, at in [(_plain(match[2]), len(_plain(sentence[: match.start()])))]
     ]
     chosen = [at for at in kept if any(a < spans[at].end and spans[at].start < b for a, b in strong)] or kept
     linked = [at for at in chosen if re.search(r"\b(?:is|are|equals|be|total of):? $", gaps[at])]

@@ -113,11 +113,11 @@ def _documents(retrieved: Any) -> list[list[Any]]:
 
 def attributes(harness: object) -> dict[str, str]:
     """A line on what each attribute holds."""
-    held = {}
+    summaries = {}
     for name, value in list(vars(harness).items())[:200]:
         if name not in STAGES:
-            held[name] = wire.clip(_summary(value), 200)
-    return held
+            summaries[name] = wire.clip(_summary(value), 200)
+    return summaries
 
 
 def _summary(value: Any) -> str:

@@ -17,7 +17,7 @@ from meta_harness.records import Outcome, SolveLimits, Step
 from meta_harness.runtime.pipe import Channel
 from meta_harness.runtime.trace import Recorder, RecordingError, line, too_deep
 
-_LAST_WORDS_S = 0.25
+_KILL_AFTER_S = 0.25
 _UNRESPONSIVE_S = 20.0
 _FORK_TIMEOUT_S = 60.0
 
@@ -115,7 +115,7 @@ class Execution:
             self._stalled_s += elapsed_s
             if self._stalled_s > (_UNRESPONSIVE_S if self._verdict else _FORK_TIMEOUT_S):
                 self._channel.pipe.abandon()
-            elif self._verdict and self._stalled_s > _LAST_WORDS_S:
+            elif self._verdict and self._stalled_s > _KILL_AFTER_S:
                 self._channel.kill()
         elif self._terms and self._spent_s + self._terms.served_s() > self._terms.timeout_s:
             self._stop(Outcome("timeout", error=f"Ran for more than {self._terms.timeout_s:g} s"))

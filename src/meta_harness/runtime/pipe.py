@@ -20,8 +20,8 @@ from meta_harness.sandbox import Command, Process, Sandbox
 _START_TIMEOUT_S = 120
 _EXIT_TIMEOUT_S = 10
 _FRAMES_AT_ONCE = 4
-_TURNS_TO_ANSWER = 3
-"""Turns of the event loop from a message to the write that follows from it."""
+_YIELDS_TO_ANSWER = 3
+"""Iterations of the event loop from a message to the write that follows from it."""
 
 
 @dataclass(frozen=True)
@@ -200,11 +200,11 @@ class Pipe:
     async def _deliver_all(self, frames: list[tuple[int, int, bytes]]) -> None:
         """A few at a time, so that the sandbox works on our answers to them while we read the next.
 
-        Given all at once, each side would stand idle for the whole of the other's turn.
+        Given all at once, each side would stand idle while the other works.
         """
         for at, frame in enumerate(frames):
             if at and not at % _FRAMES_AT_ONCE:
-                for _ in range(_TURNS_TO_ANSWER):
+                for _ in range(_YIELDS_TO_ANSWER):
                     await asyncio.sleep(0)
             self._deliver(*frame)
 

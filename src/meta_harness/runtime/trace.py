@@ -102,9 +102,9 @@ def too_deep(value: Any) -> bool:
     for _ in range(wire.MAX_DEPTH):
         level = [
             item
-            for held in level
-            if type(held) in (dict, list)
-            for item in (held.values() if type(held) is dict else held)
+            for container in level
+            if type(container) in (dict, list)
+            for item in (container.values() if type(container) is dict else container)
         ]
         if not level:
             return False

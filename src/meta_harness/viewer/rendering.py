@@ -99,7 +99,7 @@ def environment() -> Environment:
         dollars=dollars,
         number=lambda value: f"{value or 0:,.0f}",
         points=lambda value: f"{100 * value:+.1f}".replace("-", "−"),
-        words=lambda name: name.replace("_", " "),
+        spaced=lambda name: name.replace("_", " "),
         seconds=lambda value: f"{1000 * value:.0f} ms" if value < 1 else f"{value:,.1f} s",
         counted=lambda n, noun: f"{n or 0:,} {noun}{'' if n == 1 else 's'}",
         clip=clip,

@@ -1,1 +1,1 @@
-"""What a proposer can do in its view."""
+"""What a proposer can do in its folder."""

@@ -23,9 +23,7 @@ def inside(root: Path, path: str) -> PurePosixPath:
     if named.is_relative_to(root):
         named = named.relative_to(root)
     if named.is_absolute() or ".." in named.parts or "\0" in path:
-        raise RequestError(
-            f"{path!r} is outside the view. Give a path from your working folder, without `..`."
-        )
+        raise RequestError(f"{path!r} is outside your working folder. Give a path from there, without `..`.")
     return named
 
 

@@ -30,14 +30,14 @@ while read -r line; do
     printf '\036%sS%s\036%sX' "$1" $? "$1"
     printf '\036%sX' "$1" >&9
 done
-held() {
+in_use() {
     for fd in /proc/[0-9]*/fd/[12]; do
         case $fd in /proc/$$/*) continue;; esac
         if [ "$fd" -ef /proc/$$/fd/8 ] || [ "$fd" -ef /proc/$$/fd/9 ]; then return 0; fi
     done
     return 1
 }
-while held && sleep 2; do :; done
+while in_use && sleep 2; do :; done
 """
 # A service may write to the same stream at any moment. So the report's head is one write, and the exports,
 # which take many, come twice.
