@@ -50,6 +50,8 @@ def diagnose(root: Path, *, call: bool = False) -> Iterator[Finding]:
             yield from _data(runner.task)
             yield _check("seeds", lambda: ", ".join(seed.name for seed in search.results.register_seeds()))
             yield _check("sandbox", lambda: _sandbox(runner.runtime.sandbox))
+            if runner.runtime.app:
+                yield _check("app", lambda: _app(search.evaluator))
             yield _check("domain", lambda: " ".join(wait(domain.prepare())) or domain.name)
             yield _check("model", lambda: wait(_model(runner, call)))
             yield _check("proposer", lambda: _proposer(search.evaluator))
@@ -90,6 +92,11 @@ def _sandbox(sandbox: Sandbox) -> str:
         if run_sync(try_to_read(file.name)).strip() != b"refused":
             raise SandboxError(f"A trial program did not run confined in the {sandbox.name} sandbox.")
     return sandbox.description
+
+
+def _app(evaluator: Evaluator) -> str:
+    tree = evaluator.results.resolve("baseline").tree
+    return f"runs on {evaluator.runner.runtime.environment(tree).description}"
 
 
 async def _model(runner: Runner, call: bool) -> str:

@@ -179,6 +179,10 @@ class Project:
         paths = [path for file in (__file__, *files) for path in (Path(file), *Path(file).rglob("*"))]
         found = [path.stat() for path in paths if path.exists()]
         times = [f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}" for stat in found]
+        if self.config.app:
+            from meta_harness.runtime.environment import environment_identity
+
+            times.append(environment_identity(self.config.app, self.root))
         return digest(self._tables(), self.config.model_dump(mode="json"), times, sql_digest())
 
     def _tables(self) -> str:

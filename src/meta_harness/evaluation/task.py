@@ -11,6 +11,7 @@ from meta_harness.domains.base import Domain
 from meta_harness.inputs.corpus.entries import corpus_identity, file_digests
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import SETUP_PREFIX, Sample, digest
+from meta_harness.runtime.environment import environment_identity
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ def _scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset], imag
         shared.append(
             config.app.model_dump(mode="json", include={"entry", "command", "prompt", "hosts", "env"})
         )
+        shared.append(environment_identity(config.app, domain.root))
     # Only where they are set, so that the results of a task without them keep their scope.
     if config.models or config.model.aliases:
         routes = sorted(config.all_models().items())

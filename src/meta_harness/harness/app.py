@@ -80,7 +80,7 @@ class App:
         return self._model(prompt) if used else self._model(_text(given), system=prompt)
 
     def _run_command(self, given: Any) -> Any:
-        self._copy_files()
+        os.environ["PYTHONPATH"] = os.pathsep.join(self._entry_arguments(self._copy_files())[1])
         with tempfile.TemporaryFile() as output:
             _run(self._settings["command"], {"input": given}, output)
             output.seek(max(0, output.seek(0, os.SEEK_END) - 2 * wire.MAX_RESULT_BYTES))

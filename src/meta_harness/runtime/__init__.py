@@ -2,6 +2,7 @@
 
 import resource
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.core.config.task import AppConfig
 from meta_harness.core.observer import Observer
+from meta_harness.errors import SandboxError
 from meta_harness.records import Candidate, Tree
 from meta_harness.runtime.session import HarnessSession
 from meta_harness.sandbox import Sandbox, open_sandbox
@@ -46,12 +48,12 @@ class Runtime:
 
         return AppSession(self, self.app, candidate.tree, task)
 
-    def environment(self, tree: Tree) -> "Environment":
-        """What this version of the app runs on. Blocks while its dependencies are installed."""
+    def environment(self, tree: Tree, testing: bool = False) -> "Environment":
+        """What this version of the app runs on, or its `check`. Blocks while dependencies are installed."""
         from meta_harness.runtime.environment import open_environment
 
         assert self.app
-        return open_environment(self.app, self.owner, tree, self.sandbox, self._observer)
+        return open_environment(self.app, self.owner, tree, self.sandbox, self._observer, testing)
 
     def note_once(self, note: str) -> None:
         if note not in self._notes:
@@ -63,11 +65,22 @@ class Runtime:
         """Chosen at first use, which may pull an image."""
         self._observer.begin("Preparing the sandbox", 0, 1)
         try:
-            sandbox = open_sandbox(self.config, owner=self.owner, hidden=self.hidden)
+            sandbox = self._local_for_app() or open_sandbox(self.config, owner=self.owner, hidden=self.hidden)
         finally:
             self._observer.end()
         self._observer.note(f"Sandbox: {sandbox.description}")
         return sandbox
+
+    def _local_for_app(self) -> Sandbox | None:
+        """Where `auto` may choose, and the app needs what only this machine has."""
+        if self.app and self.config.kind == "auto":
+            from meta_harness.runtime.environment import reason_for_local
+            from meta_harness.sandbox.local import LocalSandbox
+
+            if reason := reason_for_local(self.app, self.config, self.owner):
+                with suppress(SandboxError):
+                    return LocalSandbox(self.config, self.hidden, reason)
+        return None
 
     @cached_property
     def concurrency(self) -> int:

@@ -17,6 +17,7 @@ from meta_harness.errors import UNREACHABLE, InputError, RequestError
 from meta_harness.models.server import GatewayServer
 from meta_harness.records import Outcome, SolveLimits, Tree
 from meta_harness.runtime import Runtime
+from meta_harness.runtime.environment import Environment
 from meta_harness.runtime.execution import Execution, Host
 from meta_harness.runtime.pipe import Launch
 from meta_harness.runtime.session import WRITE_REFUSED, HarnessSession, Job
@@ -26,6 +27,7 @@ _ADDRESS = re.compile(r"UnreachableError: (\S+)|(?:ENOTFOUND|EAI_AGAIN|connect E
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), "1")
 # What these libraries would fetch on import, and cannot.
 _OFFLINE = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+LIBRARY_VARIABLES = _ONE_THREAD | _OFFLINE
 
 
 class AppSession(HarnessSession):
@@ -87,7 +89,7 @@ class AppSession(HarnessSession):
 
     def _launch(self) -> Launch:
         environment = self._environment
-        variables = {**_ONE_THREAD, **_OFFLINE, **environment.variables}
+        variables = {**LIBRARY_VARIABLES, **environment.variables}
         return Launch(environment.host_python, self._tree, environment.readable, self._hosts, variables)
 
     async def _execute(self, execution: Execution, job: Job) -> Outcome:
@@ -116,9 +118,10 @@ class AppSession(HarnessSession):
     def _settings(self) -> dict[str, Any]:
         app, environment = self._app, self._environment
         return {
-            **app.model_dump(include={"entry", "command"}),
+            "entry": app.entry,
+            "command": environment.command,
             "prompt": app.prompt and next(iter(self._tree.files)),
-            "roots": import_roots(self._tree, app.entry or ""),
+            "roots": import_roots(self._tree, app.entry or "", environment),
             "python": environment.python,
             "packages": [str(folder) for folder in environment.packages],
             "links": {name: str(path) for name, path in environment.links.items()},
@@ -129,27 +132,27 @@ class AppSession(HarnessSession):
         }
 
     def _variables(self, key: str) -> dict[str, str]:
-        gateway = self._server.variables(key)
-        try:
-            own = {
-                name: Template(text).substitute(os.environ | gateway) for name, text in self._app.env.items()
-            }
-        except (KeyError, ValueError) as error:
-            raise InputError(
-                f"`[app] env` names a variable that is not set: {error}. Write `$$` for `$`."
-            ) from None
-        return own | gateway
+        return app_variables(self._app, self._server.variables(key))
 
 
-def import_roots(tree: Tree, entry: str) -> list[str]:
-    """The folders to import from: the one that holds the entry's package, then the root and `src`."""
+def app_variables(app: AppConfig, gateway: dict[str, str]) -> dict[str, str]:
+    try:
+        own = {name: Template(text).substitute(os.environ | gateway) for name, text in app.env.items()}
+    except (KeyError, ValueError) as error:
+        raise InputError(
+            f"`[app] env` names a variable that is not set: {error}. Write `$$` for `$`."
+        ) from None
+    return own | gateway
+
+
+def import_roots(tree: Tree, entry: str, environment: Environment) -> list[str]:
+    """The folders to import from: the one that holds the entry's package, then the app's projects."""
     module = entry.partition(":")[0].replace(".", "/")
     endings = (f"/{module}.py", f"/{module}/__init__.py")
     found = [
         f"/{path}".removesuffix(end)[1:] for path in tree.files for end in endings if f"/{path}".endswith(end)
     ]
-    has_src = any(path.startswith("src/") for path in tree.files) and "src/__init__.py" not in tree.files
-    return list(dict.fromkeys([*sorted(found, key=len)[:1], "", *["src"] * has_src]))
+    return list(dict.fromkeys([*sorted(found, key=len)[:1], *environment.roots, ""]))
 
 
 def _explained(outcome: Outcome) -> Outcome:
