@@ -219,5 +219,8 @@ class DockerSandbox:
 
 
 def _is_public(root: Path) -> bool:
+    # An image has a /root of its own, which only root may enter.
+    if root.is_relative_to("/root"):
+        return False
     modes = (path.lstat().st_mode for path in chain([root.resolve()], root.rglob("*")))
     return all(mode & stat.S_IROTH and (mode & stat.S_IXOTH or not stat.S_ISDIR(mode)) for mode in modes)
