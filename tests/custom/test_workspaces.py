@@ -5,6 +5,8 @@ import pytest
 from click.testing import CliRunner
 
 from meta_harness.cli import cli
+from meta_harness.domains.custom import ScorerVerdict
+from meta_harness.domains.custom.scorers import SCORERS, Scorer
 from meta_harness.errors import InputError
 from meta_harness.scaffold.examples import create_example
 from meta_harness.workspace import Workspace
@@ -37,6 +39,24 @@ def test_the_tutorial_runs_as_written(tmp_path, monkeypatch):
     assert len(exchanges) == 2
     for line, printed in exchanges:
         assert command(*shlex.split(line)) == printed
+
+
+def test_a_new_built_in_scorer_is_offered_and_its_recall_can_be_the_objective(tmp_path, monkeypatch):
+    scorer = Scorer(lambda *_: ScorerVerdict(0.5, metrics={"recall": 0.25}), "Overlap.", metrics=("recall",))
+    monkeypatch.setitem(SCORERS, "overlap", scorer)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.csv").write_text("q,a\nsky,blue\ngrass,green\n")
+    (tmp_path / "echo.py").write_text(
+        "from meta_harness.harness import BaseHarness\n"
+        "class Harness(BaseHarness):\n"
+        "    def solve(self, query): return {'answer': query}\n"
+    )
+    made = command("init", "qa", "--search", "rows.csv", "--domain", "custom", "--input", "q", "--label", "a")
+    assert '"overlap"' in made
+    path = tmp_path / "qa" / "meta-harness.toml"
+    settings = path.read_text().replace('scorer = "exact"', 'scorer = "overlap"')
+    path.write_text(settings + '[objective]\nmetric = "recall"\n[sandbox]\nkind = "local"\n')
+    assert Workspace("qa").evaluate(tmp_path / "echo.py").score == 0.25
 
 
 def test_a_keyless_iteration_on_the_example(orders, model):

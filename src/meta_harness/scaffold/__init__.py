@@ -19,7 +19,7 @@ from meta_harness.core.config import CONFIG_NAME
 from meta_harness.core.config.model import BudgetConfig, ModelConfig
 from meta_harness.core.config.task import CustomConfig, ReadingConfig
 from meta_harness.domains.custom.rows import all_columns, read_whole_rows
-from meta_harness.domains.custom.scorers import label_problem
+from meta_harness.domains.custom.scorers import SCORERS, label_problem
 from meta_harness.domains.math import data as math_data
 from meta_harness.errors import InputError
 from meta_harness.harness.labels import normalize
@@ -249,9 +249,8 @@ def _scorer(search: pl.DataFrame) -> tuple[str, str]:
         scorer, reason = "exact", "an answer must be the label, apart from case, spacing and Markdown"
     else:
         scorer, reason = "exact", "it needs a label in every row, so choose another before a search"
-    choices = (
-        '"exact", "numeric", "json_fields", "judge" (with a `rubric`), or your own as "FILE.py:FUNCTION"'
-    )
+    built_in = ", ".join(f'"{name}"' for name in SCORERS)
+    choices = f'{built_in}, "judge" (with a `rubric`), or your own as "FILE.py:FUNCTION"'
     return (
         f'\n[custom]\n# How an answer is scored: {choices}.\nscorer = "{scorer}"\n',
         f'The scorer is "{scorer}": {reason}. To change it, set `scorer` under [custom] in {CONFIG_NAME} '

@@ -130,7 +130,7 @@ class CustomConfig(Section):
     """The scorer and the tools of the `custom` domain. Paths are relative to the workspace."""
 
     scorer: str = "exact"
-    """`exact`, `json_fields`, `numeric`, `judge`, or your own as `FILE.py:FUNCTION`, run unconfined."""
+    """A [built-in scorer](custom.md#scorers), or your own as `FILE.py:FUNCTION`, run unconfined."""
     tools: tuple[Annotated[str, Field(pattern=r"^.+\.py:[A-Za-z0-9_]{1,64}$")], ...] = Field(
         default=(), max_length=128
     )

@@ -89,11 +89,11 @@ def read_verdict(returned: Any) -> ScorerVerdict:
     return ScorerVerdict(
         _fraction(parts["score"], "the score"),
         feedback[:MAX_FEEDBACK_CHARS].encode(errors="replace").decode(),
-        {_stored_name(name): _fraction(value, f"the metric `{name}`") for name, value in metrics.items()},
+        {stored_name(name): _fraction(value, f"the metric `{name}`") for name, value in metrics.items()},
     )
 
 
-def _stored_name(name: str) -> str:
+def stored_name(name: str) -> str:
     # `[objective]` reads these three names as their macro averages.
     return f"macro_{name}" if name in ("precision", "recall", "f1") else name
 

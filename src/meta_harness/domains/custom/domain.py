@@ -16,7 +16,7 @@ from meta_harness.core.config import Config
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.core.config.task import DatasetConfig, ReadingConfig
 from meta_harness.domains.base import Attempt, Domain, Service, failed
-from meta_harness.domains.custom import OWN_METRICS, Case, ScorerVerdict, answer_of, text_of
+from meta_harness.domains.custom import OWN_METRICS, Case, ScorerVerdict, answer_of, stored_name, text_of
 from meta_harness.domains.custom.functions import FunctionError, FunctionPool, Sources
 from meta_harness.domains.custom.scorers import MAX_ANSWER_CHARS, SCORERS, VERSION, judge, label_problem
 from meta_harness.errors import InputError, RequestError
@@ -136,7 +136,7 @@ class Custom(Domain):
 
     def metrics(self, datasets: dict[str, Dataset]) -> set[str]:
         """What the workspace's own scorer measures is known only when it returns, and is checked then."""
-        built_in = set(self.built_in.metrics if self.built_in else ())
+        built_in = set(map(stored_name, self.built_in.metrics if self.built_in else ()))
         return super().metrics(datasets) | (self._wanted if self.settings.own_scorer else built_in)
 
     async def prepare(self) -> list[str]:
@@ -187,7 +187,8 @@ class Custom(Domain):
     async def _score(self, case: Case, output: Any, attempt: Attempt) -> ScorerVerdict:
         scorer = self.settings.scorer
         if self.built_in:
-            return self.built_in.grade(case, output, self.settings)
+            verdict = self.built_in.grade(case, output, self.settings)
+            return replace(verdict, metrics={stored_name(name): v for name, v in verdict.metrics.items()})
         if self.judges:
             return await judge(case, output, self.settings.rubric, self.judges[0], attempt)
         try:
