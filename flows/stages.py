@@ -52,7 +52,7 @@ def evaluate(workspace: str | Path = "", candidate: str | None = None) -> None:
 
 @workspace_flow
 def analyze(workspace: str | Path = "") -> str:
-    """Groups the failures, renders the proposer's view, and returns its summary."""
+    """Groups the failures, fills the proposer's folder, and returns its summary."""
     with open_search(workspace) as (search, _):
         return analyze_history(search, search.next_iteration()).summary
 

@@ -143,12 +143,12 @@ def import_(root: Path, paths: tuple[Path, ...], outcome: str | None) -> None:
     from meta_harness.traces import import_traces
     from meta_harness.workspace import Workspace
 
-    tally = import_traces(Workspace(root), paths, outcome)
-    counts = {"already there": tally.known, "given a new outcome": tally.corrected}
-    others = "".join(f", {count:,} {words}" for words, count in counts.items() if count)
-    say(f"Imported {tally.added:,} {'trajectory' if tally.added == 1 else 'trajectories'}{others}.")
-    if tally.without_outcome:
-        say(f"No outcome is stated for {tally.without_outcome:,}. To give one, repeat with --outcome.")
-    if tally.refused:
-        shown = "\n".join(tally.refused[:_REFUSALS_SHOWN])
-        raise InputError(f"Left out {len(tally.refused):,}. Mend or remove each, and import again.\n{shown}")
+    counts = import_traces(Workspace(root), paths, outcome)
+    noted = {"already there": counts.known, "given a new outcome": counts.corrected}
+    others = "".join(f", {count:,} {what}" for what, count in noted.items() if count)
+    say(f"Imported {counts.added:,} {'trajectory' if counts.added == 1 else 'trajectories'}{others}.")
+    if counts.without_outcome:
+        say(f"No outcome is stated for {counts.without_outcome:,}. To give one, repeat with --outcome.")
+    if counts.refused:
+        shown = "\n".join(counts.refused[:_REFUSALS_SHOWN])
+        raise InputError(f"Left out {len(counts.refused):,}. Mend or remove each, and import again.\n{shown}")

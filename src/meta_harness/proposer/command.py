@@ -80,7 +80,9 @@ class CommandProposer(Proposer):
             try:
                 write_file(context.folder, FEEDBACK, feedback.encode(errors="replace"))
             except OSError as error:
-                raise ProposerError(f"{FEEDBACK} cannot be written in the view: {error.strerror}.") from None
+                raise ProposerError(
+                    f"{FEEDBACK} cannot be written in the proposer's folder: {error.strerror}."
+                ) from None
             prompt = f"{brief}\n# Feedback on your last run\n\n{feedback}\n"
         if not any(context.folder.glob("proposals/*")):
             raise ProposerError(

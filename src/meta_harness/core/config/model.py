@@ -140,7 +140,7 @@ class ProposerConfig(Section):
     kind: str = "rules"
     """`rules` (free, needs no key), `claude`, `command`, or a proposer that an installed package adds."""
     sees: Literal["scores", "summaries", "traces", "both"] = "both"
-    """What the view and the tools show. `both` is summaries and traces."""
+    """What the proposer's folder and the tools show. `both` is summaries and traces."""
     history: bool = True
     """False shows only the seeds and keeps no notes, which makes the search best-of-N."""
     timeout_s: float = Field(default=1800, gt=0)
@@ -176,9 +176,9 @@ class ProposerConfig(Section):
     env: tuple[VariableName, ...] = ()
     """For `command`: names of the variables that it gets from your environment."""
     read: tuple[str, ...] = ()
-    """For `command`: paths that it may read, besides the view and the system's programs."""
+    """For `command`: paths that it may read, besides its folder and the system's programs."""
     write: tuple[str, ...] = ()
-    """For `command`: paths that it may read and write, besides the view."""
+    """For `command`: paths that it may read and write, besides its folder."""
 
     @model_validator(mode="after")
     def _runnable(self) -> Self:

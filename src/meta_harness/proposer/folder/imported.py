@@ -78,11 +78,11 @@ class SealedSamples:
 
     def __init__(self, samples: Iterable[Sample]) -> None:
         samples = list(samples)
-        held = [sample for sample in samples if sample.split not in OPEN_SPLITS]
-        self._inputs = {_bare(sample.input) for sample in held}
+        held_out = [sample for sample in samples if sample.split not in OPEN_SPLITS]
+        self._inputs = {_bare(sample.input) for sample in held_out}
         self._long = [text for text in self._inputs if len(text) >= _QUOTED_FROM]
         self._long += _distinctive_pieces(self._inputs, (s.input for s in samples if s.split in OPEN_SPLITS))
-        self._tasks = {_task(sample.sample_id) for sample in held}
+        self._tasks = {_task(sample.sample_id) for sample in held_out}
 
     def touched(self, trajectories: list[tuple[Row, list[Row]]]) -> list[bool]:
         """For each row of `imports` with its steps: whether it names a sealed task or quotes from one."""
