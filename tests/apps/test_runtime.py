@@ -182,3 +182,18 @@ async def test_the_providers_failure_and_the_limit_on_calls_cannot_be_caught(ope
             await session.solve("x", ScriptedHost(outage))
         outcome = await session.solve("x", host := ScriptedHost(echo))
     assert (outcome.status, len(host.calls)) == ("timeout", 3)
+
+
+async def test_a_value_from_this_machine_reaches_the_app_and_not_its_trace(open_app, monkeypatch):
+    monkeypatch.setenv("ORDERS_PASSWORD", "hunter2-of-orders")
+    source = """
+        import os
+
+        def run(text):
+            print(os.environ["DSN"], len(os.environ["DSN"]), "ORDERS_PASSWORD" in os.environ)
+            raise OSError(os.environ["DSN"])
+    """
+    async with open_app(source, env={"DSN": "me:$ORDERS_PASSWORD"}) as session:
+        outcome = await session.solve("x", host := ScriptedHost())
+    assert (outcome.error, host.output("stdout")) == ("OSError: me:[redacted]", "me:[redacted] 20 False\n")
+    assert "hunter2" not in host.output("traceback")

@@ -17,6 +17,7 @@ from meta_harness.errors import (
     UnscoredError,
 )
 from meta_harness.evaluation import cluster
+from tests.support.apps import AppFolder
 from tests.support.prefect import eventually, gone
 from tests.support.trees import write_folder
 from tests.support.workspaces import Folder, rows, write_rows
@@ -293,3 +294,15 @@ def test_bad_settings_get_clear_errors(folder, monkeypatch):
     monkeypatch.setattr(cluster, "find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"meta-harness-flows\[dask\]"):
         folder.evaluate("ask")
+
+
+def test_an_app_runs_on_workers_that_cannot_see_its_repository(dask, model, tmp_path):
+    (parent := dask.covered / tmp_path.name).mkdir()
+    app = AppFolder(parent, model.url, search=30)
+    app.configure(cluster={"scheduler": dask.address})
+    with app.open() as run:
+        run.loop.wait(run.evaluator.evaluate(run.results.resolve("baseline")))
+        assert run.evaluator.cluster.solved.total() == 30
+    assert app.sql("select count(*), sum(score), sum(calls) from trials where split = 'search'") == [
+        (30, 30, 30)
+    ]

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from meta_harness.core.secrets import Redactor
 from meta_harness.domains.terminal.lifecycle import parse_rewards
 from meta_harness.domains.terminal.phases import RewardError
-from meta_harness.domains.terminal.secrets import Redactor
 from meta_harness.records import Step
 from tests.support.terminal import CHECK
 

@@ -13,9 +13,10 @@ from typing import Any, Self
 import orjson
 
 from meta_harness.core.config.task import AppConfig
+from meta_harness.core.secrets import Redactor, secret_values
 from meta_harness.errors import UNREACHABLE, InputError, RequestError
 from meta_harness.models.server import GatewayServer
-from meta_harness.records import Outcome, SolveLimits, Tree
+from meta_harness.records import Outcome, SolveLimits, Step, Tree
 from meta_harness.runtime import Runtime
 from meta_harness.runtime.environment import Environment
 from meta_harness.runtime.execution import Execution, Host
@@ -36,6 +37,8 @@ class AppSession(HarnessSession):
     def __init__(self, runtime: Runtime, app: AppConfig, tree: Tree, task: Mapping[str, Any]) -> None:
         super().__init__(runtime.sandbox, runtime.config, tree, task, runtime.concurrency)
         self._runtime, self._app, self._task = runtime, app, task
+        named = {name for text in app.env.values() for name in Template(text).get_identifiers()}
+        self._redact = Redactor(secret_values({name: os.environ[name] for name in named & os.environ.keys()}))
         self._importing: Execution | None = None
         self._stack = AsyncExitStack()
 
@@ -56,9 +59,11 @@ class AppSession(HarnessSession):
 
     async def load(self, host: Host) -> Outcome:
         variables = None if self._anew else self._variables(self._import_key)
-        outcome = await self._run_in_learner(("load_app", self._settings(), variables), host)
+        outcome = await self._run_in_learner(
+            ("load_app", self._settings(), variables), _Masked(host, self._redact)
+        )
         if outcome.status != "ok" and not WRITE_REFUSED.search(outcome.error or ""):
-            return _explained(outcome)
+            return self._explained(outcome)
         if outcome.status != "ok" or outcome.output:
             self._start_anew(str(outcome.output or "it writes among its own files"))
         return Outcome("ok", {"online": False})
@@ -76,13 +81,14 @@ class AppSession(HarnessSession):
         if self._task["structured"]:
             with suppress(orjson.JSONDecodeError):
                 query = orjson.loads(query)
+        masked = _Masked(host, self._redact)
         while True:
             anew = self._anew
-            outcome = await self._run_trial(("solve_app", query, seed % 2**64, anew), host, limits)
+            outcome = await self._run_trial(("solve_app", query, seed % 2**64, anew), masked, limits)
             if not anew and WRITE_REFUSED.search(outcome.error or ""):
                 self._start_anew("it writes among its own files")
             if anew == self._anew:
-                return _explained(outcome)
+                return self._explained(outcome)
             if limits:
                 limits.before_restart()
             host.restart()
@@ -109,6 +115,16 @@ class AppSession(HarnessSession):
         answer: dict[str, Any] = await self._importing.serve("http", request)
         # A connection that stayed open would be shared by every trial.
         return answer | {"headers": answer["headers"] | {"connection": "close"}}
+
+    def _explained(self, outcome: Outcome) -> Outcome:
+        error = outcome.error and self._redact(outcome.error)
+        if match := _ADDRESS.search(error or ""):
+            error = (
+                f"{UNREACHABLE}{match[1] or match[2]}. For a model, let its client take the address from "
+                "OPENAI_BASE_URL or ANTHROPIC_BASE_URL, or pass that under the app's own name in "
+                "`[app] env`. For a service of its own, add it to `[app] hosts`."
+            )
+        return replace(outcome, error=error)
 
     def _start_anew(self, reason: str) -> None:
         if not self._anew:
@@ -155,12 +171,17 @@ def import_roots(tree: Tree, entry: str, environment: Environment) -> list[str]:
     return list(dict.fromkeys([*sorted(found, key=len)[:1], *environment.roots, ""]))
 
 
-def _explained(outcome: Outcome) -> Outcome:
-    if not (match := _ADDRESS.search(outcome.error or "")):
-        return outcome
-    return replace(
-        outcome,
-        error=f"{UNREACHABLE}{match[1] or match[2]}. For a model, let its client take the address from "
-        "OPENAI_BASE_URL or ANTHROPIC_BASE_URL, or pass that under the app's own name in `[app] env`. "
-        "For a service of its own, add it to `[app] hosts`.",
-    )
+class _Masked:
+    """Keeps the values that `[app] env` takes from this machine out of what the app prints."""
+
+    def __init__(self, host: Host, redact: Redactor) -> None:
+        self._host, self._redact = host, redact
+
+    def record(self, step: Step) -> None:
+        self._host.record(self._redact.step(step))
+
+    def restart(self) -> None:
+        self._host.restart()
+
+    async def call(self, service: str, arguments: dict[str, Any]) -> Any:
+        return await self._host.call(service, arguments)

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import orjson
 
+from meta_harness.core.secrets import Redactor
 from meta_harness.domains.terminal.environment import (
     BuildError,
     Capture,
@@ -21,7 +22,6 @@ from meta_harness.domains.terminal.environment import (
     OperationError,
     StartError,
 )
-from meta_harness.domains.terminal.secrets import Redactor
 from meta_harness.errors import InputError, SandboxError
 from meta_harness.records import Step
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from meta_harness.core.config import Config
+from meta_harness.core.secrets import Redactor, secret_values
 from meta_harness.domains.terminal.environment import CommandResult, Image, Spec
 from meta_harness.domains.terminal.phases import CommandError, Hook, Phase, load_hooks
-from meta_harness.domains.terminal.secrets import Redactor, secret_values
 from meta_harness.domains.terminal.task import EnvironmentSpec, Healthcheck, NetworkPolicy, Task, resolve_env
 from meta_harness.errors import InputError
 

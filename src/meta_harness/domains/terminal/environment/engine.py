@@ -16,6 +16,7 @@ from docker.errors import DockerException, NotFound
 from docker.utils.build import exclude_paths
 from filelock import FileLock, Timeout
 
+from meta_harness.core.secrets import Redactor, secret_values
 from meta_harness.domains.terminal.environment import (
     MAX_OUTPUT_BYTES,
     BuildError,
@@ -32,7 +33,6 @@ from meta_harness.domains.terminal.environment.environment import (
     FirewallSidecar,
     VerifierEnvironment,
 )
-from meta_harness.domains.terminal.secrets import Redactor, secret_values
 from meta_harness.domains.terminal.task import NetworkPolicy, base_images
 from meta_harness.errors import InputError, SandboxError
 from meta_harness.sandbox.endpoint import engine_socket
