@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections import Counter
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 import click
@@ -91,7 +91,9 @@ def _remark(state: str) -> str:
 
 @click.command()
 @click.argument("name")
-@click.option("--source", "source_only", is_flag=True, help="Print only harness.py, ready to save.")
+@click.option(
+    "--source", "source_only", is_flag=True, help="Print only harness.py or the prompt, ready to save."
+)
 @click.option("--file", "path", metavar="PATH", help="Print only this file of the candidate, ready to save.")
 @click.pass_obj
 def show(root: Path, name: str, source_only: bool, path: str | None) -> None:
@@ -106,8 +108,15 @@ def show(root: Path, name: str, source_only: bool, path: str | None) -> None:
         candidate = find_candidate(analysis, name)
         tree_of = trees_by_version(analysis, workspace.for_reading().layout)
         tree = tree_of(candidate["version"])
+        app = workspace.config.app
+        main_file = app.prompt and PurePosixPath(app.prompt).as_posix() if app else HARNESS_FILE
         if source_only or path:
-            _print_file(name, tree, path or HARNESS_FILE)
+            if not (path := path or main_file):
+                raise InputError(
+                    f"An app has no one source. `show {name} --file PATH` prints a file, and "
+                    f"`export patch {name}` its changes."
+                )
+            _print_file(name, tree, path)
             return
         parent = tree_of(parent_version(analysis, candidate))
         # A constraint's `max_drop` is measured from the best seed.
@@ -129,7 +138,7 @@ def show(root: Path, name: str, source_only: bool, path: str | None) -> None:
         cells = [[g["cause"], g["signature"], g["n"], " ".join(g["sample_ids"][:_EXEMPLARS])] for g in groups]
         print_table(["failure", "signature", "trials", "samples to `trace`"], cells)
         say()
-    if not tree.is_lone_harness:
+    if app or not tree.is_lone_harness:
         changes = {
             each: tree.describe_change(parent, each) for each in tree.differences(parent) if parent.files
         }
@@ -141,7 +150,8 @@ def show(root: Path, name: str, source_only: bool, path: str | None) -> None:
             len(paths) > _FILES_SHOWN
         )
         say(f"{more}`show {name} --file PATH` prints one.\n")
-    print_source(tree.source, "python")
+    if main_file and main_file in tree.files:
+        print_source(tree.text(main_file) or "", "text" if app else "python")
 
 
 def _print_file(name: str, tree: Tree, path: str) -> None:

@@ -10,6 +10,7 @@ import click
 
 from meta_harness.cli.results import json_option
 from meta_harness.errors import BudgetExhaustedError, IncompleteError
+from meta_harness.records import BASELINE
 
 if TYPE_CHECKING:
     from meta_harness.search import Search
@@ -134,6 +135,8 @@ def _print_summary(search: "Search", root: Path) -> None:
     steps = {"test": "score the finalists on the test split"}
     if "best" in roles:
         steps[f"show {roles['best']}"] = "read the best harness"
+        if search.project.config.app and roles["best"] != BASELINE:
+            steps[f"export patch {roles['best']}"] = "print its changes, for `git apply`"
     else:
         say("No candidate runs and meets the constraints yet.")
     if search.project.domain.control and not search.project.config.app and "no-model control" not in roles:

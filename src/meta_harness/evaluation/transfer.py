@@ -25,16 +25,16 @@ async def transfer(
     """
     runner, results = evaluator.runner, evaluator.results
     chosen, candidates = _models(results, models), _candidates(results, names)
+    tasks = {name: results.task.with_model(model) for name, model in chosen.items()}
+    tables = {f"transfer.{name}": task.config.model for name, task in tasks.items()}
     # A missing key or price should be known before another model has been paid.
-    for model in chosen.values():
+    for model in tables.values():
         await runner.gateway.client(model).prepare()
     await runner.prepare()
-    tables = {f"transfer.{name}": model for name, model in chosen.items()}
     runner.gateway.check_before_spending(tables | results.task.judges())
     rows = [_row(results, None, candidate) for candidate in candidates]
-    for name, model in chosen.items():
-        runner.observer.note(f"Scoring under {name} ({model.name})")
-        task = results.task.with_model(model)
+    for name, task in tasks.items():
+        runner.observer.note(f"Scoring under {name} ({task.config.model.name})")
         origin = {"scope": results.task.scope.id, "setups": list(task.scope.setups.values())}
         with Analysis(project.catalog_of(task)) as analysis:
             other = Evaluator(runner.variant(task=task), Results(task, results.layout, analysis))

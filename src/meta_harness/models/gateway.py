@@ -18,7 +18,7 @@ class Gateway:
         self._clients: dict[str, ModelClient] = {}
 
     def client(self, model: ModelConfig) -> ModelClient:
-        key = model.model_dump_json(exclude={"aliases"})
+        key = model.model_dump_json()
         if key not in self._clients:
             self._clients[key] = self._open(model)
         return self._clients[key]

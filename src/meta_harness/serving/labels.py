@@ -12,6 +12,7 @@ from meta_harness.harness.labels import clean, normalize
 from meta_harness.inputs.datasets.table import MAX_CELL_CHARS
 from meta_harness.records import MAIN_DATASET, OPEN_SPLITS, Sample, input_key
 from meta_harness.release import require_servable
+from meta_harness.serving.inputs import Input, InputFormat
 from meta_harness.serving.request_log import rows_in, served_inputs
 from meta_harness.store.tables import Store, microseconds
 
@@ -24,7 +25,7 @@ class Label:
     """The right answer to an input, or to the input of a served request."""
 
     label: str | Sequence[str]
-    input: str | None = None
+    input: Input | None = None
     request_id: str | None = None
     split: str | None = None
     """`train` or `search`, for an input that a proposer may have seen. Ignored if it has a split already."""
@@ -55,9 +56,11 @@ class LabelWriter:
         store, at = Store(workspace.layout.store), microseconds(time.time())
         inputs = served_inputs(store, analysis, [each.request_id for each in labels if each.request_id])
         vocabulary = _Vocabulary(workspace, analysis)
+        query = "select input from samples where dataset = ? and split = 'search' limit 1"
+        input_format = InputFormat(workspace.config, analysis.rows(query, [MAIN_DATASET])[0]["input"])
         latest: dict[str, Row] = {}
         for each in labels:
-            text, targets = _input(each, inputs), vocabulary.targets(each.label)
+            text, targets = _input(each, inputs, input_format), vocabulary.targets(each.label)
             workspace.domain.labelled(Sample("", MAIN_DATASET, "search", text, "; ".join(targets), targets))
             key = input_key(text)
             row = latest.setdefault(key, {"at": at, "input_key": key, "source": source, "wanted_split": None})
@@ -86,14 +89,15 @@ class LabelWriter:
         return changed or bool(row["wanted_split"] and key not in self._placed)
 
 
-def _input(label: Label, served: dict[str, str]) -> str:
+def _input(label: Label, served: dict[str, str], input_format: InputFormat) -> str:
     if (label.input is None) == (label.request_id is None):
         raise InputError("Give a label with either `request_id` or `input`.")
     if label.split not in (None, *OPEN_SPLITS):
         raise InputError("A label's `split` can only be train or search.")
     if label.request_id is not None and label.request_id not in served:
         raise InputError(f"No served request has the id {label.request_id[:40]!r}. Send its `input` instead.")
-    text = clean(served[label.request_id] if label.request_id else label.input or "")
+    given = served[label.request_id] if label.request_id else label.input or ""
+    text = input_format.text(given) if given else ""
     if not 0 < len(text) <= MAX_CELL_CHARS:
         raise InputError(f"A labelled input has 1 to {MAX_CELL_CHARS:,} characters.")
     return text

@@ -20,7 +20,6 @@ from meta_harness.core.config.search import ServeConfig
 from meta_harness.core.observer import Observer
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
 from meta_harness.evaluation.project import Project
-from meta_harness.harness.labels import clean
 from meta_harness.models.endpoint import is_loopback
 from meta_harness.models.gateway import Gateway
 from meta_harness.records import Outcome
@@ -172,10 +171,10 @@ class Api:
         at, started = time.time(), time.monotonic()
         async with asyncio.timeout_at(deadline):
             body = await _body(request)
-            if not isinstance(body, dict) or not isinstance(body.get("input"), str | dict):
+            if not isinstance(body, dict) or not isinstance(body.get("input"), str | dict | list):
                 raise InputError('Send JSON such as {"input": "the text"}.')
             predictor = await self._pool.choose()
-        text, release = _text(body["input"], predictor.columns), predictor.release
+        text, release = predictor.input_format.text(body["input"]), predictor.release
         names = {"request_id": new_request_id(at), "candidate": release.candidate}
         row = {**names, "release_id": release.release_id, "at": microseconds(at), "input": text}
         attempt = predictor.attempt(names["request_id"], text)
@@ -234,27 +233,13 @@ async def _body(request: web.Request) -> Any:
         raise InputError(f"The body is not JSON in UTF-8: {error}") from None
 
 
-def _text(given: str | dict[str, Any], columns: tuple[str, ...]) -> str:
-    """The input as one text, formatted as a row of the task's files is."""
-    if isinstance(given, dict):
-        if not (given.keys() <= set(columns) and all(isinstance(cell, str) for cell in given.values())):
-            keys = f", or an object of texts with the keys {', '.join(columns)}" if columns else ""
-            raise InputError(f"`input` is a text{keys}.")
-        cells = {name: cell for name in columns if (cell := clean(given.get(name, "")))}
-        given = "\n".join(f"{name}: {cell}" if len(columns) > 1 else cell for name, cell in cells.items())
-    if not (text := clean(given)):
-        raise InputError("`input` is empty.")
-    return text
-
-
 def _label(item: Any) -> Label:
     if isinstance(item, dict) and "label" in item and item.keys() <= _LABEL_KEYS:
         label = item["label"]
-        texts = [
-            *(label if isinstance(label, list) else [label]),
-            *(item[key] for key in item.keys() - {"label"}),
-        ]
-        if all(isinstance(text, str) for text in texts):
+        texts = [*(label if isinstance(label, list) else [label]), item.get("request_id", "")]
+        if all(isinstance(text, str) for text in texts) and isinstance(
+            item.get("input", ""), str | dict | list
+        ):
             return Label(**item)
     raise InputError(
         'Send {"request_id": "…", "label": "…"} or {"input": "…", "label": "…"}, or a list of them.'
