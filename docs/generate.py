@@ -32,6 +32,8 @@ _API = {
     "meta_harness.flows.search": ["search"],
     "meta_harness.flows.stages": ["evaluate", "analyze", "propose"],
     "meta_harness.release": ["live"],
+    "meta_harness.release.patch": ["Patch", "Branch"],
+    "meta_harness.gate": ["Gate"],
     "meta_harness.release_check": ["check_release"],
     "meta_harness.serving.labels": ["Label", "add_labels"],
     "meta_harness.harness": ["BaseHarness", "Example", "Document", "RequestError"],

@@ -53,7 +53,7 @@ def test_one_bad_label_stores_none(folder):
         (Label("biling", "text"), "not a label"),
         (Label(["billing", "login"], "text"), "not several"),
         (Label(" ", "text"), "Give 1 to"),
-        (Label("billing", " "), "characters"),
+        (Label("billing", " "), "empty"),
         (Label("billing"), "either"),
         (Label("billing", request_id="none"), "No served request"),
         (Label("billing", "text", split="test"), "train or search"),

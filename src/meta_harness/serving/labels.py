@@ -96,10 +96,9 @@ def _input(label: Label, served: dict[str, str], input_format: InputFormat) -> s
         raise InputError("A label's `split` can only be train or search.")
     if label.request_id is not None and label.request_id not in served:
         raise InputError(f"No served request has the id {label.request_id[:40]!r}. Send its `input` instead.")
-    given = served[label.request_id] if label.request_id else label.input or ""
-    text = input_format.text(given) if given else ""
-    if not 0 < len(text) <= MAX_CELL_CHARS:
-        raise InputError(f"A labelled input has 1 to {MAX_CELL_CHARS:,} characters.")
+    text = input_format.text(served[label.request_id] if label.request_id else label.input or "")
+    if len(text) > MAX_CELL_CHARS:
+        raise InputError(f"A labelled input has {MAX_CELL_CHARS:,} characters at most.")
     return text
 
 
