@@ -1,7 +1,8 @@
--- A verdict on the test split that $version of $candidate was ever given. Latest first.
+-- A verdict on the test split that any version of $candidate was ever given. Those of $version first, then the latest.
 select
     look, incumbent, incumbent_version, metric, n, score, incumbent_score, gain, low, high, verdict, samples_needed, veto,
+    version = $version as is_own,
     scope = sealed_scope() as is_in_scope
 from stored('verdicts')
-where candidate = $candidate and version = $version and split = 'test'
-order by "at" desc
+where candidate = $candidate and split = 'test'
+order by is_own desc, "at" desc

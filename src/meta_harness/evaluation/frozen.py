@@ -148,7 +148,7 @@ def temporary_views(
         store.append("samples", fields, name=scope.samples)
         for serial, (candidate, own) in enumerate(trials.items(), 1):
             row = {"serial": serial, "candidate": candidate.name, "version": candidate.version}
-            store.append("candidates", [row])
+            store.append("candidates", [row | {"origin": "seed"}])
             writer = TrialWriter(store, candidate, scope.setups)
             for trial in own:
                 writer.add(trial)

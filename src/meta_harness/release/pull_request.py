@@ -109,7 +109,9 @@ def _verdicts(analysis: Analysis, descent: Descent) -> str:
         remarks = [
             row["veto"] and f"Vetoed: {quoted(row['veto'], 300)}.",
             row["samples_needed"] and f"About {row['samples_needed']:,} samples would settle it.",
-            row["incumbent_version"] != descent.steps[0]["version"]
+            not row["is_own"] and "That was an earlier version of this change.",
+            row["is_own"]
+            and row["incumbent_version"] != descent.steps[0]["version"]
             and "That is not the version that this change starts from.",
             not row["is_in_scope"] and "The data or settings have changed since.",
         ]
@@ -121,7 +123,7 @@ def _verdicts(analysis: Analysis, descent: Descent) -> str:
         lines.append(" ".join(filter(None, [line, *remarks])))
     if not lines:
         return "Sealed verdict: none. It has not been tested, so a gain on the search split may be chance."
-    return "\n".join(["Sealed verdict:", *lines])
+    return "\n".join(["Sealed verdict:" + " none for this version." * (not rows[0]["is_own"]), *lines])
 
 
 def _search_results(project: Project, analysis: Analysis, descent: Descent) -> list[str]:
@@ -139,7 +141,7 @@ def _search_results(project: Project, analysis: Analysis, descent: Descent) -> l
         f"Search split: {quoted(project.config.objective.metric)} from {percent(old['score'])} to "
         f"{percent(new['score'])}. The search chose on these samples, so this is biased upward."
         + " It breaks a constraint, or does not run."
-        * (not new["feasible"]),
+        * new["is_infeasible"],
         f"Cost: from {dollars(1000 * old['cost_usd'])} to {dollars(1000 * new['cost_usd'])} for 1,000 "
         f"samples, and from {old['tokens']:,.0f} to {new['tokens']:,.0f} tokens a sample. {spent}",
         *sample_paragraphs(analysis.named("diff_samples", candidate=names[1], other=names[0])),
