@@ -126,7 +126,7 @@ class AppBroker(Broker):
         with contextlib.suppress(RuntimeError):
             if _thread._count() < self._limit:
                 # `threading` would add to the start of every sandbox.
-                _thread.start_new_thread(self._attempt, (action, key, *arguments))
+                _thread.start_new_thread(lambda: self._attempt(action, key, *arguments), ())
                 return
         self._reply(key, error=errno.EAGAIN)
 

@@ -34,6 +34,7 @@ _SYSTEM = """
     /etc/ld.so.cache /etc/localtime /etc/passwd /etc/group /etc/nsswitch.conf /etc/mime.types
     /dev/zero /dev/random /dev/urandom /proc/cpuinfo /proc/meminfo /sys/devices/system/cpu
 """
+# What a network client reads, such as certificate authorities.
 _CLIENTS = """
     /etc/hosts /etc/host.conf /etc/gai.conf /etc/services /etc/protocols /etc/os-release
     /etc/ssl/certs /etc/ssl/cert.pem /etc/ssl/openssl.cnf /etc/ssl/ca-bundle.pem /etc/crypto-policies
@@ -132,7 +133,8 @@ class LocalSandbox:
     def _plan(self, command: Command) -> bytes:
         """The supervisor's `Confinement`, with a new temporary folder that the supervisor will remove."""
         hosts = command.destinations()
-        readable = [*command.readable, *(_NETWORK if command.network else _CLIENTS if hosts else "").split()]
+        settings = _NETWORK if command.network else _CLIENTS if hosts else ""
+        readable = [*command.readable, *map(Path, settings.split())]
         temporary = os.path.realpath(tempfile.mkdtemp(prefix="meta-harness-"))
         plan = {
             "argv": command.argv,
