@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import tomllib
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -27,6 +28,8 @@ from meta_harness.records import Candidate, Tree
 from meta_harness.runtime import Runtime
 from meta_harness.runtime.check import run_check
 from meta_harness.runtime.dependencies import Dependencies
+from meta_harness.scaffold.app import NewApp
+from meta_harness.store.layout import Layout
 from tests.support.sessions import ScriptedHost
 
 LOCAL = SandboxConfig(kind="local")
@@ -200,6 +203,33 @@ async def test_a_lock_holds_the_older_version(runtime, index, tmp_path, kind):
         uv("export", "--frozen", "--no-dev", "-o", "pylock.toml", cwd=folder)
         files[kind] = (folder / kind).read_text()
     assert await answer(runtime(), files) == ["1.0", "4.2", False]
+
+
+async def test_a_workspace_keeps_its_versions_when_the_cache_is_lost(runtime, tmp_path):
+    files = {"pyproject.toml": PROJECT, "bot.py": BOT}
+    Layout(tmp_path / "workspace").ensure()
+    assert (await answer(runtime(), files))[0] == "2.0"
+    shutil.rmtree(tmp_path / "cache")
+    write_wheel(tmp_path / "index", "greeter", "3.0")
+    other = Runtime(LOCAL, tmp_path / "other", (), 1, Observer(), runtime().app)
+    assert [(await answer(each, files))[0] for each in (other, runtime())] == ["3.0", "2.0"]
+
+
+async def test_every_index_of_pip_is_asked(runtime, tmp_path, monkeypatch):
+    write_wheel(tmp_path / "extra", "greeter", "0.1")
+    monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"{(tmp_path / 'extra').as_uri()} file:///absent")
+    files = {"pyproject.toml": PROJECT, "bot.py": BOT, "requirements.txt": "greeter==1.0"}
+    assert (await answer(runtime(), files))[0] == "1.0"
+
+
+@pytest.mark.parametrize(
+    ("pythons", "sandbox"),
+    [(">=3.9", None), (">=3.12.2", {"image": "python:3.12-slim"}), ("<3.11", {"kind": "local"})],
+)
+def test_init_names_a_sandbox_with_the_apps_python(app, pythons, sandbox):
+    app.edit({"pyproject.toml": f"project.requires-python = '{pythons}'"})
+    table, _ = NewApp.of(app.root, (), app=app.app, entry="bot.triage:classify").table(app.root)
+    assert tomllib.loads(table).get("sandbox") == sandbox
 
 
 def test_several_processes_install_once(runtime, index):

@@ -124,6 +124,8 @@ class AppSession(HarnessSession):
                 "OPENAI_BASE_URL or ANTHROPIC_BASE_URL, or pass that under the app's own name in "
                 "`[app] env`. For a service of its own, add it to `[app] hosts`."
             )
+        elif error and error.startswith("ModuleNotFoundError"):
+            error += f". The app runs on {self._environment.description}."
         return replace(outcome, error=error)
 
     def _start_anew(self, reason: str) -> None:

@@ -19,6 +19,7 @@ from typing import Any
 
 import tomli_w
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 from platformdirs import user_config_path
@@ -95,6 +96,19 @@ class Dependencies:
     def identity(self) -> object:
         return self._files, self._lines, self._constraints, self._arguments
 
+    @property
+    def pythons(self) -> SpecifierSet:
+        try:
+            return SpecifierSet(str(self.project.get("requires-python", "")))
+        except InvalidSpecifier as error:
+            raise InputError(f"The app's `requires-python` is faulty: {error}. Mend it.") from None
+
+    @property
+    def python_minor(self) -> int:
+        """The N of the Python 3.N that it allows, and that is nearest to the default image's."""
+        minors = (*range(11, 30), 10, 9, 8)
+        return next((n for n in minors if f"3.{n}.0" in self.pythons or f"3.{n}.99" in self.pythons), 11)
+
     def are_among(self, installed: Mapping[str, str], markers: dict[str, str]) -> bool:
         """Whether these versions, by canonical name, leave nothing to install."""
         try:
@@ -108,10 +122,10 @@ class Dependencies:
         except (ValueError, KeyError):
             return False
 
-    def install(self, target: Path, options: Sequence[str]) -> None:
-        """`options` tell uv which interpreter the packages are for."""
+    def install(self, target: Path, options: Sequence[str], pins: str) -> None:
+        """`options` tell uv which interpreter the packages are for. `pins` hold where no lock does."""
         files = self._files | {"requirements.txt": "\n".join(self._lines)}
-        files["constraints.txt"] = "\n".join(self._constraints)
+        files["constraints.txt"] = "\n".join([*self._constraints, pins])
         with tempfile.TemporaryDirectory(prefix="meta-harness-") as name:
             folder = Path(name)
             for path, text in files.items():
@@ -133,7 +147,7 @@ class Dependencies:
                 wanted = ["-r", "pylock.toml"]
             elif "pylock.toml" in files:
                 wanted = ["-r", "pylock.toml", *self._arguments]
-            self._uv(folder, "pip", "install", "--target", str(target), *options, *wanted)
+            self._uv(folder, "pip", "install", "--quiet", "--target", str(target), *options, *wanted)
         # An address may hold a token.
         for record in target.glob("*.dist-info/direct_url.json"):
             record.unlink()
@@ -405,6 +419,19 @@ def _pip_settings(folder: Path) -> dict[str, str]:
             at for at in places if at.startswith("http") or os.path.exists(at.removeprefix("file://"))
         ]:
             settings[key] = found[0] if key == "index-url" else found
+    if "extra-index-url" in settings:
+        # pip looks for a version on every index. Where uv has a private one, any other could then stand in.
+        user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "uv/uv.toml")
+        own = (folder / "uv.toml", folder / "pyproject.toml", user)
+        is_named = any(
+            re.search(r"(?m)^[\[\w.-]*index(\]|(-url)? *=)", path.read_text("utf-8"))
+            for path in own
+            if path.exists()
+        )
+        if is_named or any(name.startswith("UV_") and "INDEX" in name for name in os.environ):
+            del settings["extra-index-url"]
+        else:
+            settings["index-strategy"] = "unsafe-first-match"
     (folder / ".settings/uv").mkdir(parents=True, exist_ok=True)
     (folder / ".settings/uv/uv.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
     return {"XDG_CONFIG_DIRS": f"{os.environ.get('XDG_CONFIG_DIRS') or '/etc/xdg'}:{folder}/.settings"}

@@ -15,10 +15,10 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from platformdirs import user_cache_path
 
@@ -38,6 +38,8 @@ from meta_harness.runtime.interpreter import (
     output_of,
 )
 from meta_harness.sandbox import Command, Sandbox
+from meta_harness.store.files import write_text
+from meta_harness.store.layout import Layout
 
 _FORMAT = 1
 _FORKS_FROM = (3, 11)
@@ -113,11 +115,6 @@ def environment_identity(app: AppConfig, workspace: Path) -> str:
     return digest(found)
 
 
-def suitable_minor(wanted: SpecifierSet) -> int:
-    """The N of the Python 3.N that `requires-python` allows, and that is nearest to the default image's."""
-    return next((n for n in (*range(11, 30), 10, 9, 8) if f"3.{n}.0" in wanted or f"3.{n}.99" in wanted), 11)
-
-
 class _Builder:
     _python: Interpreter
     _origin: str
@@ -176,8 +173,7 @@ class _Builder:
         if dependencies.are_among(installed, python.markers):
             self._origin = self._origin and "the image"
         else:
-            key = digest(dependencies.identity, python.abi, python.version[:2], python.platform)
-            folder = _cached(f"packages-{key}", lambda target: self._install(target, observer))
+            folder = self._packages(observer)
             self._sites.append(str(folder))
             self._readable.append(folder)
             self._entry_points += [
@@ -264,13 +260,9 @@ class _Builder:
     def _suitable_python(self) -> Interpreter:
         sandbox = self._sandbox
         python = on_host(sandbox.python) if self._is_local else in_image(sandbox, sandbox.python)
-        try:
-            wanted = SpecifierSet(self._dependencies.project.get("requires-python", ""))
-        except InvalidSpecifier as error:
-            raise InputError(f"The app's `requires-python` is faulty: {error}. Mend it.") from None
+        wanted, minor = self._dependencies.pythons, self._dependencies.python_minor
         if python.release in wanted:
             return python
-        minor = suitable_minor(wanted)
         if not self._is_local:
             image = f'image = "python:3.{minor}-slim", or ' * (minor >= _FORKS_FROM[1])
             raise InputError(
@@ -285,15 +277,33 @@ class _Builder:
             )
         return on_host(found.stdout.strip())
 
-    def _install(self, target: Path, observer: Observer) -> None:
+    def _packages(self, observer: Observer) -> Path:
+        """The workspace keeps the versions that it first got, since its results belong to them."""
+        python, layout = self._python, Layout(self._workspace)
+        key = digest(self._dependencies.identity, python.abi, python.version[:2], python.platform)
+        record = layout.environments / f"{key}.txt"
+        pins = record.read_text("utf-8") if record.exists() else ""
+        install = partial(self._install, pins=pins, observer=observer)
+        folder = _cached(f"packages-{key}", install)
+        names = sorted(path.stem.replace("-", "==", 1) for path in folder.glob("*.dist-info"))
+        found = "".join(f"{name}\n" for name in names)
+        if pins and pins != found:
+            return _cached(f"packages-{digest(key, pins)}", install)
+        # A cluster's worker has no store, and a served one may be read-only.
+        if not pins and os.access(layout.store, os.W_OK):
+            record.parent.mkdir(exist_ok=True)
+            write_text(record, found)
+        return folder
+
+    def _install(self, target: Path, pins: str, observer: Observer) -> None:
         """With bytecode, which no trial could save."""
         python = self._python
         observer.note(f"Installing the app's dependencies from {self._origin}, for Python {python.release}.")
         if self._is_local:
-            self._dependencies.install(target, ["--python", python.executable, "--compile-bytecode"])
+            self._dependencies.install(target, ["--python", python.executable, "--compile-bytecode"], pins)
             return
         options = ["--python-version", python.release, "--python-platform", python.platform]
-        self._dependencies.install(target, ["--python", sys.executable, *options])
+        self._dependencies.install(target, ["--python", sys.executable, *options], pins)
         compile_all = (python.executable, "-I", "-m", "compileall", "-qq", "-j0", str(target))
         output_of(self._sandbox, Command(compile_all, writable=(target,)))
 
@@ -446,18 +456,18 @@ def _cached(name: str, build: Callable[[Path], None]) -> Path:
     folder = user_cache_path("meta-harness").resolve() / f"environments-v{_FORMAT}" / name
     if folder.exists():
         return folder
-    partial = folder.with_suffix(".partial")
+    staging = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
-                shutil.rmtree(partial, ignore_errors=True)
-                partial.mkdir()
+                shutil.rmtree(staging, ignore_errors=True)
+                staging.mkdir()
                 try:
-                    build(partial)
-                    partial.rename(folder)
+                    build(staging)
+                    staging.rename(folder)
                 finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+                    shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         raise InputError(
             f"The app's environment could not be written: {error}. Make room, or set XDG_CACHE_HOME."

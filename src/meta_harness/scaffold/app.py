@@ -18,6 +18,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from meta_harness.core.config.model import ModelConfig
+from meta_harness.core.config.search import SandboxConfig
 from meta_harness.core.config.task import AppConfig, ReadingConfig
 from meta_harness.errors import InputError
 from meta_harness.harness.labels import normalize
@@ -94,7 +95,9 @@ class NewApp:
             exclude=() if prompt else tuple(sorted(map(_only, inside))),
         )
         found = read_app(config, workspace.resolve(), (), ())
-        _require_files(config.command, root, found)
+        # An environment's program is found without the tree.
+        is_installed = config.command and ((root / config.command[0]).parent.parent / "pyvenv.cfg").exists()
+        _require_files(config.command[1:] if is_installed else config.command, root, found)
         return cls(config, found.tree, _find_entry(config.entry, root, found) if config.entry else None)
 
     def with_inputs(self, path: Path, reading: ReadingConfig) -> ReadingConfig:
@@ -223,7 +226,18 @@ class NewApp:
 # Services of its own that the app may reach.
 # hosts = ["localhost:5432"]
 """
-        return text, notes
+        return text + self._sandbox(workspace), notes
+
+    def _sandbox(self, workspace: Path) -> str:
+        """A `[sandbox]` table, if the default image's Python is not one that the app runs on."""
+        from meta_harness.runtime.dependencies import Dependencies
+        from meta_harness.runtime.environment import reason_for_local
+
+        if reason_for_local(self.config, SandboxConfig(), workspace):
+            return ""
+        minor = Dependencies(self.config, self.tree, testing=False).python_minor
+        setting = f'image = "python:3.{minor}-slim"' if minor > 11 else 'kind = "local"'
+        return "" if minor == 11 else f"\n[sandbox]\n# The app needs Python 3.{minor}.\n{setting}\n"
 
     def models(self, default: dict[str, Any]) -> tuple[list[dict[str, Any]], list[str]]:
         """`[model]` and further ones, and notes. `default` stands in where the app's own cannot be called."""

@@ -51,6 +51,10 @@ class Layout:
         return self.store / "corpora"
 
     @property
+    def environments(self) -> Path:
+        return self.store / "environments"
+
+    @property
     def history(self) -> Path:
         return self.store / "history.git"
 
