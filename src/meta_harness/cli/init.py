@@ -25,7 +25,7 @@ _APP = ("app", "entry", "command", "python", "check", "prompt")
 @click.option("--test", **_FILE, help="Rows for the sealed test.")
 @click.option(
     "--example",
-    type=click.Choice(["tickets", "banking77", "terminal", "orders"]),
+    type=click.Choice(["tickets", "banking77", "terminal", "orders", "support"]),
     help="An example task instead.",
 )
 @click.option(

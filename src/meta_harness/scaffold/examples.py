@@ -1,6 +1,7 @@
 """The example tasks: where their files come from, and a workspace for each."""
 
 import shutil
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
@@ -19,6 +20,7 @@ from meta_harness.scaffold import (
     settings_text,
     write_workspace,
 )
+from meta_harness.scaffold.app import NewApp
 
 _BANKING77_COMMIT = "57ec275d8078af65b7731c2a98be812d844a6d6b"
 _BANKING77_CREDIT = f"""\
@@ -120,9 +122,11 @@ def _download(url: str, sha256: str, name: str) -> Path:
 def create_example(
     root: Path, name: str, *, free: bool, sizes: Sizes | None = None, description: str = ""
 ) -> Created:
-    """A workspace for `tickets`, `banking77`, `terminal` or `orders`. `free` ignores any key."""
+    """A workspace for `tickets`, `banking77`, `terminal`, `orders` or `support`. `free` ignores any key."""
     refuse_overwrite(root)
     sizes = sizes or Sizes()
+    if name == "support":
+        return _create_support(root, sizes, description, free)
     if create := {"terminal": _create_terminal, "orders": _create_orders}.get(name):
         if sizes.train or sizes.search or sizes.test:
             raise InputError(f"The {name} example has fixed splits. Leave out the sizes.")
@@ -151,6 +155,30 @@ def _create_terminal(root: Path, description: str, paid: bool) -> Created:
             f"The free pair is made for classification. Set [model] and [proposer] in {CONFIG_NAME}."
         )
     return Created(root, counts, 0, paid, tuple(notes))
+
+
+def _create_support(root: Path, sizes: Sizes, description: str, free: bool) -> Created:
+    """Copies the app into the workspace, and goes on as `init --app` does."""
+    source, app = resource("data", "examples", "support"), root / "support-agent"
+    refuse_overwrite(root, app.name)
+    with ExitStack() as undo:
+        undo.callback(shutil.rmtree, app if root.exists() else root, ignore_errors=True)
+        try:
+            shutil.copytree(source / app.name, app, ignore=shutil.ignore_patterns("__pycache__"))
+        except OSError as error:
+            raise InputError(f"Cannot write to {root}: {error}. Choose another folder.") from None
+        created = create_workspace(
+            root,
+            {"train": source / "messages.csv"},
+            ReadingConfig(input="message", label="step", encoding="utf-8"),
+            sizes,
+            description=description or "Decide the next step for a customer's message to a kitchenware shop.",
+            free=free,
+            credit=(source / "README.md").read_text(encoding="utf-8"),
+            app=NewApp.of(root, (), app=app, entry="support_agent.agent:triage", check="pytest -q"),
+        )
+        undo.pop_all()
+    return replace(created, notes=(f"The app is in {app}, and is yours to change.", *created.notes))
 
 
 def _create_orders(root: Path, description: str, paid: bool) -> Created:

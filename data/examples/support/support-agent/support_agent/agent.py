@@ -4,13 +4,14 @@ import os
 import re
 from pathlib import Path
 
-from openai import OpenAI
+from openai import BadRequestError, OpenAI
+from openai.types.chat import ChatCompletionMessage
 
 from support_agent import help_centre, tools
 
 SHOP = "Copper Kettle"
 ACTIONS = ("answer", "cancel", "return", "replace", "trace", "escalate")
-MODEL = os.environ.get("SUPPORT_MODEL", "gpt-5-mini")
+MODEL = os.environ.get("SUPPORT_MODEL", "gpt-4.1-mini")
 MAX_TURNS = 3
 SYSTEM_PROMPT = (Path(__file__).parent / "prompts" / "system.md").read_text(encoding="utf-8")
 
@@ -24,10 +25,7 @@ def triage(message: str, client: OpenAI | None = None) -> str:
         {"role": "user", "content": f"{articles}Customer: {message}"},
     ]
     for _ in range(MAX_TURNS):
-        response = client.chat.completions.create(
-            model=MODEL, messages=messages, tools=tools.SCHEMAS, temperature=0, max_tokens=48
-        )
-        reply = response.choices[0].message
+        reply = ask(client, messages)
         if not reply.tool_calls:
             return read_action(reply.content or "")
         messages.append(reply.model_dump(exclude_none=True))
@@ -35,6 +33,18 @@ def triage(message: str, client: OpenAI | None = None) -> str:
             result = tools.run(call.function.name, call.function.arguments)
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
     return "escalate"
+
+
+def ask(client: OpenAI, messages: list[dict]) -> ChatCompletionMessage:
+    request = {"model": MODEL, "messages": messages, "temperature": 0, "max_tokens": 48}
+    try:
+        response = client.chat.completions.create(**request, tools=tools.SCHEMAS)
+    except BadRequestError as error:
+        # Small local models take no tools, and must decide without them.
+        if "tools" not in str(error):
+            raise
+        response = client.chat.completions.create(**request)
+    return response.choices[0].message
 
 
 def read_action(reply: str) -> str:
