@@ -145,7 +145,8 @@ class Reporter:
         for iteration in sorted(changed - {0}):
             rows = [row for row in history if row["iteration"] == iteration]
             line = ", ".join(f"{row['candidate']} {percent(row['score']) or row['status']}" for row in rows)
-            page = hypotheses_page(self._search.results.analysis, self._search.results.layout, rows)
+            results, is_app = self._search.results, self._search.project.config.app is not None
+            page = hypotheses_page(results.analysis, results.layout, rows, is_app=is_app)
             self.publisher.put(f"iteration-{iteration}", "markdown", page, text(line))
 
     def _announce_if_best(self, board: list[Row]) -> None:
@@ -202,15 +203,14 @@ def report_page(search: Search, board: list[Row]) -> str:
     )
 
 
-def hypotheses_page(analysis: Analysis, layout: Layout, proposals: list[Row]) -> str:
+def hypotheses_page(analysis: Analysis, layout: Layout, proposals: list[Row], *, is_app: bool = False) -> str:
     """From rows of `summary_history`."""
     parts, tree_of = [], trees_by_version(analysis, layout)
     for row in proposals:
         name, parent = row["candidate"], row["parent"]
         found = find_candidate(analysis, name)
-        diff = tree_diff(
-            tree_of(parent_version(analysis, found)), tree_of(found["version"]), parent or "nothing", name
-        )
+        before, after = tree_of(parent_version(analysis, found)), tree_of(found["version"])
+        diff = tree_diff(before, after, parent or "nothing", name, is_app=is_app)
         heading, _, lines = diff.partition("\n")
         parts += [
             f"### {text(name)}",

@@ -15,6 +15,7 @@ from meta_harness.evaluation.task import Task
 from meta_harness.evaluation.trial import Runner
 from meta_harness.models.request import parse_request
 from meta_harness.proposer import iteration as proposer
+from meta_harness.proposer.checks.checker import require_passing_baseline
 from meta_harness.release import live
 from meta_harness.sandbox import Command, Sandbox, open_sandbox
 from meta_harness.store.layout import LOCK_WAIT_S, writer_lock
@@ -54,7 +55,7 @@ def diagnose(root: Path, *, call: bool = False) -> Iterator[Finding]:
                 yield _check("app", lambda: _app(search.evaluator))
             yield _check("domain", lambda: " ".join(wait(domain.prepare())) or domain.name)
             yield _check("model", lambda: wait(_model(runner, call)))
-            yield _check("proposer", lambda: _proposer(search.evaluator))
+            yield _check("proposer", lambda: wait(_proposer(search.evaluator)))
             free = shutil.disk_usage(root).free
             yield Finding("disk", free > _LOW_DISK_BYTES, f"{free / 1e9:.1f} GB free")
     except MetaHarnessError as error:
@@ -110,6 +111,7 @@ async def _model(runner: Runner, call: bool) -> str:
     return f"{model.name} answered in {completion.duration_s:.2f} s; {price}"
 
 
-def _proposer(evaluator: Evaluator) -> str:
+async def _proposer(evaluator: Evaluator) -> str:
     proposer.prepare(evaluator)
+    await require_passing_baseline(evaluator)
     return evaluator.results.task.config.proposer.kind

@@ -147,11 +147,6 @@ class Tree:
         return self.text(HARNESS_FILE) or "" if HARNESS_FILE in self.files else ""
 
     @property
-    def shown_under(self) -> str:
-        """What precedes its paths in the proposer's folder."""
-        return "" if HARNESS_FILE in self.files else "app/"
-
-    @property
     def is_lone_harness(self) -> bool:
         """Whether `source` says all that there is to say of it."""
         return len(self.files) == 1 and self == Tree.of(self.source)

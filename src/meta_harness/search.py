@@ -14,6 +14,7 @@ from meta_harness.evaluation.sealed import Look, sealed_test
 from meta_harness.evaluation.set_aside import TooManyFailuresError
 from meta_harness.evaluation.transfer import transfer
 from meta_harness.proposer import iteration as proposer
+from meta_harness.proposer.checks.checker import require_passing_baseline
 from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.store.releases import live_release
 
@@ -71,6 +72,7 @@ class Search:
     def begin_single_iteration(self, evaluate_pending: Callable[[], object]) -> int:
         """For a proposal outside a plan. Evaluates first if nothing has a score to give the proposer."""
         proposer.prepare(self.evaluator)
+        self.loop.wait(require_passing_baseline(self.evaluator))
         if not self.results.analysis.named("best"):
             evaluate_pending()
         iteration = self.next_iteration()
@@ -160,6 +162,7 @@ class Plan:
         models = {"model": task.config.model}
         if self.remaining:
             proposer.prepare(search.evaluator)
+            search.loop.wait(require_passing_baseline(search.evaluator))
             search.loop.wait(search.evaluator.runner.prepare())
             if model := proposer.configured(task).model():
                 models["proposer"] = model

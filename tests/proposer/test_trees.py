@@ -112,20 +112,6 @@ def test_changes_that_cannot_be_made(written, deleted, message):
         Draft("a", others=Tree().changed(written), deleted=deleted).applied_to(BASE)
 
 
-def test_a_tree_with_no_harness_is_shown_and_edited_under_app(folder):
-    app = Tree().changed(
-        {"bot/run.sh": b"a", "bot/old": b"", "score.json": b"own"}, executable=["bot/run.sh"]
-    )
-    with folder.open() as run:
-        run.results.register([(Candidate("baseline", app), None)])
-        view = run.analyze().path
-    assert (view / "candidates/baseline/app/score.json").read_text() == "own"
-    assert os.access(view / "candidates/baseline/app/bot/run.sh", os.X_OK)
-    propose(view, "next", {"app/bot/run.sh": "b"}, "baseline", deleted=["bot/old"])
-    [draft] = read_drafts(view)
-    assert draft.applied_to(app) == app.changed({"bot/run.sh": b"b"}, ["bot/old"], ["bot/run.sh"])
-
-
 def test_the_journal_keeps_a_drafts_files_and_reads_that_of_format_1(tmp_path):
     layout = Layout(tmp_path)
     layout.ensure()

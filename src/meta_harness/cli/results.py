@@ -184,7 +184,8 @@ def diff(root: Path, name: str, other: str | None) -> None:
         try:
             with analysis.snapshot("stored_trials", candidate=family(named)):
                 tree_of = trees_by_version(analysis, workspace.for_reading().layout)
-                print_source(compare(analysis.rows, tree_of, name, other), "diff")
+                is_app = workspace.config.app is not None
+                print_source(compare(analysis.rows, tree_of, name, other, is_app=is_app), "diff")
         except RequestError as error:
             raise InputError(str(error)) from None
 

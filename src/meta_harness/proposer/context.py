@@ -10,10 +10,10 @@ from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.harness.shell_agent import ends
 from meta_harness.proposer import diff, instructions
 from meta_harness.proposer.checks.checker import Checker
-from meta_harness.proposer.checks.drafts import Draft, read_drafts
+from meta_harness.proposer.checks.drafts import Draft
 from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.proposer.transcript import Transcript
-from meta_harness.records import OWNER_ONLY_KINDS, Step, Trial
+from meta_harness.records import OWNER_ONLY_KINDS, Step, Tree, Trial
 from meta_harness.sandbox import Sandbox, open_sandbox
 from meta_harness.store.layout import Layout
 
@@ -41,6 +41,7 @@ class ProposerContext:
         self.root = results.task.root
         self.iteration = iteration
         self.multi_label = any(dataset.multi_label for dataset in results.task.datasets.values())
+        self.labels = sorted({label for each in results.task.datasets.values() for label in each.labels})
         self.config, self.budget = results.task.config, runner.gateway.budget
         self.hidden = runner.runtime.hidden
         """The paths that untrusted code must not read."""
@@ -71,6 +72,13 @@ class ProposerContext:
         """A trusted query over the host's own copy of the folder's tables. Those withheld have no rows."""
         return self._findings.tables.rows(query, parameters)
 
+    def tree(self, version: str) -> Tree:
+        """The files of a `version` in the table `candidates`."""
+        return self._findings.tree(version)
+
+    def drafts(self) -> list[Draft]:
+        return self._findings.drafts()
+
     def record(self, step: Step) -> None:
         self.transcript.add(step)
 
@@ -79,20 +87,21 @@ class ProposerContext:
 
         Without `warnings_alone`, what would not reject a proposal is listed only beside something that would.
         """
-        results = await self.checker.judge(read_drafts(self.folder))
+        results = await self.checker.judge(self.drafts())
         listed = warnings_alone or any(result.problems for result in results)
         return {result.draft.name: result.problems + result.warnings if listed else [] for result in results}
 
     def diff(self, candidate: str, other: str | None = None) -> str:
         """A candidate, or a draft in `proposals/`, against `other` or its parent."""
+        is_app = self.config.app is not None
         if candidate in self._findings.names:
-            return diff.compare(self.sql, self._findings.tree, candidate, other)
+            return diff.compare(self.sql, self._findings.tree, candidate, other, is_app=is_app)
         drafted = self.checker.candidate(self._draft(candidate, "candidate or draft"))
         if not (name := other or drafted.parent):
             raise RequestError(f"{candidate} has no parent. Name a candidate to compare it with.")
         name, _, version = (name, "", "") if other else name.partition("@")
         before = self._findings.tree(version or diff.find_candidate(self.sql, name)["version"])
-        return diff.tree_diff(before, self._findings.redacted(drafted.tree), name, candidate)
+        return diff.tree_diff(before, self._findings.redacted(drafted.tree), name, candidate, is_app=is_app)
 
     async def try_draft(self, name: str, sample_ids: Sequence[str]) -> str:
         """Runs a draft on search samples, at the search's expense, and returns their traces."""
@@ -122,9 +131,9 @@ class ProposerContext:
 
     def _draft(self, name: str, kind: str) -> Draft:
         folder = name.removeprefix("proposals/")
-        draft = next((draft for draft in read_drafts(self.folder) if draft.name == folder), None)
+        draft = next((draft for draft in self.drafts() if draft.name == folder), None)
         if draft is None:
-            raise RequestError(f"There is no {kind} {name[:80]!r}. A draft is proposals/NAME/harness.py.")
+            raise RequestError(f"There is no {kind} {name[:80]!r}. A draft is a folder proposals/NAME/.")
         # Its harness.py can be tried and compared though its proposal.json is wrong.
         if (problem := self.checker.problem(draft)) and (draft.described or not draft.source.strip()):
             raise RequestError(problem)
@@ -137,7 +146,7 @@ def needs_repair(problems: Problems) -> bool:
 
 def describe(problems: Problems) -> str:
     if not problems:
-        return "There is no proposal yet. Write proposals/NAME/harness.py and proposals/NAME/proposal.json."
+        return "There is no proposal yet. Write proposals/NAME/proposal.json, and the files that you change."
     return "\n".join(
         f"proposals/{name}: " + ("fails" + "".join(f"\n- {each}" for each in found) if found else "passes")
         for name, found in problems.items()

@@ -33,9 +33,14 @@ def edit_size(before: list[str], after: list[str]) -> int:
     )
 
 
-def tree_diff(before: Tree, after: Tree, before_name: str = "before", after_name: str = "after") -> str:
-    """A heading line, then a diff of each file that differs: of its logic if it is Python."""
-    if {*before.files, *after.files} <= {HARNESS_FILE}:
+def tree_diff(
+    before: Tree, after: Tree, before_name: str = "before", after_name: str = "after", *, is_app: bool = False
+) -> str:
+    """A heading line, then a diff of each file that differs: of its logic if it is a harness's Python.
+
+    An app's is compared as written, since its libraries may send docstrings and names to the model.
+    """
+    if not is_app and {*before.files, *after.files} <= {HARNESS_FILE}:
         return source_diff(before.source, after.source, before_name, after_name)
     if not (paths := after.differences(before)):
         return "The files are identical."
@@ -47,9 +52,8 @@ def tree_diff(before: Tree, after: Tree, before_name: str = "before", after_name
         if old is None or new is None:
             part += " It is binary."
         elif old != new and path in after.files:
-            part += (
-                f" {source_diff(old, new, *names)}" if path.endswith(".py") else _text_diff(old, new, *names)
-            )
+            by_logic = path.endswith(".py") and not is_app
+            part += f" {source_diff(old, new, *names)}" if by_logic else _text_diff(old, new, *names)
         parts.append(part)
     if rest := paths[_FILES_SHOWN:]:
         parts.append(f"{len(rest):,} more are not shown, from {rest[0]} on.")
@@ -102,7 +106,14 @@ def find_candidate(rows: Rows, name: str) -> Row:
     return found[0]
 
 
-def compare(rows: Rows, tree_of: Callable[[str], Tree], candidate: str, other: str | None = None) -> str:
+def compare(
+    rows: Rows,
+    tree_of: Callable[[str], Tree],
+    candidate: str,
+    other: str | None = None,
+    *,
+    is_app: bool = False,
+) -> str:
     """Both diffs of `candidate` against `other`, or the parent's version that it was made from.
 
     `tree_of` gives a version's files. Raises RequestError for a wrong name.
@@ -112,7 +123,7 @@ def compare(rows: Rows, tree_of: Callable[[str], Tree], candidate: str, other: s
         raise RequestError(f"{candidate} has no parent. Name a second candidate to compare it with.")
     name, ref = other or after["parent"], other or after["parent_ref"]
     before = find_candidate(rows, name)["version"] if ref == name else after["parent_version"]
-    files = tree_diff(tree_of(before), tree_of(after["version"]), name, candidate)
+    files = tree_diff(tree_of(before), tree_of(after["version"]), name, candidate, is_app=is_app)
     return f"{files}\n\n{behavior_diff(rows, candidate, ref)}"
 
 

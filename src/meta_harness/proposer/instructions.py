@@ -8,6 +8,7 @@ from typing import Protocol
 from meta_harness import harness
 from meta_harness.core.config import Config
 from meta_harness.errors import InputError
+from meta_harness.inputs.datasets.columns import input_names
 
 WORKSPACE_INSTRUCTIONS = "instructions.md"
 MAX_WORKSPACE_BYTES = 100_000
@@ -46,6 +47,7 @@ def render(config: Config, root: Path, domain: Instructed) -> str:
             traces=config.proposer.sees_traces,
             summaries=config.proposer.sees_summaries,
             history=config.proposer.history,
+            columns=input_names(config.task),
             source=_source,
             outline=_outline,
         )

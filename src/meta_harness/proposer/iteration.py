@@ -88,12 +88,12 @@ async def submit(evaluator: Evaluator) -> Iteration:
     _recover(evaluator)
     results = evaluator.results
     # Read first, since rendering shows a parent whose file was edited meanwhile as it is now.
-    drafts = read_drafts(results.layout.view)
+    drafts = read_drafts(results.layout.view, results.task.config.app)
     findings, number = ProposerFolder(results), next_iteration(results)
     if not drafts:
         raise InputError(
-            f"There is nothing to submit. Write {findings.path / PROPOSALS}/NAME/harness.py and "
-            "proposal.json; `meta-harness brief` says how."
+            f"There is nothing to submit in {findings.path / PROPOSALS}. "
+            "`meta-harness brief` says what to write."
         )
     journal = Journal(
         number, number, BY_HAND, findings.visibility, time.time(), findings.notes(), drafts, finished=True
@@ -123,7 +123,7 @@ def _begin(results: Results, findings: ProposerFolder, context: ProposerContext,
         findings.visibility,
         time.time(),
         findings.notes(),
-        read_drafts(findings.path),
+        findings.drafts(),
     )
     journal.save(results.layout)
     return journal
@@ -132,7 +132,7 @@ def _begin(results: Results, findings: ProposerFolder, context: ProposerContext,
 def _rewind(findings: ProposerFolder, context: ProposerContext, journal: Journal) -> None:
     """Undoes a killed proposer's half-done work. The transcript keeps it."""
     kept = {draft.name for draft in journal.drafts}
-    for draft in read_drafts(findings.path):
+    for draft in findings.drafts():
         if draft.name in kept:
             continue
         name = safe_name(draft.name)
@@ -158,7 +158,7 @@ async def _run_proposer(
     def save(finished: bool, error: str | None = None) -> Journal:
         findings.restore_access()
         now = replace(
-            journal, notes=findings.notes(), drafts=read_drafts(findings.path), finished=finished, error=error
+            journal, notes=findings.notes(), drafts=findings.drafts(), finished=finished, error=error
         )
         now = replace(now, duration_s=journal.duration_s + time.monotonic() - started)
         now.save(results.layout)

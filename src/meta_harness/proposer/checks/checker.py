@@ -1,19 +1,21 @@
 """Runs the checks on an iteration's drafts, the free ones first."""
 
+import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 
 from meta_harness.analysis.lookup import stored_trees
-from meta_harness.errors import BudgetExhaustedError, RequestError
+from meta_harness.errors import BudgetExhaustedError, InputError, RequestError
 from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.proposer.checks.drafts import MAX_CHANGED_FILES, MAX_DATA_BYTES, Draft, safe_name
 from meta_harness.proposer.checks.leakage import Leakage
 from meta_harness.proposer.checks.predicate import predicate_problems
 from meta_harness.proposer.checks.smoke import smoke_problems
 from meta_harness.proposer.checks.source import source_problems
-from meta_harness.records import HARNESS_FILE, Candidate, Tree
+from meta_harness.records import BASELINE, HARNESS_FILE, Candidate, Tree
+from meta_harness.runtime.check import run_check
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,26 @@ class CheckResult:
     """Worth repairing, but it is accepted if they stand."""
 
 
+async def require_passing_baseline(evaluator: Evaluator) -> None:
+    """Raises InputError if the app as it stands fails its own `check`, as every proposal then would."""
+    app, results = evaluator.results.task.config.app, evaluator.results
+    if (
+        app
+        and app.check
+        and (output := await run_check(evaluator.runner.runtime, results.resolve(BASELINE).tree))
+    ):
+        raise InputError(
+            f"Your app as it stands fails `{shlex.join(app.check)}` in the sandbox, so no proposal can be "
+            f"held to it. Mend the app, or change `check` under [app].\n\n{output}"
+        )
+
+
 class Checker:
     """Judges drafts against the history as it was when the iteration began."""
 
     def __init__(self, evaluator: Evaluator, shown: Collection[str], iteration: int, origin: str) -> None:
         self._evaluator, self._task = evaluator, evaluator.results.task
-        self._iteration = iteration
+        self._iteration, self._app = iteration, self._task.config.app
         self.origin = origin
         versions = evaluator.results.analysis.rows(
             "select versions.candidate, version, is_current, parent_ref, source, rejection "
@@ -88,12 +104,15 @@ class Checker:
     def _apply(self, draft: Draft) -> tuple[Tree, str | None]:
         """If its files cannot be taken, only its harness.py is kept, for the record."""
         base, problem = self._base(draft), draft.problem
+        if self._app and not base.files:
+            base = self._shown.get(BASELINE, base)
+            problem = problem or "`parent` names no folder of candidates/. Name the one that it changes."
         if not problem:
             try:
-                return draft.applied_to(base), None
+                return draft.applied_to(base, self._app), None
             except RequestError as error:
                 problem = str(error)
-        if base.files and (base.shown_under or (len(base.files) > 1 and not draft.source)):
+        if base.files and (self._app or (len(base.files) > 1 and not draft.source)):
             return base, problem
         return base.changed({HARNESS_FILE: draft.source.encode()}), problem
 
@@ -104,7 +123,8 @@ class Checker:
         return [path for path in new if draft.others.files[path].size <= MAX_DATA_BYTES][:MAX_CHANGED_FILES]
 
     def _parent(self, draft: Draft) -> str | None:
-        parent = self._rejected_parents.get(draft.parent, draft.parent)
+        named = draft.parent or (BASELINE if self._app else None)
+        parent = self._rejected_parents.get(named, named)
         if (seen := f"{parent}@{draft.parent_version}") in self.earlier:
             return seen
         return parent if parent in self._shown or parent in self.earlier else None
@@ -146,6 +166,7 @@ class Checker:
             unshown=self._unshown,
             limits=self._task.config.limits,
             leakage=self._leakage,
+            is_app=self._app is not None,
         )
 
     async def _run_problems(self, candidate: Candidate) -> list[str]:
@@ -155,6 +176,7 @@ class Checker:
                 problems = await predicate_problems(
                     self._evaluator.runner.runtime.sandbox, candidate.predicate, self._task.datasets.values()
                 )
+            problems = problems or await self._check_problems(candidate)
             try:
                 self._outcomes[key] = problems or await smoke_problems(self._evaluator, candidate)
             except BudgetExhaustedError as error:
@@ -163,6 +185,15 @@ class Checker:
                 self.overspent, self._outcomes[key] = error, []
         return self._outcomes[key]
 
+    async def _check_problems(self, candidate: Candidate) -> list[str]:
+        if not (self._app and self._app.check):
+            return []
+        if (output := await run_check(self._evaluator.runner.runtime, candidate.tree)) is None:
+            return []
+        # The fault may be the app's own, or that of a service which its tests need.
+        await require_passing_baseline(self._evaluator)
+        return [f"It fails the app's check, `{shlex.join(self._app.check)}`:\n{output}"]
+
     def _warnings(self, draft: Draft) -> list[str]:
         warnings = []
         if (name := safe_name(draft.name)) != draft.name:
@@ -170,10 +201,16 @@ class Checker:
                 f"Give the folder a short name of letters, digits, `_` and `-`, or it becomes {name}."
             )
         if not draft.described:
+            fallback = f"as a change to {BASELINE}" if self._app else "with neither"
             warnings.append(
-                "Write proposal.json, with `parent` and `hypothesis`, or it is stored with neither."
+                f"Write proposal.json, with `parent` and `hypothesis`, or it is stored {fallback}."
             )
-        elif draft.parent and draft.parent not in self._shown and draft.parent not in self._rejected_parents:
+        elif (
+            not self._app
+            and draft.parent
+            and draft.parent not in self._shown
+            and draft.parent not in self._rejected_parents
+        ):
             warnings.append(
                 "`parent` names no folder of candidates/. Fix it, or it is stored with no parent."
             )

@@ -9,7 +9,9 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, Field, ValidationError
 
+from meta_harness.core.config.task import AppConfig
 from meta_harness.errors import InputError, RequestError
+from meta_harness.inputs.app import is_editable
 from meta_harness.proposer.syntax import MAX_SOURCE_BYTES
 from meta_harness.proposer.tools import files
 from meta_harness.records import (
@@ -23,6 +25,8 @@ from meta_harness.records import (
 )
 
 PROPOSALS = PurePosixPath("proposals")
+APP_FOLDER = "app/"
+"""Holds an app's files, in the folder of a candidate or a proposal."""
 MAX_DRAFTS = 200
 MAX_CHANGED_FILES = 100
 MAX_CHANGED_BYTES = 2_000_000
@@ -32,6 +36,8 @@ _WHOLE_COPIES = 3
 _MAX_NAME_CHARS = 56
 _MAX_HYPOTHESIS_CHARS = 4_000
 _NO_HARNESS = "harness.py is missing or empty. Write proposals/NAME/harness.py."
+_NO_APP_FILES = "It changes no file. Write each changed file under proposals/NAME/app/, at its own path."
+_LEFT_BY_TOOLS = re.compile(r"__pycache__|\.git|\.DS_Store|\.\w+_cache")
 
 
 class _Proposal(BaseModel):
@@ -62,11 +68,11 @@ class Draft:
     deleted: list[str] = field(default_factory=list)
     """Files and folders of the parent that it drops."""
 
-    def applied_to(self, parent: Tree) -> Tree:
+    def applied_to(self, parent: Tree, app: AppConfig | None = None) -> Tree:
         """The parent's files with this draft's changes. Raises RequestError if they cannot be made."""
-        prefix = parent.shown_under if parent.files else ""
-        if prefix and (self.source or not all(path.startswith(prefix) for path in self.others.files)):
-            raise RequestError(f"Its parent's files are under {prefix}. Put all of its own there too.")
+        prefix = APP_FOLDER if app else ""
+        if stray := [path for path in self.others.files if not path.startswith(prefix)]:
+            raise RequestError(f"{stray[0]} is outside {prefix}. Move it there, or remove it.")
         written = {HARNESS_FILE: self.source.encode()} if self.source else {}
         executable = set()
         for shown, file in self.others.files.items():
@@ -76,12 +82,15 @@ class Draft:
             if new != old:
                 written[path] = self.others.read(shown)
                 executable |= {path} if new.executable else set()
+        dropped = self._dropped(parent, prefix)
+        if app:
+            _check_editable(app, [*written, *sorted(dropped)])
         _check_change(written)
         try:
-            tree = parent.changed(written, self._dropped(parent, prefix), executable)
+            tree = parent.changed(written, dropped, executable)
         except InputError as error:
             raise RequestError(str(error)) from None
-        if not prefix and not tree.source.strip():
+        if not app and not tree.source.strip():
             raise RequestError(_NO_HARNESS)
         if len(tree.files) > MAX_TREE_FILES or sum(f.size for f in tree.files.values()) > MAX_TREE_BYTES:
             raise RequestError(f"It would have over {MAX_TREE_FILES:,} files or {MAX_TREE_BYTES:,} bytes.")
@@ -102,6 +111,21 @@ class Draft:
         return {path for path in dropped if prefix + path not in self.others.files}
 
 
+def _check_editable(app: AppConfig, paths: list[str]) -> None:
+    if not (refused := [path for path in paths if not is_editable(app, path)]):
+        return
+    if app.prompt:
+        allowed = f"only {app.prompt}"
+    elif app.editable is None:
+        allowed = "source and prompts, but no tests, data, documents, dotfiles or dependency files"
+    else:
+        allowed = f"what matches `editable` ({', '.join(app.editable)}), but no dependency files or secrets"
+    raise RequestError(
+        f"Not editable: {', '.join(refused[:5])}{', …' * (len(refused) > 5)}. A proposal may change, add or "
+        f"delete {allowed}. Leave the rest as the parent has it."
+    )
+
+
 def _check_change(written: dict[str, bytes]) -> None:
     if len(written) > MAX_CHANGED_FILES or sum(map(len, written.values())) > MAX_CHANGED_BYTES:
         raise RequestError(
@@ -119,7 +143,7 @@ def safe_name(name: str) -> str:
     return plain.lstrip("_.-").rstrip(".") or "proposal"
 
 
-def read_drafts(view: Path) -> list[Draft]:
+def read_drafts(view: Path, app: AppConfig | None = None) -> list[Draft]:
     """The drafts in order of name. Hidden entries, and loose files other than Python, are not drafts."""
     try:
         entries = files.list_folder(view, PROPOSALS)
@@ -127,21 +151,21 @@ def read_drafts(view: Path) -> list[Draft]:
         return []
     wanted = [entry for entry in entries if not entry.startswith((".", "__pycache__"))]
     names = [entry.rstrip("/") for entry in wanted if entry.endswith(("/", ".py")) or "." not in entry]
-    reader = _Reader(view)
+    reader = _Reader(view, is_app=app is not None)
     return [reader.draft(name) for name in sorted(names)[:MAX_DRAFTS]]
 
 
 class _Reader:
     """Counts what it reads, so that no number of drafts fills the memory."""
 
-    def __init__(self, view: Path) -> None:
-        self._view = view
+    def __init__(self, view: Path, is_app: bool) -> None:
+        self._view, self._is_app = view, is_app
         self._entries_left, self._bytes_left = _WHOLE_COPIES * MAX_TREE_FILES, _WHOLE_COPIES * MAX_TREE_BYTES
 
     def draft(self, name: str) -> Draft:
         draft, folder = Draft(name), PROPOSALS / name
         try:
-            source = self._text(folder / HARNESS_FILE)
+            source = None if self._is_app else self._text(folder / HARNESS_FILE)
             draft = Draft(name, source or "")
             if source is not None and not source.strip():
                 raise RequestError(_NO_HARNESS)
@@ -149,7 +173,7 @@ class _Reader:
                 draft = self._described(draft, _Proposal.model_validate_json(text))
             draft = replace(draft, others=self._others(folder))
             if not (draft.source or draft.others.files or draft.deleted):
-                raise RequestError(_NO_HARNESS)
+                raise RequestError(_NO_APP_FILES if self._is_app else _NO_HARNESS)
         except (RequestError, InputError) as error:
             return replace(draft, problem=str(error).encode(errors="replace").decode())
         except ValidationError as error:
@@ -200,10 +224,16 @@ class _Reader:
         self._count(len(entries), 0)
         for entry in entries:
             name = entry.rstrip("/")
-            if is_ignored(name) or (not prefix and name in (HARNESS_FILE, *RESERVED_NAMES)):
+            if self._is_left_out(prefix, name):
                 continue
             check_path(prefix + name)
             yield from self._walk(folder, prefix + entry) if entry.endswith("/") else [prefix + name]
+
+    def _is_left_out(self, prefix: str, name: str) -> bool:
+        if not prefix:
+            return is_ignored(name) or name in RESERVED_NAMES or (name == HARNESS_FILE and not self._is_app)
+        # An app's dotfiles are part of it, and `editable` decides about them.
+        return bool(_LEFT_BY_TOOLS.fullmatch(name)) if self._is_app else is_ignored(name)
 
     def _count(self, entries: int, size: int) -> None:
         if entries > self._entries_left or size > min(self._bytes_left, MAX_TREE_BYTES):

@@ -1,9 +1,7 @@
 """Imports that the deployment limits forbid."""
 
 import ast
-from collections.abc import Iterator
-
-from meta_harness.core.config.search import LimitsConfig
+from collections.abc import Iterable, Iterator
 
 # The minor version of Python 3 whose standard library first had the module.
 _ADDED_IN = {
@@ -17,10 +15,9 @@ _ADDED_IN = {
 _IMPORTERS = ("__import__", "import_module")
 
 
-def import_problems(tree: ast.Module, limits: LimitsConfig) -> list[str]:
-    minor = int(limits.python.split(".")[1])
-    reasons = {name: f"Python {limits.python} lacks" for name, added in _ADDED_IN.items() if added > minor}
-    reasons |= dict.fromkeys(limits.banned_imports, "[limits] bans")
+def import_problems(tree: ast.Module, banned: Iterable[str], python: str | None = None) -> list[str]:
+    too_new = [name for name, added in _ADDED_IN.items() if python and added > int(python.split(".")[1])]
+    reasons = dict.fromkeys(too_new, f"Python {python} lacks") | dict.fromkeys(banned, "[limits] bans")
     found = {
         name: f"Line {line} imports `{name}`, which {reason}. Do without it."
         for line, module in _imports(tree)

@@ -36,6 +36,15 @@ def _words(text: str) -> Words:
     return tuple(_WORD.findall(text.casefold()))
 
 
+def _parts(text: str) -> list[str]:
+    """The keys and values of an input that is a JSON object, as an app's row is. Any other is one part."""
+    return list(map(_unescaped, _JSON_SCALAR.findall(text))) if text.startswith(('{"', '[{"')) else [text]
+
+
+def _input_words(sample: Sample) -> Words:
+    return _words(" ".join(_parts(sample.input)))
+
+
 def _spaced(words: Words) -> str:
     return f" {' '.join(words)} "
 
@@ -108,14 +117,14 @@ class Leakage:
     """The search split, ready to be looked for."""
 
     def __init__(self, search: Sequence[Sample], train: Sequence[Sample], free: Iterable[str]) -> None:
-        self._search = [(sample, _words(sample.input)) for sample in search]
+        self._search = [(sample, _input_words(sample)) for sample in search]
         self._train = train
         self._free = list(free)
 
     @cached_property
     def _known(self) -> str:
-        texts = [*self._free, *(text for sample in self._train for text in (sample.input, sample.target))]
-        return "|".join(_spaced(_words(text)) for text in texts)
+        texts = [*self._free, *(sample.target for sample in self._train)]
+        return "|".join(map(_spaced, [*map(_words, texts), *map(_input_words, self._train)]))
 
     @cached_property
     def _digests(self) -> dict[str, str]:
@@ -137,7 +146,7 @@ class Leakage:
         return [
             f"{where} holds {what} {len(ids)} search sample{'s' * (len(ids) > 1)} "
             f"({', '.join(sorted(ids)[:3])}{', …' * (len(ids) > 3)}). Remove that, from comments too: "
-            "a harness must work on inputs that it has not seen. Train rows and label names are allowed."
+            "a candidate must work on inputs that it has not seen. Train rows and label names are allowed."
             for what, ids in findings.items()
             if ids
         ]
@@ -149,6 +158,13 @@ class Leakage:
         quoted = self._owners(set(_windows(text.words, _QUOTE_WORDS)), inherited)
         sizes = range(_WHOLE_WORDS, _QUOTE_WORDS)
         passages = {window for size in sizes for window in _windows(text.words, size)}
+        columns = {
+            _words(part)
+            for sample, _ in self._search
+            for part in _parts(sample.input)[1:]
+            if len(part.encode()) >= _WHOLE_BYTES
+        }
+        quoted |= self._owners(columns & passages, inherited)
         short = {}
         for sample, words in self._search:
             if words and (words in passages or words in text.lines) and self._is_new(words, inherited):

@@ -9,6 +9,9 @@ from meta_harness.records import Candidate, Grade
 _FIRST, _MOST = 2, 12
 _ERROR_CHARS = 500
 _LARGE_TRAIN, _QUICK_TRAIN = 1000, 200
+_HARNESS_RULE = (
+    " The file must define `class Harness(BaseHarness)`, whose `solve` returns what the instructions say."
+)
 
 
 async def smoke_problems(evaluator: Evaluator, candidate: Candidate) -> list[str]:
@@ -29,9 +32,11 @@ async def smoke_problems(evaluator: Evaluator, candidate: Candidate) -> list[str
         # Ten more would take as long again, each.
         if all(grade.status == "timeout" for grade in grades):
             break
-    detail = (
-        _detail(grades[0]) if results.task.config.proposer.sees_traces else _outline(grades[0], candidate)
-    )
+    config = results.task.config
+    if config.proposer.sees_traces:
+        detail = _detail(grades[0])
+    else:
+        detail = _outline(grades[0], candidate) + ("" if config.app else _HARNESS_RULE)
     return [f"The smoke run failed on all {len(grades)} samples, the first with status {detail}"]
 
 
@@ -46,7 +51,4 @@ def _outline(grade: Grade, candidate: Candidate) -> str:
     line = re.search(r":(\d{1,5})$", grade.error_site or "")
     file = (grade.error_site or "").rsplit(":", 2)[0]
     place = f" at line {line[1]}{f' of {file}' if file in candidate.tree.files else ''}" if line else ""
-    return (
-        f"{': '.join([grade.status, *kinds[:1]])}{place}. "
-        "The file must define `class Harness(BaseHarness)`, whose `solve` returns what the instructions say."
-    )
+    return f"{': '.join([grade.status, *kinds[:1]])}{place}."

@@ -1,11 +1,13 @@
 """The checks that only read a proposal's files. Each reads every file that differs from the parent's."""
 
+import ast
 from collections.abc import Mapping
 from contextlib import suppress
 
 from meta_harness.core.config.search import LimitsConfig
 from meta_harness.errors import RequestError
 from meta_harness.proposer import syntax
+from meta_harness.proposer.checks.comments import without_comments
 from meta_harness.proposer.checks.imports import import_problems
 from meta_harness.proposer.checks.leakage import Leakage, Text, data_text
 from meta_harness.proposer.diff import edit_size
@@ -25,30 +27,38 @@ def source_problems(
     unshown: Mapping[str, Tree],
     limits: LimitsConfig,
     leakage: Leakage,
+    is_app: bool = False,
 ) -> list[str]:
     """`shown` and `unshown` map earlier candidates to their files; messages name only the former."""
     base = shown[parent] if parent else Tree()
     differences = tree.differences(base)
     changed = [path for path in differences if path in tree.files]
     text, inherited, imports = Text(), Text(), []
+    python = None if is_app else limits.python
     for path in changed:
         if path.endswith(_COMPILED):
             return [f"{path}: Compiled code cannot be checked. Remove it."]
-        if path != HARNESS_FILE:
+        is_main = path == HARNESS_FILE and not is_app
+        if not is_main:
             text.add_data(path.encode())
-        if not path.endswith(".py"):
+        before = _own_module(base, path) if is_app else None
+        # An app's own module may be longer, or in a newer Python, than the parser here takes.
+        if not path.endswith(".py") or (is_app and path in base.files and before is None):
             text.add_data(tree.read(path))
             continue
         try:
             source = syntax.module_source(tree, path)
-            module = syntax.parse(source, python=limits.python, name=path)
+            module = syntax.parse(source, python=python, name=path)
             syntax.canonical(source)
             syntax.logic(source)
         except RequestError as error:
             return [f"{path}: {error}"]
         text.add_code(source, module)
-        prefix = "" if path == HARNESS_FILE else f"{path}: "
-        imports += [prefix + problem for problem in import_problems(module, limits)]
+        if before:
+            inherited.add_code("", before)
+        banned = [name for name in limits.banned_imports if not (before and import_problems(before, [name]))]
+        prefix = "" if is_main else f"{path}: "
+        imports += [prefix + problem for problem in import_problems(module, banned, python)]
     for path in base.files.keys() & differences:
         inherited.add_data(path.encode())
         inherited.add_data(base.read(path))
@@ -56,9 +66,16 @@ def source_problems(
     return [
         *imports,
         *leakage.problems(text, inherited, where),
-        *_repetition(tree, parent, shown, unshown),
+        *_repetition(tree, parent, shown, unshown, is_app),
         *_size(tree, parent, shown, limits.max_edit_lines),
     ]
+
+
+def _own_module(tree: Tree, path: str) -> ast.Module | None:
+    if path.endswith(".py") and path in tree.files:
+        with suppress(RequestError):
+            return syntax.parse(syntax.module_source(tree, path))
+    return None
 
 
 def _listed(paths: list[str]) -> str:
@@ -66,23 +83,32 @@ def _listed(paths: list[str]) -> str:
 
 
 def _repetition(
-    tree: Tree, parent: str | None, shown: Mapping[str, Tree], unshown: Mapping[str, Tree]
+    tree: Tree, parent: str | None, shown: Mapping[str, Tree], unshown: Mapping[str, Tree], is_app: bool
 ) -> list[str]:
     same = []
     for name, other in {**shown, **unshown}.items():
         with suppress(RequestError):
-            if _same_logic(tree, other):
+            if (_same_app if is_app else _same_logic)(tree, other):
                 same.append(name)
+    ignored = "comments or layout" if is_app else "comments, docstrings, whitespace or names"
     if parent in same:
         return [
-            f"No change in logic: it differs from its parent {parent} at most in comments, docstrings, "
-            "whitespace or names. Change what it does."
+            f"No change in logic: it differs from its parent {parent} at most in {ignored}. "
+            "Change what it does."
         ]
     return [
-        f"It is a duplicate of {name if name in shown else 'an earlier candidate'}, apart from comments, "
-        "whitespace and names. Try another idea."
+        f"It is a duplicate of {name if name in shown else 'an earlier candidate'}, apart from {ignored}. "
+        "Try another idea."
         for name in same[:1]
     ]
+
+
+def _same_app(tree: Tree, other: Tree) -> bool:
+    return tree.files.keys() == other.files.keys() and all(
+        tree.files[path].executable == other.files[path].executable
+        and without_comments(path, tree.read(path)) == without_comments(path, other.read(path))
+        for path in tree.differences(other)
+    )
 
 
 def _same_logic(tree: Tree, other: Tree) -> bool:
@@ -137,7 +163,7 @@ def _lines(tree: Tree, path: str) -> list[str]:
         return []
     if path.endswith(".py"):
         with suppress(RequestError):
-            return syntax.logic(syntax.module_source(tree, path), screened=True)
+            return syntax.logic(syntax.module_source(tree, path))
     text = tree.text(path)
     lines = [tree.read(path).decode("latin-1")] if text is None else text.splitlines()
     return [line[at : at + _LINE_CHARS] for line in lines for at in range(0, len(line), _LINE_CHARS)]

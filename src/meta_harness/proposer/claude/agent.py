@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Self
 
 from meta_harness.errors import ProposerError
-from meta_harness.proposer.checks.drafts import read_drafts
 from meta_harness.proposer.claude.caller import AgentReply, Caller, CapReachedError, ContextFullError
 from meta_harness.proposer.claude.conversation import Block, Conversation, text_block
 from meta_harness.proposer.context import ProposerContext, needs_repair, repair_request
@@ -101,7 +100,7 @@ class Agent:
             Step("text", output=f"Stopped at proposer.{cap}.", detail=json.dumps({"cap": cap}))
         )
         # Failing the iteration rejects the unfinished drafts, and keeps the finished ones.
-        drafts = read_drafts(self._context.folder)
+        drafts = self._context.drafts()
         if not drafts or not all(draft.described for draft in drafts):
             raise ProposerError(
                 f"The agent reached proposer.{cap} with a proposal unwritten. Raise that cap."

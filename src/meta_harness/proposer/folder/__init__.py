@@ -10,6 +10,7 @@ from meta_harness.analysis.lookup import trees_by_version
 from meta_harness.errors import RequestError
 from meta_harness.evaluation.results import Results
 from meta_harness.proposer import instructions
+from meta_harness.proposer.checks.drafts import APP_FOLDER, Draft, read_drafts
 from meta_harness.proposer.folder.cache import FileCache, LinkedFiles, make_folder, remove
 from meta_harness.proposer.folder.imported import IMPORTED, write_imported
 from meta_harness.proposer.folder.summary import summarize
@@ -50,6 +51,9 @@ class ProposerFolder:
 
     def redacted(self, tree: Tree) -> Tree:
         return self._moved.redacted(tree)
+
+    def drafts(self) -> list[Draft]:
+        return read_drafts(self.path, self._results.task.config.app)
 
     def notes(self) -> str:
         """notes.md, or the stored copy if that is no longer a plain file."""
@@ -120,14 +124,16 @@ class ProposerFolder:
     def _write_candidates(self, keys: dict[str, str]) -> int:
         """Writes trajectories for the candidates in `keys`, and returns their size in bytes."""
         make_folder(self.path / "candidates", only=self.names)
-        linked = LinkedFiles(self._files, self._results.layout.shown_files, digest(self._moved.inputs))
+        prefix = APP_FOLDER if self._results.task.config.app else ""
+        copies = self._results.layout.shown_files
+        linked = LinkedFiles(self._files, copies, digest(self._moved.inputs), prefix)
         trace_bytes = 0
         for row in self.tables.rows(named_query("view_scores")):
             name = row["candidate"]
             folder = self.path / "candidates" / name
-            tree, source = self.tree(row["version"]), row.pop("source")
-            sources = {HARNESS_FILE: source} if HARNESS_FILE in tree.files else {}
-            if earlier := row.pop("parent_source"):
+            tree, source, earlier = self.tree(row["version"]), row.pop("source"), row.pop("parent_source")
+            sources = {HARNESS_FILE: source} if HARNESS_FILE in tree.files and not prefix else {}
+            if earlier and not prefix:
                 sources["parent.py"] = earlier
             make_folder(folder)
             others = linked.show(tree, row["version"], folder)

@@ -126,17 +126,18 @@ class LinkedFiles:
     So a render writes only new content, and checks each distinct file and each folder once: a write through
     any link shows in the copy's fingerprint, and any other change in that of a folder. Blobs are not linked,
     since the proposer can write to what it is shown. `key` stands for whatever alters the content shown.
+    `prefix` is the folder that an app's files go in, and is empty for a harness.
     """
 
-    def __init__(self, cache: FileCache, copies: Path, key: str) -> None:
-        self._cache, self._copies, self._key = cache, copies, key
+    def __init__(self, cache: FileCache, copies: Path, key: str, prefix: str) -> None:
+        self._cache, self._copies, self._key, self._prefix = cache, copies, key, prefix
 
     def show(self, tree: Tree, version: str, folder: Path) -> list[str]:
-        """Brings all but harness.py up to date in `folder`, and returns the names that it has there."""
+        """Brings all but a harness's harness.py up to date in `folder`, and returns the names there."""
         groups: dict[str, list[str]] = defaultdict(list)
-        prefix = tree.shown_under
+        prefix = self._prefix
         for path in tree.files:
-            if path != HARNESS_FILE:
+            if prefix + path != HARNESS_FILE:
                 groups[(prefix + path).partition("/")[0]].append(path)
         for name, paths in groups.items():
             folders = sorted(folders_of(prefix + path for path in paths))
@@ -168,7 +169,7 @@ class LinkedFiles:
                 copy.write_bytes(tree.read(path))
                 if file.executable:
                     copy.chmod(0o755)
-            link(copy, folder / (tree.shown_under + path))
+            link(copy, folder / (self._prefix + path))
 
 
 def _shape(folders: list[str], path: Path) -> tuple[str, int]:

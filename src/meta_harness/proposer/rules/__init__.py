@@ -8,7 +8,7 @@ from itertools import islice
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.proposer.base import Proposer
 from meta_harness.proposer.context import ProposerContext
-from meta_harness.proposer.rules import classification, custom, math
+from meta_harness.proposer.rules import app, classification, custom, math
 from meta_harness.proposer.rules.findings import Findings, Traits
 from meta_harness.records import Step
 
@@ -19,7 +19,7 @@ _PLANS = {"classification": classification.proposals, "math": math.proposals, "c
 class RulesProposer(Proposer):
     def check(self) -> None:
         """Refuses a domain without rules, before its seeds are paid for."""
-        if self.config.task.domain not in _PLANS:
+        if not self.config.app and self.config.task.domain not in _PLANS:
             raise InputError(
                 f"The rules proposer has no rules for the {self.config.task.domain} domain. "
                 'Set [proposer] kind to "claude" or "command".'
@@ -30,13 +30,15 @@ class RulesProposer(Proposer):
 
     async def propose(self, context: ProposerContext) -> None:
         """Writes up to `search.candidates` proposals, and none when no rule is left to try."""
-        proposals = _PLANS[context.config.task.domain](
-            _findings(context, await _traits(context)), context.iteration
-        )
+        if context.config.app:
+            proposals = app.proposals(context)
+        else:
+            findings = _findings(context, await _traits(context))
+            proposals = _PLANS[context.config.task.domain](findings, context.iteration)
         for proposal in islice(proposals, context.config.search.candidates):
             folder = context.folder / "proposals" / proposal.name
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / "harness.py").write_text(proposal.source, encoding="utf-8")
+            (folder / proposal.path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / proposal.path).write_bytes(proposal.source.encode())
             details = {"parent": proposal.parent, "hypothesis": proposal.hypothesis}
             (folder / "proposal.json").write_text(json.dumps(details), encoding="utf-8")
             context.record(Step("rule", proposal.name, proposal.hypothesis))

@@ -10,6 +10,7 @@ from meta_harness.analysis.connection import Row
 from meta_harness.errors import RequestError
 from meta_harness.proposer import syntax
 from meta_harness.proposer.rules.source import UNEDITABLE, Source
+from meta_harness.records import HARNESS_FILE
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class Proposal:
     parent: str
     hypothesis: str
     source: str
+    path: str = HARNESS_FILE
+    """Where `source` goes in the proposal's folder."""
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,7 @@ class Toolbox:
             "bash": Tool(
                 "Runs a script in a new bash in your working folder, with grep and python3 (standard library "
                 f"only) and no network, for at most {SHELL_TIMEOUT_S:g} s. Only files in that folder last "
-                "between calls. Long output loses its middle. It cannot run a harness or call the model.",
+                "between calls. Long output loses its middle. It cannot run a candidate or call the model.",
                 Bash,
                 lambda call: run_shell(context.sandbox, folder, call.command),
                 lambda call: _paths_named(folder, call.command),
@@ -147,12 +147,12 @@ class Toolbox:
                 lambda call: [f"candidates/{name}" for name in (call.candidate, call.other) if name],
             ),
             "try": Tool(
-                "Runs proposals/NAME/harness.py with the real model on the samples you name, and returns "
+                "Runs the draft proposals/NAME with the real model on the samples you name, and returns "
                 "their traces. The allowance is small: use it to see that a mechanism works, not to "
                 "estimate a score.",
                 Try,
                 lambda call: self._context.try_draft(call.name, call.sample_ids),
-                lambda call: [f"proposals/{call.name}/harness.py"],
+                lambda call: [f"proposals/{call.name}/{'app' if self._context.config.app else 'harness.py'}"],
             ),
         }
 
