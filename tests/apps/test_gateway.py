@@ -2,10 +2,12 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from meta_harness.core.config.model import BudgetConfig, ModelConfig
 from meta_harness.errors import (
@@ -14,9 +16,14 @@ from meta_harness.errors import (
     InputError,
     ProviderRefusedError,
     ProviderUnavailableError,
+    RequestError,
 )
+from meta_harness.models.base import ModelReply
 from meta_harness.models.budget import Budget
 from meta_harness.models.caller import Caller
+from meta_harness.models.client import ModelClient
+from meta_harness.models.formats import FORMATS
+from meta_harness.models.forwarding import read_http
 from meta_harness.models.gateway import Gateway
 from meta_harness.store.ledger import Ledger
 from tests.support.apps import CLIENT, TRIAGE
@@ -123,6 +130,38 @@ async def test_only_a_limit_that_the_gateway_added_is_adapted(program, model):
         assert "Unsupported parameter" in (await app.post(max_tokens=5))["error"]["message"]
         await app.post(max_completion_tokens=10**9)
     assert model.requests[-1]["max_completion_tokens"] == 1024 + 8192
+
+
+async def test_a_limit_that_thinking_used_up_is_charged(program, model):
+    model.thinking = Thinking("openai")
+    async with program(price={"input": 0, "output": 1e6}, usd=100) as app:
+        assert (await app.post(max_completion_tokens=5))["choices"][0]["finish_reason"] == "length"
+        assert app.budget.spent_usd == 5
+
+
+WORDS = st.sampled_from(["type", "text", "role", "user", "content", "name", "function", "tool", "format"])
+ANY_JSON = st.recursive(
+    st.none() | st.integers(-1, 2) | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=6,
+)
+FIELDS = ["messages", "input", "system", "tools", "tool_choice", "stop", "n", "max_tokens", "text"]
+FIELDS += ["response_format", "stream_options"]
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    st.sampled_from(list(FORMATS)),
+    st.sampled_from(["openai", "anthropic"]),
+    st.sampled_from(FIELDS),
+    ANY_JSON,
+)
+def test_a_wrong_body_is_the_programs_fault_and_never_a_crash(path, provider, field, value):
+    body = json.dumps({"model": "a", "messages": HELLO, "input": "Hello", "stream": True, field: value})
+    with suppress(RequestError):
+        call = read_http({"method": "POST", "path": path, "headers": {}, "body": body}, [])
+        call.request(ModelClient(ModelConfig(provider=provider, name="a"), None, None), "model")
+        assert call.response(ModelReply("Hi", 1, 1))["status"] == 200
 
 
 async def test_only_the_programs_own_faults_reach_it(program, model):

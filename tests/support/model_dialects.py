@@ -48,6 +48,10 @@ def tokens_in(text):
     return max(1, -(-len(text.encode()) // 4))
 
 
+def text_of(content):
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
 def require(condition, message):
     if not condition:
         raise Rejection(400, message)
@@ -232,7 +236,7 @@ class Messages:
             require(tool.get("input_schema", {}).get("type") == "object", "tools: input_schema is required")
         if schema := cls.schema(body):
             check_schema(schema)
-        texts, asked = [body["system"]] if "system" in body else [], set()
+        texts, asked = [text_of(body["system"])] if "system" in body else [], set()
         for message in body["messages"]:
             require(message["role"] in ("user", "assistant"), "messages: unexpected role")
             require(message.keys() == {"role", "content"}, "messages: extra inputs are not permitted")
@@ -245,7 +249,7 @@ class Messages:
                 require(blocks[0].get("signature") == "signed", "Expected `thinking`, but found `tool_use`")
             for block in blocks:
                 require(block.get("text", "x").strip(), "text content blocks must be non-empty")
-                texts.append(block.get("text", block.get("content", "")))
+                texts.append(block.get("text", text_of(block.get("content", ""))))
         return "\n\n".join(texts)
 
     @staticmethod
@@ -297,7 +301,7 @@ class Messages:
 
 class Responses(Chat):
     FIELDS = {"model", "input", "instructions", "max_output_tokens", "store", "include", "temperature"}
-    FIELDS |= {"tools", "text", "reasoning"}
+    FIELDS |= {"tools", "tool_choice", "text", "reasoning"}
 
     @classmethod
     def read(cls, body, headers, thinking=None):
@@ -307,7 +311,7 @@ class Responses(Chat):
         for tool in body.get("tools", ()):
             require(tool.keys() >= {"type", "name", "parameters", "strict"}, "tools: invalid tool")
         texts, unanswered, previous = [body["instructions"]] if "instructions" in body else [], set(), None
-        for item in body["input"]:
+        for item in [{"content": body["input"]}] if isinstance(body["input"], str) else body["input"]:
             kind = item.get("type", "message")
             if kind == "reasoning":
                 require(
@@ -321,8 +325,7 @@ class Responses(Chat):
                 unanswered.remove(item["call_id"])
                 texts.append(item["output"])
             else:
-                content = item["content"]
-                texts.append(content if isinstance(content, str) else content[0]["text"])
+                texts.append(text_of(item["content"]))
             previous = kind
         require(not unanswered, "No tool output found for function call")
         return "\n\n".join(texts)
@@ -340,8 +343,13 @@ class Responses(Chat):
             text = json.dumps(answer)
             for index, call in enumerate(answer):
                 call_id, arguments = f"call_{len(body['input'])}_{index}", json.dumps(call["arguments"])
-                output.append({"type": "function_call", "call_id": call_id, **call, "arguments": arguments})
+                ids = {"id": f"fc_{call_id}", "call_id": call_id}
+                output.append({"type": "function_call", **ids, **call, "arguments": arguments})
         return {
+            "id": f"resp_{len(prompt)}",
+            "object": "response",
+            "created_at": 1,
+            "model": body["model"],
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "error": None,

@@ -108,8 +108,8 @@ class Caller:
         if not isinstance(request, ForwardedRequest):
             request = self._with_opaque(request)
         asked = request.identity if isinstance(request, ForwardedRequest) else request
-        key = table, hashlib.sha256(orjson.dumps(asked)).digest()
-        draw = self._draw_for(key, is_retry=call.headers.get("x-stainless-retry-count", "0") != "0")
+        key = hashlib.sha256(orjson.dumps((table, asked))).hexdigest()
+        draw = self._draw_for(key, is_retry=call.is_retry)
         if draw not in self._sent:
             self._sent[draw] = _start(self._complete(table, request, draw[1]))
         try:
@@ -124,7 +124,7 @@ class Caller:
             self._traced.add(draw)
             prompt, options = self._describe(table, request)
             self._trace(prompt, options | {"api": call.format.api}, completion)
-        return call.response(completion.reply)
+        return call.response(completion.reply, f"{key[:20]}{draw[1]}")
 
     def _next_draw(self, key: Hashable) -> _Draw:
         """Asking the same again is a new draw, as voting needs."""

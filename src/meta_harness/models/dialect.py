@@ -165,6 +165,9 @@ class Translator:
         Raises the error if there is neither.
         """
         request, complaint = draft.request, str(error)
+        if isinstance(error, RejectedError) and _LIMIT_REACHED.search(complaint):
+            spent = request.max_tokens
+            return ModelReply("", 0, spent, "length", thinking="", thinking_tokens=spent)
         if isinstance(request, ForwardedRequest):
             # Only a limit that was added here is ours to change.
             if request.limit_fields:
@@ -172,9 +175,6 @@ class Translator:
             if draft.dialect.adapt({"max_tokens": 0} if "max_tokens" in draft.body else {}, complaint):
                 return self.draft(request)
         elif isinstance(error, RejectedError):
-            if _LIMIT_REACHED.search(complaint):
-                spent = request.max_tokens
-                return ModelReply("", 0, spent, "length", thinking="", thinking_tokens=spent)
             if NEEDS_RESPONSES.search(complaint) and draft.dialect is not self._dialects[-1]:
                 self._by_use_of_tools[bool(request.tools)] = self._dialects[-1]
                 return self.draft(request)

@@ -116,7 +116,7 @@ class Format(ABC):
     def _read(self, body: Json, reading: Reading) -> None: ...
 
     @abstractmethod
-    def write(self, reply: ModelReply, body: Json) -> Json:
+    def write(self, reply: ModelReply, body: Json, reply_id: str) -> Json:
         """The payload for a reply that came in another format."""
 
     def stream(self, payload: Json, body: Json) -> str:
@@ -152,7 +152,7 @@ class ChatFormat(Format):
         if body.get("n") not in (None, 1):
             reading.lost.append("`n`")
 
-    def write(self, reply: ModelReply, body: Json) -> Json:
+    def write(self, reply: ModelReply, body: Json, reply_id: str) -> Json:
         message: Json = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
         if reply.tool_calls:
             message["tool_calls"] = [
@@ -162,7 +162,7 @@ class ChatFormat(Format):
         reasons = {"length": "length", "filtered": "content_filter", "refusal": "content_filter"}
         finish = reasons.get(reply.stop_reason, "tool_calls" if reply.tool_calls else "stop")
         return {
-            "id": "chatcmpl-0",
+            "id": f"chatcmpl-{reply_id}",
             "object": "chat.completion",
             # Any time would differ between runs, and some clients take 0 for none.
             "created": 1,
@@ -231,14 +231,14 @@ class MessagesFormat(Format):
         reading.choose_tool(body.get("tool_choice"))
         reading.output_format((body.get("output_config") or {}).get("format") or body.get("output_format"))
 
-    def write(self, reply: ModelReply, body: Json) -> Json:
+    def write(self, reply: ModelReply, body: Json, reply_id: str) -> Json:
         uses = [
             {"type": "tool_use", "id": call["id"], "name": call["name"], "input": call["arguments"]}
             for call in reply.tool_calls
         ]
         reasons = {"length": "max_tokens", "filtered": "refusal", "refusal": "refusal"}
         return {
-            "id": "msg_0",
+            "id": f"msg_{reply_id}",
             "type": "message",
             "role": "assistant",
             "model": body["model"],
@@ -283,7 +283,7 @@ class CountFormat(MessagesFormat):
     api = "count_tokens"
     limit_fields = ()
 
-    def write(self, reply: ModelReply, body: Json) -> Json:
+    def write(self, reply: ModelReply, body: Json, reply_id: str) -> Json:
         """An estimate, at four bytes a token, for an endpoint that does not count."""
         return {"input_tokens": len(orjson.dumps(_without(body, "model"))) // 4}
 
@@ -315,18 +315,20 @@ class ResponsesFormat(Format):
         reading.choose_tool(body.get("tool_choice"))
         reading.output_format((body.get("text") or {}).get("format"))
 
-    def write(self, reply: ModelReply, body: Json) -> Json:
+    def write(self, reply: ModelReply, body: Json, reply_id: str) -> Json:
         output: list[Json] = [
             {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], **_function(call)}
             for call in reply.tool_calls
         ]
         if reply.text or not output:
             content = [{"type": "output_text", "text": reply.text, "annotations": []}]
-            output.insert(0, {"type": "message", "id": "msg_0", "role": "assistant", "content": content})
+            output.insert(
+                0, {"type": "message", "id": f"msg_{reply_id}", "role": "assistant", "content": content}
+            )
         reasons = {"length": "max_output_tokens", "filtered": "content_filter", "refusal": "content_filter"}
         reason = reasons.get(reply.stop_reason)
         return {
-            "id": "resp_0",
+            "id": f"resp_{reply_id}",
             "object": "response",
             "created_at": 1,
             "model": body["model"],
@@ -395,7 +397,7 @@ class EmbeddingsFormat(Format):
         reading.say("user", texts if isinstance(texts, str) else _json(texts))
         reading.lost.append("embeddings")
 
-    def write(self, reply: ModelReply, body: Json) -> Json:
+    def write(self, reply: ModelReply, body: Json, reply_id: str) -> Json:
         """Placeholders, for an estimate of cost, which calls no model."""
         texts = body["input"]
         count = len(texts) if isinstance(texts, list) and texts and not isinstance(texts[0], int) else 1

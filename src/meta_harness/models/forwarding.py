@@ -5,7 +5,7 @@ Either way the endpoint is asked for a whole reply, so its usage is known and no
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,8 +44,11 @@ class HttpCall:
 
     format: Format
     body: Json
-    headers: Mapping[str, str]
+    headers: dict[str, str]
+    """Those that are sent on."""
     reading: Reading
+    is_retry: bool
+    """The providers' own SDKs say so."""
 
     @property
     def model(self) -> str:
@@ -74,10 +77,10 @@ class HttpCall:
         """Whether it asks for a count of tokens that the endpoint cannot give."""
         return self.format.api == "count_tokens" and not _speaks(config, self.format.api)
 
-    def response(self, reply: ModelReply) -> Json:
-        text = reply.raw or _json(
-            self.format.write(replace(reply, text=self.reading.answer(reply.text)), self.body)
-        )
+    def response(self, reply: ModelReply, reply_id: str = "") -> Json:
+        """`reply_id` is for a translated reply. Frameworks take two messages with one id to be the same."""
+        reply = replace(reply, text=self.reading.answer(reply.text))
+        text = reply.raw or _json(self.format.write(reply, self.body, reply_id))
         if self.body.get("stream") and self.format.limit_fields:
             return _response(200, self.format.stream(orjson.loads(text), self.body), "text/event-stream")
         return _response(200, text)
@@ -108,7 +111,7 @@ class HttpCall:
             stop=tuple(reading.stop),
             api=self.format.api,
             body=body,
-            headers={name: self.headers[name] for name in _HEADERS if name in self.headers},
+            headers=self.headers,
             limit_fields=tuple(key for key in self.format.limit_fields if body.get(key) is not None),
             replies=_count(body.get("n") or 1, _MOST_REPLIES),
             unseen_tokens=_unseen_tokens(body),
@@ -121,7 +124,7 @@ class HttpCall:
 
     def _check_bounded(self, config: ModelConfig, table: str) -> None:
         body = self.body
-        kinds = [str(tool.get("type")) for tool in body.get("tools") or ()]
+        kinds = [str(tool.get("type")) for tool in body["tools"]] if self.reading.tools else []
         if used := [*filter(_HOSTED_TOOLS.match, kinds), *filter(body.get, _UNBOUNDED_FIELDS)]:
             raise NotConfiguredError(
                 f"A request uses `{used[0]}`, whose cost is not known in advance, so no budget could hold. "
@@ -153,7 +156,13 @@ def read_http(request: Json, names: list[str]) -> HttpCall | Json:
         orjson.dumps([[body]])
         if not isinstance(body["model"], str):
             raise TypeError("`model` must be a text")
-        return HttpCall(form, body, request["headers"], form.read(body))
+        if not isinstance(body.get("stream_options") or {}, dict):
+            raise TypeError("`stream_options` must be an object")
+        headers = {name: request["headers"][name] for name in _HEADERS if name in request["headers"]}
+        if not all(value.isascii() and value.isprintable() for value in headers.values()):
+            raise ValueError("a header is not plain ASCII")
+        is_retry = request["headers"].get("x-stainless-retry-count", "0") != "0"
+        return HttpCall(form, body, headers, form.read(body), is_retry)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise RequestError(f"The request is not in the {form.title} format: {problem}.") from None
