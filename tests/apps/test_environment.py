@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -203,6 +204,26 @@ async def test_a_lock_holds_the_older_version(runtime, index, tmp_path, kind):
         uv("export", "--frozen", "--no-dev", "-o", "pylock.toml", cwd=folder)
         files[kind] = (folder / kind).read_text()
     assert await answer(runtime(), files) == ["1.0", "4.2", False]
+
+
+def test_a_uv_workspace_is_installed_for_another_python(index, tmp_path):
+    files = {
+        "pyproject.toml": "tool.uv.workspace.members = ['api']",
+        "api/pyproject.toml": PROJECT,
+        "api/src/bot.py": BOT,
+    }
+    for path in (tree := tree_of(files)).files:
+        (tmp_path / "bot" / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "bot" / path).write_bytes(tree.read(path))
+    uv("lock", "--default-index", index.url, "-p", sys.executable, cwd=tmp_path / "bot")
+    lock = re.sub(
+        "requires-python = .*", 'requires-python = ">=3.20"', (tmp_path / "bot/uv.lock").read_text()
+    )
+    dependencies = Dependencies(AppConfig(entry="bot:run"), tree_of(files | {"uv.lock": lock}), testing=False)
+    dependencies.read()
+    dependencies.install(tmp_path / "target", ["--python", sys.executable, "--python-version", "3.20"], "")
+    assert [path.name for path in tmp_path.glob("target/*.py")] == ["greeter.py"]
+    assert "api/src" in dependencies.roots and list(dependencies.metadata()) == ["my-bot"]
 
 
 async def test_a_workspace_keeps_its_versions_when_the_cache_is_lost(runtime, tmp_path):

@@ -23,7 +23,9 @@ from meta_harness.runtime.execution import Execution, Host
 from meta_harness.runtime.pipe import Launch
 from meta_harness.runtime.session import WRITE_REFUSED, HarnessSession, Job
 
-_ADDRESS = re.compile(r"UnreachableError: (\S+)|(?:ENOTFOUND|EAI_AGAIN|connect EPERM|connect ENETUNREACH) (\S+)")
+_ADDRESS = re.compile(
+    r"UnreachableError: (\S+)|(?:ENOTFOUND|EAI_AGAIN|connect EPERM|connect ENETUNREACH) (\S+)"
+)
 # A pool of threads for linear algebra would start on import, and rule out forking.
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), "1")
 # What these libraries would fetch on import, and cannot.

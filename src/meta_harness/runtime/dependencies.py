@@ -65,6 +65,7 @@ class Dependencies:
     """The files that name them."""
     roots: list[str] = field(default_factory=list)
     """The folders of the tree that hold packages, which are imported from there and not installed."""
+    _folders: list[str] = field(default_factory=list)
     _lines: list[str] = field(default_factory=list)
     _constraints: list[str] = field(default_factory=list)
     _files: dict[str, str] = field(default_factory=dict)
@@ -144,21 +145,24 @@ class Dependencies:
             if "uv.lock" in files:
                 export = ["export", "--frozen", "--no-emit-local", "--no-default-groups", "-o", "pylock.toml"]
                 self._uv(folder, *export, *self._arguments)
-                wanted = ["-r", "pylock.toml"]
-            elif "pylock.toml" in files:
-                wanted = ["-r", "pylock.toml", *self._arguments]
+            if (lock := folder / "pylock.toml").exists():
+                # uv would hold it against the interpreter that it runs, and not against the image's.
+                lock.write_text(re.sub(r"(?m)^requires-python *=.*", "", lock.read_text("utf-8")), "utf-8")
+                wanted = ["-r", lock.name, *(() if "uv.lock" in files else self._arguments)]
             self._uv(folder, "pip", "install", "--quiet", "--target", str(target), *options, *wanted)
         # An address may hold a token.
         for record in target.glob("*.dist-info/direct_url.json"):
             record.unlink()
 
     @_well_formed()
-    def metadata(self) -> dict[str, str]:
-        """The files that `importlib.metadata` would find if the app were installed."""
-        if not isinstance(name := self.project.get("name"), str):
-            return {}
-        version = self.project.get("version") or self._version()
-        groups = self.project.get("entry-points", {}) | {"console_scripts": self.project.get("scripts", {})}
+    def metadata(self) -> dict[str, dict[str, str]]:
+        """For each project of the tree, what `importlib.metadata` would find if it were installed."""
+        projects = (self._project(folder) for folder in self._folders)
+        return {canonicalize_name(each["name"]): self._record(each) for each in projects if "name" in each}
+
+    def _record(self, project: dict[str, Any]) -> dict[str, str]:
+        name, version = project["name"], project.get("version") or self._version()
+        groups = project.get("entry-points", {}) | {"console_scripts": project.get("scripts", {})}
         lines = [
             line
             for group, points in groups.items()
@@ -245,6 +249,7 @@ class Dependencies:
         return project | dict(whole.get("project", {}))
 
     def _add_root(self, folder: str) -> None:
+        self._folders.append(folder)
         has_src = f"{folder}src/__init__.py" not in self.tree.files and any(
             path.startswith(f"{folder}src/") for path in self.tree.files
         )

@@ -19,7 +19,6 @@ from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
-from packaging.utils import canonicalize_name
 from platformdirs import user_cache_path
 
 from meta_harness.core.config.search import SandboxConfig
@@ -185,11 +184,12 @@ class _Builder:
 
     def finish(self, given: Sequence[str]) -> Environment:
         python, dependencies = self._python, self._dependencies
-        own = dependencies.metadata()
-        points = [*self._entry_points, *own.values()]
+        records = dependencies.metadata()
+        points = [*self._entry_points, *(text for record in records.values() for text in record.values())]
         scripts = {name: target for text in points for name, target in console_scripts(text).items()}
-        if canonicalize_name(str(dependencies.project.get("name"))) in self._installed:
-            own = {}
+        own = {
+            path: text for name in records.keys() - self._installed for path, text in records[name].items()
+        }
         links = self._node_modules()
         command = self._command(given, {*scripts, *self._programs}, links)
         programs = {
@@ -202,7 +202,7 @@ class _Builder:
         files = {
             "pyvenv.cfg": f"home = {home}\ninclude-system-site-packages = false\n",
             f"{site}/app.pth": "".join(f"import site; site.addsitedir({each!a})\n" for each in self._sites),
-            **{f"{site}/{name}": text for name, text in own.items()},
+            **{f"{site}/{name}": text for name, text in sorted(own.items())},
             **{
                 f"bin/{name}": _script(*target)
                 for name, target in scripts.items()
