@@ -50,8 +50,8 @@ FORMS = {
     ),
     "dollar": (
         "p.txt",
-        f"{TASK}\nTicket: $text",
-        lambda source, text: string.Template(source).substitute(text=text),
+        f"{TASK}\nShop: $shop\nTicket: $text",
+        lambda source, text: string.Template(source).substitute(shop="Acme", text=text),
     ),
     "percent": ("p.txt", f"{TASK}\nTicket: %(text)s", lambda source, text: source % {"text": text}),
     "yaml": (
@@ -104,6 +104,7 @@ def test_any_text_reaches_the_model_before_the_input(form):
         edited = prompt.file_with(prompt.template.with_paragraph(prompt.template.escaped(text)))
         sent = "".join(render(edited, "NEW").split())
         assert sent.index("shop") < sent.index("".join(text.split())) < sent.index("Ticket:NEW")
+        assert form != "dollar" or sent.endswith("Shop:AcmeTicket:NEW")
         assert edited.count("\r\n") == (edited.count("\n") if form == "windows" else 0)
         assert form != "indented" or render(edited, "NEW").startswith(f"\n{TASK}\n\nAdd")
 

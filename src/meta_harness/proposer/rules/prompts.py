@@ -1,5 +1,6 @@
 """Finds an app's prompts: the texts in its editable files that its traced calls carry."""
 
+import heapq
 import json
 import re
 from collections import defaultdict
@@ -20,7 +21,8 @@ from meta_harness.records import Tree
 _SHORTEST = 15
 _SHARE_SENT = 0.6
 _PHRASE = re.compile(r"[\w ]{10}")
-_PHRASES = 60
+_PHRASES = 40
+_FILES_PARSED = 12
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,13 @@ def find_prompts(app: AppConfig, tree: Tree, steps: Sequence[Row], columns: Sequ
     trials = [[message for call in trial for message in call] for trial in calls.values()]
     last_calls = [trial[-1] for trial in calls.values()]
     if app.prompt:
-        return [
-            Prompt(path, source, string, Template(string, (), ["input", *columns]))
-            for path, source in _sources(app, tree, [b""])
-            for string in [String(_unix(source), 0, len(_unix(source)), str)]
-        ]
+        [path] = tree.files
+        source = tree.text(path) or ""
+        string = String(_unix(source), 0, len(_unix(source)), str)
+        return [Prompt(path, source, string, Template(string, (), ["input", *columns]))]
     ranked = []
-    for path, source in _sources(app, tree, _phrases(trials) if trials else [b""]):
-        is_named = "prompt" in path.lower()
+    for path, source in _sources(app, tree, _phrases(trials)):
+        is_named = _is_named(path)
         if not (trials or (is_named and PurePosixPath(path).suffix.lower() in PLAIN_SUFFIXES)):
             continue
         for string in strings_of(path, _unix(source)):
@@ -75,13 +76,21 @@ def _unix(source: str) -> str:
 
 
 def _sources(app: AppConfig, tree: Tree, phrases: Sequence[bytes]) -> Iterator[tuple[str, str]]:
-    """The editable text files that hold one of the phrases."""
+    """The editable text files that hold the most of the phrases, or are named for prompts."""
+    found = []
     for path, file in tree.files.items():
         if file.size <= syntax.MAX_SOURCE_BYTES and is_editable(app, path):
             data = tree.read(path)
-            if any(phrase in data for phrase in phrases):
-                with suppress(UnicodeDecodeError):
-                    yield path, data.decode()
+            found.append((_is_named(path), sum(phrase in data for phrase in phrases), path))
+    named = heapq.nlargest(_FILES_PARSED, found)
+    matching = heapq.nlargest(_FILES_PARSED, found, key=lambda each: each[1])
+    for path in sorted({path for is_named, hits, path in named + matching if is_named or hits}):
+        if (source := tree.text(path)) is not None:
+            yield path, source
+
+
+def _is_named(path: str) -> bool:
+    return "prompt" in path.lower()
 
 
 def _phrases(trials: Sequence[Sequence[str]]) -> list[bytes]:

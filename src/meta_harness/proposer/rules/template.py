@@ -12,6 +12,7 @@ _MAYBE_FIELD = re.compile(
 )
 _BLOCK_TAG = re.compile(r"\{%[-+]?\s*(end)?(?:if|for)\b|\{\{[#^/]")
 _INTRODUCES = re.compile(r'(:|<[\w-]+>|```\w*|""")\s*$|^\s*#')
+_CAPTIONED_FIELD = re.compile(r"[\w \t]+: *[{$%]")
 
 
 def squeezed(text: str) -> str:
@@ -101,7 +102,7 @@ class Template:
         for tag in _BLOCK_TAG.finditer(self.text, 0, at):
             open_blocks = open_blocks[:-1] if tag[1] or tag[0].endswith("/") else [*open_blocks, tag.start()]
         lines = self.text[: min([at, *open_blocks])].split("\n")[:-1]
-        while lines and _INTRODUCES.search(lines[-1]):
+        while lines and (_INTRODUCES.search(lines[-1]) or (lines[1:] and _CAPTIONED_FIELD.match(lines[-1]))):
             lines.pop()
         return sum(len(line) + 1 for line in lines)
 
