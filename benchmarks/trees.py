@@ -1,4 +1,4 @@
-"""What a large tree adds to an iteration, and to the store. The harness calls no model.
+"""What a large harness folder or app adds to an iteration, and to the store. Neither calls a model.
 
 An iteration here checks, runs and stores one proposal that edits one file, and renders the proposer's folder.
 Run from the checkout: python -m benchmarks.trees [FILES] [ITERATIONS]
@@ -7,13 +7,18 @@ Run from the checkout: python -m benchmarks.trees [FILES] [ITERATIONS]
 import json
 import random
 import resource
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import product
 from pathlib import Path
 from statistics import median
 
 from benchmarks.view import write_workspace
+from meta_harness.evaluation.baseline import snapshot
 from meta_harness.proposer import iteration
 from meta_harness.workspace import Workspace
 
@@ -22,6 +27,12 @@ class Harness(BaseHarness):
     def solve(self, query):
         return {"label": "intent_1"}
 """
+APP = """from pathlib import Path
+def solve(text):
+    prompt = Path(__file__).parent / "src/prompt.txt"
+    return prompt.read_text() if prompt.exists() else "intent_1"
+"""
+APP_TABLE = '[app]\nroot = "mine"\nentry = "main:solve"\n'
 
 
 def cpu_s() -> float:
@@ -34,41 +45,63 @@ def stored_bytes(root: Path) -> int:
     return sum(path.stat().st_size for part in parts for path in (root / "store").glob(part))
 
 
-def measure(root: Path, files: int, iterations: int) -> None:
-    write_workspace(root, 154)
-    with (root / "meta-harness.toml").open("a") as file:
-        file.write('[sandbox]\nkind = "local"\n')
+def write_files(folder: Path, files: int) -> None:
     draws = random.Random(0)
+    folder.mkdir()
     for number in range(files):
-        path = root / f"mine/src/{number // 10}/{number}.txt"
+        path = folder / f"src/{number // 10}/{number}.txt"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(draws.randbytes(4000).hex("\n", 40))
-    (root / "mine/harness.py").write_text(HARNESS)
-    with Workspace(root).open() as run:
-        wall, cpu = time.perf_counter(), cpu_s()
-        parent = run.results.resolve("mine").name
-        view = run.analyze().path
-        print(
-            f"{files:,} files, first time: {time.perf_counter() - wall:.2f} s, {cpu_s() - cpu:.2f} s of CPU"
-        )
-        before, times = stored_bytes(root), []
+
+
+@contextmanager
+def timed(times: list[tuple[float, float]]) -> Iterator[None]:
+    wall, cpu = time.perf_counter(), cpu_s()
+    yield
+    times.append((time.perf_counter() - wall, cpu_s() - cpu))
+
+
+def report(what: str, times: list[tuple[float, float]], stored: float | None = None) -> None:
+    wall, cpu = map(median, zip(*times, strict=True))
+    print(f"  {what}: {wall:.2f} s, {cpu:.2f} s of CPU", *[f"{stored:,.0f} bytes stored"] if stored else [])
+    times.clear()
+
+
+def measure(root: Path, files: int, iterations: int, is_app: bool) -> None:
+    print(f"{'An app' if is_app else 'A harness'} of {files:,} files")
+    write_workspace(root, 154)
+    with (root / "meta-harness.toml").open("a") as file:
+        file.write('[sandbox]\nkind = "local"\n' + APP_TABLE * is_app)
+    write_files(mine := root / "mine", files)
+    (mine / ("main.py" if is_app else "harness.py")).write_text(APP if is_app else HARNESS)
+    for words in (["init", "-q"], ["add", "-A"]) if is_app else ():
+        subprocess.run(["git", "-C", mine, *words], check=True)
+    times: list[tuple[float, float]] = []
+    with ExitStack() as stack:
+        with timed(times):
+            run = stack.enter_context(Workspace(root).open())
+            parent = run.results.resolve("baseline" if is_app else "mine").name
+            view = run.analyze().path
+        report("first time", times)
+        before = stored_bytes(root)
         for number in range(iterations):
             folder = view / f"proposals/next_{number}"
-            (folder / "src").mkdir(parents=True)
-            (folder / "src/prompt.txt").write_text(f"Version {number}")
+            (prompt := folder / f"{'app/' * is_app}src/prompt.txt").parent.mkdir(parents=True)
+            prompt.write_text(f"Version {number}")
             (folder / "proposal.json").write_text(json.dumps({"parent": parent}))
-            wall, cpu = time.perf_counter(), cpu_s()
-            (parent,) = run.loop.wait(iteration.submit(run.evaluator)).candidates
-            times.append((time.perf_counter() - wall, cpu_s() - cpu))
-    wall, cpu = map(median, zip(*times, strict=True))
-    added = (stored_bytes(root) - before) / iterations
-    print(f"{files:,} files, an iteration: {wall:.2f} s, {cpu:.2f} s of CPU, {added:,.0f} bytes stored")
+            with timed(times):
+                (parent,) = run.loop.wait(iteration.submit(run.evaluator)).candidates
+        report("an iteration", times, (stored_bytes(root) - before) / iterations)
+        if is_app:
+            with timed(times):
+                snapshot(run.results.task)
+            report("reading the repository, once a run", times)
 
 
 def main(files: int = 2000, iterations: int = 10) -> None:
-    for count in (1, files):
+    for is_app, count in product((False, True), (1, files)):
         with tempfile.TemporaryDirectory() as folder:
-            measure(Path(folder), count, iterations)
+            measure(Path(folder), count, iterations, is_app)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ select
     -- why it was rejected, eliminated or not scored again, or that it has no effect
     case
         when status = 'rejected' then rejection
+        when status = 'stale' then 'it is built on an earlier state of the app'
         when status = 'eliminated' then elimination
         when status = 'evaluated' and behavior = parent_behavior then
             'no effect: its requests and outputs match its parent''s'

@@ -2,7 +2,7 @@
 with proposed as (
     select
         iteration,
-        count(*) filter (rejection is null) as accepted,
+        count(distinct candidate) filter (rejection is null) as accepted,
         count(rejection) as rejected
     from versions
     where iteration > 0

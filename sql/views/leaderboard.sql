@@ -36,5 +36,5 @@ select
 from measured
 join (select candidate, bool_and(answered > 0) as works from trial_totals where split = 'search' group by candidate) using (candidate)
 join versions using (candidate)
-where is_current and rejection is null
+where is_current and rejection is null and not is_stale
 order by rank

@@ -2,9 +2,10 @@
 select
     versions.candidate,
     serial,
-    -- `evaluated`, `eliminated`, `rejected` or `pending`
+    -- `evaluated`, `eliminated`, `rejected`, `stale` or `pending`
     case
         when rejection is not null then 'rejected'
+        when is_stale then 'stale'
         when coverage.is_complete then 'evaluated'
         when eliminations.reason is not null then 'eliminated'
         else 'pending'

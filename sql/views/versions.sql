@@ -1,4 +1,10 @@
 -- The files that were registered under a name. Editing a file adds a version.
+with registered as (
+    select
+        *,
+        last_value(if(is_app() and candidate = 'baseline', version, null) ignore nulls) over (order by serial) as baseline
+    from stored('candidates')
+)
 select
     serial,  -- order of registration
     candidate,  -- the candidate's name
@@ -13,5 +19,8 @@ select
     rejection,  -- why the checks refused it
     "commit",  -- its commit in `store/history.git`
     created_at,  -- when it was registered
-    source  -- the text of harness.py; `files` lists all files
-from stored('candidates')
+    source,  -- the text of harness.py; `files` lists all files
+    baseline,  -- for an app, the version of `baseline` when it was registered
+    -- whether it is built on an earlier state of the app, and so out of the running
+    is_app() and (origin = 'user' or baseline is distinct from arg_max(baseline, serial) over ()) as is_stale
+from registered

@@ -128,6 +128,9 @@ class Search:
 
     def test(self, names: Sequence[str] = (), against: str | None = None) -> tuple[Look, list[Row]]:
         """One look at the sealed split, and a row for each candidate and split."""
+        if self.project.config.app and not names:
+            # If the app has changed, who leads is known only once the leaders are scored with the changes.
+            self.evaluate_pending()
         look = self.loop.wait(sealed_test(self.project, self.evaluator, names, against))
         return look, self.results.analysis.named("look", look_id=look.look_id)
 

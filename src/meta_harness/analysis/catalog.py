@@ -205,6 +205,7 @@ def _macros(store: Path, scope: Scope) -> dict[str, str]:
         "current_setups()": _value(list(scope.setups.values()), "varchar[]"),
         "dataset_labels()": _value(scope.labels, "map(varchar, varchar[])"),
         "has_labels()": str(bool(scope.labels)),
+        "is_app()": str(scope.is_app),
         "repeats()": str(scope.repeats),
         "objective_metric()": literal(scope.objective.metric),
         "objective_constraints()": _value(constraints, _CONSTRAINTS),

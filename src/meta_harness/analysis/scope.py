@@ -27,6 +27,7 @@ class Scope:
     """A digest of what the corpus is made from, and of the embedding model."""
     images: dict[str, str] = field(default_factory=dict)
     """The id of each image that was rebuilt since the workspace first saw it."""
+    is_app: bool = False
 
     @property
     def sealed_id(self) -> str:

@@ -1,11 +1,23 @@
 """The user's app as the one seed, and what becomes of the candidates when it changes."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from meta_harness.analysis.connection import Row
 from meta_harness.core.observer import Observer
 from meta_harness.evaluation.results import Results
 from meta_harness.evaluation.sources import hidden_paths
 from meta_harness.evaluation.task import Task
-from meta_harness.inputs.app import Snapshot, read_app
-from meta_harness.records import BASELINE, Candidate
+from meta_harness.inputs.app import Snapshot, read_app, some
+from meta_harness.inputs.git import merge_lines
+from meta_harness.records import BASELINE, Candidate, Tree, folders_of
+
+Check = Callable[[Tree], str | None]
+"""Runs `[app] check`, and returns its output if it fails."""
+
+
+class _ConflictError(Exception):
+    """Names the paths."""
 
 
 def snapshot(task: Task, ref: str | None = None) -> Snapshot:
@@ -15,11 +27,82 @@ def snapshot(task: Task, ref: str | None = None) -> Snapshot:
     return read_app(task.config.app, task.root, hidden, task.datasets.values(), ref)
 
 
-def register_baseline(results: Results, observer: Observer) -> None:
-    """Called once, as a run begins: edits that the user makes meanwhile wait for the next."""
-    found, before = snapshot(results.task), results.registered().get(BASELINE)
-    if before and before["version"] == found.tree.version:
+def register_baseline(results: Results, check: Check, observer: Observer) -> None:
+    """Called once, as a run begins: edits that the user makes meanwhile wait for the next.
+
+    If the app has changed, the leaders are merged into its new state, and all other candidates are stale.
+    """
+    found, known = snapshot(results.task), results.registered()
+    if BASELINE in known and known[BASELINE]["version"] == found.tree.version:
         return
-    results.register([(Candidate(BASELINE, found.tree, hypothesis="The app as it is.", origin="seed"), None)])
     for note in found.notes:
         observer.note(note)
+    baseline = Candidate(BASELINE, found.tree, hypothesis="The app as it is.", origin="seed")
+    carried = []
+    if BASELINE in known:
+        before = results.as_candidate(known[BASELINE]).tree
+        observer.note(
+            f"The app has changed, and is the new baseline: {some(found.tree.differences(before))}."
+        )
+        carried = list(_carried(results, known, before, found.tree, check, observer))
+    # In one step, so that a crash cannot lose the leaders.
+    results.register([(candidate, None) for candidate in (baseline, *carried)])
+
+
+def _carried(
+    results: Results, known: dict[str, Row], before: Tree, now: Tree, check: Check, observer: Observer
+) -> Iterator[Candidate]:
+    """The leaders, and those that wait for a score, each as its changes to the new baseline."""
+    rows = [row for row in results.standings() if row["place"]]
+    names = dict.fromkeys(row["candidate"] for row in (*rows, *results.analysis.named("pending")))
+    taken = {now.version: BASELINE}
+    for name in (name for name in names if name != BASELINE):
+        candidate = results.as_candidate(known[name])
+        try:
+            tree = _merged(before, candidate.tree, now)
+        except _ConflictError as error:
+            observer.note(f"{name} stays behind: it and the app both changed {error}.")
+            continue
+        if tree.version in taken:
+            observer.note(f"{name} is no longer needed: {taken[tree.version]} has its changes.")
+        elif check(tree) is not None:
+            observer.note(f"{name} stays behind: with the app's changes, it fails `[app] check`.")
+        else:
+            observer.note(f"{name} takes the app's changes, and is to be scored again.")
+            taken[tree.version] = name
+            hypothesis = _hypotheses(results, known[name])
+            yield replace(candidate, tree=tree, parent=BASELINE, hypothesis=hypothesis, predicate=None)
+
+
+def _hypotheses(results: Results, row: Row) -> str:
+    """Of all its steps since the baseline, which become one."""
+    steps = results.analysis.named("descent", serial=row["serial"])
+    return "\n".join(step["hypothesis"] for step in steps if step["origin"] != "seed" and step["hypothesis"])
+
+
+def _merged(before: Tree, changed: Tree, now: Tree) -> Tree:
+    """`now` with the changes from `before` to `changed`."""
+    written, deleted, executable, conflicts = {}, [], [], []
+    for path in changed.differences(before):
+        old, new, present = (tree.files.get(path) for tree in (before, changed, now))
+        if present == new:
+            continue
+        if present == old and new is None:
+            deleted.append(path)
+        elif present == old and new:
+            written[path] = changed.read(path)
+            executable += [path] * new.executable
+        elif (
+            old
+            and new
+            and present
+            and (data := merge_lines(before.read(path), changed.read(path), now.read(path))) is not None
+        ):
+            written[path] = data
+            executable += [path] * (present if old.executable == new.executable else new).executable
+        else:
+            conflicts.append(path)
+    paths = {*now.files, *written} - {*deleted}
+    if conflicts := conflicts or sorted(paths & folders_of(paths)):
+        raise _ConflictError(some(conflicts))
+    return now.changed(written, deleted, executable)

@@ -22,6 +22,7 @@ from meta_harness.models.budget import Budget
 from meta_harness.models.gateway import Gateway
 from meta_harness.records import Candidate, Grade, Sample, Trial
 from meta_harness.runtime import Runtime
+from meta_harness.runtime.check import run_check
 from meta_harness.store.layout import LOCK_WAIT_S, writer_lock
 from meta_harness.store.ledger import Ledger
 from meta_harness.store.repair import repair
@@ -175,8 +176,6 @@ def open_evaluator(
             observer.note(note)
         results = Results(task, layout, analysis)
         results.store.sweep()
-        if config.app:
-            register_baseline(results, observer)
         results.register([(candidate, None) for candidate in edited(layout, analysis, project.hidden)])
 
         ledger = stack.enter_context(Ledger(layout.ledger))
@@ -188,6 +187,8 @@ def open_evaluator(
         )
         runner = Runner(task, runtime, gateway, layout.corpora, observer)
         stack.callback(lambda: loop.wait(_close(runner)))
+        if config.app:
+            register_baseline(results, lambda tree: loop.wait(run_check(runtime, tree)), observer)
 
         cluster = None
         if config.cluster.scheduler and not task.domain.servable:

@@ -97,10 +97,13 @@ class Results:
                 "unscored_steps", [(*key, n, *step, *origin) for n, step in enumerate(steps)]
             )
 
+    def standings(self) -> list[Row]:
+        """The leaders by `place`; then, with none, the judged candidates that are not remembered yet."""
+        return self.analysis.named("standings_now", best=_BEST_REMEMBERED, most=_MOST_REMEMBERED)
+
     def record_standings(self) -> None:
         """Remembers who leads, so that after a change of data, model or objective few are scored again."""
-        now = self.analysis.named("standings_now", best=_BEST_REMEMBERED, most=_MOST_REMEMBERED)
-        rows = [{**row, "scope": self.task.scope.id} for row in now]
+        rows = [{**row, "scope": self.task.scope.id} for row in self.standings()]
         last = self.analysis.rows("from standings qualify serial = max(serial) over () order by place")
         serial = last[0]["serial"] if last else 0
         if rows and [{**row, "serial": serial} for row in rows] != [row for row in last if row["place"]]:
@@ -115,6 +118,11 @@ class Results:
             )
         if known[name]["rejection"]:
             raise InputError(f"`{name}` was rejected: {known[name]['rejection']}")
+        if known[name]["is_stale"]:
+            raise InputError(
+                f"`{name}` is built on an earlier state of the app, and is no longer scored. "
+                f"`export patch {name}` gives those of its changes that the app lacks."
+            )
         return self.as_candidate(known[name])
 
     def _seed_paths(self) -> dict[str, Path]:

@@ -14,7 +14,7 @@ from meta_harness.evaluation.frozen import is_released_with, open_release, score
 from meta_harness.evaluation.project import Project
 from meta_harness.evaluation.results import Results
 from meta_harness.evaluation.statistics import FALSE_ALARM_RATE, compare, levels, load_terms
-from meta_harness.records import Candidate, digest
+from meta_harness.records import BASELINE, Candidate, digest
 from meta_harness.store.releases import Release, live_release
 from meta_harness.store.repair import restore_looks
 from meta_harness.store.tables import microseconds
@@ -93,6 +93,8 @@ def _check_split(results: Results) -> None:
 
 
 def _incumbent(results: Results) -> Candidate:
+    if results.task.config.app:
+        return results.candidate(BASELINE)
     standing = {row["role"]: row["candidate"] for row in results.analysis.named("standing", control=None)}
     if "best seed" not in standing:
         raise InputError(

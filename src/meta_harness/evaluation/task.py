@@ -118,4 +118,5 @@ def _scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset], imag
         repeats=config.search.repeats,
         corpus=corpus,
         images=images,
+        is_app=config.app is not None,
     )

@@ -62,8 +62,11 @@ class App:
 
     def _ask(self, given: Any) -> str:
         """Braces around anything but a column's name are left as they are, so a prompt can show JSON."""
+        columns = self._settings["columns"]
         row = (
-            given if isinstance(given, dict) else dict.fromkeys(("input", *self._settings["columns"]), given)
+            given
+            if isinstance(given, dict) and len(columns) != 1
+            else dict.fromkeys(("input", *columns), given)
         )
         with open(f"{self._folder}/{self._settings['prompt']}", encoding="utf-8-sig") as file:
             template = file.read()

@@ -3,7 +3,6 @@
 import os
 import re
 import stat
-import subprocess
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from meta_harness.core.config import CONFIG_NAME
 from meta_harness.core.config.task import AppConfig
 from meta_harness.errors import InputError
 from meta_harness.inputs.datasets.load import Dataset
+from meta_harness.inputs.git import Git
 from meta_harness.records import MAX_TREE_BYTES, MAX_TREE_FILES, Tree, check_path, folders_of
 from meta_harness.store.layout import Layout
 
@@ -82,6 +82,7 @@ _CACHE, _WORKSPACE = "environments and caches", "the workspace and its data"
 _SECRETS = "secrets"
 _LINK, _ODD = "links to what is outside the app or left out", "special files, or unusable names"
 _NAMED = 5
+_SUBMODULE = "160000"
 # From so many labelled rows on, a file counts as a copy of the data: any file, and source or a prompt.
 _FEWEST_COPIED, _MOST_QUOTED = 3, 20
 
@@ -359,8 +360,8 @@ def _listed_by_git(folder: Path) -> set[str] | None:
     if not any(map(_is_repository, (folder, *folder.parents))):
         return None
     skipped = ("--exclude=node_modules", "--exclude=.venv")
-    listing = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard", *skipped)
-    listed = {os.fsdecode(path).rstrip("/") for path in listing.split(b"\0")} - {"", "."}
+    listing = Git(folder).line("ls-files", "-z", "--cached", "--others", "--exclude-standard", *skipped)
+    listed = {path.rstrip("/") for path in listing.split("\0")} - {"", "."}
     return listed if listed or _is_repository(folder) else None
 
 
@@ -370,44 +371,24 @@ def _is_repository(folder: Path) -> bool:
 
 def _check_out(root: Path, ref: str, folder: Path) -> None:
     """Writes the files that `root` has in a revision, with its submodules, through an index of its own."""
-    try:
-        commit = _git(root, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").decode().strip()
-    except InputError:
+    git = Git(root)
+    if not (commit := git.ask("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")):
         raise InputError(
             f"`{ref}` is no commit of a git repository at {root}. Check the name, or fetch it first."
-        ) from None
-    top = Path(os.fsdecode(_git(root, "rev-parse", "--show-toplevel").rstrip(b"\n")))
+        )
+    top = Path(git.line("rev-parse", "--show-toplevel"))
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="meta-harness-") as scratch:
-        index = {"GIT_INDEX_FILE": f"{scratch}/index"}
-        _git(top, "read-tree", commit, **index)
-        listing = _git(root, "ls-files", "-z", "--stage", **index).split(b"\0")[:-1]
-        entries = [(line.split(b" ", 2), line.partition(b"\t")[2]) for line in listing]
-        paths = b"".join(path + b"\0" for _, path in entries)
-        _git(root, "checkout-index", "-z", "--stdin", f"--prefix={scratch}/files/", stdin=paths, **index)
+        index = f"{scratch}/index"
+        Git(top).run("read-tree", commit, GIT_INDEX_FILE=index)
+        listing = git.line("ls-files", "-z", "--stage", GIT_INDEX_FILE=index).split("\0")[:-1]
+        entries = {line.partition("\t")[2]: line.split(" ", 2)[:2] for line in listing}
+        paths = os.fsencode("".join(f"{path}\0" for path in entries))
+        git.run(
+            "checkout-index", "-z", "--stdin", f"--prefix={scratch}/files/", stdin=paths, GIT_INDEX_FILE=index
+        )
         if entries:
             Path(scratch, "files", root.relative_to(top)).replace(folder)
-    for (mode, key, _), path in entries:
-        if mode == b"160000" and _is_repository(root / os.fsdecode(path)):
-            _check_out(root / os.fsdecode(path), key.decode(), folder / os.fsdecode(path))
-
-
-def _git(folder: Path, *arguments: str, stdin: bytes = b"", **variables: str) -> bytes:
-    # A hook that calls us sets the variables of its own repository.
-    theirs = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
-    env = {name: value for name, value in os.environ.items() if name not in theirs}
-    # Each of these would write to the repository, run its programs, or leave files out.
-    off = ("fsmonitor=false", "splitIndex=false", "sparseCheckout=false", f"hooksPath={os.devnull}")
-    settings = [part for setting in off for part in ("-c", f"core.{setting}")]
-    try:
-        done = subprocess.run(
-            ["git", "-C", folder, "--no-optional-locks", *settings, *arguments],
-            input=stdin,
-            capture_output=True,
-            env=env | variables,
-        )
-    except FileNotFoundError:
-        raise InputError(f"{folder} is in a git repository. Install `git` to read it.") from None
-    if done.returncode:
-        raise InputError(f"git cannot read {folder}: {done.stderr.decode(errors='replace').strip()}")
-    return done.stdout
+    for path, (mode, key) in entries.items():
+        if mode == _SUBMODULE and _is_repository(root / path):
+            _check_out(root / path, key, folder / path)

@@ -79,6 +79,10 @@ def _evaluated(analysis: Analysis, name: str) -> Row:
     status = analysis.rows("select status from candidates where candidate = ?", [name])[0]["status"]
     if status == "rejected":
         raise InputError(f"`{name}` was rejected: {row['rejection']}")
+    if status == "stale":
+        raise InputError(
+            f"`{name}` is built on an earlier state of the app. `status` lists the present ones."
+        )
     if status != "evaluated":
         raise MetaHarnessError(
             f"`{name}` has no full score under the present source, data and model. Run `eval {name}` first."

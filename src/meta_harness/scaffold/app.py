@@ -184,7 +184,8 @@ class NewApp:
         return bool(self._keys_read() or re.match(r"(?:\w+\.)?(?:[dD]ict|Mapping)\b", self._annotation()))
 
     def _first_parameter(self) -> ast.arg | None:
-        return self.function and next(iter(self.function.args.posonlyargs + self.function.args.args), None)
+        given = self.function.args.posonlyargs + self.function.args.args if self.function else []
+        return given[0] if given else None
 
     def _annotation(self) -> str:
         first = self._first_parameter()

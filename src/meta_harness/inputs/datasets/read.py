@@ -171,7 +171,7 @@ def input_frame(
     return frame.filter(~pl.col("blank") | (pl.col("cell") != ""), ~is_header)
 
 
-def _as_json(names: tuple[str, ...], columns: list[Iterable[Any]]) -> dict[str, pl.Series | pl.Expr]:
+def _as_json(names: tuple[str, ...], columns: Sequence[Iterable[Any]]) -> dict[str, pl.Series | pl.Expr]:
     """`is_json`; and the `input` of several columns. One column's objects and lists are JSON already."""
     if len(names) == 1:
         return {

@@ -52,7 +52,7 @@ class Checker:
         self._iteration, self._app = iteration, self._task.config.app
         self.origin = origin
         versions = evaluator.results.analysis.rows(
-            "select versions.candidate, version, is_current, parent_ref, source, rejection "
+            "select versions.candidate, version, is_current, is_stale, parent_ref, source, rejection "
             "from versions left join parents using (serial) order by 1"
         )
         stored = stored_trees(evaluator.results.analysis, evaluator.results.layout)
@@ -65,6 +65,8 @@ class Checker:
             if row["candidate"] in shown and row["version"] != current[row["candidate"]]
         }
         """By `NAME@VERSION`, the files that names had before they were edited."""
+        self._stale = trees.keys() - {row["version"] for row in versions if not row["is_stale"]}
+        """The versions that are built on an earlier state of the app."""
         self._taken = {row["candidate"].casefold() for row in rows}
         accepted = {row["candidate"]: trees[row["version"]] for row in rows if row["rejection"] is None}
         self._shown = {name: tree for name, tree in accepted.items() if name in shown}
@@ -107,6 +109,12 @@ class Checker:
         if self._app and not base.files:
             base = self._shown.get(BASELINE, base)
             problem = problem or "`parent` names no folder of candidates/. Name the one that it changes."
+        elif base.version in self._stale:
+            base = self._shown.get(BASELINE, base)
+            problem = (
+                f"`{draft.parent}` is built on an earlier state of the app. "
+                f"Make the change to `{BASELINE}`, or to a candidate on the leaderboard."
+            )
         if not problem:
             try:
                 return draft.applied_to(base, self._app), None

@@ -170,6 +170,8 @@ def _verdict(row: Row, brief: bool) -> str:
         return f"rejected: {reason}"
     if row["status"] == "eliminated":
         return "dropped early, so it has no score" + ("" if brief else f": {reason}")
+    if row["status"] == "stale":
+        return "built on an earlier state of the app, so it has no score and cannot be a parent"
     if row["status"] == "pending":
         return "no score: it did not lead before the task changed" if reason else "not fully evaluated yet"
     parts = [f"{row['score']:.3f}" + (f" ({row['gain']:+.3f})" if row["gain"] is not None else "")]
