@@ -272,6 +272,12 @@ def test_an_app_is_not_scored_on_a_call_that_it_gave_up_on(app, model):
     assert app.sql("from trials where split = 'search'") == []
 
 
+def test_an_app_is_transferred_to_another_model_with_no_alias(app, model):
+    app.configure(transfer={"other": {"provider": "anthropic", "name": "other", "base_url": model.url}})
+    assert app.json("transfer", "baseline")["results"][-1]["score"] == 1
+    assert {request["model"] for request in model.requests} == {"other"}
+
+
 def test_a_harness_picks_a_further_model_by_its_table(folder, model):
     body = 'def solve(self, query):\n    return {"label": self.model(query, model="small")}'
     with ModelServer(reply=oracle) as small:

@@ -96,6 +96,17 @@ def test_an_export_presents_its_key_and_version_as_the_tested_harness_did(
         assert exported.get(name) == tested.get(name)
 
 
+def test_a_release_and_its_export_keep_a_further_model(folder, model, tmp_path):
+    folder.configure(models={"small": {"provider": "openai", "name": "tiny", "base_url": model.url}})
+    folder.evaluate(
+        "routed", 'def solve(self, query):\n    return {"label": self.model(query, model="small")}'
+    )
+    promote(folder, "routed")
+    command(folder, "export", "harness", "routed", tmp_path / "out")
+    assert run(tmp_path / "out", ["my invoice"]) == ["billing"]
+    assert model.requests[-1]["model"] == "tiny"
+
+
 def test_an_export_adapts_to_an_endpoint_that_rejects_the_usual_fields(folder, model, tmp_path):
     model.unsupported = ("max_tokens", "temperature")
     assert folder.evaluate("ask")["score"] == 1

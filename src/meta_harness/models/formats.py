@@ -184,7 +184,7 @@ class ChatFormat(Format):
                 delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(calls)]
             # Clients join the parts of a stream, so no field may be in both.
             said = _without(choice, "message") | {"index": index, "delta": delta, "finish_reason": None}
-            end = {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
+            end: Json = {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
             opening = {
                 "index": index,
                 "delta": {"role": delta.pop("role", "assistant")},
@@ -198,7 +198,7 @@ class ChatFormat(Format):
 
 class MessagesFormat(Format):
     api, title = "messages", "Anthropic Messages"
-    limit_fields = ("max_tokens",)
+    limit_fields: tuple[str, ...] = ("max_tokens",)
     _fields = (
         "messages",
         "system",
@@ -253,7 +253,7 @@ class MessagesFormat(Format):
             key: payload[key] for key in ("stop_reason", "stop_sequence", "stop_details") if key in payload
         }
         usage = payload.get("usage") or {"input_tokens": 0, "output_tokens": 0}
-        begun = {"content": [], "usage": usage | {"output_tokens": 0}, **dict.fromkeys(ending)}
+        begun: Json = {"content": [], "usage": usage | {"output_tokens": 0}, **dict.fromkeys(ending)}
         yield {"type": "message_start", "message": payload | begun}
         for index, block in enumerate(payload["content"]):
             empty, deltas = _block_deltas(block)
@@ -349,8 +349,8 @@ class ResponsesFormat(Format):
         }
 
     def _events(self, payload: Json) -> Iterator[Json]:
-        begun = {"response": payload | {"status": "in_progress", "output": [], "usage": None}}
-        events = [("created", begun), ("in_progress", begun)]
+        begun: Json = {"response": payload | {"status": "in_progress", "output": [], "usage": None}}
+        events: list[tuple[str, Json]] = [("created", begun), ("in_progress", begun)]
         for index, item in enumerate(payload["output"]):
             events += [(name, {"output_index": index, **fields}) for name, fields in _item_events(item)]
         events.append((payload.get("status") or "completed", {"response": payload}))

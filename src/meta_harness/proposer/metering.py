@@ -23,6 +23,7 @@ from meta_harness.models.server import GatewayServer
 from meta_harness.records import Step
 
 _SCOPE = "proposer"
+_SHARED = {"provider", "base_url", "api_key_env", "workspace_id", "price", "max_tokens", "timeout_s"}
 
 
 class MeteredRun:
@@ -74,20 +75,10 @@ class MeteredRun:
 
     def _caller(self, name: str, api: str) -> Caller:
         if (name, api) not in self._callers:
-            settings = self._settings
-            shared = {
-                "provider",
-                "base_url",
-                "api_key_env",
-                "workspace_id",
-                "price",
-                "max_tokens",
-                "timeout_s",
-            }
-            model = {key: getattr(settings, key) for key in shared} | {"name": name}
-            if settings.provider == "openai" and api == "responses":
+            model = self._settings.model_dump(include=_SHARED) | {"name": name}
+            if self._settings.provider == "openai" and api == "responses":
                 model["api"] = api
-            clients = {"proposer": self._gateway.client(ModelConfig(**model))}
+            clients = {"proposer": self._gateway.client(ModelConfig.model_validate(model))}
             self._callers[name, api] = Caller(clients, partial(self._keep, name), fresh=True, role="proposer")
         return self._callers[name, api]
 
