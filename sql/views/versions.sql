@@ -2,7 +2,8 @@
 with registered as (
     select
         *,
-        last_value(if(is_app() and candidate = 'baseline', version, null) ignore nulls) over (order by serial) as baseline
+        last_value(case when is_app() and candidate = 'baseline' then version end ignore nulls)
+            over (order by serial) as baseline
     from stored('candidates')
 )
 select

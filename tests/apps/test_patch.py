@@ -84,10 +84,11 @@ def test_the_users_later_changes_stay_or_are_a_conflict(app):
     # Within the context of the candidate's change, where a plain diff would not apply.
     app.edit({"rules.txt": LINES.replace("line 4", "theirs"), "later.txt": "later\n"})
     workspace = Workspace(app.root)
-    with workspace.open():
-        pass
     patch = workspace.export_patch("second")
     assert "`later.txt`, `rules.txt`" in patch.notes[0]
+    # A run merges it into the new baseline, and the patch stays the same.
+    with workspace.open():
+        assert workspace.export_patch("second").diff == patch.diff
     apply(app.app, patch.diff)
     assert (app.app / "rules.txt").read_text() == LINES.replace("line 2", "ours").replace("line 4", "theirs")
     assert (app.app / "later.txt").exists()

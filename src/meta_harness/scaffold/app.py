@@ -392,7 +392,9 @@ def _model_names(tree: Tree) -> list[str]:
     """The most often named first, and those that embed last."""
     texts = (source.decode(errors="replace") for source in _own_sources(tree))
     counts = Counter("".join(groups) for text in texts for groups in _MODEL.findall(text))
-    return sorted(counts, key=lambda name: ("embed" in name, not re.match(_HOSTED, name), -counts[name]))
+    # Most other texts that are assigned to `model` name a class or an argument.
+    names = (name for name in counts if re.search(r"\d|-(?:chat|reasoner|latest)$", name))
+    return sorted(names, key=lambda name: ("embed" in name, not re.match(_HOSTED, name), -counts[name]))
 
 
 def _callable_model(name: str, uses_anthropic: bool) -> dict[str, Any] | None:
