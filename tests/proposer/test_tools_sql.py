@@ -6,12 +6,12 @@ import pytest
 
 from meta_harness.errors import RequestError
 from meta_harness.proposer.tools import sql_worker
-from meta_harness.proposer.tools.sql import MAX_QUERY_CHARS, query_view
+from meta_harness.proposer.tools.sql import MAX_QUERY_CHARS, query_folder
 from tests.support.small_context import SEALED, write_table
 
 
 def run_sql(view, query):
-    return asyncio.run(query_view(view, query))
+    return asyncio.run(query_folder(view, query))
 
 
 @pytest.fixture
@@ -96,8 +96,8 @@ def test_a_linked_folder_is_no_table(view):
 
 async def test_time_memory_and_length_are_limited(view):
     with pytest.raises(RequestError, match=r"stopped after 1\.5 s"):
-        await query_view(view, "SELECT sum(hash(range)) FROM range(1000000000000)", timeout_s=1.5)
+        await query_folder(view, "SELECT sum(hash(range)) FROM range(1000000000000)", timeout_s=1.5)
     with pytest.raises(RequestError, match=r"(?i)memory"):
-        await query_view(view, "SELECT repeat('x', 1000000000)", memory_mb=300)
+        await query_folder(view, "SELECT repeat('x', 1000000000)", memory_mb=300)
     with pytest.raises(RequestError, match="Shorten"):
-        await query_view(view, " " * (MAX_QUERY_CHARS + 1))
+        await query_folder(view, " " * (MAX_QUERY_CHARS + 1))

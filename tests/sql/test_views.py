@@ -118,7 +118,7 @@ def test_a_sealed_row_that_shares_an_id_stays_out_of_the_findings(tmp_path, monk
     stored.add("seed", "b")
     stored.add("child", "a", parent="seed")
     assert stored.sql("select target from flips") == [("a",)]
-    assert stored.named("view_unsolved", "target", candidates=["seed"]) == [("a",)]
+    assert stored.named("folder_unsolved", "target", candidates=["seed"]) == [("a",)]
 
 
 def test_confusions_ease_and_the_worst_trial(search):

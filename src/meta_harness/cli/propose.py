@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 @click.group(invoke_without_command=True)
 @click.pass_context
 def brief(context: click.Context) -> None:
-    """Be the proposer: evaluate what is pending, render the view and print its findings.
+    """Be the proposer: evaluate what is pending, fill the proposer's folder and print its findings.
 
-    The subcommands are the tools that an agent gets. They show only what the view does.
+    The subcommands are the tools that an agent gets. They show only what that folder does.
     """
     if context.invoked_subcommand:
         return
@@ -42,14 +42,14 @@ def brief(context: click.Context) -> None:
 @click.argument("query")
 @click.pass_obj
 def sql(root: Path, query: str) -> None:
-    """Query the view's tables. `SHOW TABLES` lists them."""
-    from meta_harness.proposer.tools.sql import query_view
+    """Query the tables in the proposer's folder. `SHOW TABLES` lists them."""
+    from meta_harness.proposer.tools.sql import query_folder
 
     _use(
         root,
         "sql",
         {"query": query},
-        lambda search, context: search.loop.wait(query_view(context.folder, query)),
+        lambda search, context: search.loop.wait(query_folder(context.folder, query)),
     )
 
 
@@ -95,7 +95,7 @@ def check(root: Path) -> None:
 )
 @click.pass_obj
 def submit(root: Path, evaluate: bool) -> None:
-    """Check the view's proposals, store them as one iteration, and score them.
+    """Check the proposals in view/proposals/, store them as one iteration, and score them.
 
     One that fails a check is stored as rejected, so run `brief check` first. Exits 1 if any was.
     """
@@ -117,7 +117,7 @@ def submit(root: Path, evaluate: bool) -> None:
         search.analyze()
     if result.rejected:
         raise MetaHarnessError(
-            f"{len(result.rejected)} rejected. The source of each is kept in the view's candidates/ folder."
+            f"{len(result.rejected)} rejected. The source of each is kept in view/candidates/."
             if search.project.config.proposer.history
             else f"{len(result.rejected)} rejected. `meta-harness show NAME` prints the source of each."
         )

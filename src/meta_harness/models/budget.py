@@ -64,9 +64,9 @@ class Budget:
         self._config = config
         self.ledger = ledger
         self._accounts = [self._open("search", None, config.usd, config.tokens, config.time_s)]
-        self._holds = 0
-        self._held_usd = 0.0
-        self._held_tokens = 0
+        self._reservations = 0
+        self._reserved_usd = 0.0
+        self._reserved_tokens = 0
         self._waiting: list[asyncio.Event] = []
 
     @property
@@ -121,16 +121,16 @@ class Budget:
             released = asyncio.Event()
             self._waiting.append(released)
             await released.wait()
-        self._holds += 1
-        self._held_usd += usd
-        self._held_tokens += tokens
+        self._reservations += 1
+        self._reserved_usd += usd
+        self._reserved_tokens += tokens
         hold = Hold(self, self.iteration, usd)
         try:
             yield hold
         finally:
-            self._holds -= 1
-            self._held_usd = self._held_usd - usd if self._holds else 0.0
-            self._held_tokens -= tokens
+            self._reservations -= 1
+            self._reserved_usd = self._reserved_usd - usd if self._reservations else 0.0
+            self._reserved_tokens -= tokens
             for waiter in self._waiting:
                 waiter.set()
             self._waiting.clear()
@@ -141,7 +141,7 @@ class Budget:
         for account in self._accounts:
             if cap := account.passed_cap(usd, tokens):
                 raise account.exhausted(cap, usd, tokens)
-        beside_others = usd and usd + self._held_usd, tokens and tokens + self._held_tokens
+        beside_others = usd and usd + self._reserved_usd, tokens and tokens + self._reserved_tokens
         return not any(account.passed_cap(*beside_others) for account in self._accounts)
 
     def _hold(self, worst: Charge) -> int:

@@ -257,8 +257,8 @@ class RollingBudget(Budget):
         """Stores the reservation before checking the cap, so that concurrent servers cannot both pass it."""
         hold = super()._hold(worst)
         # Holds are read first: one that becomes a charge in between is then counted twice, not missed.
-        held = self.ledger.held_usd(SERVING_RUN_ID, time.time() - self._serve.window_s)
-        taken = held + self._spent_lately()
+        reserved = self.ledger.reserved_usd(SERVING_RUN_ID, time.time() - self._serve.window_s)
+        taken = reserved + self._spent_lately()
         if worst.cost_usd and taken > self._serve.usd + ROUNDING_USD:
             self.ledger.release(hold)
             raise self._reached(taken - worst.cost_usd, worst.cost_usd)

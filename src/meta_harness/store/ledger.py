@@ -120,8 +120,8 @@ class Ledger:
     def release(self, hold: int) -> None:
         self._run(("DELETE FROM holds WHERE id = ?", (hold,)))
 
-    def held_usd(self, run_id: str, since: float) -> float:
-        """What all processes hold for this run's calls that began after `since`."""
+    def reserved_usd(self, run_id: str, since: float) -> float:
+        """What all processes have reserved for this run's calls that began after `since`."""
         query = "SELECT total(cost_usd) FROM holds WHERE run_id = ? AND at > ?"
         return float(self._run((query, (run_id, since)))[0][0])
 

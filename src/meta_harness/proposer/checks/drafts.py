@@ -143,23 +143,23 @@ def safe_name(name: str) -> str:
     return plain.lstrip("_.-").rstrip(".") or "proposal"
 
 
-def read_drafts(view: Path, app: AppConfig | None = None) -> list[Draft]:
+def read_drafts(root: Path, app: AppConfig | None = None) -> list[Draft]:
     """The drafts in order of name. Hidden entries, and loose files other than Python, are not drafts."""
     try:
-        entries = files.list_folder(view, PROPOSALS)
+        entries = files.list_folder(root, PROPOSALS)
     except OSError:
         return []
     wanted = [entry for entry in entries if not entry.startswith((".", "__pycache__"))]
     names = [entry.rstrip("/") for entry in wanted if entry.endswith(("/", ".py")) or "." not in entry]
-    reader = _Reader(view, is_app=app is not None)
+    reader = _Reader(root, is_app=app is not None)
     return [reader.draft(name) for name in sorted(names)[:MAX_DRAFTS]]
 
 
 class _Reader:
     """Counts what it reads, so that no number of drafts fills the memory."""
 
-    def __init__(self, view: Path, is_app: bool) -> None:
-        self._view, self._is_app = view, is_app
+    def __init__(self, root: Path, is_app: bool) -> None:
+        self._root, self._is_app = root, is_app
         self._entries_left, self._bytes_left = _WHOLE_COPIES * MAX_TREE_FILES, _WHOLE_COPIES * MAX_TREE_BYTES
 
     def draft(self, name: str) -> Draft:
@@ -195,9 +195,9 @@ class _Reader:
 
     def _shown_version(self, parent: str) -> str | None:
         try:
-            path = files.inside(self._view, f"candidates/{parent}/score.json")
+            path = files.inside(self._root, f"candidates/{parent}/score.json")
             found = re.search(
-                rb'^  "version": "(\w+)"', files.read_file(self._view, path, 1000), re.MULTILINE
+                rb'^  "version": "(\w+)"', files.read_file(self._root, path, 1000), re.MULTILINE
             )
         except (OSError, RequestError, UnicodeError):
             return None
@@ -207,7 +207,7 @@ class _Reader:
         contents, executable, path = {}, set(), ""
         try:
             for path in self._walk(folder, ""):
-                with files.open_file(self._view, folder / path) as descriptor:
+                with files.open_file(self._root, folder / path) as descriptor:
                     status = os.fstat(descriptor)
                     self._count(0, status.st_size)
                     with open(descriptor, "rb", closefd=False) as file:
@@ -220,7 +220,7 @@ class _Reader:
 
     def _walk(self, folder: PurePosixPath, prefix: str) -> Iterator[str]:
         """Leaves out what tools leave behind, and what a copy of a candidate's folder brings along."""
-        entries = files.list_folder(self._view, folder / prefix)
+        entries = files.list_folder(self._root, folder / prefix)
         self._count(len(entries), 0)
         for entry in entries:
             name = entry.rstrip("/")
@@ -243,7 +243,7 @@ class _Reader:
 
     def _text(self, path: PurePosixPath) -> str | None:
         try:
-            data = files.read_file(self._view, path, MAX_SOURCE_BYTES + 1)
+            data = files.read_file(self._root, path, MAX_SOURCE_BYTES + 1)
             if len(data) > MAX_SOURCE_BYTES:
                 raise RequestError(f"{path.name} is over {MAX_SOURCE_BYTES:,} bytes. Shorten it.")
             return data.decode("utf-8-sig")

@@ -202,9 +202,13 @@ class Leakage:
                     if (phrase := words[start : start + size]) in phrases:
                         holders[phrase][words] = sample.sample_id
         owners: set[str] = set()
-        for phrase, held in holders.items():
-            if len(held) == 1 and not owners.issuperset(held.values()) and self._is_new(phrase, inherited):
-                owners.update(held.values())
+        for phrase, inputs in holders.items():
+            if (
+                len(inputs) == 1
+                and not owners.issuperset(inputs.values())
+                and self._is_new(phrase, inherited)
+            ):
+                owners.update(inputs.values())
         return owners
 
     def _identifiers(self, text: Text, inherited: str) -> set[str]:

@@ -204,7 +204,7 @@ class Agent:
         calls = "\n".join(self._state.recent_calls)
         self._begin(
             RESTARTED
-            + (f"\n\nYour last words there:\n{handover}" if handover else "")
+            + (f"\n\nYour last message there:\n{handover}" if handover else "")
             + (f"\n\nYour last tool calls:\n{calls}" if calls else "")
         )
 

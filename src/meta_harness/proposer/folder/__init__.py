@@ -58,7 +58,7 @@ class ProposerFolder:
     def notes(self) -> str:
         """notes.md, or the stored copy if that is no longer a plain file."""
         if (text := self._read_notes()) is None:
-            stored = self._results.analysis.named("view_notes", after=self._moved.iteration)
+            stored = self._results.analysis.named("folder_notes", after=self._moved.iteration)
             text = stored[0]["output"] if stored and self._results.task.config.proposer.history else ""
         return self._moved.redact(text)
 
@@ -128,7 +128,7 @@ class ProposerFolder:
         copies = self._results.layout.shown_files
         linked = LinkedFiles(self._files, copies, digest(self._moved.inputs), prefix)
         trace_bytes = 0
-        for row in self.tables.rows(named_query("view_scores")):
+        for row in self.tables.rows(named_query("folder_scores")):
             name = row["candidate"]
             folder = self.path / "candidates" / name
             tree, source, earlier = self.tree(row["version"]), row.pop("source"), row.pop("parent_source")
@@ -152,7 +152,7 @@ class ProposerFolder:
     def _trajectories(self, candidate: str, folder: Path) -> None:
         folder.mkdir()
         files = {table: glob.escape(str(self.tables.file(table, candidate))) for table in ("trials", "steps")}
-        cursor = self.tables.connection.execute(named_query("view_trajectories"), files)
+        cursor = self.tables.connection.execute(named_query("folder_trajectories"), files)
         while rows := cursor.fetchmany(256):
             for sample_id, text in rows:
                 (folder / f"{sample_id}.jsonl").write_bytes(text.encode())

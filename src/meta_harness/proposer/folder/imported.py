@@ -33,7 +33,7 @@ _ID_DIGEST = re.compile(r"-[0-9a-f]{12}$")
 def write_imported(results: Results, root: Path, files: FileCache) -> list[Row]:
     """Returns the rows of the index, failures first. The splits may change, so each rendering checks them."""
     folder = root / IMPORTED
-    rows = results.analysis.named("view_imports") if results.task.config.proposer.sees_traces else []
+    rows = results.analysis.named("folder_imports") if results.task.config.proposer.sees_traces else []
     if not rows:
         remove(folder)
         return []
@@ -50,7 +50,7 @@ def _write(results: Results, rows: list[Row], folder: Path) -> None:
     folder.mkdir()
     index = []
     for batch in batches(rows, itemgetter("steps"), _BATCH_STEPS):
-        found = results.analysis.named("view_imported_steps", ids=[row["import_id"] for row in batch])
+        found = results.analysis.named("folder_imported_steps", ids=[row["import_id"] for row in batch])
         steps = {key: list(group) for key, group in groupby(found, itemgetter("import_id"))}
         whole = [(row, steps.get(row["import_id"], [])) for row in batch]
         for (row, own), touched in zip(whole, sealed.touched(whole), strict=True):

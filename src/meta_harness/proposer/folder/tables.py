@@ -56,7 +56,7 @@ class MovedRows:
 
     def __init__(self, analysis: Analysis, file: Path) -> None:
         self._file = file
-        self.inputs: list[str] = [row["input"] for row in analysis.named("view_moved")]
+        self.inputs: list[str] = [row["input"] for row in analysis.named("folder_moved")]
         known, last = json.loads(file.read_bytes()) if file.exists() else ([], -1)
         self._digests = sorted(map(digest, self.inputs))
         self.is_new = not set(self._digests) <= set(known)
@@ -64,7 +64,7 @@ class MovedRows:
         self.iteration: int = last
         """The last iteration that may have seen one of them."""
         if self.is_new:
-            self.iteration = analysis.named("view_last_iteration")[0]["iteration"]
+            self.iteration = analysis.named("folder_last_iteration")[0]["iteration"]
 
     def save(self) -> None:
         write_text(self._file, json.dumps([self._digests, self.iteration]))
@@ -124,7 +124,7 @@ class TableWriter:
         self, tables: Tables, analysis: Analysis, settings: ProposerConfig, scope_id: str, moved: MovedRows
     ) -> None:
         self._tables, self._analysis, self._settings, self._moved = tables, analysis, settings, moved
-        states = analysis.named("view_states")
+        states = analysis.named("folder_states")
         self.states = {
             row["candidate"]: row for row in states if settings.history or row["origin"] in _SEED_ORIGINS
         }
@@ -147,9 +147,9 @@ class TableWriter:
             files.ensure(self._tables.file(table, "all"), key, partial(_write_parquet, rows))
 
         splits = ["train"] if settings.sees == "scores" else list(OPEN_SPLITS)
-        whole("samples", None, partial(self._fetch, "view_samples", splits=splits))
+        whole("samples", None, partial(self._fetch, "folder_samples", splits=splits))
         solvers = list(self.states) if settings.sees_summaries else []
-        whole("unsolved", states, partial(self._fetch, "view_unsolved", candidates=solvers))
+        whole("unsolved", states, partial(self._fetch, "folder_unsolved", candidates=solvers))
         for table, base in (("leaderboard", "metrics"), ("frontier", "leaderboard")):
             whole(table, states, partial(self._derive, table, base, self._tables.source(base)))
         edited = sorted({row["parent_ref"] for row in states if row["parent_ref"] != row["parent"]} - {None})
@@ -179,7 +179,7 @@ class TableWriter:
         connection = self._analysis.connection
         for batch in batches(stale, lambda name: self.states.get(name, {}).get("trials", 0), _BATCH_TRIALS):
             connection.execute(
-                f"create or replace temp table batch_trials as {named_query('view_trials')}",
+                f"create or replace temp table batch_trials as {named_query('folder_trials')}",
                 {"candidates": [*batch, *(parents.get(name, name) for name in batch)]},
             )
             derived = cache(partial(self._derive, base="trials", source="temp.batch_trials"))
@@ -192,7 +192,7 @@ class TableWriter:
     def _rows_of(self, name: str, table: str, derived: Callable[[str], pa.Table]) -> pa.Table:
         """`derived` gives a table's rows for the whole batch that the candidate is in."""
         if table == "steps":
-            return self._fetch("view_steps", candidate=name)
+            return self._fetch("folder_steps", candidate=name)
         names = [each for each in self.states if each not in self.keys] if name == _UNTRIED else [name]
         rows = derived(table)
         rows = rows.filter(pc.is_in(rows["candidate"], pa.array(names, pa.string())))

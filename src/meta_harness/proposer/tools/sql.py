@@ -1,4 +1,4 @@
-"""A proposer's SQL over the `parquet/` folder of its view, each query in a process of its own."""
+"""A proposer's SQL over `parquet/` in its folder, each query in a process of its own."""
 
 import re
 from pathlib import Path, PurePosixPath
@@ -15,21 +15,23 @@ MEMORY_MB = 2048
 _ENV = {"PYTHONUTF8": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
 
 
-def tables(view: Path) -> list[str]:
+def tables(folder: Path) -> list[str]:
     """The tables on offer: one for each real folder in `parquet/`."""
     try:
-        names = files.list_folder(view, PARQUET)
+        names = files.list_folder(folder, PARQUET)
     except OSError:
         return []
     return [name[:-1] for name in names if re.fullmatch(r"\w+/", name, re.ASCII)]
 
 
-def tables_named(view: Path, query: str) -> list[str]:
+def tables_named(folder: Path, query: str) -> list[str]:
     words = set(re.findall(r"\w+", query.lower()))
-    return [table for table in tables(view) if table.lower() in words]
+    return [table for table in tables(folder) if table.lower() in words]
 
 
-async def query_view(view: Path, query: str, timeout_s: float = TIMEOUT_S, memory_mb: int = MEMORY_MB) -> str:
+async def query_folder(
+    folder: Path, query: str, timeout_s: float = TIMEOUT_S, memory_mb: int = MEMORY_MB
+) -> str:
     """The result as text: a JSON array of column names, then one a row.
 
     Raises RequestError if the query is wrong, reaches for a file, or passes a limit.
@@ -39,7 +41,7 @@ async def query_view(view: Path, query: str, timeout_s: float = TIMEOUT_S, memor
     # DuckDB's own memory limit covers only its buffers, not long strings, lists or Arrow's reading.
     worker = Worker("meta_harness.proposer.tools.sql_worker", env=_ENV, memory_mb=memory_mb)
     try:
-        reply = await worker.acall("query", timeout_s, view=str(view), query=query, memory_mb=memory_mb)
+        reply = await worker.acall("query", timeout_s, folder=str(folder), query=query, memory_mb=memory_mb)
     except TimeoutError:
         raise RequestError(
             f"The query was stopped after {timeout_s:g} s. Filter or aggregate more."

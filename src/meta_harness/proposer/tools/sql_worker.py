@@ -25,13 +25,13 @@ MAX_RESULT_CHARS = 19_000
 _THREADS = 2
 
 
-def _dataset(view: Path, table: str) -> Any | None:
+def _dataset(folder: Path, table: str) -> Any | None:
     parquet, fragments = ds.ParquetFileFormat(), []
-    for name in files.list_folder(view, PARQUET / table):
+    for name in files.list_folder(folder, PARQUET / table):
         if name.endswith(".parquet"):
             path = PARQUET / table / name
             try:
-                with files.open_file(view, path) as descriptor:
+                with files.open_file(folder, path) as descriptor:
                     fragments.append(parquet.make_fragment(pa.OSFile(f"/dev/fd/{descriptor}")))
                 fragments[-1].ensure_complete_metadata()
             except (OSError, pa.ArrowException) as error:
@@ -42,7 +42,7 @@ def _dataset(view: Path, table: str) -> Any | None:
     return ds.FileSystemDataset(fragments, schema, parquet)
 
 
-def _connect(view: Path, query: str, memory_mb: int) -> duckdb.DuckDBPyConnection:
+def _connect(folder: Path, query: str, memory_mb: int) -> duckdb.DuckDBPyConnection:
     connection = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
@@ -53,8 +53,8 @@ def _connect(view: Path, query: str, memory_mb: int) -> duckdb.DuckDBPyConnectio
         }
     )
     # A query that names no table may be asking which there are.
-    for table in tables_named(view, query) or tables(view):
-        if (dataset := _dataset(view, table)) is not None:
+    for table in tables_named(folder, query) or tables(folder):
+        if (dataset := _dataset(folder, table)) is not None:
             connection.register(table, dataset)
     connection.execute(
         "SET enable_progress_bar = false; SET python_enable_replacements = false;"
@@ -71,8 +71,8 @@ def _cell(value: object) -> str:
     return json.dumps(f"{str(value)[:MAX_CELL_CHARS]}… {rest}", ensure_ascii=False)
 
 
-def answer(view: Path, query: str, memory_mb: int) -> str:
-    connection = _connect(view, query, memory_mb)
+def answer(folder: Path, query: str, memory_mb: int) -> str:
+    connection = _connect(folder, query, memory_mb)
     # This check only makes the message clearer: the connection's settings are what stops a write.
     if [statement.type for statement in connection.extract_statements(query)] != [
         duckdb.StatementType.SELECT
@@ -91,12 +91,14 @@ def answer(view: Path, query: str, memory_mb: int) -> str:
     return "\n".join([*lines, f"({shown} rows{more})"])
 
 
-def _query(view: str, query: str, memory_mb: int) -> dict[str, str]:
+def _query(folder: str, query: str, memory_mb: int) -> dict[str, str]:
     try:
-        return {"result": answer(Path(view), query, memory_mb)}
+        return {"result": answer(Path(folder), query, memory_mb)}
     except Exception as error:
         hint = (
-            f"\nTables: {', '.join(tables(Path(view)))}" if isinstance(error, duckdb.CatalogException) else ""
+            f"\nTables: {', '.join(tables(Path(folder)))}"
+            if isinstance(error, duckdb.CatalogException)
+            else ""
         )
         return {"error": str(error)[:MAX_CELL_CHARS] + hint}
 

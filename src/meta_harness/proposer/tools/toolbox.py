@@ -118,7 +118,7 @@ class Toolbox:
                 f"lists a table's columns. Returns at most {sql.MAX_ROWS} rows, within {sql.TIMEOUT_S:g} s. "
                 "It cannot open files: name the tables.",
                 Sql,
-                lambda call: sql.query_view(folder, call.query),
+                lambda call: sql.query_folder(folder, call.query),
                 lambda call: [f"parquet/{table}" for table in sql.tables_named(folder, call.query)],
             ),
             "bash": Tool(
