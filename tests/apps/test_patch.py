@@ -117,11 +117,13 @@ def test_a_branch_disturbs_nothing_and_holds_no_uncommitted_work(app, monkeypatc
     assert contents(app.app, skip="") == before
     with monkeypatch.context() as patched:
         patched.setenv("GIT_INDEX_FILE", str(app.app / ".git/index"))
+        patched.setenv("GIT_COMMITTER_NAME", "")
         branch = workspace.export_branch("edit")
     assert before.items() <= contents(app.app, skip="").items()
     assert not (app.root / "hooked").exists()
     assert app.git("diff", "--numstat", "HEAD", branch.name) == "1\t1\trules.txt\n"
     assert "`draft.py`, `rules.txt`, `staged.py`" in branch.notes[0]
+    assert app.git("log", "-1", "--format=%cn", branch.name) == "meta-harness\n"
     assert "Sealed verdict: none" in branch.message
     for name, problem in ((None, "never overwritten"), ("main", "never overwritten"), ("-a b", "takes no")):
         with pytest.raises(InputError, match=problem):

@@ -1,11 +1,15 @@
 """An app that is released, served, checked and scored under other models."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from meta_harness.errors import InputError
+from meta_harness.release import live
 from meta_harness.release_check import check_release
 from meta_harness.workspace import Workspace
 from tests.support.apps import propose
@@ -77,3 +81,19 @@ def test_transfer_and_show(app, model):
     assert (row["score"], {request["model"] for request in model.requests}) == (1, {"big"})
     with pytest.raises(InputError, match="export patch baseline"):
         command(app, "show", "baseline", "--source")
+
+
+def test_a_nightly_search_follows_the_repository_and_promotes(app, model, prefect_env):
+    model.reply = lambda prompt: oracle(prompt) if "Read" in prompt else "billing"
+    app.configure(schedule={"test": True, "promote": True})
+    propose(app, "reads", {"prompts/triage.txt": b"Read it.\n"})
+    workspace = Workspace(app.root)
+    workspace.evaluate("baseline")
+    workspace.promote("baseline")
+    app.edit({"bot/later.py": "LATER = 1\n"})
+
+    script = "from meta_harness.flows.scheduled import nightly; nightly('.', more=0)"
+    subprocess.run([sys.executable, "-c", script], cwd=app.root, env=os.environ | prefect_env, check=True)
+    release = live(workspace)
+    assert release.candidate == "reads"
+    assert "bot/later.py" in release.harness(workspace.layout).tree.files

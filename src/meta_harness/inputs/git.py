@@ -26,7 +26,9 @@ class Git:
         self, *words: str, stdin: bytes = b"", **variables: str
     ) -> subprocess.CompletedProcess[bytes]:
         dropped = ("GIT_",) if self.own else tuple(f"GIT_{name}" for name in _LOCATIONS)
-        variables |= {name: text for name, text in os.environ.items() if not name.startswith(dropped)}
+        variables = {
+            name: text for name, text in os.environ.items() if not name.startswith(dropped)
+        } | variables
         settings = list(_SETTINGS)
         if self.own:
             variables |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}

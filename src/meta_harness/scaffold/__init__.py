@@ -214,6 +214,9 @@ def create_workspace(
         settings += table
         notes.append(note)
     write_workspace(root, partial(_write_rows, records, objects, credit), settings)
+    if app and not os.path.lexists(root / ".gitignore"):
+        # An app's workspace is often committed with it, for `gate`.
+        (root / ".gitignore").write_text("/store/\n/view/\n/catalog*.duckdb*\n/report.html\n")
     counts = {name: frame.height for name, frame in splits.items()}
     return Created(root, counts, len(set(map(normalize, train))), paid, tuple(notes))
 
