@@ -96,7 +96,8 @@ def test_the_users_later_changes_stay_or_are_a_conflict(app):
     app.edit({"rules.txt": LINES.replace("line 2", "theirs"), "old.txt": "edited\n", "new.txt": "mine\n"})
     with pytest.raises(ConflictError, match=r"(?s)new.txt: second adds.*old.txt: second deletes.*rules.txt"):
         workspace.export_patch("second")
-    assert b"-line 2\n+ours\n" in workspace.export_patch("second", merge=False).diff
+    with workspace.open():  # The app becomes a new baseline, and leaves the candidate behind.
+        assert b"-line 2\n+ours\n" in workspace.export_patch("second", merge=False).diff
 
 
 def test_a_branch_disturbs_nothing_and_holds_no_uncommitted_work(app, monkeypatch):

@@ -92,8 +92,8 @@ def test_a_nightly_search_follows_the_repository_and_promotes(app, model, prefec
     workspace.promote("baseline")
     app.edit({"bot/later.py": "LATER = 1\n"})
 
-    script = "from meta_harness.flows.scheduled import nightly; nightly('.', more=0)"
-    subprocess.run([sys.executable, "-c", script], cwd=app.root, env=os.environ | prefect_env, check=True)
+    script = f"from meta_harness.flows.scheduled import nightly; nightly({str(app.root)!r}, more=0)"
+    subprocess.run([sys.executable, "-c", script], env=os.environ | prefect_env, check=True)
     release = live(workspace)
     assert release.candidate == "reads"
     assert "bot/later.py" in release.harness(workspace.layout).tree.files

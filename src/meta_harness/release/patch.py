@@ -86,8 +86,9 @@ def export_branch(project: Project, name: str, branch: str | None = None) -> Bra
     identity = {} if git.ask("var", "GIT_COMMITTER_IDENT") else _own_identity()
     tree = _write_tree(git, merged, head)
     commit = git.line("commit-tree", "-p", head, tree, stdin=message.encode(), **identity)
-    # The empty old value has git refuse a branch that has appeared meanwhile.
-    git.run("update-ref", "-m", "meta-harness export branch", f"refs/heads/{branch}", commit, "", **identity)
+    # `create` refuses a branch that has appeared meanwhile.
+    order = os.fsencode(f"create refs/heads/{branch}\0{commit}\0")
+    git.run("update-ref", "-m", "meta-harness export branch", "-z", "--stdin", stdin=order, **identity)
     notes = [
         f"{name} was scored on files that differ from HEAD's: {some_paths(drift)}. The branch has HEAD's, "
         "and none of your uncommitted work."
@@ -234,12 +235,12 @@ def _diff(old: _Files, new: _Files) -> bytes:
 def _write_tree(git: Git, files: _Files, commit: str | None = None) -> str:
     """The commit's tree with these changes, made in an index of its own."""
     with tempfile.TemporaryDirectory() as scratch:
-        index = {"GIT_INDEX_FILE": f"{scratch}/index"}
-        git.run("read-tree", commit or "--empty", **index)
+        index = f"{scratch}/index"
+        git.run("read-tree", commit or "--empty", GIT_INDEX_FILE=index)
         lines = []
         for path, file in files.items():
             # Mode 0 removes a path, and takes any well-formed id.
             blob = git.line("hash-object", *["-w"] * bool(file), "--stdin", stdin=file.data if file else b"")
             lines.append(f"{file.mode if file else 0} {blob}\t{path}\0")
-        git.run("update-index", "-z", "--index-info", stdin=os.fsencode("".join(lines)), **index)
-        return git.line("write-tree", **index)
+        git.run("update-index", "-z", "--index-info", stdin=os.fsencode("".join(lines)), GIT_INDEX_FILE=index)
+        return git.line("write-tree", GIT_INDEX_FILE=index)

@@ -106,14 +106,13 @@ def _verdicts(analysis: Analysis, descent: Descent) -> str:
     own, lines = descent.steps[-1], []
     rows = analysis.named("version_verdicts", candidate=own["candidate"], version=own["version"])
     for row in rows[:_MOST_VERDICTS]:
+        is_other_base = row["is_own"] and row["incumbent_version"] != descent.steps[0]["version"]
         remarks = [
-            row["veto"] and f"Vetoed: {quoted(row['veto'], 300)}.",
-            row["samples_needed"] and f"About {row['samples_needed']:,} samples would settle it.",
-            not row["is_own"] and "That was an earlier version of this change.",
-            row["is_own"]
-            and row["incumbent_version"] != descent.steps[0]["version"]
-            and "That is not the version that this change starts from.",
-            not row["is_in_scope"] and "The data or settings have changed since.",
+            f"Vetoed: {quoted(row['veto'], 300)}." if row["veto"] else "",
+            f"About {row['samples_needed']:,} samples would settle it." if row["samples_needed"] else "",
+            "" if row["is_own"] else "That was an earlier version of this change.",
+            "That is not the version that this change starts from." if is_other_base else "",
+            "" if row["is_in_scope"] else "The data or settings have changed since.",
         ]
         line = (
             f"- {row['verdict']}, against {quoted(row['incumbent'])} in look {row['look']}: "
