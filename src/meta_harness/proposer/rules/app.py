@@ -36,7 +36,7 @@ _MOST_LABELS = 100
 _MISSHAPEN = {"label_outside_set", "invalid_output", "cut_off", "no_answer"}
 
 _CALLS = """
-select trial_id, input, output, detail
+select trial_id, input, output, detail, json_exists(detail, 'tool_calls') as calls_tool
 from steps
 where kind = 'model' and trial_id in (
     select trial_id from trials where candidate = $name and calls > 0 order by sample_id, repeat limit $most
@@ -133,7 +133,8 @@ class _Parent:
         self._children = [context.tree(child) for child in children]
         steps = context.sql(_CALLS, {"name": name, "most": _TRIALS_READ})
         self.prompts = find_prompts(context.config.app, self._tree, steps, input_names(context.config.task))
-        self._replies = list({step["trial_id"]: step["output"] or "" for step in steps}.values())
+        last = {step["trial_id"]: step for step in steps}.values()
+        self._replies = [step["output"] or "" for step in last if step["output"] or step["calls_tool"]]
         self._mistakes = context.sql(_MISTAKES, [name])
         causes = context.sql("select distinct cause from failure_groups where candidate = ?", [name])
         self._causes = {row["cause"] for row in causes}
