@@ -163,8 +163,8 @@ def test_a_budget_stop_keeps_what_was_paid_for_and_resumes(tmp_path, model, cap,
 
 
 def test_a_budget_stop_waits_for_slow_replies(folder, model, monkeypatch):
-    monkeypatch.setattr(scheduler, "_FINISH_AFTER_BUDGET_S", 0.2)
-    model.latency_s = 1.5
+    monkeypatch.setattr(scheduler, "_FINISH_AFTER_BUDGET_S", 1.0)
+    model.latency_s = 2.5
     folder.configure(budget={"tokens": 3000}, model={"max_tokens": 8})
     body = """
     def solve(self, query):
