@@ -253,7 +253,7 @@ def test_init_names_a_sandbox_with_the_apps_python(app, pythons, sandbox):
     assert tomllib.loads(table).get("sandbox") == sandbox
 
 
-def test_several_processes_install_once(runtime, index):
+def test_sessions_that_start_together_install_once(runtime, index):
     tree = tree_of({"requirements.txt": "greeter", "bot.py": ""})
     with ThreadPoolExecutor() as pool:
         assert len(set(pool.map(lambda _: runtime().environment(tree).packages, range(3)))) == 1
