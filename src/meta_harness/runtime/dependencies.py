@@ -410,11 +410,11 @@ def _pip_settings(folder: Path) -> dict[str, str]:
     if Path("/etc/uv/uv.toml").exists():
         return {}
     parser = configparser.RawConfigParser(strict=False)
-    files = ["/etc/xdg/pip/pip.conf", "/etc/pip.conf", Path.home() / ".pip/pip.conf"]
+    files = [Path("/etc/xdg/pip/pip.conf"), Path("/etc/pip.conf"), Path.home() / ".pip/pip.conf"]
     files += [Path.home() / ".config/pip/pip.conf", user_config_path("pip") / "pip.conf"]
     with suppress(configparser.Error):
         if (named := os.environ.get("PIP_CONFIG_FILE", "")) != os.devnull:
-            parser.read([*files, named])
+            parser.read([*map(str, files), named])
     settings: dict[str, Any] = {}
     for key in ("index-url", "extra-index-url", "find-links"):
         text = parser.get("install", key, fallback=parser.get("global", key, fallback=""))

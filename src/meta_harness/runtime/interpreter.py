@@ -7,9 +7,9 @@ import re
 import shutil
 import subprocess
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from packaging.utils import canonicalize_name
 
@@ -110,6 +110,9 @@ class Interpreter:
         return [Path(self.executable), library.parent, library.resolve().parent]
 
 
+_IN_IMAGES: WeakKeyDictionary[Sandbox, dict[str, Interpreter]] = WeakKeyDictionary()
+
+
 def find_python(name: str, folder: Path) -> Path | None:
     """A path relative to `folder`, which may be that of an environment, or a name on the `PATH`."""
     path = Path(os.path.abspath(folder / os.path.expanduser(name)))
@@ -129,12 +132,16 @@ def on_host(python: str | Path) -> Interpreter:
     return _parsed(str(python), done.stdout, done.stderr)
 
 
-@lru_cache(maxsize=8)
 def in_image(sandbox: Sandbox, python: str) -> Interpreter:
+    """Asked once for each sandbox, which keeps to one image."""
+    known = _IN_IMAGES.setdefault(sandbox, {})
+    if python in known:
+        return known[python]
     # The image's own, so that a name which it lacks is no failure to start the container.
     start = "import os, sys; os.execvp(sys.argv[1], sys.argv[1:])"
     command = Command((sandbox.python, "-c", start, python, "-B", "-c", _PROBE))
-    return _parsed(f"{python} in the image", *output_of(sandbox, command))
+    known[python] = _parsed(f"{python} in the image", *output_of(sandbox, command))
+    return known[python]
 
 
 def output_of(sandbox: Sandbox, command: Command) -> tuple[bytes, bytes]:
@@ -158,7 +165,8 @@ def _parsed(name: str, printed: bytes, errors: bytes) -> Interpreter:
     advice = "Set `[app] python` to an interpreter, 3.8 or later, that has the app's dependencies."
     try:
         facts: dict[str, Any] = json.loads(printed.splitlines()[-1])
-        found = Interpreter(**facts | {"version": tuple(facts["version"])})
+        facts["version"] = tuple(facts["version"])
+        found = Interpreter(**facts)
     except (ValueError, IndexError, TypeError):
         said = errors.decode(errors="replace").strip().rpartition("\n")[2] or "no answer"
         raise InputError(f"{name} does not run as Python ({said}). {advice}") from None
