@@ -97,3 +97,10 @@ def test_an_applied_patch_is_the_baseline_and_undoing_it_brings_the_leader_back(
     assert len(Workspace(app.root).status()["candidates"]) == 4
     with pytest.raises(InputError, match="Mend `root`"):
         Workspace(app.root).evaluate("baseline")
+
+
+def test_an_app_that_cannot_be_imported_gets_no_score(app):
+    app.edit({"bot/client.py": "import undeclared\n"})
+    with pytest.raises(InputError, match=r"cannot be imported at bot/client\.py.*'undeclared'"):
+        app.baseline()
+    assert app.sql("select count(*) from trials") == [(0,)]

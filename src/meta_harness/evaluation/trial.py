@@ -19,7 +19,7 @@ from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.models.caller import Caller, call_step, describe
 from meta_harness.models.gateway import Gateway
 from meta_harness.models.request import parse_request
-from meta_harness.records import Candidate, Grade, Outcome, Sample, SolveLimits, Step, Trial
+from meta_harness.records import BASELINE, Candidate, Grade, Outcome, Sample, SolveLimits, Step, Trial
 from meta_harness.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -119,6 +119,13 @@ class TrainedHarness:
         attempt = Attempt(self, Sample("learn", self.dataset.name, "train", "", "", ()), 0)
         train, trials = self.dataset.splits["train"], []
         outcome = await attempt.run(partial(self.session.load, attempt))
+        if outcome.status != "ok" and self.runner.runtime.app and self.candidate.name == BASELINE:
+            # As a score of 0, this would make any proposal that starts look like a gain.
+            place = f" at {outcome.error_site}" if outcome.error_site else ""
+            raise InputError(
+                f"The app cannot be imported{place}: {outcome.error}\n"
+                "Mend it, or set what it lacks under [app]: `python` for packages, `env` for variables."
+            )
         online = outcome.status == "ok" and (
             self.runner.task.config.task.learning == "online" or outcome.output["online"]
         )
