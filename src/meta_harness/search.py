@@ -16,6 +16,7 @@ from meta_harness.evaluation.transfer import transfer
 from meta_harness.proposer import iteration as proposer
 from meta_harness.proposer.checks.checker import require_passing_baseline
 from meta_harness.proposer.folder import ProposerFolder
+from meta_harness.records import BASELINE
 from meta_harness.store.releases import live_release
 
 _FAILURES_IN_A_ROW = 3
@@ -183,6 +184,8 @@ class Plan:
             self._search.observer.note(reason)
         if reason or len(own) >= self.remaining:
             return None
+        if self._results.task.config.app:
+            self._require_running_app()
         iteration = proposer.next_iteration(self._results)
         self._search.budget.check_time()
         self._search.budget.begin_iteration(iteration)
@@ -202,6 +205,16 @@ class Plan:
                 f"The iteration's budget ran out before {', '.join(waiting)} could be evaluated. "
                 "Run the search again to go on."
             )
+
+    def _require_running_app(self) -> None:
+        """A better prompt may mend an app that cannot read its replies, but not one that never asks."""
+        for row in self._results.analysis.named("result", candidate=BASELINE):
+            if row["status"] == "evaluated" and not (row["works"] or row["tokens"]):
+                raise InputError(
+                    "Your app fails on every sample before it calls a model, so there is nothing to search "
+                    "from. `trace baseline` shows where. Mend the app or [app], and search again.\n\n"
+                    f"{row['fault']}"
+                )
 
     def _reason_to_stop(self, history: list[Row], own: list[Row]) -> str | None:
         if not self.remaining and self.target:

@@ -104,3 +104,32 @@ def test_an_app_that_cannot_be_imported_gets_no_score(app):
     with pytest.raises(InputError, match=r"cannot be imported at bot/client\.py.*'undeclared'"):
         app.baseline()
     assert app.sql("select count(*) from trials") == [(0,)]
+
+
+def test_a_search_stops_if_the_app_fails_before_any_call(tmp_path, model):
+    app = AppFolder(tmp_path, model.url, search=3)
+    app.edit({"bot/client.py": "import os\ndef ask(*_): os.environ['SHOP_NAME']\n"})
+    with app.open() as run:
+        run.evaluate_pending()
+        with pytest.raises(InputError, match=r"(?s)nothing to search from.*SHOP_NAME.*\[app\] env"):
+            run.plan(1).next()
+
+
+def test_a_password_in_a_prompt_or_a_result_is_not_stored(tmp_path, model, monkeypatch):
+    monkeypatch.setenv("ORDERS_PASSWORD", "hunter2-of-orders")
+    source = """
+        import os
+        from bot.client import ask
+
+        def classify(text):
+            ask("Cannot log in with " + os.environ["DSN"], text)
+            return os.environ["DSN"]
+    """
+    app = AppFolder(tmp_path, model.url, search=3)
+    app.edit({"bot/triage.py": source})
+    app.configure(app={"env": {"DSN": "$ORDERS_PASSWORD"}})
+    app.baseline()
+    stored = str(
+        [app.sql("select input, output, detail from steps"), app.sql("select prediction from trials")]
+    )
+    assert "hunter2" in model.prompts[-1] and "log in with [redacted]" in stored and "hunter2" not in stored

@@ -116,6 +116,37 @@ async def test_columns_reach_a_function_by_name_or_as_one_object(open_app):
             assert (await answers(session, json.dumps(row)))[0] == [["Late", [1, 2]]]
 
 
+@pytest.mark.parametrize("signature", ["amount: float, gift: bool, n: int | None, code: Absent", "o: Order"])
+async def test_cells_become_what_the_annotations_ask_for(open_app, signature):
+    source = f"""
+        from __future__ import annotations
+        from dataclasses import dataclass
+
+        @dataclass
+        class Order:
+            amount: float
+            gift: bool
+            n: int | None
+            code: str
+
+        def run({signature}):
+            return list(vars(o).values() if "o" in locals() else locals().values())
+    """
+    rows = [{"amount": amount, "gift": "False", "n": "", "code": "007"} for amount in ("90.5", "unknown")]
+    async with open_app(source, task={"structured": True}) as session:
+        results, _ = await answers(session, *map(json.dumps, rows))
+    assert results == [[90.5, False, None, "007"], ["unknown", False, None, "007"]]
+
+
+@pytest.mark.parametrize(
+    ("source", "advice"),
+    [("import os; os.environ['SHOP_NAME']", "`[app] env`"), ("open('logs/app.log', 'a')", "`.gitkeep`")],
+)
+async def test_a_missing_variable_or_folder_comes_with_advice(open_app, source, advice):
+    async with open_app(source) as session:
+        assert advice in session.loaded.error
+
+
 @pytest.mark.parametrize("fork", [True, False])
 async def test_a_failure_names_its_place_in_the_app(open_app, fork):
     files = {"harness.py": "def fail(text):\n    raise KeyError(text)\n"}

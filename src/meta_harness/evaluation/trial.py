@@ -21,6 +21,7 @@ from meta_harness.models.gateway import Gateway
 from meta_harness.models.request import parse_request
 from meta_harness.records import BASELINE, Candidate, Grade, Outcome, Sample, SolveLimits, Step, Trial
 from meta_harness.runtime import Runtime
+from meta_harness.runtime.app import app_redactor
 
 if TYPE_CHECKING:
     from meta_harness.evaluation.corpus import CorpusService
@@ -263,6 +264,17 @@ class Attempt:
         """`known` gives the labels that a document's label stands for."""
         duration_s = time.monotonic() - self._started
         steps = list(self.steps)
+        if app := self._runner.task.config.app:
+            # It may have put a password into a prompt or its result, as in a tool's error message.
+            redact = app_redactor(app)
+            steps = list(map(redact.step, steps))
+            grade = replace(
+                grade,
+                prediction=grade.prediction and redact(grade.prediction),
+                predictions=tuple(map(redact, grade.predictions)),
+                error=grade.error and redact(grade.error),
+                feedback=grade.feedback and redact(grade.feedback),
+            )
         return Trial(
             self._sample, self._repeat, grade, steps, _retrieved(steps, known), self._started_at, duration_s
         )

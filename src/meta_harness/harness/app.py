@@ -94,6 +94,7 @@ class App:
             return json.loads(last)
         except ValueError:
             problem = f"The last line of output must be JSON, and is {last.decode(errors='replace')[:200]!r}"
+            problem += '. Print the result on one line, as in "billing" with its quotes, or {"answer": 4}.'
             raise ReportedError("invalid_output", problem) from None
 
     def _run_entry(self, given: Any, seed: int) -> Any:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
+import decimal
 import enum
 import importlib
 import inspect
@@ -13,6 +16,7 @@ import site
 import socket
 import sys
 import traceback
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +24,7 @@ _MODEL_HOSTS = re.compile(
     r"(^|\.)(api\.openai\.com|openai\.azure\.com|api\.anthropic\.com|openrouter\.ai|api\.groq\.com"
     r"|api\.mistral\.ai|api\.deepseek\.com|api\.together\.xyz|generativelanguage\.googleapis\.com)$"
 )
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 class UnreachableError(Exception):
@@ -54,8 +59,11 @@ class Entry:
         return json.loads(json.dumps(self._guarded(self._call, given), default=_plain))
 
     def _call(self, given: Any) -> Any:
-        by_name = isinstance(given, dict) and _takes_columns(self._function, given)
-        result = self._function(**given) if by_name else self._function(given)
+        kinds = _parameters(self._function)
+        if isinstance(given, dict) and len(given) > 1 and given.keys() <= kinds.keys():
+            result = self._function(**_fields(given, kinds))
+        else:
+            result = self._function(_converted(given, next(iter(kinds.values()), None)))
         if inspect.isawaitable(result) or inspect.isasyncgen(result):
             import asyncio
 
@@ -92,13 +100,60 @@ class Entry:
         socket.getaddrinfo = getaddrinfo
 
 
-def _takes_columns(function: Callable[..., Any], row: dict[str, Any]) -> bool:
-    """Whether it has a parameter for each of several columns, and not one for the whole row."""
+def _parameters(function: Callable[..., Any]) -> dict[str, Any]:
+    """The annotation of each, or None where it cannot be evaluated."""
     try:
-        names = inspect.signature(function).parameters
+        parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):
-        return False
-    return len(row) > 1 and all(column in names for column in row)
+        return {}
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    kinds: dict[str, Any] = dict.fromkeys(parameters)
+    for name, parameter in parameters.items():
+        # One by one, since another may name what only a type checker imports.
+        with contextlib.suppress(Exception):
+            kind = parameter.annotation
+            kinds[name] = eval(kind, vars(module)) if isinstance(kind, str) else kind
+    return kinds
+
+
+def _fields(row: dict[str, Any], kinds: dict[str, Any]) -> dict[str, Any]:
+    return {name: _converted(value, kinds.get(name)) for name, value in row.items()}
+
+
+def _converted(value: Any, kind: Any) -> Any:
+    """As the app's own callers would pass it, where a file has only text and objects. Else as it is."""
+    origin, members = typing.get_origin(kind), typing.get_args(kind)
+    if hasattr(kind, "__metadata__"):
+        return _converted(value, kind.__origin__)
+    if origin is typing.Union or type(kind).__name__ == "UnionType":
+        others = [member for member in members if member is not type(None)]
+        if len(others) > 1:
+            return value
+        return None if value == "" and others != [str] else _converted(value, others[0])
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, KeyError, ArithmeticError):
+            value = _parsed(value, origin or kind)
+    if isinstance(value, list) and origin is list and members:
+        return [_converted(item, members[0]) for item in value]
+    if isinstance(value, dict) and hasattr(kind, "model_validate"):
+        kinds = {name: field.annotation for name, field in kind.model_fields.items()}
+        return kind.model_validate(_fields(value, kinds))
+    if isinstance(value, dict) and hasattr(kind, "__dataclass_fields__"):
+        kinds = _parameters(kind)
+        return kind(**_fields({name: value[name] for name in kinds if name in value}, kinds))
+    return value
+
+
+def _parsed(text: str, kind: Any) -> Any:
+    if kind is bool:
+        return _FLAGS[text.strip().lower()]
+    if kind in (datetime.date, datetime.datetime):
+        return kind.fromisoformat(text)
+    if kind in (int, float, decimal.Decimal) or isinstance(kind, enum.EnumMeta):
+        return kind(text)
+    if kind in (list, dict) or hasattr(kind, "model_validate") or hasattr(kind, "__dataclass_fields__"):
+        return json.loads(text)
+    return text
 
 
 async def _awaited(result: Any) -> Any:

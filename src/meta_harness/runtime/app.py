@@ -26,6 +26,11 @@ from meta_harness.runtime.session import WRITE_REFUSED, HarnessSession, Job
 _ADDRESS = re.compile(
     r"UnreachableError: (\S+)|(?:ENOTFOUND|EAI_AGAIN|connect EPERM|connect ENETUNREACH) (\S+)"
 )
+_UNSET = re.compile(
+    r"KeyError: '[A-Z][A-Z0-9]*_[A-Z0-9_]+'|validation errors? for \w*(?:Settings|Config)"
+    r"|(?i:environment variable)|\b[A-Z][A-Z0-9]*_[A-Z0-9_]+ (?:is )?(?:not set|required|missing|must be set)"
+)
+_ABSENT = re.compile(r"No such file or directory|ENOENT")
 # A pool of threads for linear algebra would start on import, and rule out forking.
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"), "1")
 # What these libraries would fetch on import, and cannot.
@@ -39,8 +44,7 @@ class AppSession(HarnessSession):
     def __init__(self, runtime: Runtime, app: AppConfig, tree: Tree, task: Mapping[str, Any]) -> None:
         super().__init__(runtime.sandbox, runtime.config, tree, task, runtime.concurrency)
         self._runtime, self._app, self._task = runtime, app, task
-        named = {name for text in app.env.values() for name in Template(text).get_identifiers()}
-        self._redact = Redactor(secret_values({name: os.environ[name] for name in named & os.environ.keys()}))
+        self._redact = app_redactor(app)
         self._importing: Execution | None = None
         self._stack = AsyncExitStack()
 
@@ -128,6 +132,18 @@ class AppSession(HarnessSession):
             )
         elif error and error.startswith("ModuleNotFoundError"):
             error += f". The app runs on {self._environment.description}."
+        elif error and _UNSET.search(error):
+            # Pydantic's links would push the advice out of sight.
+            error = re.sub(r" \[type=.*\]|\s+For further information visit \S+", "", error).rstrip(".")
+            error += (
+                ". The app gets no `.env`, and only the variables in `[app] env`: add it there, as "
+                'NAME = "value", or as NAME = "$NAME" to pass on a secret from your shell.'
+            )
+        elif error and _ABSENT.search(error):
+            error += (
+                ". The app gets no empty folder, and nothing that git ignores. If it needs this path, "
+                "track it with `git add -f`; for a folder, track an empty `.gitkeep` in it."
+            )
         return replace(outcome, error=error)
 
     def _start_anew(self, reason: str) -> None:
@@ -155,12 +171,19 @@ class AppSession(HarnessSession):
         return app_variables(self._app, self._server.variables(key))
 
 
+def app_redactor(app: AppConfig) -> Redactor:
+    """Masks the values that `[app] env` takes from this machine."""
+    named = {name for text in app.env.values() for name in Template(text).get_identifiers()}
+    return Redactor(secret_values({name: os.environ[name] for name in named & os.environ.keys()}))
+
+
 def app_variables(app: AppConfig, gateway: dict[str, str]) -> dict[str, str]:
     try:
         own = {name: Template(text).substitute(os.environ | gateway) for name, text in app.env.items()}
     except (KeyError, ValueError) as error:
         raise InputError(
-            f"`[app] env` names a variable that is not set: {error}. Write `$$` for `$`."
+            f"`[app] env` names a variable that is not set: {error}. Export it in this shell, since no "
+            "`.env` is read. For a plain `$`, write `$$`."
         ) from None
     return own | gateway
 

@@ -251,7 +251,10 @@ def _scorer(search: pl.DataFrame) -> tuple[str, str]:
     elif all(labels):
         scorer, reason = "exact", "an answer must be the label, apart from case, spacing and Markdown"
     else:
-        scorer, reason = "exact", "it needs a label in every row, so choose another before a search"
+        scorer, reason = (
+            "exact",
+            ("it needs a label in every row, so run `init` again with --label COL, or choose another scorer"),
+        )
     built_in = ", ".join(f'"{name}"' for name in SCORERS)
     choices = f'{built_in}, "judge" (with a `rubric`), or your own as "FILE.py:FUNCTION"'
     return (
