@@ -212,7 +212,8 @@ class Plan:
             if row["status"] == "evaluated" and not (row["works"] or row["tokens"]):
                 raise InputError(
                     "Your app fails on every sample before it calls a model, so there is nothing to search "
-                    "from. `trace baseline` shows where. Mend the app or [app], and search again.\n\n"
+                    "from. `trace baseline` shows where. Mend the app or [app], and search again. If the "
+                    "cause was a service or a variable's value, any edit to the app has it scored again.\n\n"
                     f"{row['fault']}"
                 )
 

@@ -15,6 +15,7 @@ from meta_harness.runtime import Runtime
 from tests.support.apps import CLIENT
 from tests.support.sessions import ScriptedHost
 
+UNSET = "[type=missing, input_value={}, input_type=dict]"
 TASK = {"has_labels": False, "columns": ["text"], "structured": False}
 
 
@@ -140,7 +141,11 @@ async def test_cells_become_what_the_annotations_ask_for(open_app, signature):
 
 @pytest.mark.parametrize(
     ("source", "advice"),
-    [("import os; os.environ['SHOP_NAME']", "`[app] env`"), ("open('logs/app.log', 'a')", "`.gitkeep`")],
+    [
+        ("import os; os.environ['SHOP_NAME']", "`[app] env`"),
+        ("open('logs/app.log', 'a')", "`.gitkeep`"),
+        (f"raise ValueError('2 validation errors for Settings a {UNSET} b {UNSET}')", "a b. The app gets no"),
+    ],
 )
 async def test_a_missing_variable_or_folder_comes_with_advice(open_app, source, advice):
     async with open_app(source) as session:

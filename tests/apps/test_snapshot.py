@@ -6,6 +6,7 @@ import io
 import json
 import os
 import random
+import sqlite3
 import string
 import subprocess
 import zipfile
@@ -224,3 +225,21 @@ def test_what_is_editable():
         False,
         False,
     ]
+
+
+def test_a_database_stays_out_if_it_has_the_labels_and_not_for_its_records_alone(root):
+    rows = [(700 + n, n + 0.25, f"leave it at door {n}", ("hold", "approve")[n % 2]) for n in range(8)]
+    samples = [
+        Sample(str(row), "default", "test", json.dumps(list(map(str, row[:3]))), row[3], row[3:])
+        for row in rows
+    ]
+    for name, columns in (("past.db", "id, amount, note, decision"), ("orders.db", "id, amount, note")):
+        database, width = sqlite3.connect(root / name, isolation_level=None), columns.count(",") + 1
+        database.executescript(f"pragma journal_mode = wal; create table orders ({columns})")
+        database.executemany(
+            f"insert into orders values ({','.join('?' * width)})", [r[:width] for r in rows]
+        )
+        database.close()
+    (root / "cut.db").write_bytes((root / "past.db").read_bytes()[:200])
+    dataset = Dataset("default", {"test": samples}, (), False, (), structured=True)
+    assert set(read(root, [dataset]).tree.files) == {"main.py", "orders.db", "cut.db"}

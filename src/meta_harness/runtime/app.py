@@ -134,7 +134,9 @@ class AppSession(HarnessSession):
             error += f". The app runs on {self._environment.description}."
         elif error and _UNSET.search(error):
             # Pydantic's links would push the advice out of sight.
-            error = re.sub(r" \[type=.*\]|\s+For further information visit \S+", "", error).rstrip(".")
+            error = re.sub(
+                r" \[type=.*?input_type=\w+\]|\s+For further information visit \S+", "", error
+            ).rstrip(".")
             error += (
                 ". The app gets no `.env`, and only the variables in `[app] env`: add it there, as "
                 'NAME = "value", or as NAME = "$NAME" to pass on a secret from your shell.'

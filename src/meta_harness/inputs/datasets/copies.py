@@ -6,11 +6,12 @@ import io
 import json
 import lzma
 import re
+import sqlite3
 import zipfile
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 import orjson
@@ -51,6 +52,16 @@ class _Row(NamedTuple):
 def find_rows(datasets: Collection[Dataset], files: Mapping[str, bytes]) -> dict[str, Found]:
     """By path, for the files that hold rows of any split but train."""
     rows = _rows(datasets)
+    # SQLite keeps numbers in binary. The app's own records may hold the inputs, so labels must be there too.
+    dumps = {path: _dumped(data) for path, data in files.items() if data.startswith(b"SQLite format 3\0")}
+    found = _find([row._replace(is_sentence=False) for row in rows], dumps)
+    for path, plain in _find(rows, files).items():
+        other = found.get(path, plain)
+        found[path] = Found(max(plain.labelled, other.labelled), plain.is_most or other.is_most)
+    return found
+
+
+def _find(rows: list[_Row], files: Mapping[str, bytes]) -> dict[str, Found]:
     if not (rows and files):
         return {}
     sizes = Counter(row.split for row in rows)
@@ -169,6 +180,21 @@ def _as_text(data: bytes) -> str:
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):
         data = data.decode("utf-16", "replace").encode()
     return data.lower().decode("latin-1")
+
+
+def _dumped(database: bytes) -> bytes:
+    """A line for each row of each table that can be read."""
+    lines = []
+    with suppress(sqlite3.Error), closing(sqlite3.connect(":memory:")) as connection:
+        # These two bytes mark WAL mode, which a database in memory cannot have.
+        connection.deserialize(database[:18] + b"\1\1" + database[20:])
+        connection.text_factory = lambda data: data.decode(errors="replace")
+        for (name,) in connection.execute("select name from sqlite_master where rootpage and type = 'table'"):
+            quoted = name.replace('"', '""')
+            with suppress(sqlite3.Error):
+                for row in connection.execute(f'select * from "{quoted}"'):
+                    lines.append(",".join(str(cell) for cell in row if not isinstance(cell, bytes)))
+    return "\n".join(lines).encode()
 
 
 def _unpacked(data: bytes) -> bytes:
