@@ -2,7 +2,6 @@
 
 import pytest
 
-from meta_harness import search
 from meta_harness.errors import InputError
 
 
@@ -10,7 +9,7 @@ def iterate(folder, **asked):
     """The numbers of the iterations that one run makes."""
     made = []
     with folder.open() as run:
-        plan = search.run.plan(**asked)
+        plan = run.plan(**asked)
         while iteration := plan.next():
             run.propose(run.analyze(), iteration, plan.target)
             made.append(iteration)
