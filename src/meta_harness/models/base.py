@@ -81,6 +81,8 @@ class ModelReply:
     """The provider's account of a refusal."""
     raw: str | None = None
     """The endpoint's own JSON, in reply to a `ForwardedRequest`."""
+    cache_write_1h_tokens: int = 0
+    """Those of `cache_write_tokens` that are kept for an hour, which costs more."""
 
 
 class Provider(Protocol):

@@ -42,7 +42,7 @@ class Completion:
 
 
 def cost_of(reply: ModelReply, pricing: Pricing) -> float:
-    cached = reply.cache_read_tokens, reply.cache_write_tokens
+    cached = reply.cache_read_tokens, reply.cache_write_tokens, reply.cache_write_1h_tokens
     return pricing.cost_usd(reply.input_tokens, reply.output_tokens, *cached)
 
 

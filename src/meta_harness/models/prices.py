@@ -50,6 +50,7 @@ class Pricing:
     ) -> None:
         self._flat = override or Price(input=0, output=0)
         spec = None if provider == "local" else provider_spec(provider)
+        self._hour_factor = spec.cache_write_1h_factor if spec else 1
         if spec and self._flat.cache_write is None:
             cache_write = spec.cache_write_factor * self._flat.input
             self._flat = self._flat.model_copy(update={"cache_write": cache_write})
@@ -86,32 +87,34 @@ class Pricing:
         return self.max_cost_usd(1, 1) == 0
 
     def cost_usd(
-        self, input_tokens: int, output_tokens: int, cache_read_tokens: int = 0, cache_write_tokens: int = 0
+        self,
+        input_tokens: int,
+        output_tokens: int,
+        cache_read_tokens: int = 0,
+        cache_write_tokens: int = 0,
+        cache_write_1h_tokens: int = 0,
     ) -> float:
-        """The cost of one call. `input_tokens` includes the provider's cache reads and writes."""
+        """The cost of one call. Input includes cache reads and writes, and writes those kept for an hour."""
         read = min(cache_read_tokens, input_tokens)
         written = min(cache_write_tokens, input_tokens - read)
+        for_an_hour = min(cache_write_1h_tokens, written)
         if self._listed:
-            usage = {"input_tokens": input_tokens, "output_tokens": output_tokens}
-            return self._listed_cost(**usage, cache_read_tokens=read, cache_write_tokens=written)
+            usage = {"input_tokens": input_tokens, "output_tokens": output_tokens, "cache_read_tokens": read}
+            return self._listed_cost(**usage, cache_write_tokens=written, cache_write_1h_tokens=for_an_hour)
         price = self._flat
+        write = price.input if price.cache_write is None else price.cache_write
         return (
             (input_tokens - read - written) * price.input
             + read * (price.input if price.cache_read is None else price.cache_read)
-            + written * (price.input if price.cache_write is None else price.cache_write)
+            + (written - for_an_hour) * write
+            + for_an_hour * max(write, self._hour_factor * price.input)
             + output_tokens * price.output
         ) / 1e6
 
     def max_cost_usd(self, input_tokens: int, output_tokens: int) -> float:
         """The most that a call of at most these sizes can cost, whatever the provider's cache does."""
-        plain = self.cost_usd(input_tokens, output_tokens)
-        if self._listed is None:
-            read = self.cost_usd(input_tokens, output_tokens, cache_read_tokens=input_tokens)
-            return max(
-                plain, read, self.cost_usd(input_tokens, output_tokens, cache_write_tokens=input_tokens)
-            )
-        written = dict.fromkeys(("input_tokens", "cache_write_tokens", "cache_write_1h_tokens"), input_tokens)
-        return max(plain, self._listed_cost(**written, output_tokens=output_tokens))
+        uses = ((), (input_tokens,), (0, input_tokens, input_tokens))
+        return max(self.cost_usd(input_tokens, output_tokens, *cached) for cached in uses)
 
     def _listed_cost(self, **usage: int) -> float:
         # Some prices change with the time of day.

@@ -31,6 +31,8 @@ class ProviderSpec:
     """A request's headers, given the keys of `[model]` and the API key, if there is one."""
     sdk: str = "openai"
     """The package through which an export posts: `openai` or `anthropic`. Either can post any JSON."""
+    cache_write_1h_factor: float = 1
+    """The price of a prompt token that is cached for an hour, as a multiple of the input price."""
     cache_write_factor: float = 1
     """What writing to the prompt cache costs as a multiple of plain input, where `price` does not say."""
     compiles_schemas: bool = False

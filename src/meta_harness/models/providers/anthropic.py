@@ -88,6 +88,7 @@ class MessagesDialect(Dialect):
         read, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
         thoughts = [block.get("thinking") for block in blocks if block["type"] in _THINKING]
         output_details = usage.get("output_tokens_details") if isinstance(usage, dict) else None
+        lifetimes = usage.get("cache_creation") if isinstance(usage, dict) else None
         # The calls of a reply that was cut off or refused are incomplete and must not be run.
         calls = tuple(
             {"id": block["id"], "name": block["name"], "arguments": dict(block["input"])}
@@ -103,6 +104,7 @@ class MessagesDialect(Dialect):
             tool_calls=calls,
             cache_read_tokens=read,
             cache_write_tokens=written,
+            cache_write_1h_tokens=count(lifetimes, "ephemeral_1h_input_tokens"),
             opaque=orjson.dumps(blocks).decode() if thoughts and calls else None,
             thinking="\n\n".join(filter(None, thoughts)),
             thinking_tokens=count(output_details, "thinking_tokens") or len(thoughts),
@@ -163,5 +165,6 @@ PROVIDER = ProviderSpec(
     headers=_headers,
     sdk="anthropic",
     cache_write_factor=1.25,
+    cache_write_1h_factor=2,
     compiles_schemas=True,
 )
