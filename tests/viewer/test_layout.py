@@ -4,6 +4,7 @@ import math
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from meta_harness.records import Tree
 from meta_harness.viewer import rendering, source
 from meta_harness.viewer.lineage import tree
 from meta_harness.viewer.rendering import axis
@@ -50,11 +51,12 @@ def test_any_text_is_shown_within_a_bound(text):
 
 def test_a_diff_numbers_both_sides_and_highlights_inside_long_strings():
     before = 'A = """\none\n"""\nB = 1\n'
-    [hunk] = source.hunks(before, before.replace("one", "<two>\nthree"))
+    [change] = source.Files(Tree.of(before.replace("one", "<two>\nthree")), Tree.of(before)).changes
+    [hunk] = change.hunks
     assert [line[:3] for line in hunk] == [
         *(("same", 1, 1), ("removed", 2, None), ("added", None, 2), ("added", None, 3)),
         *(("same", 3, 4), ("same", 4, 5)),
     ]
     assert hunk[2].code == '<span class="s2">&lt;two&gt;</span>'
-    assert source.hunks(before, before) == []
-    assert len(source.listing("x = 1\n" * 5000)) == source.MAX_LINES
+    assert source.Files(Tree.of(before), Tree.of(before)).changes == []
+    assert len(source.Files(Tree.of("x = 1\n" * 5000), None).listings[0].hunks[0]) == source.MAX_LINES
