@@ -44,7 +44,9 @@ def without_comments(path: str, data: bytes) -> object:
 
 def _tokens(path: str, source: str) -> list[str]:
     from pygments.lexers import get_lexer_for_filename
-    from pygments.token import String
 
-    tokens = get_lexer_for_filename(path).get_tokens(source)
-    return [text for kind, text in tokens if kind in String or (str(kind) not in _COMMENTS and text.strip())]
+    return [
+        text
+        for kind, text in get_lexer_for_filename(path).get_tokens(source)
+        if str(kind).startswith("Token.Literal.String") or (str(kind) not in _COMMENTS and text.strip())
+    ]
