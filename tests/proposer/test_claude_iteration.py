@@ -62,6 +62,35 @@ def test_the_agent_adds_a_candidate_and_never_sees_the_test_split(folder, sandbo
     assert "test ticket" not in heard
 
 
+def test_the_agent_edits_an_app_and_never_sees_its_secrets(app, sandbox_config, monkeypatch):
+    monkeypatch.setenv("PROPOSER_KEY", KEY)
+    app.edit({".env": "KEY=hush-hush"})
+    app.configure(sandbox=sandbox_config.model_dump())
+    app.baseline()
+    [(sample,)] = app.sql("select min(sample_id) from trials where split = 'search'")
+    described = json.dumps({"parent": "baseline", "hypothesis": "A shorter reply is read better."})
+    edit = f"""mkdir -p proposals/short/app/prompts; echo '{described}' > proposals/short/proposal.json
+        file=app/prompts/triage.txt; (cat candidates/baseline/$file; echo 'One word.') > proposals/short/$file
+        grep -r hush . {app.app}; true"""
+    work = Turn(
+        call("bash", command=edit),
+        call("diff", candidate="short"),
+        call("try", name="short", sample_ids=[sample]),
+        call("check"),
+    )
+    server = MessagesServer((work, Turn(text("Done."))))
+    with server.in_thread():
+        app.configure(proposer={"kind": "claude", "base_url": server.url, "api_key_env": "PROPOSER_KEY"})
+        with app.open() as run:
+            iteration.prepare(run.evaluator)
+            result = run.loop.wait(iteration.propose(run.evaluator, run.analyze(), 1, 1))
+    assert (result.status, result.candidates) == ("proposed", ("short",))
+    steps = app.sql("select output, detail from proposer_steps where kind = 'tool' order by step")
+    assert [json.loads(detail)["is_error"] for _, detail in steps] == [False] * 4
+    heard = "\n".join(output for output, _ in steps)
+    assert "+One word." in heard and "proposals/short: passes" in heard and "hush-hush" not in heard
+
+
 def test_a_command_adds_a_candidate_and_never_sees_the_test_split(folder):
     source = harness(DRAFT.format(path="absent"))
     command = f"""grep -r 'test ticket' . {folder.root}; cat {folder.root}/test.csv

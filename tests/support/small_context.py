@@ -64,6 +64,10 @@ class SmallContext:
     def details(self, kind):
         return [json.loads(step.detail) for step in self.recorded(kind)]
 
+    def drafts(self):
+        folders = self.folder.glob("proposals/*/")
+        return [SimpleNamespace(described=(folder / "proposal.json").exists()) for folder in folders]
+
     async def check(self, warnings_alone=True):
         return {
             path.parent.name: [] if "class Harness" in path.read_text() else ["defines no Harness"]

@@ -134,7 +134,7 @@ def _print_summary(search: "Search", root: Path) -> None:
 
     steps = {"test": "score the finalists on the test split"}
     if "best" in roles:
-        steps[f"show {roles['best']}"] = "read the best harness"
+        steps[f"show {roles['best']}"] = "read the best candidate"
         if search.project.config.app and roles["best"] != BASELINE:
             steps[f"export patch {roles['best']}"] = "print its changes, for `git apply`"
     else:
