@@ -15,12 +15,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import IO, Any
 
-from meta_harness.harness import entry, wire
+from meta_harness.harness import entry, scratch, wire
 from meta_harness.harness.model import Model
 from meta_harness.harness.tracing import ReportedError
 
 _FIELD = re.compile(r"\{\{\s*([^{}\n]+?)\s*\}\}|\{([^{}\n]+)\}")
-_MAX_DESCRIPTOR = 1024
 _ENTRY_SOURCE = "".join(linecache.getlines(entry.__file__))
 
 
@@ -182,11 +181,7 @@ def _introduce(port: int, key: str) -> None:
 def _shared_descriptors() -> set[int]:
     """Those whose state every fork would share. A file that is only read gets a position for each trial."""
     found = set()
-    for descriptor in range(3, _MAX_DESCRIPTOR):
-        try:
-            mode = os.fstat(descriptor).st_mode
-        except OSError:
-            continue
+    for descriptor, mode in scratch.open_descriptors().items():
         is_read_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
         if not (stat.S_ISCHR(mode) or (stat.S_ISREG(mode) and is_read_only)):
             found.add(descriptor)

@@ -87,16 +87,20 @@ def enter(folder: str) -> None:
         vars(tempfile)["tempdir"] = folder
 
 
-def open_files() -> list[int]:
-    """The descriptors of the regular files that this process holds open."""
-    found = []
+def open_descriptors() -> dict[int, int]:
+    """The mode of each file that this process holds open, by descriptor, but for the standard streams."""
+    found = {}
     for descriptor in range(3, _MAX_DESCRIPTOR):
         try:
-            if stat.S_ISREG(os.fstat(descriptor).st_mode):
-                found.append(descriptor)
+            found[descriptor] = os.fstat(descriptor).st_mode
         except OSError:
             continue
     return found
+
+
+def open_files() -> list[int]:
+    """The descriptors of the regular files that this process holds open."""
+    return [descriptor for descriptor, mode in open_descriptors().items() if stat.S_ISREG(mode)]
 
 
 def reopen(descriptor: int, in_place: bool) -> None:

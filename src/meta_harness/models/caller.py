@@ -12,6 +12,7 @@ from meta_harness.errors import MetaHarnessError, NotConfiguredError, RequestErr
 from meta_harness.models.base import ForwardedRequest, ModelReply, ModelRequest
 from meta_harness.models.client import ModelClient
 from meta_harness.models.dispatch import Completion
+from meta_harness.models.formats import json_text
 from meta_harness.models.forwarding import HttpCall, error_response, read_http
 from meta_harness.models.request import parse_request
 from meta_harness.records import Step
@@ -164,7 +165,7 @@ class Caller:
     def _table_for_app(self, call: HttpCall) -> str:
         if table := self._table_named(call.model):
             return table
-        name, (table, default) = _json(call.model[:100]), next(iter(self._clients.items()))
+        name, (table, default) = json_text(call.model[:100]), next(iter(self._clients.items()))
         provider = "anthropic" if call.format.api in ("messages", "count_tokens") else "openai"
         alias = f" To run it on {default.config.name} instead, set `[{table}] aliases = [{name}]`."
         raise NotConfiguredError(
@@ -192,7 +193,7 @@ class Caller:
         if reply.tool_calls:
             options["tool_calls"] = reply.tool_calls
             if reply.opaque:
-                self._opaque[_json(reply.tool_calls)] = reply.opaque
+                self._opaque[json_text(reply.tool_calls)] = reply.opaque
         self._record(call_step("model", prompt, completion, options))
         return reply
 
@@ -202,7 +203,7 @@ class Caller:
             return request
         messages = tuple(
             message | {"opaque": opaque}
-            if (opaque := self._opaque.get(_json(message.get("tool_calls"))))
+            if (opaque := self._opaque.get(json_text(message.get("tool_calls"))))
             else message
             for message in request.messages
         )
@@ -218,7 +219,7 @@ def call_step(kind: str, prompt: str, completion: Completion, detail: dict[str, 
     }
     detail = detail | {name: value for name, value in ending.items() if value}
     usage = reply.input_tokens, reply.output_tokens, completion.cost_usd
-    return Step(kind, prompt, reply.text, completion.duration_s, *usage, completion.cached, _json(detail))
+    return Step(kind, prompt, reply.text, completion.duration_s, *usage, completion.cached, json_text(detail))
 
 
 def describe(request: ModelRequest) -> tuple[str, dict[str, Any]]:
@@ -231,11 +232,11 @@ def _prompt(messages: list[dict[str, Any]]) -> str:
     """A lone prompt as it is, or a conversation as JSON."""
     if len(messages) == 1:
         return str(messages[0]["content"])
-    return _json([{key: value for key, value in each.items() if key != "opaque"} for each in messages])
+    return json_text([{key: value for key, value in each.items() if key != "opaque"} for each in messages])
 
 
 def _failed_step(prompt: str, options: dict[str, Any], error: RequestError) -> Step:
-    return Step("model", prompt, detail=_json({**options, "error": str(error), "kind": error.kind}))
+    return Step("model", prompt, detail=json_text({**options, "error": str(error), "kind": error.kind}))
 
 
 def _start(call: Coroutine[Any, Any, Completion]) -> asyncio.Task[Completion]:
@@ -243,7 +244,3 @@ def _start(call: Coroutine[Any, Any, Completion]) -> asyncio.Task[Completion]:
     # Its client may be gone by the time it fails.
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     return task
-
-
-def _json(value: Any) -> str:
-    return orjson.dumps(value).decode()

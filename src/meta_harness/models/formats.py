@@ -86,7 +86,7 @@ class Reading:
     def output_format(self, form: Json | None) -> None:
         if form and form.get("type") != "text":
             schema = form.get("json_schema", form).get("schema")
-            fitting = f" that fits this schema: {_json(schema)}" if schema else "."
+            fitting = f" that fits this schema: {json_text(schema)}" if schema else "."
             self.instructions.append(f"Give your answer as nothing but a JSON object{fitting}")
             self.wants_json = True
 
@@ -121,7 +121,9 @@ class Format(ABC):
 
     def stream(self, payload: Json, body: Json) -> str:
         """A whole payload as the server-sent events that add up to it."""
-        return "".join(f"event: {event['type']}\ndata: {_json(event)}\n\n" for event in self._events(payload))
+        return "".join(
+            f"event: {event['type']}\ndata: {json_text(event)}\n\n" for event in self._events(payload)
+        )
 
     def _events(self, payload: Json) -> Iterator[Json]:
         return iter(())
@@ -193,7 +195,7 @@ class ChatFormat(Format):
             chunks += [{"choices": [each]} for each in (opening, said, end)]
         if (body.get("stream_options") or {}).get("include_usage"):
             chunks.append({"choices": [], "usage": payload.get("usage")})
-        return "".join(f"data: {_json(common | chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+        return "".join(f"data: {json_text(common | chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
 
 
 class MessagesFormat(Format):
@@ -275,7 +277,7 @@ def _block_deltas(block: Json) -> tuple[Json, list[Json]]:
         keys = ("thinking", "signature")
         return dict.fromkeys(keys, ""), [{"type": f"{key}_delta", key: block.get(key, "")} for key in keys]
     if block["type"].endswith("tool_use"):
-        return {"input": {}}, [{"type": "input_json_delta", "partial_json": _json(block["input"])}]
+        return {"input": {}}, [{"type": "input_json_delta", "partial_json": json_text(block["input"])}]
     return {}, []
 
 
@@ -394,7 +396,7 @@ class EmbeddingsFormat(Format):
 
     def _read(self, body: Json, reading: Reading) -> None:
         texts = body["input"]
-        reading.say("user", texts if isinstance(texts, str) else _json(texts))
+        reading.say("user", texts if isinstance(texts, str) else json_text(texts))
         reading.lost.append("embeddings")
 
     def write(self, reply: ModelReply, body: Json, reply_id: str) -> Json:
@@ -420,12 +422,12 @@ FORMATS: dict[str, Format] = {
 def _function(call: Json) -> Json:
     arguments = call["arguments"]
     broken = arguments.get("invalid_json")
-    return {"name": call["name"], "arguments": broken if isinstance(broken, str) else _json(arguments)}
+    return {"name": call["name"], "arguments": broken if isinstance(broken, str) else json_text(arguments)}
 
 
 def _without(source: Json, *keys: str) -> Json:
     return {key: value for key, value in source.items() if key not in keys}
 
 
-def _json(value: Any) -> str:
+def json_text(value: Any) -> str:
     return orjson.dumps(value).decode()

@@ -17,7 +17,7 @@ from meta_harness.models.base import ForwardedRequest, ModelReply, ModelRequest
 from meta_harness.models.client import ModelClient
 from meta_harness.models.endpoint import host_of
 from meta_harness.models.faults import load_json
-from meta_harness.models.formats import FORMATS, Format, Json, Reading
+from meta_harness.models.formats import FORMATS, Format, Json, Reading, json_text
 from meta_harness.models.providers import provider_spec
 from meta_harness.models.request import parse_request
 
@@ -80,7 +80,7 @@ class HttpCall:
     def response(self, reply: ModelReply, reply_id: str = "") -> Json:
         """`reply_id` is for a translated reply. Frameworks take two messages with one id to be the same."""
         reply = replace(reply, text=self.reading.answer(reply.text))
-        text = reply.raw or _json(self.format.write(reply, self.body, reply_id))
+        text = reply.raw or json_text(self.format.write(reply, self.body, reply_id))
         if self.body.get("stream") and self.format.limit_fields:
             return _response(200, self.format.stream(orjson.loads(text), self.body), "text/event-stream")
         return _response(200, text)
@@ -134,7 +134,7 @@ class HttpCall:
             if body.get(key) not in _USUAL_TIERS and key not in config.settings:
                 raise NotConfiguredError(
                     f"A request sets `{key}`, which changes the price. To have that counted, set "
-                    f"`[{table}] settings = {{ {key} = {_json(body[key])} }}`."
+                    f"`[{table}] settings = {{ {key} = {json_text(body[key])} }}`."
                 )
 
 
@@ -172,7 +172,7 @@ def error_response(status: int, message: str, kind: str | None = None) -> Json:
     """In a form that both providers' clients read, and do not retry."""
     code = {"context_overflow": "context_length_exceeded", "filtered": "content_filter"}.get(kind or "", kind)
     error = {"type": "invalid_request_error", "message": message, "code": code}
-    return _response(status, _json({"type": "error", "error": error}))
+    return _response(status, json_text({"type": "error", "error": error}))
 
 
 def _listing(path: str, names: list[str]) -> Json:
@@ -180,9 +180,9 @@ def _listing(path: str, names: list[str]) -> Json:
     common = {"object": "model", "type": "model", "created": 1, "created_at": "1970-01-01T00:00:01Z"}
     models = {name: {"id": name, "display_name": name, "owned_by": "system", **common} for name in names}
     if path == "/models":
-        return _response(200, _json({"object": "list", "data": list(models.values()), "has_more": False}))
+        return _response(200, json_text({"object": "list", "data": list(models.values()), "has_more": False}))
     if model := models.get(path.removeprefix("/models/")):
-        return _response(200, _json(model))
+        return _response(200, json_text(model))
     return error_response(404, f"The gateway has nothing at {path[:100]}.")
 
 
@@ -222,7 +222,3 @@ def _count(value: Any, most: float = float("inf")) -> int:
 
 def _response(status: int, body: str, content_type: str = "application/json") -> Json:
     return {"status": status, "headers": {"content-type": f"{content_type}; charset=utf-8"}, "body": body}
-
-
-def _json(value: Any) -> str:
-    return orjson.dumps(value).decode()

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
@@ -180,8 +181,9 @@ def app_redactor(app: AppConfig) -> Redactor:
 
 
 def app_variables(app: AppConfig, gateway: dict[str, str]) -> dict[str, str]:
+    known = ChainMap(gateway, os.environ)
     try:
-        own = {name: Template(text).substitute(os.environ | gateway) for name, text in app.env.items()}
+        own = {name: Template(text).substitute(known) for name, text in app.env.items()}
     except (KeyError, ValueError) as error:
         raise InputError(
             f"`[app] env` names a variable that is not set: {error}. Export it in this shell, since no "
