@@ -164,6 +164,12 @@ async def test_a_project_runs_and_is_checked_with_what_it_names(runtime, sandbox
     assert failure.endswith("AssertionError: Wrong!\nIt ended with status 1.") and len(failure) < 5000
 
 
+async def test_a_failed_check_does_not_show_a_secret_of_this_machine(runtime, monkeypatch):
+    monkeypatch.setenv("ORDERS_PASSWORD", "hunter2-of-orders")
+    checked = runtime(check=["sh", "-c", 'echo "$DSN"; exit 1'], env={"DSN": "me:$ORDERS_PASSWORD"})
+    assert await run_check(checked, tree_of({"bot.py": ""})) == "me:[redacted]\nIt ended with status 1."
+
+
 async def test_a_check_reaches_no_model_and_has_a_time_limit(runtime):
     test = """
         import os, time, urllib.request as web

@@ -9,7 +9,7 @@ from meta_harness.errors import RequestError
 from meta_harness.models.server import GatewayServer
 from meta_harness.records import Tree
 from meta_harness.runtime import Runtime
-from meta_harness.runtime.app import LIBRARY_VARIABLES, app_variables, import_roots
+from meta_harness.runtime.app import LIBRARY_VARIABLES, app_redactor, app_variables, import_roots
 from meta_harness.runtime.environment import Environment
 from meta_harness.sandbox import Command, Process
 
@@ -51,7 +51,7 @@ async def run_check(runtime: Runtime, tree: Tree) -> str | None:
                 )
                 async with runtime.sandbox.spawn(command) as process:
                     failure = await _failure(process, runtime.config.timeout_s)
-    return failure and failure.replace(f"{folder}/", "")
+    return failure and app_redactor(app).pieces(failure).replace(f"{folder}/", "")
 
 
 async def _failure(process: Process, timeout_s: float) -> str | None:
