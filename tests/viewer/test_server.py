@@ -12,6 +12,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from meta_harness.viewer import pages, report
 from meta_harness.viewer.rendering import progress_svg
 from meta_harness.viewer.server import Viewer
+from meta_harness.viewer.site import PAGES
 from meta_harness.workspace import Workspace
 from tests.support.custom import Desk
 from tests.support.viewer import get, markup, serving
@@ -115,7 +116,7 @@ async def test_a_slow_page_leaves_the_event_loop_free(history, monkeypatch):
         assert released.wait(30)
         return pages.lineage(reader, query)
 
-    monkeypatch.setitem(pages.PAGES, "lineage", slow)
+    monkeypatch.setitem(PAGES, "lineage", slow)
     application = web.Application()
     application.add_routes(Viewer(history.root).routes())
     async with TestClient(TestServer(application)) as client:

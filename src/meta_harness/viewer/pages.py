@@ -3,12 +3,10 @@
 Each page takes the parameters of its address, and has the template of its name.
 """
 
-import math
 import os
-import re
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,13 +21,14 @@ from meta_harness.analysis.lookup import (
     trees_by_version,
     with_pass_k,
 )
-from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.project import Project
 from meta_harness.records import OWNER_ONLY_KINDS, digest
 from meta_harness.store.ledger import SERVING_RUN_ID
 from meta_harness.viewer import source
 from meta_harness.viewer.lineage import tree
-from meta_harness.viewer.rendering import Context, align
+from meta_harness.viewer.paging import Paging, Query, required, whole_number
+from meta_harness.viewer.rendering import Context
 
 # What the rows of `viewer_candidates` are made from.
 _RANKING_TABLES = ("candidates", "trials", "eliminations", "standings", "releases")
@@ -158,12 +157,8 @@ def _latest_run(ledger: Path) -> tuple[str, float, float]:
         raise MetaHarnessError(f"Cannot read the spend from {ledger}: {error}.") from None
 
 
-Query = Mapping[str, str]
-
-_GRID_ROWS = 25
 _STEPS = 40
 _EXAMPLES = 25
-_GRID_FILTERS = ("all", "disputed", "unsolved")
 
 
 def live(reader: Reader, _: Query) -> Context:
@@ -199,7 +194,7 @@ def lineage(reader: Reader, _: Query) -> Context:
 
 
 def candidate(reader: Reader, query: Query) -> Context:
-    name = _required(query, "name")
+    name = required(query, "name")
     version = reader.version(name)
     standings = {row["candidate"]: row for row in reader.candidates}
     if name not in standings:
@@ -233,93 +228,28 @@ def _results(reader: Reader, row: Row) -> Context:
         }
 
 
-def grid(reader: Reader, query: Query) -> Context:
-    show, page = query.get("show", "all"), _number(query, "page", 1)
-    if show not in _GRID_FILTERS:
-        raise InputError(f"`show` must be one of {', '.join(_GRID_FILTERS)}.")
-    candidates = reader.candidates
-    rows = reader.analysis.named("viewer_grid", show=show, size=_GRID_ROWS, skip=(page - 1) * _GRID_ROWS)
-    total = rows[0]["total"] if rows else 0
-    tried = {name for row in rows for name in row["results"]}
-    return _paging(page, total, _GRID_ROWS) | {
-        "title": "Samples",
-        "rows": rows,
-        "total": total,
-        "show": show,
-        "filters": _GRID_FILTERS,
-        "columns": [row for row in candidates if row["candidate"] in tried],
-    }
-
-
-def trajectory(reader: Reader, query: Query) -> Row:
-    """What `/api/trace` returns."""
-    sample = query.get("sample") or None
-    return reader.trajectory(_required(query, "candidate"), sample, _number(query, "repeat", 0))
-
-
-def trace(reader: Reader, query: Query) -> Context:
-    trial, other = trajectory(reader, query), None
-    version = reader.version(trial["candidate"])
-    parent = version["parent"]
-    for row in reader.analysis.rows("select parent_ref from parents where serial = ?", [version["serial"]]):
-        with suppress(NotFoundError):
-            other = reader.trajectory(row["parent_ref"], trial["sample_id"], trial["repeat"])
-    pairs, page = align(trial["steps"], other["steps"] if other else []), _number(query, "page", 1)
-    return _paging(page, len(pairs), _STEPS) | {
-        "title": f"{trial['candidate']} on {trial['sample_id']}",
-        "trial": trial,
-        "other": other,
-        "parent": parent,
-        "pairs": pairs[(page - 1) * _STEPS : page * _STEPS],
-    }
-
-
 def iteration(reader: Reader, query: Query) -> Context:
-    _required(query, "number")
-    number, page, analysis = _number(query, "number", 1), _number(query, "page", 1), reader.analysis
+    required(query, "number")
+    number, paging, analysis = whole_number(query, "number", 1), Paging(query, size=_STEPS), reader.analysis
     row = next((each for each in reader.iterations if each["iteration"] == number), None)
     if not row:
         raise NotFoundError(f"There is no iteration {number}.")
     steps = analysis.rows("from proposer_steps where iteration = ?", [number])
     said = [step for step in steps if step["kind"] != "model" and (step["input"] or step["output"])]
     proposals = [each for each in reader.candidates if each["iteration"] == number]
-    return _paging(page, len(said), _STEPS) | {
+    return {
         "title": f"Iteration {number}",
         "number": number,
         "row": row,
         "proposals": proposals,
         "spend": analysis.named("viewer_spend", iteration=number),
         "read": analysis.named("viewer_reads", iteration=number),
-        "steps": said[(page - 1) * _STEPS : page * _STEPS],
+        "steps": paging.cut(said),
+        "paging": paging,
     }
-
-
-PAGES: dict[str, Callable[[Reader, Query], Context]] = {
-    page.__name__: page for page in (overview, lineage, candidate, grid, trace, iteration)
-}
 
 
 def _search_samples(reader: Reader) -> int:
     return int(
         reader.analysis.rows("select count(*) as n from scored_samples where split = 'search'")[0]["n"]
     )
-
-
-def _paging(page: int, total: int, size: int) -> Context:
-    last = max(1, math.ceil(total / size))
-    if page > last:
-        raise NotFoundError(f"There is no page {page}.")
-    return {"page": page, "last_page": last}
-
-
-def _required(query: Query, name: str) -> str:
-    if not query.get(name):
-        raise InputError(f"The address needs `{name}=`.")
-    return query[name]
-
-
-def _number(query: Query, name: str, least: int) -> int:
-    text = query.get(name, str(least))
-    if not re.fullmatch("[0-9]{1,9}", text) or int(text) < least:
-        raise InputError(f"`{name}` must be a whole number from {least}.")
-    return int(text)

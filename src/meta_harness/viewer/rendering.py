@@ -56,10 +56,12 @@ def asset(name: str) -> Markup:
 
 def policy(*, served: bool) -> str:
     """The Content-Security-Policy. A report runs no script at all."""
-    rules = ["default-src 'none'", "base-uri 'none'", "form-action 'none'", "img-src data:"]
-    rules.append(f"style-src {_hash('style.css')}")
+    rules = ["default-src 'none'", "base-uri 'none'", "img-src data:"]
+    rules.append(f"style-src {_hash('style.css')} {_hash('explore.css')}")
+    rules.append("form-action 'self'" if served else "form-action 'none'")
     if served:
-        rules += [f"script-src {_hash('live.js')}", "connect-src 'self'", "frame-ancestors 'none'"]
+        rules.append(f"script-src {_hash('place.js')} {_hash('live.js')}")
+        rules += ["connect-src 'self'", "frame-ancestors 'none'"]
     return "; ".join(rules)
 
 

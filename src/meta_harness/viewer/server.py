@@ -11,12 +11,14 @@ from aiohttp import web
 
 from meta_harness.analysis.lookup import NotFoundError
 from meta_harness.errors import InputError, MetaHarnessError
-from meta_harness.viewer import pages
+from meta_harness.viewer import pages, traces
 from meta_harness.viewer.pages import RankingCache, Reader, reading
+from meta_harness.viewer.paging import Query
 from meta_harness.viewer.rendering import address, body, document, policy, render
+from meta_harness.viewer.site import PAGES
 
 _HTML, _JSON = "text/html", "application/json"
-_Answer = Callable[[Reader, pages.Query], str]
+_Answer = Callable[[Reader, Query], str]
 
 
 class Viewer:
@@ -30,7 +32,7 @@ class Viewer:
     def routes(self) -> list[web.RouteDef]:
         """The pages and `/api/trace`, all GET. They check no token, Host or Origin: the application must."""
         answers: list[tuple[str, _Answer, str]] = [
-            *((address(name)[1:], partial(_page, name), _HTML) for name in pages.PAGES),
+            *((address(name)[1:], partial(_page, name), _HTML) for name in PAGES),
             ("/live", _live, _HTML),
             ("/api/trace", _trace, _JSON),
         ]
@@ -47,7 +49,7 @@ class Viewer:
         }
         return web.Response(text=text, status=status, content_type=kind, headers=headers)
 
-    def _answer(self, answer: _Answer, kind: str, query: pages.Query) -> tuple[int, str]:
+    def _answer(self, answer: _Answer, kind: str, query: Query) -> tuple[int, str]:
         # Until the workspace is open, a fault is not the request's.
         input_status = 500
         try:
@@ -67,15 +69,15 @@ class Viewer:
         return status, document("Error", self._root.name, {"error": page}, address)
 
 
-def _page(name: str, reader: Reader, query: pages.Query) -> str:
-    context = pages.PAGES[name](reader, query)
+def _page(name: str, reader: Reader, query: Query) -> str:
+    context = PAGES[name](reader, query)
     page = body(name, context, reader.workspace, address)
     return document(context["title"], reader.workspace.root.name, {name: page}, address)
 
 
-def _live(reader: Reader, query: pages.Query) -> str:
+def _live(reader: Reader, query: Query) -> str:
     return body("live", pages.live(reader, query), reader.workspace, address)
 
 
-def _trace(reader: Reader, query: pages.Query) -> str:
-    return orjson.dumps(pages.trajectory(reader, query)).decode()
+def _trace(reader: Reader, query: Query) -> str:
+    return orjson.dumps(traces.trajectory(reader, query)).decode()

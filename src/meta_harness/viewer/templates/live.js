@@ -7,14 +7,16 @@ async function swap(address, id) {
   const reply = await fetch(address);
   if (!reply.ok) throw new Error(reply.statusText);
   const fresh = parser.parseFromString(await reply.text(), "text/html").getElementById(id);
+  if (id === "overview") savePlace();
   document.getElementById(id).replaceWith(fresh);
+  if (id === "overview") restorePlace();
   return document.getElementById("cost").dataset.stamp;
 }
 
 async function refresh() {
   try {
     if (!document.hidden && await swap("./live", "cost") !== shown && Date.now() - fetchedAt > OVERVIEW_MS) {
-      shown = await swap("./", "overview");
+      shown = await swap(`./${location.search}`, "overview");
       fetchedAt = Date.now();
     }
     document.body.classList.remove("offline");
