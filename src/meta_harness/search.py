@@ -201,7 +201,7 @@ class Plan:
         """The iteration to run now, with its budget begun; or None, having told the user why."""
         self._search.budget.end_iteration()
         if self.remaining:
-            self._results.analysis.enable_cache(self._results.store.generations.current)
+            self._results.analysis.enable_cache()
         history = self._results.analysis.named("progress")
         own = [row for row in history if row["iteration"] >= self._first]
         reason = self._reason_to_stop(history, own)

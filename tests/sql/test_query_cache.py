@@ -15,7 +15,7 @@ def test_answers_follow_the_store(tmp_path, monkeypatch, table_bytes):
     (root := tmp_path / "it's [here]").mkdir()
     stored = Stored(root, search=["a", "b", "c"])
     with Analysis(root / "catalog.duckdb") as cached:
-        cached.enable_cache(stored.store.generations.current)
+        cached.enable_cache()
         for change in (
             lambda: stored.add("seed", ["a", "a", CRASH], origin="seed"),
             lambda: stored.add("child", parent="seed"),
@@ -29,7 +29,7 @@ def test_answers_follow_the_store(tmp_path, monkeypatch, table_bytes):
 
 def test_an_interrupted_refresh_counts_no_row_twice(tmp_path, monkeypatch):
     stored = Stored(tmp_path, search=["a", "b"])
-    stored.analysis.enable_cache(stored.store.generations.current)
+    stored.analysis.enable_cache()
     stored.add("seed", ["a", "b"])
     add = connection.QueryCache._add
 

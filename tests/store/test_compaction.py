@@ -8,12 +8,14 @@ from subprocess import run
 from sys import executable
 
 import duckdb
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
 from meta_harness.errors import MetaHarnessError
+from meta_harness.evaluation.project import Project
 from meta_harness.store import compaction, generations
-from meta_harness.store.compaction import compact_tables
+from meta_harness.store.compaction import Edit, compact_tables, rewrite_tables
 from meta_harness.store.tables import Store
 from tests.support.workspaces import ASK, compact
 
@@ -41,20 +43,20 @@ def filled(folder, files=3):
 def test_views_keep_their_rows_and_an_open_client_keeps_up(folder, monkeypatch, tmp_path):
     folder.evaluate("ask")
     folder.evaluate("other", ASK.replace("(query)", "('Now ' + query)"))
-    tables = ("versions", "stored_trials", "steps", "charges", "leaderboard", "samples")
-    before = [sorted(map(str, folder.sql(f"from {table}"))) for table in tables]
+    views = ("versions", "stored_trials", "steps", "charges", "leaderboard", "samples")
+    before = [sorted(map(str, folder.sql(f"from {table}"))) for table in views]
     monkeypatch.chdir(tmp_path)
     with duckdb.connect(folder.root / "catalog.duckdb") as early:
         with folder.open() as writer:
             done, again = compact(writer), compact(writer)
         assert done.files_after < done.files_before and again.files_before == again.files_after
-        assert [sorted(map(str, folder.sql(f"from {table}"))) for table in tables] == before
+        assert [sorted(map(str, folder.sql(f"from {table}"))) for table in views] == before
         folder.evaluate("third", ASK)
         assert early.sql("select count(*), min(n) from leaderboard").fetchall() == [(3, 12)]
     monkeypatch.setattr(generations, "GRACE_S", -10)
-    with folder.open() as writer:
-        compact(writer)
-        assert len(writer.results.store.generations.all()) == 1
+    compact_tables(tables := Store(folder.root / "store").generations)
+    assert len(tables.all()) == 1
+    folder.sql("select 1")
     with duckdb.connect(folder.root / "catalog.duckdb") as late:
         assert late.sql("select count(*) from trials").fetchall() == [(36,)]
     assert not list(folder.root.glob("catalog-*"))
@@ -174,3 +176,41 @@ def test_a_kill_at_any_change_loses_and_doubles_nothing(tmp_path):
         compact_tables(store.generations)
         assert all(charged(each) == [0, 1, 2, 3] for each in store.generations.all())
         assert not list(store.generations.folder.glob(".*/"))
+
+
+def odd(rows):
+    return pc.equal(pc.bit_wise_and(rows["iteration"], 1), 1)
+
+
+def test_a_rewrite_edits_rows_that_arrive_meanwhile_and_records_each_file(tmp_path):
+    store = filled(tmp_path, 2)
+    late = [[{"iteration": 2}, {"iteration": 3}]]
+
+    def chosen(rows):
+        while late:
+            store.append("charges", late.pop(), name="late")
+        return odd(rows)
+
+    assert rewrite_tables(store.generations, {"charges": Edit(chosen, ["iteration"])}) == {"charges": 2}
+    store.append("charges", [{"iteration": 1}], name="batch1")
+    assert [charged(each) for each in store.generations.all()] == [[0, 1, 2, 3], [0, 2]]
+    [new] = store.generations.current.glob("charges/+*")
+    assert store.generations.replacements("charges") == [
+        (["batch1.parquet"], None),
+        (["late.parquet"], new.name),
+    ]
+    assert not rewrite_tables(store.generations, {"charges": Edit(odd)}, forget=True)
+    assert [charged(each) for each in store.generations.all()] == [[0, 2]]
+
+
+def test_few_generations_are_kept_but_never_without_one_that_is_read(folder, monkeypatch):
+    monkeypatch.setattr(generations, "MOST_KEPT", 1)
+    store = Store(folder.root / "store")
+    with Project(folder.root).analysis() as analysis:
+        for n in range(4):
+            store.append("charges", [{"iteration": n}])
+            store.append("charges", [{"iteration": n}])
+            compact_tables(store.generations)
+        assert len(store.generations.all()) == 3 and len(analysis.rows("from charges")) == 8
+    compact_tables(store.generations)
+    assert len(store.generations.all()) == 2

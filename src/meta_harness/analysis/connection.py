@@ -17,6 +17,7 @@ import duckdb
 
 from meta_harness.core.resources import connect_duckdb, resource
 from meta_harness.errors import MetaHarnessError
+from meta_harness.store.generations import in_use
 
 Parameters = Mapping[str, Any] | Sequence[Any] | None
 Row = dict[str, Any]
@@ -46,16 +47,23 @@ class Analysis:
             f"attach {literal(str(catalog))} as catalog (read_only); use catalog;"
             "set timezone = 'UTC'; set parquet_metadata_cache = true"
         )
+        self._open = ExitStack()
+        self._open.callback(self._connection.close)
+        [files] = self.rows("select store_files('any') as pattern")
+        # Undoes `glob.escape`.
+        self.generation = Path(re.sub(r"\[(.)]", r"\1", files["pattern"])).parents[1]
+        """The folder that the views read. It stays while this is open."""
+        self._open.enter_context(in_use(self.generation))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self._connection.close()
+        self._open.close()
         _translate(error)
 
     def close(self) -> None:
-        self._connection.close()
+        self._open.close()
 
     @property
     def connection(self) -> duckdb.DuckDBPyConnection:
@@ -64,9 +72,9 @@ class Analysis:
             self._cache.refresh()
         return self._connection
 
-    def enable_cache(self, generation: Path) -> None:
+    def enable_cache(self) -> None:
         """Trades memory for speed from now on, for a caller with many queries. Answers stay the same."""
-        self._cache = self._cache or QueryCache(self._connection, generation)
+        self._cache = self._cache or QueryCache(self._connection, self.generation)
         self._snapshots.update(RANKING_VIEWS)
 
     @contextmanager

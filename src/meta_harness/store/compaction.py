@@ -1,20 +1,25 @@
-"""Merges small Parquet files into the next generation of the tables."""
+"""Makes the next generation of the tables: with small files merged, or with rows left out or changed."""
 
 import glob
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from meta_harness.core.resources import connect_duckdb
 from meta_harness.errors import MetaHarnessError
 from meta_harness.store.files import atomic, writing
-from meta_harness.store.generations import MERGED, Generations, link
+from meta_harness.store.generations import BECAME, MERGED, Generations, link
 from meta_harness.store.schema import SCHEMAS
 from meta_harness.store.tables import EMPTY, parquet_writer
 
@@ -37,51 +42,171 @@ class Compacted:
     files_after: int
 
 
+@dataclass(frozen=True)
+class Edit:
+    """Which rows of a table to leave out or change. Its functions get one row group at a time."""
+
+    chosen: Callable[[pa.Table], Any]
+    """Gives a boolean array. Null counts as false."""
+    columns: Sequence[str] | None = None
+    """All that `chosen` reads. The other columns of a file with no chosen row are never read."""
+    change: Callable[[pa.Table], pa.Table] | None = None
+    """Gives the rows to store for the chosen ones. Without it they are left out."""
+    files: Callable[[str], bool] = lambda _name: True
+    """Which files to look at, by name."""
+
+
 def compact_tables(generations: Generations) -> Compacted:
-    """Needs the writer's lock. Until the last rename, it touches nothing that a reader or appender uses."""
-    with writing(generations.folder):
+    """Safe beside readers, appenders and a search: until the last rename it touches nothing that they use."""
+    with _drafting(generations) as draft:
+        before = _count_files(draft.base)
+        for table in SCHEMAS:
+            for batch in _batches(draft.base / table) if table not in _READ_BY_NAME else ():
+                target = draft.new_path(batch[0])
+                _merge(batch, target)
+                draft.replace(batch, target)
+        draft.finish()
+    return Compacted(before, _count_files(generations.current))
+
+
+def rewrite_tables(
+    generations: Generations, edits: Mapping[str, Edit], *, forget: bool = False
+) -> Counter[str]:
+    """Starts a generation with the edits made in all tables at once. Returns the chosen rows of each.
+
+    Rows that are appended meanwhile are edited too. Older generations keep the rows until they retire;
+    `forget` removes them now, which fails the queries of whoever has one open, so it needs the writer's lock.
+    """
+    counts: Counter[str] = Counter()
+    with _drafting(generations) as draft:
+
+        def edit_file(file: Path) -> None:
+            edit = edits.get(file.parent.name)
+            if edit and (count := _count_chosen(file, edit)):
+                counts[file.parent.name] += count
+                target = draft.new_path(file)
+                draft.replace([file], target if _write_edited(file, edit, target) else None)
+
+        draft.finish(edit_file)
+        if forget:
+            generations.retire(everything=True)
+    return counts
+
+
+def chosen_rows(generations: Generations, table: str, edit: Edit) -> Iterator[pa.Table]:
+    """What an edit would touch, with its `columns`."""
+    for file in sorted((generations.current / table).glob("*.parquet")):
+        yield from _chosen_in(file, edit)
+
+
+class _Draft:
+    """The next generation: new files in the place of some, and links to the rest."""
+
+    def __init__(self, generations: Generations) -> None:
+        self._generations = generations
+        self.base = generations.current
+        self._done: set[Path] = set()
+        self._records: dict[str, list[str]] = {}
+
+    def new_path(self, file: Path) -> Path:
+        folder = self._generations.draft / file.parent.name
+        folder.mkdir(parents=True, exist_ok=True)
+        name = file.name if folder.name in _READ_BY_NAME else f"+merged-{secrets.token_hex(8)}.parquet"
+        return folder / name
+
+    def replace(self, files: list[Path], target: Path | None) -> None:
+        self._done.update(files)
+        lines = self._records.setdefault(files[0].parent.name, [])
+        if files[0].parent.name not in _READ_BY_NAME:
+            lines += [*(file.name for file in files), f"{BECAME}{target.name if target else ''}"]
+
+    def finish(self, visit: Callable[[Path], None] = lambda _file: None) -> None:
+        """Shows `visit` each file that is not replaced yet. Makes no generation if none is in the end."""
+        waiting = self._visit(visit)
+        if self._records:
+            self._link(waiting)
+            waiting = []
+        with self._generations.locked():
+            # Appenders wait only for what they added meanwhile.
+            waiting += self._visit(visit)
+            if self._records:
+                self._link(waiting)
+                for table in self.base.glob("*/"):
+                    self._record(table)
+                self._generations.switch()
+
+    def _visit(self, visit: Callable[[Path], None]) -> list[Path]:
+        """Returns the new files that stay as they are."""
+        kept = []
+        for table in self.base.glob("*/"):
+            for file in [table / name for name in os.listdir(table) if name.endswith(".parquet")]:
+                if file not in self._done:
+                    visit(file)
+                    kept += [file] * (file not in self._done)
+                    self._done.add(file)
+        return kept
+
+    def _link(self, files: list[Path]) -> None:
+        for file in files:
+            link(file, self._generations.draft / file.parent.name / file.name)
+
+    def _record(self, table: Path) -> None:
+        earlier, record = table / MERGED, self._generations.draft / table.name / MERGED
+        if lines := self._records.get(table.name):
+            with atomic(record) as temporary:
+                start = earlier.read_bytes() if earlier.exists() else b"\n"
+                temporary.write_bytes(start + os.fsencode("\n".join(lines) + "\n"))
+        elif earlier.exists():
+            link(earlier, record)
+
+
+@contextmanager
+def _drafting(generations: Generations) -> Iterator[_Draft]:
+    with writing(generations.folder), generations.rewriting():
         generations.retire()
-        current = generations.current
-        before = _count_files(current)
-        batches = [
-            batch for table in SCHEMAS if table not in _READ_BY_NAME for batch in _batches(current / table)
-        ]
-        if batches:
-            try:
-                _build(generations, batches)
-            finally:
-                generations.retire()
-        after = _count_files(generations.current)
-    return Compacted(before, after)
+        try:
+            yield _Draft(generations)
+        finally:
+            generations.retire()
 
 
-def _build(generations: Generations, batches: list[list[Path]]) -> None:
-    current, draft = generations.current, generations.draft
-    draft.mkdir()
-    merged: dict[Path, list[str]] = {}
-    for batch in batches:
-        folder = draft / batch[0].parent.name
-        folder.mkdir(exist_ok=True)
-        _merge(batch, folder / f"+merged-{secrets.token_hex(8)}.parquet")
-        merged.setdefault(batch[0].parent, []).extend(file.name for file in batch)
-    done = {table.name: {MERGED, *names} for table, names in merged.items()}
-    for table, names in merged.items():
-        earlier = (table / MERGED).read_bytes() if (table / MERGED).exists() else b"\n"
-        with atomic(draft / table.name / MERGED) as temporary:
-            temporary.write_bytes(earlier + os.fsencode("\n".join(names) + "\n"))
+def _groups(file: Path, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+    try:
+        with file.open("rb") as opened:
+            parquet = pq.ParquetFile(opened)
+            for number in range(parquet.num_row_groups):
+                yield parquet.read_row_group(number, columns, use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise MetaHarnessError(
+            f"Could not read {file}: {error}. `meta-harness doctor` finds and repairs damaged files."
+        ) from error
 
-    def link_the_rest() -> None:
-        for table in current.iterdir():
-            seen = done.setdefault(table.name, set())
-            for name in set(os.listdir(table) if table.is_dir() else ()) - seen:
-                link(table / name, draft / table.name / name)
-                seen.add(name)
 
-    link_the_rest()
-    with generations.locked():
-        # Appenders wait only while what they added meanwhile is linked.
-        link_the_rest()
-        generations.switch()
+def _chosen_in(file: Path, edit: Edit) -> Iterator[pa.Table]:
+    for group in _groups(file, edit.columns) if file.stem != EMPTY and edit.files(file.name) else ():
+        if group.num_rows and (rows := group.filter(edit.chosen(group))).num_rows:
+            yield rows
+
+
+def _count_chosen(file: Path, edit: Edit) -> int:
+    return sum(rows.num_rows for rows in _chosen_in(file, edit))
+
+
+def _write_edited(file: Path, edit: Edit, target: Path) -> bool:
+    """Whether any row is left. If none is, there is no file."""
+    schema, written = SCHEMAS[file.parent.name], 0
+    with atomic(target) as temporary, temporary.open("wb") as out, parquet_writer(out, schema) as writer:
+        for group in _groups(file):
+            chosen = pc.fill_null(edit.chosen(group), False)
+            parts = [group.filter(pc.invert(chosen))]
+            if edit.change and pc.any(chosen).as_py():
+                parts.append(edit.change(group.filter(chosen)))
+            if (rows := pa.concat_tables(part.cast(schema) for part in parts)).num_rows:
+                writer.write_table(rows)
+                written += rows.num_rows
+    if not written:
+        target.unlink()
+    return bool(written)
 
 
 def _count_files(generation: Path) -> int:

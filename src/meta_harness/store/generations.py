@@ -5,20 +5,23 @@ whichever it reads. The highest number is the current one; a number is the secon
 """
 
 import errno
+import fcntl
 import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import pairwise
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from meta_harness.store.files import atomic, sync
 
 MERGED = "merged.txt"
-"""In a table's folder: the names, one a line, of files whose rows now lie in a merged one."""
+"""In a table's folder: the names, one a line, of files that were merged or rewritten."""
+BECAME = "/"
+"""Starts the line after each group of those. The rest of it names the file that took their place, if any."""
 GRACE_S = 7 * 86400
-"""How long a generation outlives the start of the next."""
+"""How long a generation outlives the start of the next, unless `MOST_KEPT` newer ones come sooner."""
+MOST_KEPT = 8
 
 
 class Generations:
@@ -53,6 +56,30 @@ class Generations:
                 self._spread(os.fsdecode(self._entering.read_bytes()))
             yield
 
+    @contextmanager
+    def rewriting(self, wait_s: float = -1) -> Iterator[None]:
+        """Held by whoever drafts a generation, or needs the current one to stay. A thread may nest it.
+
+        Raises TimeoutError after `wait_s`.
+        """
+        from filelock import FileLock
+
+        with FileLock(self.folder / "rewrite.lock", is_singleton=True).acquire(wait_s):
+            yield
+
+    def replacements(self, table: str) -> list[tuple[list[str], str | None]]:
+        """Oldest first: the files that left the table together, and the one that took their place."""
+        index, found = self.current / table / MERGED, []
+        names: list[str] = []
+        for line in filter(None, os.fsdecode(index.read_bytes()).split("\n")) if index.exists() else ():
+            if line.startswith(BECAME):
+                found.append((names, line.removeprefix(BECAME) or None))
+                names = []
+            else:
+                names.append(line)
+        # Format 1 did not say what they became.
+        return found + [(names, None)] * bool(names)
+
     def add(self, file: Path, table: str, name: str, *, unique: bool) -> None:
         """Moves a file into a table, unless that ever had one of this name. `unique` says that it has not."""
         with self.locked():
@@ -74,11 +101,16 @@ class Generations:
         self.draft.rename(self.folder / str(max(int(time.time()), int(self.current.name) + 1)))
         sync(self.folder)
 
-    def retire(self) -> None:
-        """Removes the generations whose grace has passed, and what a killed compaction left."""
+    def retire(self, *, everything: bool = False) -> None:
+        """Removes the generations whose grace has passed, and what a killed compaction left.
+
+        One that is `in_use` stays, unless `everything` but the current one is to go. Needs `rewriting`.
+        """
         with self.locked():
-            for old, successor in pairwise(self.all()):
-                if time.time() - int(successor.name) > GRACE_S:
+            found = self.all()
+            for place, old in enumerate(found[:-1]):
+                due = time.time() - int(found[place + 1].name) > GRACE_S or len(found) - place > MOST_KEPT + 1
+                if everything or (due and not _is_in_use(old)):
                     # Renamed first, so that a late reader gets an error and never a part of the rows.
                     old.rename(self.folder / f".retired-{old.name}")
         for folder in (*self.folder.glob(".retired-*"), *self.folder.glob(self.draft.name)):
@@ -92,6 +124,30 @@ class Generations:
                 if not (generation / entry).exists():
                     link(current / entry, generation / entry)
         self._entering.unlink()
+
+
+@contextmanager
+def in_use(generation: Path) -> Iterator[None]:
+    """Keeps a generation from retiring, where the file system can lock a folder."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            _lock_folder(stack, generation, fcntl.LOCK_SH)
+        yield
+
+
+def _is_in_use(generation: Path) -> bool:
+    with ExitStack() as stack:
+        try:
+            _lock_folder(stack, generation, fcntl.LOCK_EX)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
+
+
+def _lock_folder(stack: ExitStack, folder: Path, kind: int) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    stack.callback(os.close, descriptor)
+    fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
 
 
 def link(file: Path, target: Path) -> None:

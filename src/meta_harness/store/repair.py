@@ -27,7 +27,7 @@ from meta_harness.records import OPEN_SPLITS, SETUP_PREFIX, digest, input_key
 from meta_harness.store.blobs import Blobs
 from meta_harness.store.damage import find_damage, is_readable
 from meta_harness.store.files import atomic, read_index, write_text, writing
-from meta_harness.store.generations import MERGED, link
+from meta_harness.store.generations import link
 from meta_harness.store.history import read_branches, read_tree, release_events
 from meta_harness.store.layout import Layout
 from meta_harness.store.schema import SCHEMAS
@@ -60,7 +60,7 @@ def repair(layout: Layout, *, thorough: bool = False) -> list[str]:
     if not (damaged or thorough):
         return []
     store, notes = Store(layout.store), []
-    with writing(layout.damaged):
+    with writing(layout.damaged), store.generations.rewriting():
         for table in SCHEMAS:
             if files := [path for path in damaged if path.parent.name == table]:
                 kept = [_keep(layout, path) for path in files]
@@ -253,7 +253,7 @@ def _looks(tables: _Tables, lost: list[Path]) -> None:
         looks.append(rows[0] | {"candidates": [rows[0]["incumbent"], *(row["candidate"] for row in rows)]})
     names = [path.name for path in lost]
     if any(name.startswith("+merged") for name in names):
-        names += lost[0].with_name(MERGED).read_text().split()
+        names += [name for old, _ in tables.store.generations.replacements("looks") for name in old]
     known |= {look["look_id"] for look in looks}
     for name in names:
         look_id = name.removesuffix(".parquet").removeprefix(_RESTORED)
