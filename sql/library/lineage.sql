@@ -5,14 +5,14 @@ with recursive line as (
     union
     select parent_serial, parent_ref from line join ancestry using (serial)
 ),
-scores as (
-    select candidate as ref, score, tokens from (from leaderboard union all by name from earlier_scores)
+known as (
+    select candidate as ref, score, tokens from (from scores union all by name from earlier_scores)
 )
 select
     versions.candidate, versions.iteration, own.score, own.score - earlier.score as gain, own.tokens, hypothesis
 from line
 join versions using (serial)
 left join parents using (serial)
-left join scores as own on own.ref = line.ref
-left join scores as earlier on earlier.ref = parents.parent_ref and parents.parent_serial <> serial
+left join known as own on own.ref = line.ref
+left join known as earlier on earlier.ref = parents.parent_ref and parents.parent_serial <> serial
 order by line.ref = $candidate, serial

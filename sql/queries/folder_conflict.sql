@@ -2,4 +2,4 @@
 select merges.candidate, parent, other_parent, conflict
 from merges
 where conflict is not null and iteration = (select max(iteration) from iterations)
-    and [parent_serial, other_serial] <@ (select list(serial) from versions where is_current and not is_stale)
+    and [parent_serial, other_serial] <@ (select list(serial) from versions anti join drops using (candidate) where is_current and not is_stale)

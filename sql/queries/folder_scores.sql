@@ -9,6 +9,6 @@ select
     candidate, candidates.version, status, reason, score, low, high, n, tokens, cost_usd, feasible,
     candidates.parent, hypothesis, candidates.origin, candidates.iteration, overall.metrics, source, parent_source
 from candidates
-left join leaderboard using (candidate)
+left join scores using (candidate)
 left join overall using (candidate)
 order by candidates.serial

@@ -5,10 +5,13 @@ with stored as (
     where is_current and split in ('train', 'search')
     group by candidate
 )
-select candidate, serial, origin, parent, parent_ref, coalesce(trials, 0) as trials, trial_ids, eliminations.reason
+select
+    candidate, serial, origin, parent, parent_ref, coalesce(trials, 0) as trials, trial_ids, eliminations.reason,
+    epoch_us(drops."at") as dropped_at
 from versions
 left join (select serial, parent_ref from parents) using (serial)
 left join stored using (candidate)
 left join eliminations using (candidate)
+left join drops using (candidate)
 where is_current
 order by serial

@@ -1,7 +1,7 @@
 -- A candidate with its standing: ranked ones first, then those without a full score.
 select
     candidate,
-    case when works = false then 'does not run' when feasible = false then 'breaks a constraint' else status end as status,
+    case when is_dropped then status when works = false then 'does not run' when feasible = false then 'breaks a constraint' else status end as status,
     score,
     low,
     high,
@@ -14,5 +14,5 @@ select
     candidates.iteration,
     reason
 from candidates
-left join leaderboard using (candidate)
+left join scores using (candidate)
 order by rank nulls last, candidates.serial

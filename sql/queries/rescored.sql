@@ -2,7 +2,7 @@
 select candidate
 from rescoring
 join statuses using (candidate)
-where status <> 'pending' and (
+where status not in ('pending', 'dropped') and (
     is_baseline
     or candidate in (select candidate from standings where place > 0 and serial = (select max(serial) from standings))
 )

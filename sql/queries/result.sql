@@ -1,6 +1,6 @@
 -- Where $candidate stands: its status, and its score beside its parent's once it has one.
 with board as (
-    select * from leaderboard
+    select * from scores
 ),
 unanswered as (
     select count(*) as faults, mode(error) as fault

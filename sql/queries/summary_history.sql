@@ -30,8 +30,8 @@ select
     -- McNemar's test with the continuity correction, two-sided at 5%
     abs(fixed - broke) - 1 > 1.96 * sqrt(fixed + broke) as beyond_noise
 from candidates
-left join leaderboard as own on own.candidate = candidates.candidate
-left join (from leaderboard union all by name from earlier_scores) as earlier on earlier.candidate = parent_ref
+left join scores as own on own.candidate = candidates.candidate
+left join (from scores union all by name from earlier_scores) as earlier on earlier.candidate = parent_ref
 left join flipped on flipped.candidate = candidates.candidate
 left join faults on faults.candidate = candidates.candidate
 order by candidates.serial desc

@@ -25,9 +25,9 @@ select
     works,
     candidate in (select candidate from frontier) as on_frontier
 from candidates
-left join leaderboard using (candidate)
+left join scores using (candidate)
 left join (
     select candidate as parent_ref, score as parent_score, tokens as parent_tokens
-    from (from leaderboard union all by name from earlier_scores)
+    from (from scores union all by name from earlier_scores)
 ) using (parent_ref)
 order by rank nulls last, candidates.serial

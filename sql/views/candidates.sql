@@ -9,9 +9,10 @@ select
     versions.parent,
     hypothesis,
     status,
-    -- why it was rejected, eliminated or not scored again, or that it has no effect
+    -- why it was rejected, dropped, eliminated or not scored again, or that it has no effect
     case
         when status = 'rejected' then rejection
+        when status = 'dropped' then drop_reason
         when status = 'stale' then 'it is built on an earlier state of the app'
         when status = 'eliminated' then elimination
         when status = 'evaluated' and behavior = parent_behavior then
@@ -36,4 +37,5 @@ join statuses using (candidate, serial)
 left join (select serial, parent_version, parent_ref, parent_source from parents) using (serial)
 left join behaviors on earlier = parent_ref
 left join (select candidate as judged, is_kept from rescoring) on judged = versions.candidate
+left join (select candidate as dropped, reason as drop_reason from drops) on dropped = versions.candidate
 order by serial

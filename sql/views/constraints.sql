@@ -3,6 +3,7 @@ with seeds as (
     select serial, map(list(metric), list(value)) as measured
     from metrics
     join versions using (candidate)
+    anti join drops using (candidate)
     where is_current and origin = 'seed' and split = 'search' and objective_may_use(family)
         -- A constant for the planner, which skips reading `metrics` where no constraint has a `max_drop`.
         and list_count([stated.max_drop for stated in objective_constraints()]) > 0

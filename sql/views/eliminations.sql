@@ -1,4 +1,4 @@
--- A candidate that racing dropped, under the present source, data, model and objective.
+-- A candidate that racing eliminated, under the present source, data, model and objective.
 select
     candidate,
     min(reason) as reason  -- the evidence

@@ -47,6 +47,9 @@ class Search:
     def evaluate(self, name: str) -> None:
         """Scores it on the search split. Only proposals are raced: seeds and your own files are baselines."""
         results, candidate = self.results, self.results.candidate(name)
+        if results.is_dropped(name):
+            self.observer.note(result_line(results.analysis, name))
+            return
         raced = results.task.config.search.racing and candidate.origin not in ("seed", "user")
         try:
             self.loop.wait(

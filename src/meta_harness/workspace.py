@@ -20,6 +20,7 @@ from meta_harness.store.releases import Release, live_release
 if TYPE_CHECKING:
     import polars as pl
 
+    from meta_harness.evaluation.drops import Drop
     from meta_harness.gate import Gate
     from meta_harness.release.patch import Branch, Patch
     from meta_harness.search import Search
@@ -139,6 +140,14 @@ class Workspace(Project):
         from meta_harness.release import rollback
 
         return rollback(self)
+
+    def drop(
+        self, name: str, reason: str | None = None, *, undo: bool = False, dry_run: bool = False
+    ) -> Drop:
+        """Takes a candidate out of the running, and keeps its record. The proposer is told the reason."""
+        from meta_harness.evaluation.drops import drop
+
+        return drop(Project(self.root), name, reason, undo=undo, dry_run=dry_run)
 
     def export_patch(self, name: str, *, merge: bool = True) -> Patch:
         """A candidate's changes to the app, merged into its working tree, as a diff for `git apply`.

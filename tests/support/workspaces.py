@@ -55,6 +55,13 @@ def result_of(search, name):
         return search.results.analysis.named("result", candidate=name)[0]
 
 
+def contents(root):
+    """Every file below a folder, with its bytes. SQLite's shared memory changes with each reader."""
+    return {
+        path: path.read_bytes() for path in root.rglob("*") if path.is_file() and path.suffix != ".sqlite-shm"
+    }
+
+
 def compact(search):
     result = compact_tables(search.results.store.generations)
     search.project.analysis().close()

@@ -25,7 +25,7 @@ from meta_harness.store.files import atomic
 from meta_harness.store.generations import Generations
 from meta_harness.store.schema import SCHEMAS
 
-_BASIC = ("samples", "trials", "stored_steps", "versions", "metrics", "leaderboard", "charges")
+_BASIC = ("samples", "trials", "stored_steps", "versions", "metrics", "scores", "charges")
 _SOURCE = re.compile(r"\b(?:from|join) (\w+)")
 # A step that `rebased` wrote, which takes the place of the view of its name.
 _STEP = re.compile(r'(?:with |")(\w+)"? as \(')

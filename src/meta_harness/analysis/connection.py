@@ -22,7 +22,7 @@ from meta_harness.store.generations import in_use
 Parameters = Mapping[str, Any] | Sequence[Any] | None
 Row = dict[str, Any]
 
-RANKING_VIEWS = ("versions", "parents", "trial_totals", "leaderboard")
+RANKING_VIEWS = ("versions", "parents", "trial_totals", "scores")
 """The small views that cost most of any ranking, each after those that it reads."""
 
 
@@ -125,7 +125,16 @@ def _translate(error: BaseException | None) -> None:
 
 # Traces are left out: they unpack to hundreds of times their size. Of `unscored_steps`, only tiny files
 # are cached, such as those that say which samples are set aside.
-_TABLES = ("candidates", "trials", "eliminations", "iterations", "charges", "unscored_steps", "releases")
+_TABLES = (
+    "candidates",
+    "trials",
+    "eliminations",
+    "drops",
+    "iterations",
+    "charges",
+    "unscored_steps",
+    "releases",
+)
 # Caching saves the cost of opening a file, which matters only for small ones.
 _SMALL_FILE_BYTES = 128_000
 _ONE_STEP_BYTES = 8_000
@@ -135,8 +144,8 @@ _SCORE_TABLES = {"candidates", "trials", "unscored_steps"}
 _VIEWS = {
     "versions": ("", {"candidates"}),
     "parents": ("", {"candidates"}),
-    "trial_totals": (r"\b(coverage|statuses|candidates|leaderboard|frontier)\b", _SCORE_TABLES),
-    "leaderboard": (r"\b(leaderboard|frontier)\b", {*_SCORE_TABLES, "releases"}),
+    "trial_totals": (r"\b(coverage|statuses|candidates|scores|leaderboard|frontier)\b", _SCORE_TABLES),
+    "scores": (r"\b(scores|leaderboard|frontier)\b", {*_SCORE_TABLES, "releases", "drops"}),
 }
 
 

@@ -85,6 +85,10 @@ def status(root: Path, as_json: bool) -> None:
     if left := [row["candidate"] for row in unscored if row["reason"]]:
         say(f"\nNot among the leaders when the data, model or objective changed: {', '.join(left[:_SHOWN])}.")
         say("`search` leaves them with no score; `eval NAME` scores one.")
+    if dropped := [row for row in rows if row["status"] == "dropped"]:
+        say("\nDropped (the view `drops` has all):")
+    for row in dropped[:_SHOWN]:
+        say(f"  {row['candidate']}" + (f": {row['reason']}" if row["reason"] else ""))
     counts = ", ".join(f"{n} {state}" for state, n in Counter(row["status"] for row in rows).items())
     say(f"\nIterations: {totals['iterations']}. Candidates: {counts}.")
     if totals["wear"]["mean_looks"]:

@@ -46,7 +46,7 @@ class Evaluator:
     async def evaluate(
         self, candidate: Candidate, split: str = "search", race: "FrontierRace | None" = None
     ) -> None:
-        """Ends with the candidate fully scored or eliminated, or raises with every finished trial stored."""
+        """Ends with it fully scored, eliminated or dropped, or raises with every finished trial stored."""
         results, observer = self.results, self.runner.observer
         remember_open_splits(results.layout, results.task)
         stages = race.stages if race else [results.scored_samples(split)]
@@ -87,6 +87,8 @@ class Evaluator:
                 runner = runner.variant(runtime=self.cluster)
             async with self.scheduler(runner, candidate, keep) as scheduler:
                 for stage, work in enumerate(plan):
+                    if race and stage and results.is_dropped(candidate.name):
+                        return
                     failures = await scheduler.run(work)
                     flush()
                     for part, failed in (("train", scheduler.skipped), (split, failures)):
@@ -147,7 +149,8 @@ class Evaluator:
     def _find_control(self, candidate: Candidate) -> Control | None:
         """A stored trial that was scored, the candidate's own if it has one."""
         for row in self.results.analysis.rows(
-            "select candidate, split, sample_id, repeat from trials where status = 'ok' and split <> 'train' "
+            "select candidate, split, sample_id, repeat from trials anti join drops using (candidate) "
+            "where status = 'ok' and split <> 'train' "
             "order by candidate = ? desc, split = 'search' desc, duration_s limit 1",
             [candidate.name],
         ):

@@ -7,8 +7,10 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from functools import cached_property
 from itertools import chain
@@ -26,7 +28,7 @@ from meta_harness.sandbox.endpoint import rebuilt_images
 from meta_harness.store.damage import find_damage
 from meta_harness.store.files import atomic, read_index, write_text, writing
 from meta_harness.store.generations import Generations
-from meta_harness.store.layout import BusyError, Layout, for_reading, writer_lock
+from meta_harness.store.layout import BusyError, Layout, for_reading, mirror_of, writer_lock
 
 if TYPE_CHECKING:
     from meta_harness.analysis.scope import Scope
@@ -81,6 +83,14 @@ class Project:
         other = copy(self)
         other.layout = layout
         return other
+
+    @contextmanager
+    def mirrored(self) -> Iterator[Self]:
+        """A copy that reads the workspace as it is now, and whose writes are thrown away."""
+        with tempfile.TemporaryDirectory(prefix="meta-harness-") as folder:
+            other = copy(self)
+            other.layout = mirror_of(self.layout, Path(folder).resolve(), set())
+            yield other
 
     def image_names(self) -> list[str]:
         """The container images that trials may run in. The data must have been read."""

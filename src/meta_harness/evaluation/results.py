@@ -61,7 +61,20 @@ class Results:
         return self._register_files(list(self._seed_paths().values()), "seed")
 
     def resolve(self, reference: str) -> Candidate:
-        """A file or folder, which is registered; or the name of a candidate or of a bundled seed."""
+        """A file or folder, which is registered; or the name of a candidate or of a bundled seed.
+
+        Raises InputError for one that was dropped, unless its file has been edited since.
+        """
+        candidate = self._resolve(reference)
+        if self.is_dropped(name := candidate.name):
+            raise InputError(f"`{name}` was dropped. `drop {name} --undo` puts it back in the running.")
+        return candidate
+
+    def is_dropped(self, name: str) -> bool:
+        """As of now: `drop` does not wait for the writer."""
+        return bool(self.analysis.rows("select 1 from drops where candidate = ?", [name]))
+
+    def _resolve(self, reference: str) -> Candidate:
         if self.task.config.app:
             return self._named(reference)
         seeds, known, bundled = self._seed_paths(), self.registered(), self.task.domain.seeds()

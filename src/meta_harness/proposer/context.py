@@ -144,6 +144,8 @@ class ProposerContext:
     def _runnable(self, name: str) -> Candidate:
         """A draft, or else the candidate of that name."""
         if name in self._findings.names and name not in (draft.name for draft in self.drafts()):
+            if name in self.checker.dropped:
+                raise RequestError(f"The owner dropped `{name}`, so it is not run again.")
             return self._stored(name)
         return self.checker.candidate(self._draft(name, "draft or candidate"))
 

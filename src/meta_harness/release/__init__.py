@@ -41,7 +41,7 @@ def promote(
     layout = workspace.layout
     with workspace.analysis():
         pass  # Opening it takes the old score from an edited file.
-    with FileLock(layout.store / "promotion.lock"):
+    with FileLock(layout.promotion_lock):
         (task, catalog), replaced = workspace.load(), live(workspace)
         with Analysis(catalog) as analysis:
             row = _evaluated(analysis, name)
@@ -80,6 +80,8 @@ def _evaluated(analysis: Analysis, name: str) -> Row:
     status = analysis.rows("select status from statuses where candidate = ?", [name])[0]["status"]
     if status == "rejected":
         raise InputError(f"`{name}` was rejected: {row['rejection']}")
+    if status == "dropped":
+        raise InputError(f"`{name}` was dropped. `drop {name} --undo` puts it back in the running.")
     if status == "stale":
         raise InputError(
             f"`{name}` is built on an earlier state of the app. `status` lists the present ones."

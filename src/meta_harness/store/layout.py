@@ -115,6 +115,10 @@ class Layout:
         return self.store / "live.json"
 
     @property
+    def promotion_lock(self) -> Path:
+        return self.store / "promotion.lock"
+
+    @property
     def frozen(self) -> Path:
         return self.store / "frozen"
 
@@ -211,18 +215,20 @@ def writer_lock(layout: Layout, wait_s: float = 0) -> Iterator[None]:
 
 
 def for_reading(layout: Layout) -> Layout:
-    """The layout itself if it is writable; else a mirror, which takes views, edits and repairs.
-
-    A mirror is a temporary folder of links to all that is stored by now. It lasts as long as this process.
-    """
-    if all(os.access(folder, os.W_OK) for folder in (layout.root, layout.store) if folder.exists()):
+    """The layout itself if it is writable; else a mirror, which takes views, edits and repairs."""
+    folders = (layout.root, layout.store)
+    if layout.mirror or all(os.access(folder, os.W_OK) for folder in folders if folder.exists()):
         return layout
     tables = Generations(layout.store).current
     # Files are only added to a table. These are replaced, or could take a name that the mirror has used.
     replaced = [layout.joined, layout.sources, layout.images, tables / "candidates"]
     state = tuple(path.stat().st_mtime_ns for path in replaced if path.exists())
-    folder, linked = _mirror_folder(tables, state)
-    mirror = Layout(layout.root, folder)
+    return mirror_of(layout, *_mirror_folder(tables, state))
+
+
+def mirror_of(layout: Layout, folder: Path, linked: set[Path]) -> Layout:
+    """Fills `folder` with links to all that is stored by now, but for the files in `linked`."""
+    mirror, tables = Layout(layout.root, folder), Generations(layout.store).current
     files = [*layout.store.glob("*.json"), *layout.store.glob("calls.sqlite"), *tables.glob("*/*")]
     if not mirror.history.exists():
         files += filter(Path.is_file, layout.history.rglob("*"))

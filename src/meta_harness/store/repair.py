@@ -48,6 +48,7 @@ _OUTCOMES = {
     "verdicts": "The same `test` gives its verdicts again, at no cost.",
     "verdict_costs": "The same `test` gives its verdicts again, at no cost.",
     "eliminations": "`search` races those candidates again from the call cache.",
+    "drops": "See `status`, and drop again any candidate that is back in the running.",
     "standings": "`search` records the leaders again.",
     "transfers": "`transfer` gives its rows again, at no cost.",
     "labels": "Labels that had joined the data are kept. Send any others again.",

@@ -52,6 +52,7 @@ _COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "conflict": _TEXT,
     },
     "eliminations": {"candidate": _TEXT, "version": _TEXT, "scope": _TEXT, "reason": _TEXT},
+    "drops": {"at": _TIME, "candidate": _TEXT, "version": _TEXT, "is_undone": pa.bool_(), "reason": _TEXT},
     "standings": {"serial": _INT, "scope": _TEXT, "candidate": _TEXT, "version": _TEXT, "place": _INT},
     "trials": {
         **_TRIAL_KEY,

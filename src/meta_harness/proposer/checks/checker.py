@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count, pairwise
 
+from meta_harness.analysis.connection import Row
 from meta_harness.analysis.lookup import stored_trees
 from meta_harness.errors import BudgetExhaustedError, InputError, RequestError
 from meta_harness.evaluation.evaluator import Evaluator
@@ -80,6 +81,8 @@ class Checker:
         """By `NAME@VERSION`, the files that names had before they were edited."""
         self._stale = trees.keys() - {row["version"] for row in versions if not row["is_stale"]}
         """The versions that are built on an earlier state of the app."""
+        dropped = evaluator.results.analysis.rows("select candidate, reason from drops")
+        self.dropped: dict[str, Row] = {row["candidate"]: row for row in dropped}
         self._taken = {row["candidate"].casefold() for row in rows}
         accepted = {row["candidate"]: trees[row["version"]] for row in rows if row["rejection"] is None}
         self._shown = {name: tree for name, tree in accepted.items() if name in shown}
@@ -143,6 +146,9 @@ class Checker:
     def _build(self, lineage: Sequence[Draft]) -> tuple[Tree, str | None]:
         """The last draft's files, and why they cannot be taken."""
         tree, problem = self._apply(lineage[0], self._base(lineage[0]))
+        if row := self.dropped.get(self._parent(lineage[0]) or ""):
+            why = f" ({row['reason']})" if row["reason"] else ""
+            problem = f"The owner dropped its parent `{row['candidate']}`{why}. Build on another candidate."
         for parent, draft in pairwise(lineage):
             inherited = problem and f"Its parent, {_folder(parent)}, must be mended first."
             tree, problem = self._apply(draft, tree)

@@ -44,6 +44,10 @@ def summarize(
     page.section("Frontier", (_standing(row, timed) for row in frontier), 500, "frontier")
     if speeds is not None:
         page.section("Models", _models(config, speeds), 600, "steps")
+    dropped = (_dropped(row) for row in history if row["status"] == "dropped")
+    page.section(
+        "Dropped by the owner: none can be a parent, and do not repeat them", dropped, 500, "candidates"
+    )
     if config.proposer.sees_summaries:
         # With no feasible candidate, the best of the rest is the one to learn from.
         best = frontier or rows("select * from leaderboard where rank = 1", None)
@@ -211,6 +215,10 @@ def _standing(row: Row, timed: bool) -> str:
     return f"- {row['candidate']}: {row['score']:.3f}{interval} on {cost}"
 
 
+def _dropped(row: Row) -> str:
+    return f"- {row['candidate']}: {_clip(row['reason'] or 'no reason given', 150)}"
+
+
 def _confusion(row: Row) -> str:
     mistake = f"{_quote(row['target'], 20)} taken for {_quote(row['prediction'], 20)}"
     return f"- {mistake}: {row['n']} ({row['sample_id']})"
@@ -256,7 +264,9 @@ def _verdict(row: Row, brief: bool) -> str:
     if row["status"] == "rejected":
         return f"rejected: {reason}"
     if row["status"] == "eliminated":
-        return "dropped early, so it has no score" + ("" if brief else f": {reason}")
+        return "eliminated early, so it has no score" + ("" if brief else f": {reason}")
+    if row["status"] == "dropped":
+        return "dropped by the owner"
     if row["status"] == "stale":
         return "built on an earlier state of the app, so it has no score and cannot be a parent"
     if row["status"] == "pending":

@@ -30,7 +30,7 @@ FINDINGS = ("failure_groups", "confusions", "flips", "unsolved")
 TRACES = ("trials", "steps")
 EARLIER = ("earlier_scores", "earlier_trials", "earlier_steps")
 """Results of parents before their files were edited, for diffs and gains. They are not copied."""
-_ALL = SCORES + FINDINGS + TRACES + EARLIER
+_ALL = SCORES + FINDINGS + TRACES + EARLIER + ("scores",)
 _BY_CANDIDATE = (*TRACES, "candidates", "metrics", "failure_groups", "confusions", "flips")
 """These have a file for each candidate, so that a new candidate leaves the other files as they are."""
 # No candidate can have this name. Its file holds those with no trials, and gives an empty table its columns.
@@ -108,7 +108,7 @@ class TableWriter:
         whole("samples", None, partial(self._fetch, "folder_samples", splits=splits))
         solvers = list(self.states) if settings.sees_summaries else []
         whole("unsolved", states, partial(self._fetch, "folder_unsolved", candidates=solvers))
-        for table, base in (("leaderboard", "metrics"), ("frontier", "leaderboard")):
+        for table, base in (("scores", "metrics"), ("leaderboard", "scores"), ("frontier", "leaderboard")):
             whole(table, states, partial(self._derive, table, base, self._tables.source(base)))
         edited = sorted({row["parent_ref"] for row in states if row["parent_ref"] != row["parent"]} - {None})
         for table in EARLIER:
