@@ -37,7 +37,7 @@ def test_constraints_hold_only_versions():
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="installs every dependency; set CI=true to run it")
-def test_the_wheel_the_sdist_and_a_git_url_each_run_a_search(folder, model, tmp_path, prefect_env, missing):
+def test_a_git_url_the_sdist_and_the_wheel_install_one_program(folder, model, tmp_path, prefect_env, missing):
     if not (shutil.which("git") and (ROOT / ".git").exists()):
         missing("needs git, and a clone to install from")
     uv, venv, dist = find_uv_bin(), tmp_path / "venv", tmp_path / "dist"
@@ -45,14 +45,15 @@ def test_the_wheel_the_sdist_and_a_git_url_each_run_a_search(folder, model, tmp_
     folder.configure(search={"seeds": ["zero_shot"], "candidates": 1})
     run(uv, "build", "--python", sys.executable, "--wheel", "--sdist", "--out-dir", dist, ROOT)
     run(uv, "venv", "--python", sys.executable, venv)
-    # One environment serves all three, so that the dependencies are compiled once.
     install = uv, "pip", "install", "--python", venv, "-c", ROOT / "constraints.txt"
     [wheel], [sdist] = dist.glob("*.whl"), dist.glob("*.tar.gz")
-    for number, source in enumerate([wheel, sdist, f"git+{ROOT.as_uri()}"]):
+    installed = []
+    for source in f"git+{ROOT.as_uri()}", sdist, wheel:
         run(*install, "--reinstall-package", "meta-harness-flows", source, cwd=tmp_path)
         [package] = venv.glob("lib/*/site-packages/meta_harness")
-        for name, original in RESOURCES.items():
-            assert files(package / name) == files(original), source
-        workspace = shutil.copytree(folder.root, tmp_path / f"workspace-{number}")
-        command = venv / "bin/meta-harness", "search", "--iterations", 1
-        assert "100.0%" in run(*command, cwd=workspace, env=os.environ | prefect_env), source
+        installed.append(files(package))
+    assert installed[0] == installed[1] == installed[2]
+    for name, original in RESOURCES.items():
+        assert files(package / name) == files(original)
+    command = venv / "bin/meta-harness", "search", "--iterations", 1
+    assert "100.0%" in run(*command, cwd=folder.root, env=os.environ | prefect_env)
