@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from dulwich.file import FileLocked
 from dulwich.object_store import commit_tree_changes, iter_tree_contents, tree_lookup_path
 from dulwich.objects import Blob, Commit, ObjectID
 from dulwich.objects import Tree as GitTree
@@ -117,12 +118,22 @@ def commit_files(
     commit.author_timezone = commit.commit_timezone = 0
     commit.message = message.replace("\0", "").encode() + b"\n"
 
-    with writing(folder), FileLock(folder.with_suffix(".lock")), _open(folder) as repository:
-        commit.tree = _write_tree(repository, tree, base)
-        repository.object_store.add_object(commit)
-        branch = Ref(f"refs/heads/{name}".encode())
-        repository.refs[branch] = commit.id
-        repository.refs.set_symbolic_ref(Ref(b"HEAD"), branch)
+    def write() -> None:
+        with _open(folder) as repository:
+            commit.tree = _write_tree(repository, tree, base)
+            repository.object_store.add_object(commit)
+            branch = Ref(f"refs/heads/{name}".encode())
+            repository.refs[branch] = commit.id
+            repository.refs.set_symbolic_ref(Ref(b"HEAD"), branch)
+
+    with writing(folder), FileLock(folder.with_suffix(".lock")):
+        try:
+            write()
+        except FileLocked:
+            # Other writers are kept out, so any lock of git's was left by a killed one.
+            for lock in folder.rglob("*.lock"):
+                lock.unlink()
+            write()
     return commit.id.decode()
 
 
@@ -177,7 +188,4 @@ def _open(folder: Path) -> Repo:
         shutil.rmtree(draft, ignore_errors=True)
         Repo.init_bare(draft, mkdir=True).close()
         draft.rename(folder)
-    # The caller keeps other writers out, so any lock of git's was left by a killed one.
-    for lock in folder.rglob("*.lock"):
-        lock.unlink()
     return Repo(folder, bare=True)
