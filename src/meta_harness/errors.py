@@ -8,6 +8,8 @@ class MetaHarnessError(Exception):
     """The work failed or is incomplete."""
 
     exit_status = 1
+    run_state = "failed"
+    """In the view `runs`, the state of a run that it ends."""
 
 
 class InputError(MetaHarnessError):
@@ -35,6 +37,8 @@ class UnscoredError(MetaHarnessError):
 class BudgetExhaustedError(MetaHarnessError):
     """The next call could pass a cap. All that was paid for is kept."""
 
+    run_state = "stopped"
+
     def __init__(self, message: str, scope: str = "search") -> None:
         super().__init__(message)
         self.scope = scope
@@ -42,6 +46,12 @@ class BudgetExhaustedError(MetaHarnessError):
 
 class IncompleteError(MetaHarnessError):
     """Some samples are still pending."""
+
+
+class StoppedError(IncompleteError):
+    """The work was interrupted or ran out of budget. Nothing is wrong, and running it again goes on."""
+
+    run_state = "stopped"
 
 
 class ProposerError(MetaHarnessError):

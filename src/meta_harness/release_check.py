@@ -9,7 +9,7 @@ import numpy as np
 
 from meta_harness.analysis.scope import is_outdated
 from meta_harness.core.event_loop import run_sync
-from meta_harness.core.observer import Observer
+from meta_harness.core.observer import Observer, Observers
 from meta_harness.errors import InputError
 from meta_harness.evaluation.frozen import open_release, score_release
 from meta_harness.evaluation.project import Project
@@ -19,6 +19,7 @@ from meta_harness.models.gateway import Gateway
 from meta_harness.release import live
 from meta_harness.store.ledger import Ledger
 from meta_harness.store.releases import Release
+from meta_harness.store.runs import new_run_id, record_run
 from meta_harness.store.tables import Store, microseconds
 
 # It may run each night, so it must cry wolf more rarely than a test that is taken once.
@@ -52,12 +53,15 @@ def check_release(workspace: Project, observer: Observer | None = None) -> Relea
         raise InputError("Nothing is live, so there is nothing to check. Run `promote NAME` first.")
     store = Store(workspace.layout.store)
     store.create()
-    with Ledger(workspace.layout.ledger) as ledger:
-        budget = Budget(workspace.config.budget, ledger)
+    with (
+        record_run(workspace.layout, "regression", new_run_id()) as run,
+        Ledger(workspace.layout.ledger) as ledger,
+    ):
+        budget = Budget(workspace.config.budget, ledger, run.event.run_id)
+        run.enter("evaluate", release.candidate)
         try:
-            before, now = run_sync(
-                _score(workspace, release, Gateway(ledger, budget), observer or Observer())
-            )
+            observers = Observers(observer or Observer(), run)
+            before, now = run_sync(_score(workspace, release, Gateway(ledger, budget), observers))
         finally:
             ledger.copy_charges(store)
     found = compare(now, before, _ALPHA)

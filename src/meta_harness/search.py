@@ -7,7 +7,7 @@ from meta_harness.analysis.formatting import result_line
 from meta_harness.analysis.lookup import with_pass_k
 from meta_harness.core.event_loop import EventLoop
 from meta_harness.core.observer import Observers
-from meta_harness.errors import BudgetExhaustedError, IncompleteError, InputError, MetaHarnessError
+from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError, StoppedError
 from meta_harness.evaluation.baseline import require_working_baseline
 from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.evaluation.project import Project
@@ -21,6 +21,7 @@ from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.proposer.merge import try_merge
 from meta_harness.records import BASELINE
 from meta_harness.store.releases import live_release
+from meta_harness.store.runs import Run
 
 _FAILURES_IN_A_ROW = 3
 
@@ -28,7 +29,10 @@ _FAILURES_IN_A_ROW = 3
 class Search:
     """An open workspace's steps as plain calls, for `Workspace`, commands and flows to put in order."""
 
-    def __init__(self, project: Project, evaluator: Evaluator, loop: EventLoop, observer: Observers) -> None:
+    def __init__(
+        self, project: Project, evaluator: Evaluator, loop: EventLoop, observer: Observers, run: Run
+    ) -> None:
+        self.run = run
         self.project, self.evaluator, self.loop, self.observer = project, evaluator, loop, observer
         self.results, self.budget = evaluator.results, evaluator.runner.gateway.budget
 
@@ -50,6 +54,7 @@ class Search:
         if results.is_dropped(name):
             self.observer.note(result_line(results.analysis, name))
             return
+        self.run.enter("evaluate", name)
         raced = results.task.config.search.racing and candidate.origin not in ("seed", "user")
         try:
             self.loop.wait(
@@ -98,6 +103,7 @@ class Search:
             evaluate_pending()
         iteration = self.next_iteration()
         self.budget.begin_iteration(iteration)
+        self.run.count(iteration, 1, 1)
         return iteration
 
     def next_iteration(self) -> int:
@@ -105,10 +111,12 @@ class Search:
 
     def analyze(self) -> ProposerFolder:
         """The findings, with the history behind them, as the proposer is to see them."""
+        self.run.enter("analyze")
         return proposer.analyze(self.evaluator)
 
     def propose(self, findings: ProposerFolder, iteration: int, target: int) -> list[str]:
         """One turn of the proposer. Returns the candidates that passed the checks."""
+        self.run.enter("propose")
         require_working_baseline(self.results)
         kind, preflight = self.project.config.proposer.kind, self.evaluator.runner.model.preflight
         # Nothing is paid for proposals while the model that would evaluate them is out of reach.
@@ -136,6 +144,7 @@ class Search:
     def score(self, harness: str) -> Row:
         """Scores a file or a candidate on the whole search split, and returns its row of `result`."""
         candidate, analysis = self.results.resolve(harness), self.results.analysis
+        self.run.enter("evaluate", candidate.name)
         self.loop.wait(self.evaluator.evaluate(candidate))
         with analysis.snapshot(*RANKING_VIEWS):
             self.results.record_standings()
@@ -159,11 +168,13 @@ class Search:
         if self.project.config.app and not names:
             # If the app has changed, who leads is known only once the leaders are scored with the changes.
             self.evaluate_pending()
+        self.run.enter("test")
         look = self.loop.wait(sealed_test(self.project, self.evaluator, names, against, nightly=nightly))
         analysis = self.results.analysis
         return look, with_pass_k(analysis, analysis.named("look", look_id=look.look_id))
 
     def transfer(self, names: Sequence[str] = (), models: Sequence[str] = ()) -> list[Row]:
+        self.run.enter("transfer")
         return self.loop.wait(transfer(self.project, self.evaluator, names, models))
 
 
@@ -210,6 +221,7 @@ class Plan:
         reason = self._reason_to_stop(history, own)
         if reason:
             self._search.observer.note(reason)
+            self._search.run.remark = reason
         if reason or len(own) >= self.remaining:
             return None
         if self._results.task.config.app:
@@ -217,6 +229,7 @@ class Plan:
         iteration = proposer.next_iteration(self._results)
         self._search.budget.check_time()
         self._search.budget.begin_iteration(iteration)
+        self._search.run.count(iteration, len(own) + 1, self.remaining)
         return iteration
 
     def finish(self) -> None:
@@ -229,10 +242,11 @@ class Plan:
                 f"the search again. Last error: {own[-1]['error']}"
             )
         if waiting := self._search.pending():
-            raise IncompleteError(
+            raise StoppedError(
                 f"The iteration's budget ran out before {', '.join(waiting)} could be evaluated. "
                 "Run the search again to go on."
             )
+        self._search.run.count(None)
 
     def _require_running_app(self) -> None:
         """A better prompt may mend an app that cannot read its replies, but not one that never asks."""

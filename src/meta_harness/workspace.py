@@ -5,8 +5,9 @@ from __future__ import annotations
 import html
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, fields
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from meta_harness.analysis.connection import RANKING_VIEWS, Analysis, Parameters, Row
@@ -15,7 +16,9 @@ from meta_harness.analysis.lookup import with_pass_k
 from meta_harness.analysis.scope import is_outdated
 from meta_harness.core.observer import Observer, Observers, default_observer
 from meta_harness.evaluation.project import Project
+from meta_harness.store.layout import LOCK_WAIT_S, writer_lock
 from meta_harness.store.releases import Release, live_release
+from meta_harness.store.runs import Run, new_run_id, record_run
 
 if TYPE_CHECKING:
     import polars as pl
@@ -98,7 +101,7 @@ class Workspace(Project):
 
     def evaluate(self, harness: str | os.PathLike[str]) -> Evaluation:
         """Scores a file, or a candidate by name, on the search split. Stored trials are not done again."""
-        with self.open() as search:
+        with self.open(command="eval") as search:
             row = search.score(os.fspath(harness))
         return Evaluation(**{field.name: row[field.name] for field in fields(Evaluation)})
 
@@ -107,7 +110,7 @@ class Workspace(Project):
 
         It needs no Prefect. `meta_harness.flows.search` is the same search as a flow.
         """
-        with self.open(labels=True) as search:
+        with self.open(command="search", labels=True) as search:
             plan = search.plan(iterations, more)
             plan.check()
             search.evaluate_pending()
@@ -126,7 +129,7 @@ class Workspace(Project):
         By default the leaders meet the live release, or else the best seed. The first look at the test split
         is judged less strictly than later ones.
         """
-        with self.open() as search:
+        with self.open(command="test") as search:
             return _frame(search.test(names, against)[1])
 
     def promote(self, name: str, *, force: bool = False) -> Release:
@@ -180,7 +183,7 @@ class Workspace(Project):
             return pl.DataFrame(None if relation is None else relation.to_arrow_table())
 
     def status(self) -> Row:
-        """What `status --json` prints: the totals, the live release, and each candidate's standing."""
+        """What `status --json` prints: the totals, the last runs, the live release and the standings."""
         with Project(self.root).analysis() as analysis, analysis.snapshot(*RANKING_VIEWS):
             candidates, release = with_pass_k(analysis, analysis.named("overview")), live_release(self.layout)
             pending = [row["candidate"] for row in candidates if row["status"] == "pending"]
@@ -189,6 +192,7 @@ class Workspace(Project):
                 "release_id": release and release.release_id,
                 "candidates": candidates,
                 "upgraded": bool(pending) and _scored_before_upgrade(analysis, pending),
+                "runs": [_with_iso_times(row) for row in analysis.named("notable_runs")],
                 "wear": analysis.named("wear")[0],
                 "set_aside": analysis.rows("from set_aside order by split, sample_id"),
                 "skipped_tasks": analysis.rows("from skipped_tasks order by split, task"),
@@ -196,29 +200,41 @@ class Workspace(Project):
 
     @contextmanager
     def open(
-        self, *, run_id: str | None = None, labels: bool = False, quick: bool = False
+        self, *, command: str = "python", run_id: str | None = None, labels: bool = False, quick: bool = False
     ) -> Iterator[Search]:
         """The steps of a search, under one lock and one budget. An earlier `run_id` continues its budget.
 
-        With `labels`, those that were sent in join the data first. With `quick`, no terminal task's image
-        is built ahead, and none that failed is tried again. Raises BusyError if another is writing.
+        The view `runs` lists it under `command`. With `labels`, those that were sent in join the data first.
+        With `quick`, it is not listed, no terminal task's image is built ahead, and none that failed is tried
+        again. Raises BusyError if another is writing.
         """
         from meta_harness.core.event_loop import EventLoop
         from meta_harness.evaluation.evaluator import open_evaluator
         from meta_harness.search import Search
+        from meta_harness.store.repair import repair
 
         project, observer = Project(self.root), Observers(self.observer)
-        with (
-            EventLoop() as loop,
-            open_evaluator(project, loop, observer, run_id=run_id, labels=labels, quick=quick) as evaluator,
-        ):
-            yield Search(project, evaluator, loop, observer)
+        layout, run_id = project.layout, run_id or new_run_id()
+        with EventLoop() as loop, writer_lock(layout, LOCK_WAIT_S):
+            for note in repair(layout):
+                observer.note(note)
+            with (
+                nullcontext(Run(command, run_id)) if quick else record_run(layout, command, run_id) as run,
+                observer.including(run),
+                open_evaluator(project, loop, observer, run_id=run_id, labels=labels, quick=quick) as opened,
+            ):
+                run.enter("check")
+                yield Search(project, opened, loop, observer, run)
 
 
 def _scored_before_upgrade(analysis: Analysis, names: list[str]) -> bool:
     due = [row["candidate"] for row in analysis.named("pending") if row["candidate"] in names]
     setups = [row["setup"] for row in analysis.named("scored_setups", candidates=due)]
     return bool(setups) and is_outdated(setups)
+
+
+def _with_iso_times(row: Row) -> Row:
+    return {key: value.isoformat() if isinstance(value, datetime) else value for key, value in row.items()}
 
 
 def _frame(rows: list[Row], columns: list[str] | None = None) -> pl.DataFrame:

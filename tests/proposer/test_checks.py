@@ -192,7 +192,7 @@ def test_the_source_diff_separates_logic_from_formatting():
     assert "Only comments" in source_diff(PARENT, restyled)
     assert "but for names" in source_diff(PARENT, PARENT.replace("reply", "answer"))
     report = source_diff(PARENT, restyled.replace("3", "4"))
-    assert "Logic: 1 lines changed" in report and "+LIMIT = 4" in report and "note" not in report
+    assert "Logic: 1 line changed" in report and "+LIMIT = 4" in report and "note" not in report
 
 
 @given(st.lists(st.sampled_from("abc")), st.lists(st.sampled_from("abc")))

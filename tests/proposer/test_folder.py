@@ -245,7 +245,7 @@ def test_the_behavioural_diff_names_samples_and_the_first_differing_step(folder)
         assert "first difference: step 0 (build_context), output" in report
         assert "No effect" in context.diff("child", "child")
         write_proposal(context.folder, "draft", asking("draft"))
-        assert "Logic: 1 lines changed" in context.diff("draft")
+        assert "Logic: 1 line changed" in context.diff("draft")
         with pytest.raises(RequestError, match="no parent"):
             context.diff("ask")
 

@@ -18,6 +18,10 @@ def dollars(amount: float) -> str:
     return f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
 
 
+def counted(n: int | None, noun: str) -> str:
+    return f"{n or 0:,} {noun}{'' if n == 1 else 's'}"
+
+
 def seconds(amount: float) -> str:
     return f"{amount:.2f} s" if amount < 10 else f"{amount:,.0f} s"
 
@@ -112,6 +116,40 @@ def describe_result(row: Row) -> str:
     if row["faults"]:
         parts.append(f"{row['faults']} gave no answer, most often: {row['fault']}")
     return ", ".join(filter(None, [*parts, shortcoming(row), row["reason"]]))
+
+
+_STAGES = {
+    "load": "reading the data",
+    "check": "checking its settings",
+    "evaluate": "evaluating",
+    "analyze": "analyzing the history",
+    "propose": "proposing",
+    "test": "taking the sealed test",
+    "transfer": "scoring under other models",
+    "promote": "promoting",
+}
+
+
+def stage_text(run: Row) -> str:
+    """Where a row of `runs` is, or ended: `evaluating few_shot in iteration 7 (2 of 3)`."""
+    text = " ".join(filter(None, [_STAGES.get(run["stage"], run["stage"]), run["candidate"]]))
+    if not run["iteration"]:
+        return text
+    if run["iteration"] == run["turn"]:
+        return f"{text} in iteration {run['turn']} of {run['turns']}"
+    return f"{text} in iteration {run['iteration']} ({run['turn']} of {run['turns']} in this run)"
+
+
+def run_text(run: Row) -> str:
+    """A row of `runs` with its times in ISO format, as a sentence or two."""
+    name, stage = f"`{run['command']}`", stage_text(run)
+    began, seen = (f"{run[key][:16].replace('T', ' ')} UTC" for key in ("started_at", "seen_at"))
+    text = {
+        "running": f"Running: {name} since {began}, {stage} (process {run['pid']} on {run['host']}).",
+        "finished": f"Finished: {name} at {seen}.",
+        "unknown": f"Unknown: {name} was {stage} at {seen}.",
+    }.get(run["state"], f"{run['state'].capitalize()}: {name} at {seen}, while {stage}.")
+    return " ".join(filter(None, [text, run["cause"]]))
 
 
 def attempt_name(sample: str, repeat: int) -> str:

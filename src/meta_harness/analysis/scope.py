@@ -1,8 +1,10 @@
 """Which stored results are current: those of the present data, model and objective."""
 
+import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from typing import Self
 
 from meta_harness.analysis.connection import Analysis
 from meta_harness.core.config.search import COST_METRICS, ObjectiveConfig
@@ -32,11 +34,24 @@ class Scope:
     """The cause under which feedback is clustered: `judge_reason`, `feedback`, or none for fixed text."""
     skipped: tuple[dict[str, str], ...] = ()
     """The rows of the view `skipped_tasks`."""
+    parts: dict[str, str] = field(default_factory=dict)
+    """What the digests are made from, by name, to say what has changed. See `analysis.earlier`."""
 
     @property
     def sealed_id(self) -> str:
         """Changes whenever a score on any split could."""
         return digest(self.id, self.samples)
+
+    def to_json(self) -> str:
+        return json.dumps(
+            vars(self) | {"objective": self.objective.model_dump(mode="json", exclude_unset=True)}
+        )
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        stored = json.loads(text)
+        objective = ObjectiveConfig.model_validate_json(json.dumps(stored["objective"]))
+        return cls(**stored | {"objective": objective, "skipped": tuple(stored["skipped"])})
 
 
 def is_outdated(setups: Iterable[str]) -> bool:

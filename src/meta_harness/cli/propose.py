@@ -29,7 +29,7 @@ def brief(context: click.Context) -> None:
     from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.workspace import Workspace
 
-    with Workspace(context.obj, TerminalObserver()).open() as search:
+    with Workspace(context.obj, TerminalObserver()).open(command="brief") as search:
         search.evaluate_pending()
         say(search.analyze().briefing())
         files = "app/" if search.project.config.app else "harness.py"
@@ -95,7 +95,7 @@ def submit(root: Path, evaluate: bool) -> None:
     from meta_harness.proposer import iteration
     from meta_harness.workspace import Workspace
 
-    with Workspace(root, TerminalObserver()).open() as search:
+    with Workspace(root, TerminalObserver()).open(command="submit") as search:
         # This registers the seeds, which proposals name as parents.
         search.pending()
         search.budget.begin_iteration(iteration.next_iteration(search.results))

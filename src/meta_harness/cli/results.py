@@ -30,8 +30,15 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 @json_option
 @click.pass_obj
 def status(root: Path, as_json: bool) -> None:
-    """Show the leaderboard, what is pending, and the spend."""
-    from meta_harness.analysis.formatting import SCORE_HEADERS, dollars, goal, score_cells, wear_text
+    """Show the last run, the leaderboard, what is pending, and the spend."""
+    from meta_harness.analysis.formatting import (
+        SCORE_HEADERS,
+        dollars,
+        goal,
+        run_text,
+        score_cells,
+        wear_text,
+    )
     from meta_harness.cli.console import print_pass_k, print_table, say
     from meta_harness.workspace import Workspace
 
@@ -44,6 +51,8 @@ def status(root: Path, as_json: bool) -> None:
     unscored = [row for row in rows if row["status"] == "pending"]
     config = workspace.config
     say(f"{config.task.domain} with {config.model.name}; proposer {config.proposer.kind}", style="bold")
+    for run in totals["runs"]:
+        say(run_text(run), style="red" if run["state"] == "failed" else "")
     if totals["live"]:
         say(f"Live: {totals['live']} (release {totals['release_id']})")
     if not rows:
@@ -162,8 +171,9 @@ def show(root: Path, name: str, source_only: bool, path: str | None) -> None:
         print_table(["split", "metric", "value", "95% interval"], cells)
         say()
     if groups:
-        cells = [[g["cause"], g["signature"], g["n"], group_examples(g, _EXEMPLARS)] for g in groups]
-        print_table(["failure", "signature", "trials", "samples to `trace`"], cells)
+        names = [": ".join(filter(None, [g["cause"], g["signature"]])) for g in groups]
+        cells = [[name, g["n"], group_examples(g, _EXEMPLARS)] for name, g in zip(names, groups, strict=True)]
+        print_table(["failure", "trials", "samples to `trace`"], cells)
         say()
     if app or not tree.is_lone_harness:
         changes = {

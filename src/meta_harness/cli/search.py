@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from meta_harness.cli.results import json_option
-from meta_harness.errors import BudgetExhaustedError, IncompleteError
+from meta_harness.errors import BudgetExhaustedError, IncompleteError, StoppedError
 from meta_harness.records import BASELINE
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def evaluate_command(root: Path, harness: str, as_json: bool) -> None:
     from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.workspace import Workspace
 
-    with Workspace(root, TerminalObserver()).open() as search:
+    with Workspace(root, TerminalObserver()).open(command="eval") as search:
         result = search.score(harness)
     if as_json:
         click.echo(json.dumps(result))
@@ -82,7 +82,7 @@ def _search(root: Path, iterations: int | None, more: int | None) -> None:
     from meta_harness.cli.console import TerminalObserver, invocation
     from meta_harness.workspace import Workspace
 
-    with Workspace(root, TerminalObserver()).open(labels=True) as search:
+    with Workspace(root, TerminalObserver()).open(command="search", labels=True) as search:
         plan = search.plan(iterations, more)
         plan.check()
         try:
@@ -90,7 +90,7 @@ def _search(root: Path, iterations: int | None, more: int | None) -> None:
         except KeyboardInterrupt:
             # The total, because repeating `--more` would count from wherever this run stopped.
             resume = f"{invocation(root)} search --iterations {plan.target}"
-            raise IncompleteError(f"Interrupted. Finished work is kept; resume with: {resume}") from None
+            raise StoppedError(f"Interrupted. Finished work is kept; resume with: {resume}") from None
         except (BudgetExhaustedError, IncompleteError):
             _print_summary(search, root)
             raise
@@ -193,7 +193,7 @@ def test(root: Path, names: tuple[str, ...], against: str | None, as_json: bool)
     from meta_harness.cli.console import TerminalObserver, print_pass_k, print_table, say
     from meta_harness.workspace import Workspace
 
-    with Workspace(root, TerminalObserver()).open() as search:
+    with Workspace(root, TerminalObserver()).open(command="test") as search:
         look, rows = search.test(names, against)
         wear = search.results.analysis.named("wear")[0]
     if as_json:
@@ -249,7 +249,7 @@ def transfer_command(root: Path, names: tuple[str, ...], models: tuple[str, ...]
     from meta_harness.cli.console import TerminalObserver, print_table, say
     from meta_harness.workspace import Workspace
 
-    with Workspace(root, TerminalObserver()).open() as search:
+    with Workspace(root, TerminalObserver()).open(command="transfer") as search:
         rows = search.transfer(names, models)
         spent_usd = search.budget.spent_usd
     if as_json:

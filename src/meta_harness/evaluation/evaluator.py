@@ -24,9 +24,7 @@ from meta_harness.models.gateway import Gateway, with_cloud_variables
 from meta_harness.records import Candidate, Grade, Sample, Trial
 from meta_harness.runtime import Runtime
 from meta_harness.runtime.check import run_check
-from meta_harness.store.layout import LOCK_WAIT_S, writer_lock
 from meta_harness.store.ledger import Ledger
-from meta_harness.store.repair import repair
 from meta_harness.store.trials import TrialWriter
 
 if TYPE_CHECKING:
@@ -170,15 +168,12 @@ def open_evaluator(
     labels: bool = False,
     quick: bool = False,
 ) -> Iterator[Evaluator]:
-    """Makes this process the workspace's only writer. An earlier `run_id` continues its budget.
+    """Needs the writer's lock, and a repaired store. An earlier `run_id` continues its budget.
 
     With `labels`, those that were sent in join the data first. `quick` is as in `Domain.survey`.
     """
     layout, config = project.layout, project.config
     with ExitStack() as stack:
-        stack.enter_context(writer_lock(layout, LOCK_WAIT_S))
-        for note in repair(layout):
-            observer.note(note)
         task, catalog = project.load()
         if loop.wait(task.domain.survey(observer, quick)):
             task, catalog = project.load()

@@ -29,6 +29,7 @@ from meta_harness.store.damage import find_damage
 from meta_harness.store.files import atomic, read_index, write_text, writing
 from meta_harness.store.generations import Generations
 from meta_harness.store.layout import BusyError, Layout, for_reading, mirror_of, writer_lock
+from meta_harness.store.runs import settle_runs
 
 if TYPE_CHECKING:
     from meta_harness.analysis.scope import Scope
@@ -71,6 +72,7 @@ class Project:
             project._repair()
         with ExitStack() as stack:
             analysis = stack.enter_context(project._open())
+            settle_runs(project.layout)
             if register_edits and edited(project.layout, analysis, project.hidden):
                 project._register_edits(analysis)
             stack.pop_all()
@@ -149,9 +151,19 @@ class Project:
 
     def catalog_of(self, task: Task) -> Path:
         """The views over any task's results. What `catalog.duckdb` shows stays as it is."""
-        key = digest(self._tables(), task.scope.sealed_id, task.scope.skipped, sql_digest())
+        from meta_harness.store.tables import Store, store_samples
+
+        store = Store(self.layout.store)
+        store.create()
+        splits = (split for dataset in task.datasets.values() for split in dataset.splits.values())
+        store_samples(store, task.scope.samples, chain.from_iterable(splits))
+        return self.catalog_of_scope(task.scope)
+
+    def catalog_of_scope(self, scope: Scope) -> Path:
+        """The same for a scope whose samples are stored, such as an earlier one."""
+        key = digest(self._tables(), scope.sealed_id, scope.skipped, sql_digest())
         catalog = self.layout.scopes / f"{key}.duckdb"
-        self._build(catalog, task.scope, task.datasets)
+        self._build(catalog, scope)
         return catalog
 
     def _catalog(self) -> Path:
@@ -208,20 +220,19 @@ class Project:
         """The folder that views read. It changes when the workspace is moved or compacted."""
         return str(Generations(self.layout.store).current)
 
-    def _build(self, catalog: Path, scope: Scope, datasets: dict[str, Dataset]) -> None:
+    def _build(self, catalog: Path, scope: Scope) -> None:
         from meta_harness.analysis.catalog import build_catalog
-        from meta_harness.store.tables import Store, store_samples
+        from meta_harness.store.tables import Store
 
-        store = Store(self.layout.store)
-        store.create()
-        splits = (split for dataset in datasets.values() for split in dataset.splits.values())
-        store_samples(store, scope.samples, chain.from_iterable(splits))
         if catalog.exists() and not _opens(catalog):
             with writing(catalog):
                 catalog.unlink(missing_ok=True)
         if not (catalog.exists() and _for_clients(catalog).exists()):
             with writing(catalog):
                 catalog.parent.mkdir(exist_ok=True)
+            if scope.parts:
+                row = {"scope": scope.id, "sealed_scope": scope.sealed_id, "definition": scope.to_json()}
+                Store(self.layout.store).append("scopes", [row], name=scope.sealed_id)
             build_catalog(catalog, self.layout.store, scope, _for_clients(catalog))
 
     def _publish(self, catalog: Path, pointer: dict[str, Any]) -> None:

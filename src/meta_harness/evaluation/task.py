@@ -14,6 +14,9 @@ from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import SETUP_PREFIX, Sample, digest
 from meta_harness.runtime.environment import environment_identity
 
+_APP_KEYS = {"entry", "command", "prompt", "hosts", "env"}
+_PLAIN_KEYS = {"provider", "name", "domain", "kind", "image", "entry", "metric", "minimize"}
+
 
 @dataclass(frozen=True)
 class Task:
@@ -97,10 +100,11 @@ def _scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset], imag
         # Such a domain may put columns into its documents that are no part of a sample's id.
         trains = [domain.root / table.train for table in config.all_datasets().values() if table.train]
         corpus = digest(corpus, file_digests(path for path in trains if path.is_file()))
+    digests: dict[str, Any] = {"scorer": domain.identity(), "environment": None}
     shared: list[Any] = [
         corpus,
         domain.name,
-        domain.identity(),
+        digests["scorer"],
         config.task.description,
         config.task.learning,
         config.model.identity(),
@@ -112,10 +116,8 @@ def _scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset], imag
         images,
     ]
     if config.app:
-        shared.append(
-            config.app.model_dump(mode="json", include={"entry", "command", "prompt", "hosts", "env"})
-        )
-        shared.append(environment_identity(config.app, domain.root))
+        digests["environment"] = environment_identity(config.app, domain.root)
+        shared += [config.app.model_dump(mode="json", include=_APP_KEYS), digests["environment"]]
     # Only where they are set, so that the results of a task without them keep their scope.
     if config.corpus.source:
         shared.append(config.corpus.source)
@@ -138,6 +140,7 @@ def _scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset], imag
         name: SETUP_PREFIX + digest(shared, name, dataset.labels, dataset.multi_label, ids[name]["train"])
         for name, dataset in datasets.items()
     }
+    digests |= {"version": SETUP_PREFIX, "corpus": corpus, "images": images}
     search = {name: sorted(splits["search"]) for name, splits in ids.items()}
     return Scope(
         setups=setups,
@@ -151,4 +154,33 @@ def _scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset], imag
         is_app=config.app is not None,
         free_feedback=domain.free_feedback,
         skipped=tuple(row for dataset in datasets.values() for row in dataset.skipped),
+        parts=_parts(config, ids, digests),
     )
+
+
+def _parts(config: Config, ids: dict[str, dict[str, list[str]]], digests: dict[str, Any]) -> dict[str, str]:
+    """A value is readable up to a `#`, after which comes a digest of what is long or may be secret."""
+    settings = {
+        "model": config.model.identity() | config.model.model_dump(include={"price", "aliases"}),
+        "task": config.task.model_dump(include={"domain", "description", "learning"}),
+        "sandbox": config.sandbox.model_dump(include={"kind", "image", "memory_mb", "max_requests"})
+        | {"timeout_s": float(config.sandbox.timeout_s)},
+        "app": config.app.model_dump(mode="json", include=_APP_KEYS) if config.app else {},
+        "corpus": {"source": config.corpus.source},
+        "objective": config.objective.identity(),
+        "search": {"repeats": config.search.repeats},
+        **{
+            f"models.{name}": each.identity() | each.model_dump(include={"price", "aliases"})
+            for name, each in config.models.items()
+        },
+    }
+    parts = {name: f"#{digest(value)}" for name, value in digests.items()}
+    for table, values in settings.items():
+        for key, value in values.items():
+            is_plain = isinstance(value, int | float) or key in _PLAIN_KEYS
+            if value is not None:
+                parts[f"[{table}] {key}"] = str(value) if is_plain else f"#{digest(value)}"
+    for name, splits in ids.items():
+        for split, rows in splits.items():
+            parts[f"rows {split} {name}"] = f"{len(rows)}#{digest(rows)}"
+    return parts

@@ -1,7 +1,6 @@
 """Caps on dollars, tokens and time. Each call reserves its worst case first, so none can pass a cap."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -11,6 +10,7 @@ from meta_harness.core.config.model import BudgetConfig
 from meta_harness.errors import BudgetExhaustedError
 from meta_harness.models.base import ModelReply
 from meta_harness.store.ledger import Charge, Ledger
+from meta_harness.store.runs import new_run_id
 
 ROUNDING_USD = 1e-12
 
@@ -61,7 +61,7 @@ class Budget:
     """One run's budget, for model and proposer together. A run id seen before continues its totals."""
 
     def __init__(self, config: BudgetConfig, ledger: Ledger, run_id: str | None = None) -> None:
-        self.run_id = run_id or f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+        self.run_id = run_id or new_run_id()
         self.iteration = 0
         self._config = config
         self.ledger = ledger

@@ -7,6 +7,7 @@ from itertools import takewhile, zip_longest
 from operator import eq
 
 from meta_harness.analysis.connection import Parameters, Row, named_query
+from meta_harness.analysis.formatting import counted
 from meta_harness.errors import RequestError
 from meta_harness.proposer import syntax
 from meta_harness.records import HARNESS_FILE, Tree
@@ -67,7 +68,7 @@ def _text_diff(before: str, after: str, before_name: str, after_name: str) -> st
     end = max(0, sum(takewhile(bool, map(eq, reversed(old[start:]), reversed(new[start:])))) - 3)
     old, new = (lines[start : len(lines) - end] for lines in (old, new))
     if max(len(old), len(new)) > syntax.MAX_STATEMENTS:
-        return f" {edit_size(old, new):,} lines changed, across too much of it to show."
+        return f" {counted(edit_size(old, new), 'line')} changed, across too much of it to show."
     skipped = [""] * start
     lines = difflib.unified_diff(skipped + old, skipped + new, before_name, after_name, lineterm="")
     return "".join(f"\n{line}" for line in lines)
@@ -90,8 +91,8 @@ def source_diff(before: str, after: str, before_name: str = "before", after_name
         heading = (
             "Logic: unchanged but for names."
             if renamed
-            else f"Logic: {edit_size(old, new)} lines changed, shown in a standard layout "
-            f"({lines} lines as written, with comments and formatting)."
+            else f"Logic: {counted(edit_size(old, new), 'line')} changed, shown in a standard layout "
+            f"({counted(lines, 'line')} as written, with comments and formatting)."
         )
     return "\n".join([heading, *difflib.unified_diff(old, new, before_name, after_name, lineterm="")])
 

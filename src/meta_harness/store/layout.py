@@ -127,6 +127,11 @@ class Layout:
         return self.store / "servers"
 
     @property
+    def running(self) -> Path:
+        """A locked file for each run. A mirror has none of its own."""
+        return self.root / "store" / "running"
+
+    @property
     def prefect(self) -> Path:
         return self.store / "prefect"
 

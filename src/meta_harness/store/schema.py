@@ -196,6 +196,12 @@ _COLUMNS: dict[str, dict[str, pa.DataType]] = {
         **dict.fromkeys(("input_key", "input", "request_id", "source", "wanted_split"), _TEXT),
         "targets": _TEXTS,
     },
+    "run_events": {
+        "at": _TIME,
+        **dict.fromkeys(("run_id", "command", "host", "state", "stage", "candidate", "cause"), _TEXT),
+        **dict.fromkeys(("pid", "iteration", "turn", "turns"), _INT),
+    },
+    "scopes": dict.fromkeys(("scope", "sealed_scope", "definition"), _TEXT),
     "charges": {
         "at": _TIME,
         "run_id": _TEXT,
