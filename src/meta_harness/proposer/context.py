@@ -1,7 +1,7 @@
 """All that a proposer may use in one iteration. It shows nothing that its folder does not."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -48,6 +48,8 @@ class ProposerContext:
         """The paths that untrusted code must not read."""
         self.checkpoint = checkpoint_path(findings.home)
         """A file outside the folder for the proposer's own state, kept until the iteration is recorded."""
+        self.save_work: Callable[[], object] = lambda: None
+        """Stores the drafts and notes, so that the checkpoint is of use on another machine too."""
         self.checker = Checker(
             evaluator, findings.names, iteration, origin or results.task.config.proposer.kind, self.drafts
         )

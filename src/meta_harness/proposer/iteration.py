@@ -198,7 +198,7 @@ async def _run_proposer(
 
     if journal.finished:
         return journal
-    started = time.monotonic()
+    started, context.save_work = time.monotonic(), lambda: save(False)
     try:
         proposer = configured(results.task)
         proposer.check()

@@ -141,6 +141,7 @@ class Agent:
 
     def _save(self) -> None:
         self._state.spent_usd = self._spent_usd
+        self._context.save_work()
         self._state.save(self._context.checkpoint)
 
     async def _open(self) -> None:

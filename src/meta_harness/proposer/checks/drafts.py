@@ -155,6 +155,21 @@ def read_drafts(root: Path, app: AppConfig | None = None) -> list[Draft]:
     return [reader.draft(name) for name in sorted(names)[:MAX_DRAFTS]]
 
 
+def write_draft(root: Path, draft: Draft) -> None:
+    """Puts back what `read_drafts` could read of it."""
+    folder = PROPOSALS / draft.name
+    contents = {path: draft.others.read(path) for path in draft.others.files}
+    if draft.source:
+        contents[HARNESS_FILE] = draft.source.encode()
+    if draft.described:
+        fields = {name: getattr(draft, name) or None for name in _Proposal.model_fields}
+        contents["proposal.json"] = _Proposal(**fields).model_dump_json(exclude_none=True).encode()
+    for path, data in contents.items():
+        files.write_file(root, folder / path, data)
+        if path in draft.others.files and draft.others.files[path].executable:
+            (root / folder / path).chmod(0o755)
+
+
 class _Reader:
     """Counts what it reads, so that no number of drafts fills the memory."""
 

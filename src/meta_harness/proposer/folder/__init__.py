@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import shutil
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -15,12 +16,13 @@ from meta_harness.evaluation.results import Results
 from meta_harness.evaluation.seen import remember_open_splits
 from meta_harness.inputs.corpus.entries import Entry
 from meta_harness.proposer import instructions, toolkit
-from meta_harness.proposer.checks.drafts import APP_FOLDER, Draft, read_drafts
+from meta_harness.proposer.checks.drafts import APP_FOLDER, Draft, read_drafts, write_draft
 from meta_harness.proposer.folder.cache import FileCache, LinkedFiles, make_folder, remove
 from meta_harness.proposer.folder.documents import DOCUMENTS, write_documents
 from meta_harness.proposer.folder.imported import IMPORTED, write_imported
 from meta_harness.proposer.folder.summary import describe_tables, summarize
 from meta_harness.proposer.folder.tables import Tables, TableWriter, tables_shown
+from meta_harness.proposer.journal import Journal
 from meta_harness.proposer.tools.files import read_file, write_file
 from meta_harness.records import HARNESS_FILE, OPEN_SPLITS, Tree
 from meta_harness.store.blobs import Blobs
@@ -71,7 +73,10 @@ class ProposerFolder:
             settings, scope_id = results.task.config.proposer, results.task.scope.id
             writer = TableWriter(self.tables, results.analysis, settings, scope_id)
             self.names, self.visibility = list(writer.states), writer.visibility
+            is_new = not os.path.lexists(self.path)
             self.summary = self._render(writer)
+            if is_new:
+                self._restore_work()
             self._files.save()
 
     def briefing(self) -> str:
@@ -119,6 +124,13 @@ class ProposerFolder:
         """Removes scratch files, so that an iteration starts from the history and the notes alone."""
         with writing(self.path):
             make_folder(self.path, only=_ENTRIES)
+
+    def _restore_work(self) -> None:
+        """For an iteration that began on another machine."""
+        if (journal := Journal.load(self._results.layout, self.member)) and not journal.finished:
+            self.write_notes(journal.notes)
+            for draft in journal.drafts:
+                write_draft(self.path, draft)
 
     def _read_notes(self) -> str | None:
         try:
