@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -16,6 +17,7 @@ from meta_harness.errors import InputError
 from meta_harness.inputs.corpus.entries import Entry
 from meta_harness.inputs.datasets.load import Dataset, load_dataset
 from meta_harness.records import Grade, Outcome, Sample, SolveLimits, Step
+from meta_harness.store.machine import installed_elsewhere
 
 if TYPE_CHECKING:
     from meta_harness.runtime.bundle import Bundle
@@ -157,6 +159,16 @@ class Domain(ABC):
     def images(self) -> list[str]:
         """The container images that decide a score, besides the sandbox's. Asked once the data is loaded."""
         return []
+
+    def installed_packages(self) -> dict[str, str]:
+        """The version on this machine of each package that grading depends on."""
+        return {}
+
+    @cached_property
+    def packages(self) -> dict[str, str]:
+        """Those versions for `identity`: where a copy of the workspace is only read, the last run's."""
+        record = installed_elsewhere(self.root)
+        return dict(record["packages"]) if "packages" in record else self.installed_packages()
 
     def identity(self) -> Any:
         """JSON that changes whenever the same answer would be graded differently."""

@@ -18,6 +18,7 @@ from meta_harness.evaluation.scheduler import Control, TrialScheduler, Work
 from meta_harness.evaluation.seen import remember_open_splits
 from meta_harness.evaluation.set_aside import set_aside
 from meta_harness.evaluation.sources import edited
+from meta_harness.evaluation.task import app_environment
 from meta_harness.evaluation.trial import KeepUnscored, Runner
 from meta_harness.models.budget import Budget
 from meta_harness.models.gateway import Gateway, with_cloud_variables
@@ -25,6 +26,7 @@ from meta_harness.records import Candidate, Grade, Sample, Trial
 from meta_harness.runtime import Runtime
 from meta_harness.runtime.check import run_check
 from meta_harness.store.ledger import Ledger
+from meta_harness.store.machine import begin_run_here, record_installed
 from meta_harness.store.trials import TrialWriter
 
 if TYPE_CHECKING:
@@ -174,9 +176,12 @@ def open_evaluator(
     """
     layout, config = project.layout, project.config
     with ExitStack() as stack:
+        begin_run_here(layout)
         task, catalog = project.load()
-        if loop.wait(task.domain.survey(observer, quick)):
+        # A survey may pull or build images that differ from those of the last run's machine.
+        if loop.wait(task.domain.survey(observer, quick)) or project.rebuilt_images() != task.scope.images:
             task, catalog = project.load()
+        record_installed(layout, app_environment(config, project.root), task.domain.packages)
         # Trials may pull an image that was not there to be seen at the start.
         stack.callback(project.rebuilt_images)
         analysis = stack.enter_context(Analysis(catalog))

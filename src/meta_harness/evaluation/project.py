@@ -30,6 +30,7 @@ from meta_harness.store.files import atomic, read_index, write_text, writing
 from meta_harness.store.generations import Generations
 from meta_harness.store.layout import BusyError, Layout, for_reading, mirror_of, writer_lock
 from meta_harness.store.runs import settle_runs
+from meta_harness.store.machine import installed_elsewhere
 
 if TYPE_CHECKING:
     from meta_harness.analysis.scope import Scope
@@ -210,7 +211,9 @@ class Project:
         paths = [path for file in (__file__, *files) for path in (Path(file), *Path(file).rglob("*"))]
         found = [path.stat() for path in paths if path.exists()]
         times = [f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}" for stat in found]
-        if self.config.app:
+        if elsewhere := installed_elsewhere(self.root):
+            times.append(json.dumps(elsewhere))
+        elif self.config.app:
             from meta_harness.runtime.environment import environment_identity
 
             times.append(environment_identity(self.config.app, self.root))

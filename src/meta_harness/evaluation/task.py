@@ -13,6 +13,7 @@ from meta_harness.inputs.corpus.entries import corpus_files, corpus_identity, fi
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import SETUP_PREFIX, Sample, digest
 from meta_harness.runtime.environment import environment_identity
+from meta_harness.store.machine import installed_elsewhere
 
 _APP_KEYS = {"entry", "command", "prompt", "hosts", "env"}
 _PLAIN_KEYS = {"provider", "name", "domain", "kind", "image", "entry", "metric", "minimize"}
@@ -80,6 +81,11 @@ class Task:
         }
 
 
+def app_environment(config: Config, root: Path) -> str | None:
+    """What is installed for the app: here or, where a copy of the workspace is only read, at the last run."""
+    return config.app and (installed_elsewhere(root).get("app") or environment_identity(config.app, root))
+
+
 def _refuse_data_as_documents(config: Config, domain: Domain) -> None:
     hidden = {path.resolve() for path in domain.files()} - {
         (domain.root / name).resolve() for name in config.custom.files
@@ -116,7 +122,7 @@ def _scope_of(config: Config, domain: Domain, datasets: dict[str, Dataset], imag
         images,
     ]
     if config.app:
-        digests["environment"] = environment_identity(config.app, domain.root)
+        digests["environment"] = app_environment(config, domain.root)
         shared += [config.app.model_dump(mode="json", include=_APP_KEYS), digests["environment"]]
     # Only where they are set, so that the results of a task without them keep their scope.
     if config.corpus.source:

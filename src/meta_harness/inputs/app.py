@@ -95,6 +95,11 @@ class Snapshot:
 
 
 def app_root(app: AppConfig, workspace: Path) -> Path:
+    fetched = Layout(workspace).fetched_app
+    return fetched if fetched.is_dir() else _configured_root(app, workspace)
+
+
+def _configured_root(app: AppConfig, workspace: Path) -> Path:
     return (workspace / os.path.expanduser(app.root)).resolve()
 
 
@@ -126,13 +131,18 @@ def read_app(
     root = app_root(app, workspace)
     if not root.is_dir():
         raise InputError(f"The app's folder {root} does not exist. Mend `root` under [app].")
-    inside = {path.relative_to(root).as_posix() for path in (workspace, *hidden) if root in path.parents}
-    if root == workspace:
+    meant = _configured_root(app, workspace)
+    is_fetched, held = root != meant, [workspace, *hidden]
+    if is_fetched and meant != workspace:
+        # This copy of the workspace does not lie where the repository may have its own.
+        held = [path for path in held if not path.is_relative_to(workspace)]
+    inside = {path.relative_to(meant).as_posix() for path in held if meant in path.parents}
+    if meant == workspace:
         layout = Layout(workspace)
         inside |= {CONFIG_NAME, layout.store.name, layout.view.name, layout.catalog.name}
     try:
         if ref is None:
-            return _Reader(app, root, inside, _listed_by_git).read(datasets)
+            return _Reader(app, root, inside, None if is_fetched else _listed_by_git).read(datasets)
         with tempfile.TemporaryDirectory(prefix="meta-harness-") as scratch:
             _check_out(root, ref, folder := Path(scratch, "app").resolve())
             return _Reader(app, folder, inside, None).read(datasets)

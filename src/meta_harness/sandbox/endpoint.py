@@ -13,6 +13,7 @@ from urllib.parse import quote
 from meta_harness.errors import SandboxError
 from meta_harness.store.files import read_index, write_text
 from meta_harness.store.layout import Layout
+from meta_harness.store.machine import installed_elsewhere
 
 _USUAL_SOCKETS = ("/var/run/docker.sock", "$XDG_RUNTIME_DIR/podman/podman.sock", "/run/podman/podman.sock")
 
@@ -57,7 +58,7 @@ def rebuilt_images(layout: Layout, names: Sequence[str], wait_s: float) -> dict[
     """The id of each image that has been rebuilt since the workspace first saw it under that name.
 
     An image may be pulled only when a trial needs it, so the first one seen is no change. If no engine
-    answers in time, the last one seen counts.
+    answers in time, or the last run was on another machine, the last one seen counts.
     """
     if not names:
         return {}
@@ -68,7 +69,7 @@ def rebuilt_images(layout: Layout, names: Sequence[str], wait_s: float) -> dict[
         # The index is damaged, so the images that the stored trials ran in are unknown.
         seen = {name: [None, "unknown"] for name in names}
     with suppress(SandboxError, OSError):
-        for name, found in _image_ids(names, wait_s):
+        for name, found in () if installed_elsewhere(layout.root) else _image_ids(names, wait_s):
             seen[name] = [seen.get(name, [found])[0], found]
     if seen != before:
         write_text(layout.images, json.dumps(seen))

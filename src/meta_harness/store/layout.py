@@ -103,6 +103,15 @@ class Layout:
         return self.store / "images.json"
 
     @property
+    def machine(self) -> Path:
+        return self.store / "machine.json"
+
+    @property
+    def fetched_app(self) -> Path:
+        """In a worker's temporary copy: the app, in place of `[app] root`."""
+        return self.store / "app"
+
+    @property
     def refused_tasks(self) -> Path:
         return self.store / "refused-tasks.json"
 

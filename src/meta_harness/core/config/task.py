@@ -1,5 +1,6 @@
 """The tables that define the task: `[task]`, `[datasets.NAME]`, `[app]`, `[corpus]` and the domains'."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
@@ -110,6 +111,8 @@ class AppConfig(Section):
 
     root: str = "."
     """Its git repository or folder, relative to the workspace. Only `export branch` writes to it."""
+    repository: str | None = Field(default=None, min_length=1)
+    """What a [worker](remote.md) clones: `URL`, `URL#BRANCH` or `URL#BRANCH:FOLDER`. Default: nothing."""
     entry: str | None = Field(default=None, pattern=r"^[\w.]+:[\w.]+$")
     """A function, plain or async, as `MODULE:FUNCTION`. It takes an input and returns the result."""
     command: tuple[str, ...] = ()
@@ -135,6 +138,8 @@ class AppConfig(Section):
     def _one_way_in(self) -> Self:
         if sum(map(bool, (self.entry, self.command, self.prompt))) != 1:
             raise ValueError("set one of `entry`, `command` and `prompt`")
+        if re.match(r"(?i)https?://[^/]*@|\w+://[^/@]*:[^/]*@", self.repository or ""):
+            raise ValueError("take the login out of `repository`, and give it to git on the worker")
         return self
 
 

@@ -116,6 +116,9 @@ class Custom(Domain):
     def files(self) -> list[Path]:
         return [*super().files(), *self._sources.paths]
 
+    def installed_packages(self) -> dict[str, str]:
+        return self._sources.packages
+
     def identity(self) -> Any:
         settings = self.settings.model_dump(mode="json", exclude={"workers", "timeout_s", "judge"})
         if settings["user"]:
@@ -129,7 +132,7 @@ class Custom(Domain):
             settings,
             self._sources.contents,
             [model.identity() for model in self.judges],
-            *sorted(self._sources.packages.items()),
+            *sorted(self.packages.items()),
         ]
 
     def load(self, name: str, table: DatasetConfig) -> Dataset:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from decimal import Decimal
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from meta_harness.store.layout import Layout, for_reading
 
 _GRADING = 3
 """Raised whenever an answer would be graded differently, or a document shaped differently."""
+_PACKAGES = ("math-verify", "sympy")
 _SEEDS = ("no_retrieval", "bm25", "router")
 
 
@@ -42,12 +42,11 @@ class Math(Domain):
         bundled = super().seeds()
         return {name: bundled[name] for name in _SEEDS}
 
-    def identity(self) -> Any:
-        return self._identity
+    def installed_packages(self) -> dict[str, str]:
+        return {name: version(name) for name in _PACKAGES}
 
-    @cached_property
-    def _identity(self) -> Any:
-        return [_GRADING, version("math-verify"), version("sympy")]
+    def identity(self) -> Any:
+        return [_GRADING, *map(self.packages.get, _PACKAGES)]
 
     def load(self, name: str, table: DatasetConfig) -> Dataset:
         dataset, metadata = load_problems(self.root, name, table)

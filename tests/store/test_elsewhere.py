@@ -1,0 +1,112 @@
+"""A copy of a workspace on a machine that has other packages, other images, or no app."""
+
+import asyncio
+import shutil
+import sys
+
+import pytest
+
+from meta_harness.core.observer import Observer
+from meta_harness.domains.custom import functions
+from meta_harness.errors import InputError
+from meta_harness.evaluation.fetched_app import CloneError, fetch_app
+from meta_harness.proposer import iteration
+from meta_harness.sandbox import endpoint
+from meta_harness.workspace import Workspace
+from tests.support.custom import Desk
+from tests.support.messages_server import KEY, MessagesServer, Turn, create, proposal, text
+from tests.support.workspaces import harness
+
+SCORES = "select candidate, score from leaderboard"
+
+
+def copy_of(folder, target):
+    """Without file times, and without what is built again."""
+    rebuilt = shutil.ignore_patterns("view", "shown", "scopes", "catalog.duckdb")
+    return Workspace(shutil.copytree(folder.root, target, copy_function=shutil.copy, ignore=rebuilt))
+
+
+def test_a_reader_goes_by_the_last_runs_packages_and_a_run_by_its_own(tmp_path, model, monkeypatch):
+    code = "import yaml\ndef score(sample, output):\n    return 1"
+    desk = Desk(tmp_path / "desk", model.url, [{"q": "one"}], code, scorer="own.py:score")
+    desk.evaluate("echo")
+    laptop = copy_of(desk, tmp_path / "laptop")
+    monkeypatch.setattr(functions, "_versions", lambda _: {})
+    assert laptop.sql(SCORES).rows() == [("echo", 1)]
+    with laptop.open() as run:
+        assert run.pending() == ["echo"]
+    assert laptop.sql(SCORES).rows() == []
+
+
+def test_a_readers_own_image_hides_no_score(folder, tmp_path, monkeypatch):
+    folder.configure(sandbox={"kind": "auto"})
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+    monkeypatch.setattr(endpoint, "_image_ids", lambda names, _: [(name, "the worker's") for name in names])
+    folder.evaluate("ask")
+    laptop = copy_of(folder, tmp_path / "laptop")
+    monkeypatch.setattr(endpoint, "_image_ids", lambda names, _: [(name, "another") for name in names])
+    assert laptop.sql(SCORES).rows() == [("ask", 1)]
+    assert folder.sql(SCORES) == []
+
+
+def test_an_app_is_read_without_its_environment_and_runs_from_the_store(app, model, tmp_path):
+    (app.app / ".venv/bin").mkdir(parents=True)
+    (app.app / ".venv/bin/python").symlink_to(sys.executable)
+    app.configure(app={"python": "../bot/.venv/bin/python"})
+    app.baseline()
+    worker, paid = copy_of(app, tmp_path / "far/away"), len(model.prompts)
+    assert worker.sql(SCORES).rows() == [("baseline", 1)]
+    fetch_app(worker, Observer())
+    assert worker.evaluate("baseline").score == 1
+    assert (len(model.prompts), worker.sql("from versions").height) == (paid, 1)
+
+
+def test_a_clone_is_the_same_app_though_the_workspace_is_in_it(app, tmp_path):
+    app.root = app.root.rename(app.app / "evals")
+    app.configure(app={"root": ".."})
+    with pytest.raises(InputError, match="cannot get the app"):
+        fetch_app(copy_of(app, tmp_path / "early"), Observer())
+    app.configure(app={"repository": f"{app.app.as_uri()}#main"})
+    app.edit({".gitignore": "/evals/store/\n/evals/view/\n*.duckdb\n"})
+    app.commit()
+    app.baseline()
+    # It has the name of a package of the app, which must not be taken for it.
+    worker = copy_of(app, tmp_path / "worker/bot")
+    fetch_app(worker, Observer())
+    with worker.open() as run:
+        assert run.pending() == []
+
+    app.configure(app={"repository": f"{app.app.as_uri()}#gone"})
+    with pytest.raises(CloneError, match="gone"):
+        fetch_app(copy_of(app, tmp_path / "late"), Observer())
+    app.configure(app={"repository": "https://me:hush@127.0.0.1/bot.git"})
+    with pytest.raises(InputError, match="take the login out") as refusal:
+        Workspace(app.root)
+    assert "hush" not in str(refusal.value)
+
+
+def test_a_proposer_goes_on_with_its_drafts_and_notes(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("PROPOSER_KEY", KEY)
+    folder.evaluate("ask")
+    source = harness('def solve(self, query):\n    return {"label": self.model("Ticket: " + query)}')
+    written = Turn(*proposal("framed", source, "ask"), create("notes.md", "A frame helps."))
+    server = MessagesServer([written, Turn(fault="stalled"), Turn(text("Done."))])
+
+    async def killed_while_waiting(run):
+        work = asyncio.create_task(iteration.propose(run.evaluator, findings, 1, 1))
+        while len(server.requests) < 2:
+            await asyncio.sleep(0.01)
+        worker = copy_of(folder, tmp_path / "worker")
+        work.cancel()
+        await asyncio.wait([work])
+        return worker
+
+    with server.in_thread():
+        folder.configure(proposer={"kind": "claude", "base_url": server.url, "api_key_env": "PROPOSER_KEY"})
+        with folder.open() as run:
+            findings = run.analyze()
+            worker = run.loop.wait(killed_while_waiting(run))
+        assert worker.search(1).spent_usd > 0
+    assert len(server.requests) == 3
+    assert worker.sql("select source from versions where candidate = 'framed'").item() == source
+    assert (worker.root / "view/notes.md").read_text() == "A frame helps."
