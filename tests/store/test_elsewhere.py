@@ -110,3 +110,15 @@ def test_a_proposer_goes_on_with_its_drafts_and_notes(folder, tmp_path, monkeypa
     assert len(server.requests) == 3
     assert worker.sql("select source from versions where candidate = 'framed'").item() == source
     assert (worker.root / "view/notes.md").read_text() == "A frame helps."
+
+
+def test_a_run_that_goes_on_elsewhere_keeps_its_budget(folder, tmp_path):
+    folder.configure(model={"price": {"input": 30, "output": 150}})
+    with folder.open(run_id="night") as run:
+        paid = run.score("ask.py")["spent_usd"]
+    worker = copy_of(folder, tmp_path / "worker")
+    worker.layout.ledger.unlink()
+    for run_id, spent_usd in ("night", paid), ("next night", 0):
+        with worker.open(run_id=run_id) as run:
+            assert run.budget.spent_usd == pytest.approx(spent_usd)
+    assert paid > 0

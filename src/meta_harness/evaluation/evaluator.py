@@ -20,7 +20,7 @@ from meta_harness.evaluation.set_aside import set_aside
 from meta_harness.evaluation.sources import edited
 from meta_harness.evaluation.task import app_environment
 from meta_harness.evaluation.trial import KeepUnscored, Runner
-from meta_harness.models.budget import Budget
+from meta_harness.models.budget import Budget, Use
 from meta_harness.models.gateway import Gateway, with_cloud_variables
 from meta_harness.records import Candidate, Grade, Sample, Trial
 from meta_harness.runtime import Runtime
@@ -176,12 +176,14 @@ def open_evaluator(
     """
     layout, config = project.layout, project.config
     with ExitStack() as stack:
-        begin_run_here(layout)
+        if not quick:
+            begin_run_here(layout)
         task, catalog = project.load()
         # A survey may pull or build images that differ from those of the last run's machine.
         if loop.wait(task.domain.survey(observer, quick)) or project.rebuilt_images() != task.scope.images:
             task, catalog = project.load()
-        record_installed(layout, app_environment(config, project.root), task.domain.packages)
+        if not quick:
+            record_installed(layout, app_environment(config, project.root), task.domain.packages)
         # Trials may pull an image that was not there to be seen at the start.
         stack.callback(project.rebuilt_images)
         analysis = stack.enter_context(Analysis(catalog))
@@ -198,7 +200,7 @@ def open_evaluator(
         ledger = stack.enter_context(Ledger(layout.ledger))
         ledger.copy_charges(results.store)
         stack.callback(ledger.copy_charges, results.store)
-        gateway = Gateway(ledger, Budget(config.budget, ledger, run_id))
+        gateway = Gateway(ledger, Budget(config.budget, ledger, run_id, stored_use(analysis, run_id)))
         app = with_cloud_variables(config.app, config.all_models().values())
         runtime = Runtime(
             config.sandbox, project.root, project.hidden(), task.domain.concurrency, observer, app
@@ -217,6 +219,16 @@ def open_evaluator(
             cluster = Cluster(config.cluster, runtime, task.domain.concurrency, observer)
             stack.callback(cluster.close)
         yield Evaluator(runner, results, cluster)
+
+
+def stored_use(analysis: Analysis, run_id: str | None) -> list[Use]:
+    """What a run has paid, on this machine or on one whose charges were pulled."""
+    rows = analysis.connection.execute(
+        'select iteration, fsum(cost_usd), sum(input_tokens + output_tokens), epoch(min("at")) '
+        "from charges where run_id = ? group by iteration",
+        [run_id],
+    )
+    return [Use(*row) for row in rows.fetchall()]
 
 
 async def _close(runner: Runner) -> None:

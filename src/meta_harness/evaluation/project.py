@@ -29,8 +29,8 @@ from meta_harness.store.damage import find_damage
 from meta_harness.store.files import atomic, read_index, write_text, writing
 from meta_harness.store.generations import Generations
 from meta_harness.store.layout import BusyError, Layout, for_reading, mirror_of, writer_lock
-from meta_harness.store.runs import settle_runs
 from meta_harness.store.machine import installed_elsewhere
+from meta_harness.store.runs import settle_runs
 
 if TYPE_CHECKING:
     from meta_harness.analysis.scope import Scope

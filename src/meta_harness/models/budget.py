@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from meta_harness.core.config.model import BudgetConfig
 from meta_harness.errors import BudgetExhaustedError
@@ -57,10 +58,23 @@ class _Account:
         )
 
 
+class Use(NamedTuple):
+    """What a run paid in one iteration, from the time `since` on."""
+
+    iteration: int
+    usd: float
+    tokens: int
+    since: float
+
+
 class Budget:
     """One run's budget, for model and proposer together. A run id seen before continues its totals."""
 
-    def __init__(self, config: BudgetConfig, ledger: Ledger, run_id: str | None = None) -> None:
+    def __init__(
+        self, config: BudgetConfig, ledger: Ledger, run_id: str | None = None, stored: Sequence[Use] = ()
+    ) -> None:
+        """`stored` is the run's use by the store's tables, which also have that of other machines."""
+        self._stored = stored
         self.run_id = run_id or new_run_id()
         self.iteration = 0
         self._config = config
@@ -165,6 +179,10 @@ class Budget:
         self, scope: str, iteration: int | None, usd: float | None, tokens: int | None, time_s: float | None
     ) -> _Account:
         spent_usd, spent_tokens, elapsed_s = self.ledger.resume(self.run_id, iteration)
+        if stored := [each for each in self._stored if iteration in (None, each.iteration)]:
+            spent_usd = max(spent_usd, sum(each.usd for each in stored))
+            spent_tokens = max(spent_tokens, sum(each.tokens for each in stored))
+            elapsed_s = max(elapsed_s, time.time() - min(each.since for each in stored))
         return _Account(scope, usd, tokens, time_s, spent_usd, spent_tokens, time.monotonic() - elapsed_s)
 
 
