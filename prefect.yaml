@@ -38,7 +38,6 @@ deployments:
     name: meta-harness
   parameters:
     workspace: '{{ $META_HARNESS_WORKSPACE }}'
-    more: 3
   schedules: []
 - name: evaluate
   entrypoint: meta_harness.flows.stages.evaluate

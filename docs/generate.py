@@ -214,7 +214,7 @@ def _function(node: Any, name: str) -> tuple[str, str]:
 
 
 def _docstring(node: Any) -> str:
-    return " ".join((ast.get_docstring(node) or "").split())
+    return " ".join((ast.get_docstring(node) or "").partition("\nArgs:")[0].split())
 
 
 def _listed(meanings: dict[str, str]) -> str:

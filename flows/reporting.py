@@ -1,20 +1,11 @@
-"""What an operator sees of a run in Prefect: its log, and its artifacts with their Markdown."""
+"""A flow run's Markdown artifacts: the report, the analysis, each iteration, and the verdicts."""
 
-import re
-import string
-import threading
 from base64 import b64encode
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import copy_context
-from pathlib import Path
-from typing import Any, Self
-from uuid import UUID
+from functools import partial
 
 from prefect import get_run_logger
-from prefect.client.orchestration import get_client
-from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
-from prefect.runtime import flow_run
 
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.analysis.formatting import (
@@ -27,124 +18,60 @@ from meta_harness.analysis.formatting import (
     verdict_text,
 )
 from meta_harness.analysis.lookup import find_candidate, parent_version, trees_by_version
-from meta_harness.core.observer import Observer
-from meta_harness.flows.events import announce, slug
+from meta_harness.flows.events import announce
+from meta_harness.flows.markdown import fenced, link, outline, table, text
+from meta_harness.flows.status import run_status
 from meta_harness.proposer.diff import tree_diff
+from meta_harness.release_check import ReleaseCheck
 from meta_harness.search import Search
 from meta_harness.store.layout import Layout
+from meta_harness.viewer.location import viewer_url
 from meta_harness.viewer.rendering import progress_svg
 
-_PAUSE_S = 5
-_CLOSE_S = 15
+Url = Callable[..., str | None]
+"""Takes a page of the viewer and its parameters. Gives None where no viewer is known."""
 
-
-class Publisher:
-    """Keeps one artifact for each name up to date. Of the versions put during a pause, the last is sent."""
-
-    def __init__(self, workspace: Path) -> None:
-        self._prefix = slug(workspace)
-        self._waiting: dict[str, tuple[str, Any, str]] = {}
-        self._ids: dict[str, UUID] = {}
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=copy_context().run, args=[self._send_all], daemon=True)
-
-    def __enter__(self) -> Self:
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._closing.set()
-        self._thread.join(_CLOSE_S)
-
-    def put(self, name: str, kind: str, data: Any, description: str) -> None:
-        self._waiting[name] = (kind, data, description)
-
-    def _send_all(self) -> None:
-        closing = False
-        while not closing:
-            closing = self._closing.wait(_PAUSE_S)
-            for name in list(self._waiting):
-                try:
-                    self._send(name, *self._waiting.pop(name))
-                except Exception as error:
-                    get_run_logger().warning("The artifact `%s` was not saved: %s", name, error)
-
-    def _send(self, name: str, kind: str, data: Any, description: str) -> None:
-        with get_client(sync_client=True) as client:
-            if name in self._ids:
-                client.update_artifact(self._ids[name], ArtifactUpdate(data=data, description=description))
-                return
-            key, owner = f"{self._prefix}-{name}", UUID(flow_run.id)
-            artifact = ArtifactCreate(
-                key=key, type=kind, data=data, description=description, flow_run_id=owner
-            )
-            self._ids[name] = client.create_artifact(artifact).id
-
-
-_PROGRESS_STEPS = 10
-
-
-class RunLog(Observer):
-    """Writes notes to the flow run's log."""
-
-    def note(self, message: str) -> None:
-        get_run_logger().info("%s", message)
-
-
-class Progress(Observer):
-    """Keeps the `progress` artifact, with what `spender` has spent."""
-
-    def __init__(self, publisher: Publisher, spender: Search | None = None) -> None:
-        self._publisher, self._spender = publisher, spender
-        self._title, self._done, self._total, self._due = "", 0, 0, 0.0
-        self._outer: list[tuple[str, int, int]] = []
-
-    def note(self, message: str) -> None:
-        pass
-
-    def begin(self, title: str, done: int, total: int) -> None:
-        self._outer.append((self._title, self._done, self._total))
-        self._title, self._done, self._total = title, done, total
-        self._show()
-
-    def end(self) -> None:
-        outer = self._outer.pop()
-        if self._outer:
-            self._title, self._done, self._total = outer
-            self._show()
-
-    def advance(self) -> None:
-        self._done += 1
-        if self._done >= self._due:
-            self._show()
-
-    def _show(self) -> None:
-        self._due = min(self._total, self._done + self._total / _PROGRESS_STEPS)
-        count = f": {self._done:,} of {self._total:,}" if self._total else ""
-        line = f"{self._title}{count}." + (f" Spent {_spend(self._spender)}." if self._spender else "")
-        self._publisher.put("progress", "progress", round(100 * self._done / (self._total or 1)), text(line))
+_LEADERS = 15
+_GROUPS = 10
 
 
 class Reporter:
     """Publishes what has changed since it was made. A failure in it is a warning."""
 
-    def __init__(self, search: Search, publisher: Publisher) -> None:
-        self._search, self.publisher = search, publisher
+    def __init__(self, search: Search) -> None:
+        self._search, self._status, self._url = search, run_status(), partial(viewer_url, search.project)
         self._statuses: dict[str, str] = {}
+        self._first_leader = ""
         with _warn_on_failure():
             rows = search.results.analysis.rows("select candidate, status from candidates")
             self._statuses = {row["candidate"]: row["status"] for row in rows}
+            leader = self._leader()
+            self._first_leader = self._status.remembered("leader", leader["candidate"] if leader else "")
         self._scored = {name for name, status in self._statuses.items() if status == "evaluated"}
+
+    def standing(self) -> tuple[str, str]:
+        """Who leads and whether that is news, as a sentence and as a headline."""
+        if not (leader := self._leader()):
+            return "No candidate runs and meets the constraints.", "no leader"
+        name, score = leader["candidate"], percent(leader["score"])
+        if name == self._first_leader:
+            return f"No new leader: {name} still leads, with {score} on the search split.", "no new leader"
+        if leader["origin"] == "seed":
+            return f"The seed {name} leads with {score} on the search split.", f"seed leads: {score}"
+        return f"{name} is the new leader, with {score} on the search split.", f"new leader: {score}"
 
     def update(self) -> None:
         with _warn_on_failure():
             self._publish_hypotheses()
         with _warn_on_failure():
             if board := self._search.results.analysis.rows("from leaderboard"):
-                leader = board[0]
                 self._announce_if_best(board)
-                line = f"{leader['candidate']} leads with {percent(leader['score'])}."
-                self.publisher.put("report", "markdown", report_page(self._search, board), text(line))
+                lines = f"{percent(board[0]['score'])} leads:", board[0]["candidate"]
+                self._status.publish("report", report_page(self._search, board, self._url), *lines)
+
+    def _leader(self) -> Row | None:
+        query = "select candidate, score, origin from leaderboard where feasible order by rank limit 1"
+        return next(iter(self._search.results.analysis.rows(query)), None)
 
     def _publish_hypotheses(self) -> None:
         history = self._search.results.analysis.named("summary_history")[::-1]
@@ -152,10 +79,11 @@ class Reporter:
         self._statuses = {row["candidate"]: row["status"] for row in history}
         for iteration in sorted(changed - {0}):
             rows = [row for row in history if row["iteration"] == iteration]
-            line = ", ".join(f"{row['candidate']} {percent(row['score']) or row['status']}" for row in rows)
+            lines = [f"{percent(row['score']) or row['status']}: {row['candidate']}" for row in rows]
             results, is_app = self._search.results, self._search.project.config.app is not None
-            page = hypotheses_page(results.analysis, results.layout, rows, is_app=is_app)
-            self.publisher.put(f"iteration-{iteration}", "markdown", page, text(line))
+            page = hypotheses_page(results.analysis, results.layout, rows, is_app=is_app, url=self._url)
+            opening = _links({"This iteration in the viewer": self._url("iteration", number=iteration)})
+            self._status.publish(f"iteration-{iteration}", opening + page, *lines)
 
     def _announce_if_best(self, board: list[Row]) -> None:
         """Compares with the earlier candidates' present scores, since new labels change those too."""
@@ -177,44 +105,58 @@ def _warn_on_failure() -> Iterator[None]:
         get_run_logger().warning("An artifact could not be made. The work goes on.", exc_info=True)
 
 
-_LEADERS = 15
-_GROUPS = 10
+def _links(urls: dict[str, str | None]) -> str:
+    """A paragraph, or nothing where no viewer is known."""
+    line = " · ".join(link(label, url) for label, url in urls.items() if url)
+    return line and f"{line}\n\n"
 
 
-def _spend(search: Search) -> str:
-    """What this run has spent, and its budget."""
-    caps = search.project.config.budget
-    tokens = "" if caps.tokens is None else f" and {search.budget.spent_tokens:,} of {caps.tokens:,} tokens"
-    return f"{dollars(search.budget.spent_usd)} of {dollars(caps.usd)}{tokens}"
+def publish_analysis(search: Search, summary: str, iteration: int) -> None:
+    """The run keeps its latest."""
+    url = partial(viewer_url, search.project)
+    page = _links({"Open the viewer": url(), "Samples": url("grid")})
+    page += f"What the proposer is told for iteration {iteration}.\n\n{outline(summary)}"
+    run_status().publish("analysis", page, f"Findings for iteration {iteration}")
 
 
-def report_page(search: Search, board: list[Row]) -> str:
+def report_page(search: Search, board: list[Row], url: Url) -> str:
     """From the rows of `leaderboard`, of which there is at least one."""
     leader, totals = board[0], search.results.analysis.named("totals")[0]
+    name = leader["candidate"]
     chart = b64encode(progress_svg(search.results.analysis).encode()).decode()
-    rows = [score_cells(row) for row in board[:_LEADERS]]
-    for cells, row in zip(rows, board, strict=False):
-        cells[0] += "" if row["feasible"] else f" ({shortcoming(row)})"
+    rows = []
+    for row in board[:_LEADERS]:
+        label = row["candidate"] + ("" if row["feasible"] else f" ({shortcoming(row)})")
+        rows.append([link(label, url("candidate", name=row["candidate"])), *score_cells(row)[1:]])
     shown = f"The first {_LEADERS} of {len(board)}, by" if len(board) > _LEADERS else "By"
-    groups = search.results.analysis.named("summary_failures", candidate=leader["candidate"])[:_GROUPS]
-    failures = [
-        [g["cause"], g["signature"], g["n"], percent(g["share"]), group_examples(g, 1)] for g in groups
-    ]
-    return "\n\n".join(
+    failures = []
+    for group in search.results.analysis.named("summary_failures", candidate=name)[:_GROUPS]:
+        trace = url("trace", candidate=name, sample=group["sample_ids"][0], repeat=group["repeats"][0])
+        cause = ": ".join(filter(None, [group["cause"], group["signature"]]))
+        failures.append([cause, group["n"], percent(group["share"]), link(group_examples(group, 1), trace)])
+    opening = {
+        "Open the viewer": url(),
+        "The leader": url("candidate", name=name),
+        "Its worst trace": url("trace", candidate=name),
+    }
+    return _links(opening) + "\n\n".join(
         [
-            f"**This run has spent** {text(_spend(search))}. All runs: {text(dollars(totals['spent_usd']))}.",
+            f"**This run has spent** {text(run_status().spend())}. "
+            f"All runs: {text(dollars(totals['spent_usd']))}.",
             f"![Score by iteration](data:image/svg+xml;base64,{chart})",
             "### Leaderboard",
             f"{shown} {text(search.project.config.metric_name())} on {leader['n']} "
             "search samples. The search chose on these, so only the sealed test shows that a gain is real.",
             table(SCORE_HEADERS, rows),
-            f"### Failure groups of {text(leader['candidate'])}",
-            table(["cause", "signature", "trials", "share", "a sample"], failures) if groups else "None.",
+            f"### Failure groups of {text(name)}",
+            table(["cause", "trials", "share", "a trace"], failures) if failures else "None.",
         ]
     )
 
 
-def hypotheses_page(analysis: Analysis, layout: Layout, proposals: list[Row], *, is_app: bool = False) -> str:
+def hypotheses_page(
+    analysis: Analysis, layout: Layout, proposals: list[Row], *, is_app: bool = False, url: Url | None = None
+) -> str:
     """From rows of `summary_history`."""
     parts, tree_of = [], trees_by_version(analysis, layout)
     for row in proposals:
@@ -224,7 +166,7 @@ def hypotheses_page(analysis: Analysis, layout: Layout, proposals: list[Row], *,
         diff = tree_diff(before, after, parent or "nothing", name, is_app=is_app)
         heading, _, lines = diff.partition("\n")
         parts += [
-            f"### {text(name)}",
+            f"### {link(name, url('candidate', name=name) if url else None)}",
             f"**Hypothesis:** {text(row['hypothesis'], 2000)}",
             f"**Verdict:** {text(_verdict(row), 2000)}",
             text(heading),
@@ -245,7 +187,7 @@ def _verdict(row: Row) -> str:
     return ", ".join(filter(None, [*parts, shortcoming(row), row["reason"]]))
 
 
-def sealed_page(verdicts: list[Row]) -> str:
+def sealed_page(verdicts: list[Row], url: Url) -> str:
     """From the rows of `verdicts` for one finalist."""
     rows = [
         [
@@ -257,28 +199,18 @@ def sealed_page(verdicts: list[Row]) -> str:
     ]
     first = verdicts[0]
     headers = ["split", "samples", first["candidate"], first["incumbent"], "gain in points", "verdict"]
-    return f"Look {first['look']} at these samples.\n\n{table(headers, rows)}"
+    opening = _links({first[key]: url("candidate", name=first[key]) for key in ("candidate", "incumbent")})
+    return f"{opening}Look {first['look']} at these samples.\n\n{table(headers, rows)}"
 
 
-_PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]")
-# Renderers make links of bare addresses even when they are escaped. An invisible word joiner stops that.
-_ADDRESS = re.compile(r"(?<=:)(?=//)|(?<=www)(?=\.)|(?=@)", re.IGNORECASE)
-_FENCE_CHARS = 20_000
-
-
-def text(value: object, limit: int = 200) -> str:
-    """One line that is safe in a paragraph, a heading or a cell."""
-    line = " ".join(str("" if value is None else value).replace("\0", " ").split())
-    shown = line if len(line) <= limit else line[:limit] + "…"
-    return _PUNCTUATION.sub(r"\\\g<0>", _ADDRESS.sub("\u2060", shown))
-
-
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [map(text, headers), ["---"] * len(headers), *(map(text, row) for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def fenced(code: str, language: str) -> str:
-    shown = code if len(code) <= _FENCE_CHARS else code[:_FENCE_CHARS] + "\n…"
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shown))])
-    return f"{fence}{language}\n{shown}\n{fence}".replace("\0", " ")
+def regression_page(check: ReleaseCheck, verdict: str, url: Url) -> str:
+    change = f"{100 * check.gain:+.1f} ({100 * check.low:+.1f} to {100 * check.high:+.1f})"
+    rows = [
+        ["samples", f"{check.n:,}"],
+        ["score now", percent(check.score)],
+        ["score at release", percent(check.released_score)],
+        ["change in points", change],
+        ["spent", run_status().spend()],
+    ]
+    opening = _links({"Open the viewer": url(), check.candidate: url("candidate", name=check.candidate)})
+    return f"{opening}**Verdict:** {text(verdict, 1000)}\n\n{table(['live release', check.candidate], rows)}"

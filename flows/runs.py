@@ -1,55 +1,53 @@
-"""What all flows share: their server, waiting for the workspace, and the names of their final states."""
+"""What all flows share: their server, their status, and waiting for the workspace."""
 
+import inspect
 import json
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import wraps
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
-from uuid import UUID
 
-from prefect import Flow, get_run_logger
-from prefect.client.orchestration import get_client
+from prefect import Flow, State, get_run_logger
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext, TaskRunContext
-from prefect.runtime import deployment, flow_run
-from prefect.states import Cancelled, Completed, Failed
 
 from meta_harness.core.observer import Observer
-from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
+from meta_harness.errors import BudgetExhaustedError, InputError
+from meta_harness.evaluation.project import Project
 from meta_harness.flows.embedded import prefect_server
+from meta_harness.flows.endings import SignalError, SkippedError, final_state
 from meta_harness.flows.events import announce
-from meta_harness.flows.reporting import Progress, Publisher, Reporter, RunLog
+from meta_harness.flows.reporting import Reporter
+from meta_harness.flows.status import RunStatus, run_status
+from meta_harness.models.budget import Budget
 from meta_harness.search import Search
 from meta_harness.store.files import read_index, write_text
 from meta_harness.store.layout import LOCK_WAIT_S, BusyError, Layout, writer_lock
+from meta_harness.viewer.location import viewer_url
 from meta_harness.workspace import Workspace
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class RegressionError(MetaHarnessError):
-    """The live harness scores less than it did."""
-
-
-_FAILURE_NAMES = {BudgetExhaustedError: "BudgetReached", RegressionError: "Regression"}
-
-
 class _WorkspaceFlow(Flow[P, T]):
     """Left alone, a flow that is called would use the active profile, or start a server with no password."""
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if FlowRunContext.get() or TaskRunContext.get():
+        with ExitStack() as stack:
             # A subflow belongs on its parent's server.
-            return super().__call__(*arguments, **options)
-        workspace = _absolute(arguments[0] if arguments else options.get("workspace", ""))
-        with prefect_server(Layout(workspace)) as ready:
-            ready.result()
-            return super().__call__(*arguments, **options)
+            if not (FlowRunContext.get() or TaskRunContext.get()):
+                workspace = _absolute(arguments[0] if arguments else options.get("workspace", ""))
+                stack.enter_context(prefect_server(Layout(workspace))).result()
+            try:
+                result = super().__call__(*arguments, **options)
+            except SignalError:
+                raise KeyboardInterrupt from None
+        if isinstance(result, State) and result.is_cancelled():
+            raise KeyboardInterrupt
+        return result
 
     def with_options(self, **options: Any) -> Flow[P, T]:
         copy = super().with_options(**options)
@@ -58,44 +56,52 @@ class _WorkspaceFlow(Flow[P, T]):
 
 
 def workspace_flow(body: Callable[P, T]) -> Flow[P, T]:
-    """Makes a flow of a function whose first parameter is `workspace`. Runs are named as `search tickets`."""
-    verb = body.__name__
-    return _WorkspaceFlow(
-        _with_final_states(body),
-        flow_run_name=lambda: f"{verb} {Path(flow_run.parameters.get('workspace') or '').name}".strip(),
-    )
+    """Makes a flow of a function whose first parameter is `workspace`, and gives it a `run_status`.
 
-
-def _with_final_states(body: Callable[P, T]) -> Callable[P, T]:
-    """Ends the flow run with our own errors' message and no traceback. Its caller still gets the error."""
+    The docstring's `Args` are the help of the form in Prefect's UI.
+    """
 
     @wraps(body)
-    def ending(*arguments: P.args, **options: P.kwargs) -> Any:
-        try:
+    def reported(*arguments: P.args, **options: P.kwargs) -> Any:
+        def work() -> T:
+            _absolute(_workspace_parameter())
             return body(*arguments, **options)
-        except SkippedError as reason:
-            return Completed(name="Skipped", message=str(reason))
-        except MetaHarnessError as error:
-            return Failed(name=_FAILURE_NAMES.get(type(error), "Failed"), message=str(error), data=error)
-        except KeyboardInterrupt:
-            if not (deployment.id and _is_cancelled()):
-                raise
-            return Cancelled(message="Finished work is kept.")
 
-    return ending
+        run = _flow_run()
+        deployed = bool(run.deployment_id and not run.parent_task_run_id)
+        return final_state(work, RunStatus(Path(_workspace_parameter())), deployed=deployed)
+
+    def run_name() -> str:
+        """As `search tickets`. Whoever starts a deployment by hand names its run, and that name stays."""
+        run = _flow_run()
+        if run.deployment_id and not run.auto_scheduled:
+            return run.name
+        return f"{body.__name__} {Path(_workspace_parameter()).name}".strip()
+
+    description = (inspect.getdoc(body) or "").partition("\n\nArgs:")[0]
+    flow = _WorkspaceFlow(reported, flow_run_name=run_name, description=description)
+    for field in flow.parameters.properties.values():
+        # For a default of None, the form would show the words `Property is type "None"` and no box.
+        if field.get("default") is None:
+            field.pop("default", None)
+    return flow
 
 
-def _is_cancelled() -> bool:
-    """Prefect cancels with SIGTERM, and with our handler in place would record a crash."""
-    with suppress(Exception), get_client(sync_client=True) as client:
-        state = client.read_flow_run(UUID(flow_run.id)).state
-        return bool(state and (state.is_cancelling() or state.is_cancelled()))
-    return False
+def _flow_run() -> FlowRun:
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    return context.flow_run
 
 
-def announce_budget(search: Search, error: BudgetExhaustedError) -> None:
-    scope, spent_usd = "iteration" if error.scope == "iteration" else "run", search.budget.spent_usd
-    announce("budget-reached", search.project.root, scope=scope, spent_usd=spent_usd, message=str(error))
+def _workspace_parameter() -> str:
+    context = FlowRunContext.get()
+    assert context
+    return str((context.parameters or {}).get("workspace") or "")
+
+
+def announce_budget(budget: Budget, error: BudgetExhaustedError) -> None:
+    scope, root = "iteration" if error.scope == "iteration" else "run", run_status().workspace
+    announce("budget-reached", root, scope=scope, spent_usd=budget.spent_usd, message=str(error))
 
 
 def _absolute(workspace: str | Path) -> Path:
@@ -108,47 +114,48 @@ def _absolute(workspace: str | Path) -> Path:
     return Path(workspace)
 
 
-def open_publisher(workspace: str | Path) -> Publisher:
-    """What every flow begins with. Also checks the path, and makes SIGTERM unwind the flow."""
-    root = _absolute(workspace)
-    if threading.current_thread() is threading.main_thread():
-        # Prefect's handler raises an exception that an event loop would log and carry on from.
-        # Prefect puts the caller's handler back when the flow ends.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return Publisher(root)
-
-
 @contextmanager
 def open_search(workspace: str | Path, *, labels: bool = False) -> Iterator[tuple[Search, Reporter]]:
-    """Opens the workspace when it is free, and reports on it. `labels` is as in `Workspace.open`."""
-    with (
-        open_publisher(workspace) as publisher,
-        open_when_free(Path(workspace), lambda free: free.open(labels=labels), RunLog()) as search,
-        reporting(search, publisher) as reporter,
-    ):
+    """Opens the workspace when it is free, and reports on it. `labels` is as in `Workspace.open`.
+
+    A flow run has one budget, however often it is paused or retried.
+    """
+    status = run_status()
+    run_id = status.remembered("run-id", None)
+    opener = partial(Workspace.open, command=status.flow_name, run_id=run_id, labels=labels)
+    with open_when_free(Path(workspace), opener, status) as search, reporting(search) as reporter:
         yield search, reporter
 
 
 @contextmanager
-def reporting(search: Search, publisher: Publisher) -> Iterator[Reporter]:
-    """Shows the search in the current flow run. Artifacts are updated at the end, even after a failure."""
+def reporting(search: Search) -> Iterator[Reporter]:
+    """Shows the search in the current flow run. Artifacts are updated at the end, however it ends."""
     with ExitStack() as stack:
-        stack.enter_context(search.observer.including(Progress(publisher, search)))
+        stack.enter_context(spending(search.project, search.budget))
         if search.evaluator.cluster:
             from meta_harness.flows.cluster import spread
 
             stack.enter_context(spread(search.evaluator.cluster))
-        reporter = Reporter(search, publisher)
-        stack.push(lambda kind, *_: reporter.update() if issubclass(kind or Exception, Exception) else None)
-        try:
-            yield reporter
-        except BudgetExhaustedError as error:
-            announce_budget(search, error)
-            raise
+        reporter = Reporter(search)
+        stack.callback(reporter.update)
+        yield reporter
 
 
-class SkippedError(Exception):
-    """The run has nothing to do."""
+@contextmanager
+def spending(workspace: Project, budget: Budget) -> Iterator[None]:
+    """Shows the spend and the way to the viewer, and announces a budget that is reached."""
+    status = run_status()
+    status.remembered("run-id", budget.run_id)
+    status.stage("starting", 0, 0)
+    status.watch(budget, workspace.config.budget)
+    url = viewer_url(workspace)
+    way = f"Viewer: {url}" if url else "For links to the viewer, run `serve` or set `[serve] url`."
+    get_run_logger().info("Spent %s so far. %s", status.spend(), way)
+    try:
+        yield
+    except BudgetExhaustedError as error:
+        announce_budget(budget, error)
+        raise
 
 
 @contextmanager
@@ -163,9 +170,7 @@ def open_when_free(
     root: Path, opener: Callable[[Workspace], AbstractContextManager[T]], observer: Observer
 ) -> Iterator[T]:
     """Opens the workspace. A deployment's run waits for its writer, where any other raises BusyError."""
-    context = FlowRunContext.get()
-    assert context and context.flow_run
-    flow_run, told = context.flow_run, False
+    flow_run, told = _flow_run(), False
     with ExitStack() as stack:
         while True:
             _skip_if_superseded(Layout(root), flow_run)
@@ -177,6 +182,7 @@ def open_when_free(
                 if not flow_run.deployment_id:
                     raise
                 if not told:
+                    run_status().stage("waiting", 0, 0)
                     get_run_logger().info("Another command is writing to the workspace. Waiting for it.")
                 told = True
         _skip_if_superseded(Layout(root), flow_run)

@@ -1,103 +1,138 @@
 """The flows that run on a schedule."""
 
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
-from prefect import task
-from prefect.cache_policies import NO_CACHE
-
 from meta_harness import release
-from meta_harness.analysis.formatting import percent, wear_text
-from meta_harness.core.observer import Observers
+from meta_harness.analysis.formatting import percent, verdict_text, wear_text
+from meta_harness.flows.endings import RegressionError, SkippedError, step
 from meta_harness.flows.events import announce
-from meta_harness.flows.reporting import Progress, Reporter, RunLog, sealed_page, text
-from meta_harness.flows.runs import (
-    RegressionError,
-    SkippedError,
-    locked,
-    open_publisher,
-    open_search,
-    open_when_free,
-    workspace_flow,
-)
-from meta_harness.flows.search import iterate
+from meta_harness.flows.reporting import regression_page, sealed_page
+from meta_harness.flows.runs import locked, open_search, open_when_free, spending, workspace_flow
+from meta_harness.flows.search import iterate, planned
+from meta_harness.flows.status import run_status
+from meta_harness.models.budget import Budget
 from meta_harness.release_check import check_release
 from meta_harness.search import Search
 from meta_harness.store.compaction import compact_tables
 from meta_harness.store.generations import Generations
 from meta_harness.store.repair import repair
+from meta_harness.viewer.location import viewer_url
+
+_SEARCH_SHARE = 0.85
 
 
-@task(name="test", task_run_name="test {candidate}", cache_policy=NO_CACHE, persist_result=False)
-def judge(search: Search, reporter: Reporter, candidate: str) -> str:
+@step("test", "test {candidate}")
+def judge(search: Search, candidate: str) -> str:
     """Takes one look at the test split, and returns the verdict."""
+    status = run_status()
+    status.stage("sealed test", _SEARCH_SHARE, parts=2)
     look, _ = search.test([candidate], nightly=True)
     rows = search.results.analysis.rows(
         "from verdicts where look_id = ? order by split <> 'test'", [look.look_id]
     )
-    line = f"Sealed test of {candidate} against {look.incumbent}: {rows[0]['verdict']}."
-    search.observer.note(line)
-    search.observer.note(wear_text(search.results.analysis.named("wear")[0]))
-    reporter.publisher.put("sealed-test", "markdown", sealed_page(rows), text(line))
-    return str(rows[0]["verdict"])
+    verdict = str(rows[0]["verdict"])
+    line = f"Sealed test of {candidate} against {look.incumbent}: {verdict_text(rows[0])}."
+    status.note(line)
+    status.note(wear_text(search.results.analysis.named("wear")[0]))
+    status.result(line, f"tested: {verdict}")
+    page = sealed_page(rows, partial(viewer_url, search.project))
+    status.publish("sealed-test", page, f"Verdict: {verdict}", candidate, f"against {look.incumbent}")
+    return verdict
 
 
-@task(name="promote", task_run_name="promote {candidate}", cache_policy=NO_CACHE, persist_result=False)
+@step("promote", "promote {candidate}")
 def promote(search: Search, candidate: str) -> None:
-    before = release.live(search.project)
-    release.promote(search.project, candidate, observer=search.observer)
-    search.observer.note(f"{candidate} is live. `meta-harness rollback` undoes that.")
-    announce("promotion", search.project.root, candidate=candidate, previous=before and before.candidate)
+    status, before = run_status(), release.live(search.project)
+    status.stage("releasing", 1)
+    search.run.enter("promote", candidate)
+    if release.promote(search.project, candidate, observer=search.observer) != before:
+        previous = before and before.candidate
+        announce("promotion", search.project.root, candidate=candidate, previous=previous, forced=False)
+    line = f"{candidate} is live. `meta-harness rollback` undoes that."
+    status.note(line)
+    status.result(line, f"released {candidate}")
 
 
 @workspace_flow
 def nightly(workspace: str | Path = "", more: int | None = None) -> None:
-    """Searches for `more` iterations, then tests and promotes a new leader as far as `[schedule]` says."""
+    """Searches for `more` iterations, then tests and promotes a new leader as far as `[schedule]` says.
+
+    Args:
+        workspace: The workspace's folder, as an absolute path.
+        more: Add this many iterations. If empty, [schedule] more.
+    """
     with open_search(workspace, labels=True) as (search, reporter):
-        schedule = search.project.config.schedule
+        status, schedule = run_status(), search.project.config.schedule
         if schedule.promote:
             release.require_servable(search.project)
-        iterate(search, reporter, search.plan(more=schedule.more if more is None else more))
+        plan = planned(search, None, schedule.more if more is None else more)
+        iterate(search, reporter, plan, _SEARCH_SHARE if schedule.test else 1)
         if not schedule.test:
             return
-        finalist = search.new_finalist()
-        if finalist is None:
-            search.observer.note("There is no new leader, so the test split stays sealed.")
+        # A tested leader is no new finalist, so a run that is paused before its promotion must remember it.
+        winner = status.remembered("winner", None)
+        if finalist := search.new_finalist():
+            won = judge(search, finalist) == search.project.config.objective.winning_verdict
+            status.remembered("winner", winner := finalist if won else None)
+        elif not winner or status.remembered("released", None):
+            status.note("There is no new leader, so the test split stays sealed.")
             return
-        verdict = judge(search, reporter, finalist)
-        if schedule.promote and verdict == search.project.config.objective.winning_verdict:
-            promote(search, finalist)
+        if schedule.promote and winner:
+            promote(search, winner)
+            status.remembered("released", winner)
 
 
 @workspace_flow
 def regression(workspace: str | Path = "") -> None:
-    """Scores the live harness with no cached reply, and fails if its score has dropped beyond noise."""
-    with open_publisher(workspace) as publisher, open_when_free(Path(workspace), locked, RunLog()) as opened:
+    """Scores the live harness with no cached reply, and fails if its score has dropped beyond noise.
+
+    Args:
+        workspace: The workspace's folder, as an absolute path.
+    """
+    status = run_status()
+    with open_when_free(Path(workspace), locked, status) as opened, ExitStack() as stack:
         if release.live(opened) is None:
             raise SkippedError("Nothing is live, so there is nothing to check.")
-        observer = Observers(RunLog(), Progress(publisher))
-        check = check_release(opened, observer)
+
+        def watch(budget: Budget) -> None:
+            stack.enter_context(spending(opened, budget))
+            status.stage("checking")
+
+        check = check_release(opened, status, on_budget=watch)
+        verdict = "dropped" if check.dropped else "no drop"
         line = (
-            f"{check.candidate} scores {percent(check.score)} on {check.n} samples, and scored "
-            f"{percent(check.released_score)} when it was released."
+            f"{verdict.capitalize()}: {check.candidate} scores {percent(check.score)} on {check.n} samples, "
+            f"and scored {percent(check.released_score)} when it was released."
         )
-        observer.note(line)
-        publisher.put("regression", "markdown", text(line, 1000), text(line))
+        if check.dropped:
+            line += " Look for a change in the model; `meta-harness rollback` goes back."
+        status.result(line, f"{verdict}: {percent(check.score)}")
+        scores = f"{percent(check.score)} now, {percent(check.released_score)} at release"
+        page = regression_page(check, line, partial(viewer_url, opened))
+        status.publish("regression", page, f"Verdict: {verdict}", scores, f"Spent {status.spend()}")
         if check.dropped:
             announce("regression", opened.root, **asdict(check))
-            raise RegressionError(
-                f"{line} Look for a change in the model; `meta-harness rollback` goes back."
-            )
+            raise RegressionError(line)
 
 
 @workspace_flow
 def compaction(workspace: str | Path = "") -> None:
-    """Merges small Parquet files."""
-    with open_publisher(workspace), open_when_free(Path(workspace), locked, RunLog()) as opened:
+    """Merges small Parquet files.
+
+    Args:
+        workspace: The workspace's folder, as an absolute path.
+    """
+    status = run_status()
+    with open_when_free(Path(workspace), locked, status) as opened:
+        status.stage("compacting")
         for note in repair(opened.layout):
-            opened.observer.note(note)
+            status.note(note)
         # Opening the views makes the tables of a new workspace, and then points them at the merged files.
         opened.analysis(register_edits=False).close()
         done = compact_tables(Generations(opened.layout.store))
         opened.analysis(register_edits=False).close()
-        opened.observer.note(f"Parquet files: {done.files_before:,} before, {done.files_after:,} after.")
+        line = f"Parquet files: {done.files_before:,} before, {done.files_after:,} after."
+        status.result(line, f"{done.files_before:,} to {done.files_after:,} files")

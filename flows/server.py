@@ -15,6 +15,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from meta_harness.store.login import COOKIE_S, VIEWER_COOKIE
+
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
 # Both of Prefect's UIs keep their login under this key, and send it as `Authorization: Basic`.
@@ -80,6 +82,7 @@ def _guarded(app: App, hosts: list[str], login: str) -> App:
 
     password = login.partition(":")[2].encode()
     log_in = _LOG_IN.format(b64encode(login.encode()).decode())
+    cookie_name, _, cookie = os.environ.get(VIEWER_COOKIE, "").partition("=")
     origins = [None, *(f"http://{host}" for host in hosts)]
 
     async def guard(scope: Any, receive: Any, send: Any) -> None:
@@ -92,6 +95,9 @@ def _guarded(app: App, hosts: list[str], login: str) -> App:
                 if hmac.compare_digest(token.encode(), password):
                     private = {"Cache-Control": "no-store", "Referrer-Policy": "no-referrer"}
                     answer = HTMLResponse(log_in, headers=private)
+                    if cookie:
+                        # So the links from a run to the viewer work, and need no secret in them.
+                        answer.set_cookie(cookie_name, cookie, COOKIE_S, httponly=True)
                 else:
                     answer = PlainTextResponse("Wrong token. Open the link that `up` printed.", 401)
         await answer(scope, receive, send)

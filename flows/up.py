@@ -1,5 +1,6 @@
 """A workspace's deployments, and `up`: its own Prefect server, scheduler and `serve` as child processes."""
 
+import json
 import os
 import select
 import signal
@@ -10,15 +11,16 @@ import time
 import urllib.request
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from meta_harness.core.config import Config
 from meta_harness.core.config.search import ScheduleConfig
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.store.layout import Layout
-from meta_harness.store.login import USER, password
+from meta_harness.store.login import USER, VIEWER_COOKIE, password, viewer_cookie
 
 _HEADER = """\
 # Printed by `meta-harness deployments`, for a process worker that has meta-harness installed:
@@ -35,7 +37,6 @@ class Deployment:
     name: str
     entrypoint: str
     cron: str = ""
-    parameters: dict[str, Any] = field(default_factory=dict)
 
 
 def deployments(schedule: ScheduleConfig) -> list[Deployment]:
@@ -44,27 +45,35 @@ def deployments(schedule: ScheduleConfig) -> list[Deployment]:
         Deployment("nightly", f"{flows}.scheduled.nightly", schedule.search),
         Deployment("regression", f"{flows}.scheduled.regression", schedule.regression),
         Deployment("compaction", f"{flows}.scheduled.compaction", schedule.compaction),
-        Deployment("search", f"{flows}.search.search", parameters={"more": schedule.more}),
+        Deployment("search", f"{flows}.search.search"),
         *(Deployment(stage, f"{flows}.stages.{stage}") for stage in ("evaluate", "analyze", "propose")),
     ]
 
 
-def prefect_yaml(schedule: ScheduleConfig, workspace: str, name: str | None = None) -> str:
-    """With a `name`, deployments are `FLOW/NAME`, so that workspaces can share a server."""
+def prefect_yaml(
+    schedule: ScheduleConfig, workspace: str, name: str | None = None, config: Config | None = None
+) -> str:
+    """With a `name`, deployments are `FLOW/NAME`, so that workspaces can share a server.
+
+    With the workspace's `config`, each says what its runs will do and may spend.
+    """
     import yaml
+
+    from meta_harness.flows.descriptions import described
 
     entries = [
         {
             "name": name or each.name,
             "entrypoint": each.entrypoint,
+            **(described(each.name, config) if config else {}),
             "work_pool": {"name": "meta-harness"},
-            "parameters": {"workspace": workspace, **each.parameters},
+            "parameters": {"workspace": workspace},
             "schedules": [{"cron": each.cron, "timezone": schedule.timezone}] if each.cron else [],
         }
         for each in deployments(schedule)
     ]
     return _HEADER + yaml.safe_dump(
-        {"name": "meta-harness", "pull": [], "deployments": entries}, sort_keys=False
+        {"name": "meta-harness", "pull": [], "deployments": entries}, sort_keys=False, allow_unicode=True
     )
 
 
@@ -109,9 +118,18 @@ def running_api(layout: Layout) -> str | None:
 
 
 class UpProcesses:
-    """Starts everything on loopback when entered, and stops it when left. Port 0 is any free one."""
+    """Starts everything on loopback when entered, and stops it when left. Port 0 is any free one.
 
-    def __init__(self, layout: Layout, port: int, prefect_port: int) -> None:
+    `viewer_token` is that of `serve`, by default the workspace's secret.
+    """
+
+    paused: list[str]
+    """The deployments whose schedules were paused when it started."""
+    queued: list[str]
+    """The names of the runs that were waiting then."""
+
+    def __init__(self, layout: Layout, port: int, prefect_port: int, viewer_token: str = "") -> None:
+        self._viewer_token = viewer_token
         self._layout, self._home = layout, layout.prefect
         self._port, self._prefect_port = port, prefect_port
         self._children: dict[str, subprocess.Popen[bytes]] = {}
@@ -164,7 +182,9 @@ class UpProcesses:
             "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
         }
         arguments = ["meta_harness.flows.server", listener.fileno(), "full"]
-        options = self._prefect | {"env": self._prefect_env | {"PREFECT_SERVER_API_AUTH_STRING": self._login}}
+        cookie = viewer_cookie(self._viewer_token or password(self._layout))
+        secret = {"PREFECT_SERVER_API_AUTH_STRING": self._login, VIEWER_COOKIE: "=".join(cookie)}
+        options = self._prefect | {"env": self._prefect_env | secret}
         return self._start("The Prefect server", *arguments, pass_fds=[listener.fileno()], **options)
 
     def _start_scheduler(self, server: subprocess.Popen[bytes]) -> None:
@@ -177,6 +197,9 @@ class UpProcesses:
             "The scheduler", *arguments, pass_fds=[tell.fileno(), server.stdin.fileno()], **self._prefect
         )
         self._until(lambda: bool(select.select([ready], [], [], 0)[0]))
+        with ready.makefile() as lines:
+            found = json.loads(lines.readline())
+        self.paused, self.queued = found["paused"], found["queued"]
 
     @property
     def _prefect(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The regression check: does the live release still score as it did when it was released?"""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from itertools import compress
 from zipfile import BadZipFile
@@ -43,10 +44,16 @@ class ReleaseCheck:
     dropped: bool
 
 
-def check_release(workspace: Project, observer: Observer | None = None) -> ReleaseCheck:
+def check_release(
+    workspace: Project,
+    observer: Observer | None = None,
+    *,
+    on_budget: Callable[[Budget], object] | None = None,
+) -> ReleaseCheck:
     """Scores the live release on its own search split with no cached reply, and stores the result.
 
     Has a `[budget]` of its own, and needs no lock. A provider's fault raises; it is never a drop.
+    `on_budget` is given that budget before anything is spent.
     """
     release = live(workspace)
     if release is None:
@@ -59,6 +66,8 @@ def check_release(workspace: Project, observer: Observer | None = None) -> Relea
     ):
         budget = Budget(workspace.config.budget, ledger, run.event.run_id)
         run.enter("evaluate", release.candidate)
+        if on_budget:
+            on_budget(budget)
         try:
             observers = Observers(observer or Observer(), run)
             before, now = run_sync(_score(workspace, release, Gateway(ledger, budget), observers))

@@ -214,7 +214,9 @@ def a_worker_runs_the_schedule_when_its_turn_comes(service):
     assert folder.sql("select candidate, incumbent, verdict from verdicts where split = 'test'") == [
         ("framed", "ask", "better")
     ]
-    assert eventually(lambda: api.events("promotion")) == [{"candidate": "framed", "previous": "ask"}]
+    assert eventually(lambda: api.events("promotion")) == [
+        {"candidate": "framed", "previous": "ask", "forced": False}
+    ]
     bests = eventually(lambda: api.events("new-best"))
     assert [(best["candidate"], best["score"]) for best in bests] == [("framed", 1)]
     return run
@@ -261,7 +263,7 @@ def the_ui_shows_the_search(service, run, browse):
         eventually(lambda: report.locator("img").evaluate("image => image.naturalWidth"), 10)
         proposal = artifact("iteration-1")
         assert HYPOTHESIS in proposal.inner_text().replace("\u2060", "")
-        assert proposal.locator("a, b, img").count() == 0
+        assert proposal.locator('a:not([href*="?n"]), b, img').count() == 0
         assert "points on ask" in proposal.inner_text()
         assert "Ticket: " in proposal.locator("pre").inner_text()
     assert "| better |" in artifacts["tickets-sealed-test"]["data"]

@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from meta_harness.core.config import load_config
 from meta_harness.core.config.search import ScheduleConfig
 from meta_harness.errors import InputError
-from meta_harness.flows.reporting import fenced, table, text
+from meta_harness.flows.markdown import fenced, table, text
 from meta_harness.flows.up import UpProcesses, deployments, prefect_yaml, running_api
 from meta_harness.store.layout import Layout
 from tests.support.workspaces import oracle

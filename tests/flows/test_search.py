@@ -30,7 +30,7 @@ def test_rules_improve_on_the_seed_and_every_run_has_a_readable_name(folder, mod
     [run] = prefect_api.flow_runs(folder.root)
     assert (run["name"], run["state_type"]) == ("search workspace", "COMPLETED")
     assert set(prefect_api.artifacts(run)) == {
-        f"workspace-{key}" for key in ("progress", "report", "iteration-1")
+        f"workspace-{key}" for key in ("progress", "report", "analysis", "iteration-1")
     }
     expected = ["evaluate ask", "analyze for iteration 1", "propose iteration 1"]
     expected += [
@@ -99,6 +99,6 @@ def test_a_signal_says_how_to_resume_and_keeps_what_was_paid_for(
     assert len(lines) == 1, lines
     assert "Interrupted" in lines[0]
     assert lines[0].endswith(f"-C {folder.root} search --iterations 2")
-    assert [run["state_type"] for run in prefect_api.flow_runs(folder.root)] == ["CRASHED"]
+    assert [run["state_type"] for run in prefect_api.flow_runs(folder.root)] == ["CANCELLED"]
     assert folder.evaluate("ask")["score"] == 1
     assert sum("ticket" in prompt for prompt in model.prompts) == 12

@@ -37,7 +37,7 @@ def promote(root: Path, name: str, force: bool) -> None:
         say(f"{name} is live already.")
     else:
         say(f"{name} is live" + (f"; `rollback` goes back to {before.candidate}." if before else "."))
-        _announce("promotion", workspace.layout, name, before)
+        _announce("promotion", workspace.layout, name, before, forced=force)
 
 
 @click.command()
@@ -58,12 +58,12 @@ def rollback(root: Path) -> None:
     _announce("rollback", layout, now.candidate, before)
 
 
-def _announce(event: str, layout: "Layout", candidate: str, before: "Release | None") -> None:
+def _announce(event: str, layout: "Layout", candidate: str, before: "Release | None", **more: bool) -> None:
     from meta_harness.cli.console import say
     from meta_harness.flows.events import announce_from_command
 
     if warning := announce_from_command(
-        event, layout, candidate=candidate, previous=before and before.candidate
+        event, layout, candidate=candidate, previous=before and before.candidate, **more
     ):
         say(warning, stderr=True)
 
@@ -203,19 +203,23 @@ def up(root: Path, port: int, prefect_port: int) -> None:
     from meta_harness.analysis.formatting import dollars
     from meta_harness.cli.console import invocation, say
     from meta_harness.flows.up import UpProcesses, deployments
-    from meta_harness.store.login import password, viewer_link
+    from meta_harness.store.login import password, serve_token, viewer_link
     from meta_harness.workspace import Workspace
 
     workspace = Workspace(root)
     layout, schedule = workspace.layout, workspace.config.schedule
     say("Starting the Prefect server, the schedules and `serve`.", stderr=True)
-    with suppress(KeyboardInterrupt), UpProcesses(layout, port, prefect_port) as service:
+    processes = UpProcesses(layout, port, prefect_port, serve_token(layout, workspace.config.serve))
+    with suppress(KeyboardInterrupt), processes as service:
         say(f"Prefect UI:          {service.prefect_url}/?token={password(layout)}")
         say(f"Viewer and /predict: {viewer_link(service.serve_url, layout, workspace.config.serve)}")
         say(f"Keep these links private. `{invocation(root)} token` prints the token for clients.")
         for each in deployments(schedule):
             if each.cron:
-                say(f"Schedule {each.name + ':':12}{each.cron} ({schedule.timezone})")
+                paused = ", paused: resume it in Prefect's UI" * (each.name in service.paused)
+                say(f"Schedule {each.name + ':':12}{each.cron} ({schedule.timezone}){paused}")
+        if service.queued:
+            say(f"Still queued, and starting now: {', '.join(service.queued)}")
         say(f"Each run may spend {dollars(workspace.config.budget.usd)}. Ctrl-C stops everything.")
         service.wait()
     say("Stopped.", stderr=True)
@@ -230,4 +234,5 @@ def deployments_command(root: Path, name: str | None) -> None:
     from meta_harness.flows.up import prefect_yaml
 
     root = root.resolve()
-    click.echo(prefect_yaml(load_config(root).schedule, str(root), name or root.name), nl=False)
+    config = load_config(root)
+    click.echo(prefect_yaml(config.schedule, str(root), name or root.name, config), nl=False)

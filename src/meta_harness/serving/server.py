@@ -31,14 +31,14 @@ from meta_harness.serving.release_pool import Predictor, ReleasePool, RollingBud
 from meta_harness.serving.request_log import RequestLog, new_request_id
 from meta_harness.store.layout import Layout
 from meta_harness.store.ledger import Ledger
-from meta_harness.store.login import serve_token, viewer_link
+from meta_harness.store.login import COOKIE_S, serve_token, viewer_cookie, viewer_link
 from meta_harness.store.releases import Release
 from meta_harness.store.tables import Store, microseconds
+from meta_harness.viewer.location import listed_viewer
 from meta_harness.viewer.server import Viewer
 
 _SHORTEST_TOKEN = 16
 _FILE_BODY_BYTES = 32_000_000
-_COOKIE_S = 30 * 86_400
 
 
 class Access:
@@ -54,10 +54,7 @@ class Access:
                 f"Set the variable {config.token_env} to {_SHORTEST_TOKEN} or more random characters, "
                 "or unset it to use the workspace's own."
             )
-        # A browser sends a host's cookies to all its ports. So the cookie is not the token, it only opens
-        # the viewer, and each workspace's has its own name.
-        self._cookie_name = f"meta-harness-{hmac.digest(self._token, b'name', 'sha256').hex()[:12]}"
-        self._cookie = hmac.digest(self._token, b"viewer", "sha256").hex()
+        self._cookie_name, self._cookie = viewer_cookie(os.fsdecode(self._token))
 
     def refusal(self, request: web.Request) -> tuple[int, str] | None:
         """A status and its reason."""
@@ -97,7 +94,7 @@ class Access:
         # Relative, so that it holds behind a proxy.
         location = f"./{rest.raw_name}?{rest.raw_query_string}".removesuffix("?")
         response = web.Response(status=303, headers={"Location": location, "Cache-Control": "no-store"})
-        response.set_cookie(self._cookie_name, self._cookie, max_age=_COOKIE_S, httponly=True, samesite="Lax")
+        response.set_cookie(self._cookie_name, self._cookie, max_age=COOKIE_S, httponly=True, samesite="Lax")
         return response
 
     def _has_token_in_url(self, request: web.Request) -> bool:
@@ -315,7 +312,9 @@ async def serving(
             raise MetaHarnessError(
                 f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port or --host."
             ) from None
-        yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
+        url = f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
+        with listed_viewer(layout, url):
+            yield url
 
 
 async def serve(workspace: Project, host: str, port: int, observer: Observer) -> None:

@@ -1,5 +1,6 @@
 """The workspace's secret: the password of `up`'s Prefect server and, by default, the token of `serve`."""
 
+import hmac
 import os
 import secrets
 
@@ -10,6 +11,9 @@ from meta_harness.store.files import atomic, write_text, writing
 from meta_harness.store.layout import Layout
 
 USER = "admin"
+COOKIE_S = 30 * 86_400
+VIEWER_COOKIE = "META_HARNESS_VIEWER_COOKIE"
+"""The variable in which `up` gives its Prefect server the viewer's cookie, as `NAME=VALUE`."""
 
 
 def password(layout: Layout) -> str:
@@ -38,6 +42,16 @@ def own_token(config: ServeConfig) -> str:
 
 def serve_token(layout: Layout, config: ServeConfig) -> str:
     return own_token(config) or password(layout)
+
+
+def viewer_cookie(token: str) -> tuple[str, str]:
+    """The name and value of the cookie that opens the viewer.
+
+    A browser sends a host's cookies to all its ports. So the cookie is not the token, it only opens the
+    viewer, and each workspace's has its own name.
+    """
+    name, value = (hmac.digest(os.fsencode(token), part, "sha256").hex() for part in (b"name", b"viewer"))
+    return f"meta-harness-{name[:12]}", value
 
 
 def viewer_link(url: str, layout: Layout, config: ServeConfig) -> str:

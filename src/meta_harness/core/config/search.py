@@ -183,6 +183,14 @@ def _timezone(name: str) -> str:
     return name
 
 
+def _public_url(url: str) -> str:
+    if url and not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w.~%/-]*)?", url):
+        raise ValueError(
+            'give an address with no login or query in it, such as "https://tickets.example.com"'
+        )
+    return url
+
+
 Cron = Annotated[str, AfterValidator(_cron)]
 
 
@@ -216,6 +224,8 @@ class ServeConfig(Section):
 
     token_env: str = Field(default="META_HARNESS_TOKEN", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
     """The variable that may hold a token of your own, in place of the workspace's."""
+    url: Annotated[str, AfterValidator(_public_url)] = ""
+    """Where people reach the viewer, for the links in Prefect. Default: the address of a running `serve`."""
     hosts: tuple[str, ...] = ()
     """Host names, without a port, that the server may be called by besides its own address."""
     usd: float = Field(default=10, ge=0)
