@@ -4,9 +4,10 @@ import os
 
 import pytest
 
+from meta_harness.analysis.confined import MAX_QUERY_CHARS
 from meta_harness.errors import RequestError
 from meta_harness.proposer.tools import sql_worker
-from meta_harness.proposer.tools.sql import MAX_QUERY_CHARS, query_folder
+from meta_harness.proposer.tools.sql import query_folder
 from tests.support.small_context import SEALED, write_table
 
 

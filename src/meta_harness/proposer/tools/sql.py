@@ -3,16 +3,13 @@
 import re
 from pathlib import Path, PurePosixPath
 
-from meta_harness.core.worker import Worker
-from meta_harness.errors import RequestError
+from meta_harness.analysis.confined import run_confined
 from meta_harness.proposer.tools import files
 
 PARQUET = PurePosixPath("parquet")
 MAX_ROWS = 200
-MAX_QUERY_CHARS = 100_000
 TIMEOUT_S = 30.0
 MEMORY_MB = 2048
-_ENV = {"PYTHONUTF8": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
 
 
 def tables(folder: Path) -> list[str]:
@@ -36,24 +33,5 @@ async def query_folder(
 
     Raises RequestError if the query is wrong, reaches for a file, or passes a limit.
     """
-    if len(query) > MAX_QUERY_CHARS:
-        raise RequestError(f"The query is over {MAX_QUERY_CHARS:,} characters. Shorten it.")
-    # DuckDB's own memory limit covers only its buffers, not long strings, lists or Arrow's reading.
-    worker = Worker("meta_harness.proposer.tools.sql_worker", env=_ENV, memory_mb=memory_mb)
-    try:
-        reply = await worker.acall("query", timeout_s, folder=str(folder), query=query, memory_mb=memory_mb)
-    except TimeoutError:
-        raise RequestError(
-            f"The query was stopped after {timeout_s:g} s. Filter or aggregate more."
-        ) from None
-    except MemoryError:
-        raise RequestError(
-            f"The query needs over {memory_mb} MB of memory. Select fewer rows or columns."
-        ) from None
-    except ChildProcessError as error:
-        raise RequestError(str(error) or "The query crashed. Simplify it.") from None
-    finally:
-        worker.kill()
-    if "error" in reply:
-        raise RequestError(reply["error"])
-    return str(reply["result"])
+    worker = "meta_harness.proposer.tools.sql_worker"
+    return str(await run_confined(worker, query, timeout_s, memory_mb, folder=str(folder)))

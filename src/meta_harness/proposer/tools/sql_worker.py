@@ -1,13 +1,6 @@
-"""The process that answers one untrusted query.
-
-DuckDB may open no file at all, since any path that it can read it can also overwrite. Arrow reads the tables
-for it from descriptors opened here, and reads only the columns and row groups that the query needs.
-"""
+"""The process that answers a proposer's query. Arrow reads the tables from descriptors opened here."""
 
 import json
-import os
-import resource
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -16,7 +9,7 @@ import duckdb
 import pyarrow as pa
 import pyarrow.dataset as ds
 
-from meta_harness.core.worker import Channel
+from meta_harness.analysis.confined_worker import confine, connect, serve
 from meta_harness.errors import RequestError
 from meta_harness.proposer.tools import files
 from meta_harness.proposer.tools.sql import MAX_ROWS, PARQUET, tables, tables_named
@@ -44,27 +37,6 @@ def _dataset(folder: Path, table: str) -> Any | None:
     return ds.FileSystemDataset(fragments, schema, parquet)
 
 
-def _connect(folder: Path, query: str, memory_mb: int) -> duckdb.DuckDBPyConnection:
-    connection = duckdb.connect(
-        config={
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "temp_directory": "",
-            "memory_limit": f"{memory_mb // 2}MiB",
-            "threads": _THREADS,
-        }
-    )
-    # A query that names no table may be asking which there are.
-    for table in tables_named(folder, query) or tables(folder):
-        if (dataset := _dataset(folder, table)) is not None:
-            connection.register(table, dataset)
-    connection.execute(
-        "SET enable_progress_bar = false; SET python_enable_replacements = false;"
-        "SET enable_external_access = false; SET lock_configuration = true"
-    )
-    return connection
-
-
 def _cell(value: object, chars: int) -> str:
     text = json.dumps(value, ensure_ascii=False, default=str)
     whole = str(value)
@@ -73,13 +45,12 @@ def _cell(value: object, chars: int) -> str:
 
 
 def answer(folder: Path, query: str, memory_mb: int) -> str:
-    connection = _connect(folder, query, memory_mb)
-    # This check only makes the message clearer: the connection's settings are what stops a write.
-    if [statement.type for statement in connection.extract_statements(query)] != [
-        duckdb.StatementType.SELECT
-    ]:
-        raise RequestError("Send one query that only reads: SELECT, DESCRIBE, SUMMARIZE or SHOW.")
-    result = connection.sql(query).limit(MAX_ROWS + 1).to_arrow_table()
+    connection = connect(memory_mb, _THREADS)
+    # A query that names no table may be asking which there are.
+    for table in tables_named(folder, query) or tables(folder):
+        if (dataset := _dataset(folder, table)) is not None:
+            connection.register(table, dataset)
+    result = confine(connection, query).limit(MAX_ROWS + 1).to_arrow_table()
     rows = [[each[row].as_py() for each in result.columns] for row in range(min(result.num_rows, MAX_ROWS))]
     header = json.dumps(result.column_names, ensure_ascii=False)[:MAX_CELL_CHARS]
     # Long cells give way before rows do.
@@ -94,28 +65,13 @@ def answer(folder: Path, query: str, memory_mb: int) -> str:
     return "\n".join([header, *lines[:shown], f"({shown} rows{more})"])
 
 
-def _query(folder: str, query: str, memory_mb: int) -> dict[str, str]:
+def _query(folder: str, query: str, memory_mb: int) -> str:
     try:
-        return {"result": answer(Path(folder), query, memory_mb)}
-    except Exception as error:
-        hint = (
-            f"\nTables: {', '.join(tables(Path(folder)))}"
-            if isinstance(error, duckdb.CatalogException)
-            else ""
-        )
-        return {"error": str(error)[:MAX_CELL_CHARS] + hint}
-
-
-def main() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with suppress(ValueError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 10_240, most))
-    pa.set_cpu_count(_THREADS)
-    Channel().serve(query=_query)
-    # An orderly exit would wait for Arrow's threads to finish a scan that LIMIT abandoned.
-    os._exit(0)
+        return answer(Path(folder), query, memory_mb)
+    except duckdb.CatalogException as error:
+        error.add_note(f"Tables: {', '.join(tables(Path(folder)))}")
+        raise
 
 
 if __name__ == "__main__":
-    main()
+    serve(_query)

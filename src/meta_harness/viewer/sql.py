@@ -1,0 +1,95 @@
+"""The SQL page. Its address holds the query: `q` is SQL, or `name` a named query with `$PARAMETER`s."""
+
+import re
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
+from typing import Any
+
+from meta_harness.analysis.catalog import SqlView, load_views
+from meta_harness.analysis.confined import run_confined
+from meta_harness.analysis.library import NamedQuery, library
+from meta_harness.analysis.lookup import NotFoundError
+from meta_harness.errors import InputError
+from meta_harness.records import OPEN_SPLITS
+from meta_harness.viewer.pages import Reader
+from meta_harness.viewer.paging import Paging, Query
+from meta_harness.viewer.rendering import Context
+
+TIMEOUT_S = 20.0
+MEMORY_MB = 1024
+MAX_CHARS = 20_000
+_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Statement:
+    """What the page has to run before it can be shown."""
+
+    catalog: str
+    sql: str
+    parameters: dict[str, Any]
+    paging: Paging
+
+    async def run(self) -> Context:
+        """The page's `columns` and `rows`. Raises RequestError."""
+        paging = self.paging
+        result = await run_confined(
+            "meta_harness.viewer.sql_worker",
+            *(self.sql, TIMEOUT_S, MEMORY_MB),
+            catalog=self.catalog,
+            parameters=self.parameters,
+            size=paging.size,
+            skip=paging.skip,
+        )
+        count = len(result["rows"])
+        paging.of(paging.skip + count, is_counted=count <= paging.size)
+        return {"columns": result["columns"], "rows": result["rows"][: paging.size]}
+
+
+def sql(reader: Reader, query: Query) -> Context:
+    """All of the page but the result of its `statement`."""
+    analysis, text, paging = reader.analysis, query.get("q", "").strip(), Paging(query, size=_ROWS)
+    known = library()
+    named = _find(known, query["name"]) if query.get("name") else known.get(text)
+    given = {key[1:]: value for key, value in query.items() if key.startswith("$") and value}
+    text, statement, error = named.sql if named else text, None, None
+    try:
+        if len(text) > MAX_CHARS:
+            raise InputError(f"The query is over {MAX_CHARS:,} characters. Shorten it.")
+        parameters = named.bind(analysis, given) if named else {}
+        if parameters.get("split") not in (None, *OPEN_SPLITS):
+            raise InputError("Sealed splits are not served. `meta-harness sql` reads them.")
+        if text:
+            [catalog] = analysis.rows("select path from duckdb_databases() where database_name = 'catalog'")
+            statement = Statement(catalog["path"], text, parameters, paging)
+    except InputError as wrong:
+        error = str(wrong)
+    words = set(re.findall(r"\w+", re.sub("--.*", "", text).lower()))
+    return {
+        "title": named.name if named else "SQL",
+        "text": text,
+        "named": named,
+        "given": given,
+        "statement": statement,
+        "error": error,
+        "columns": None,
+        "paging": paging,
+        "limits": {"seconds": TIMEOUT_S, "memory_mb": MEMORY_MB, "chars": MAX_CHARS},
+        "library": known.values(),
+        "views": _views(),
+        "used": analysis.named("viewer_columns", views=[v.name for v in _views() if v.name in words]),
+    }
+
+
+def _find(known: dict[str, NamedQuery], name: str) -> NamedQuery:
+    if name not in known:
+        raise NotFoundError(
+            f"There is no named query `{name}`. Try {', '.join(get_close_matches(name, known) or known)}."
+        )
+    return known[name]
+
+
+@cache
+def _views() -> list[SqlView]:
+    return sorted(load_views(), key=lambda view: view.name)
