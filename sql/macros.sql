@@ -50,3 +50,8 @@ create macro error_wording(error) as
 
 -- The cosine at which two wordings are alike, in `wording_groups`. `benchmarks/groups.py` chose both.
 create macro alike_from(source) as case when source = 'error' then 0.8 else 0.35 end;
+
+-- A text as a search for words compares it: in one letter case and Unicode form, with single spaces.
+-- Going through capitals joins the small letters that share one, such as Greek's two sigmas.
+create macro search_form(text) as
+    replace(lower(upper(nfc_normalize(regexp_replace(text, '[\s\pZ]{2,}|[^\S ]|[^\PZ ]', ' ', 'g')))), 'ß', 'ss');

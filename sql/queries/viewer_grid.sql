@@ -1,8 +1,9 @@
 -- A search sample with each candidate's result, the most disputed first: $size of them after $skip.
+-- A result names its worst repeat. `tried` lists the candidates that have any trial.
 -- $show is `all`, `disputed` (candidates score differently) or `unsolved` (none ever scored 1).
 with cells as materialized (
     select sample_id, candidate, avg(score) as score, max(score) as best, bool_or(status <> 'ok') as fault,
-        min(repeat) as repeat
+        arg_min(repeat, (score, repeat)) as repeat
     from trials
     where split = 'search'
     group by sample_id, candidate
@@ -21,7 +22,8 @@ results as (
     semi join chosen using (sample_id)
     group by sample_id
 )
-select sample_id, left(input, 300) as input, left(target, 300) as target, results, total
+select sample_id, left(input, 300) as input, left(target, 300) as target, results, total,
+    (select list(distinct candidate) from cells) as tried
 from chosen
 join results using (sample_id)
 join (from samples where split = 'search') using (sample_id)

@@ -8,6 +8,7 @@ from meta_harness.records import Tree
 from meta_harness.viewer import rendering, source
 from meta_harness.viewer.lineage import tree
 from meta_harness.viewer.rendering import axis
+from meta_harness.viewer.traces import align
 
 
 @given(st.lists(st.none() | st.integers(0, 40), max_size=40))
@@ -33,9 +34,14 @@ def test_an_axis_covers_its_values_with_few_ticks(one, other):
 
 @given(st.lists(st.sampled_from("abc")), st.lists(st.sampled_from("abc")))
 def test_aligning_keeps_each_step_of_both_trials_in_order(kinds, others):
-    trials = [[{"kind": kind, "step": n} for n, kind in enumerate(each)] for each in (kinds, others)]
-    pairs = rendering.align(*trials)
-    assert [[pair[side] for pair in pairs if pair[side]] for side in (0, 1)] == trials
+    blank = {"input": None, "thinking": None}
+    trials = [
+        [{**blank, "kind": kind, "step": n, "output": n % 2} for n, kind in enumerate(each)]
+        for each in (kinds, others)
+    ]
+    pairs = align(*trials)
+    assert [[step for pair in pairs if (step := getattr(pair, side))] for side in ("own", "other")] == trials
+    assert all(pair.own["kind"] == pair.other["kind"] for pair in pairs if pair.own and pair.other)
 
 
 @given(st.text())

@@ -23,7 +23,7 @@ def crawl(site):
     texts, waiting, traced = {}, ["/"], set()
     while waiting:
         path = waiting.pop()
-        kind = path.partition("&sample")[0]
+        kind = re.split(r"&sample|\?id=|&other=|#", path)[0]
         if kind not in traced:
             traced.add(kind)
             status, texts[path] = get(site + path)
@@ -35,7 +35,8 @@ def crawl(site):
 def test_no_page_holds_a_sealed_row_or_what_grades_a_task(history, site):
     texts = crawl(site)
     assert {path.partition("?")[0] for path in texts} == {
-        *("/", "/lineage", "/grid", "/candidate", "/trace", "/iteration", "/api/trace")
+        *("/", "/lineage", "/grid", "/candidate", "/trace", "/iteration", "/api/trace"),
+        *("/sample", "/compare"),
     }
     everything = "".join(texts.values())
     assert "search ticket" in everything and "may quote the task" in everything
@@ -67,7 +68,7 @@ def test_the_api_gives_a_trial_with_its_steps(history, site):
         ("/api/trace?candidate=%00%ff'", 404, "no candidate"),
         ("/api/trace?candidate=ask&repeat=-1", 400, "whole number"),
         ("/api/trace?candidate=ask&repeat=1", 404, "no such trial"),
-        ("/candidate?name=%3Cb%3E", 404, "`&lt;b&gt;`"),
+        ("/candidate?name=%3Cb%3E", 404, "<code>&lt;b&gt;</code>"),
         ("/grid?page=999999999", 404, "no page"),
         ("/grid?show=test", 400, "must be one of"),
         ("/iteration?number=7", 404, "no iteration 7"),

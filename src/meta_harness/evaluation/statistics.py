@@ -18,6 +18,8 @@ Array = NDArray[np.float64]
 
 _CELLS_AT_ONCE = 4_000_000
 
+ALPHA = 0.025
+"""For a comparison that stands alone: each end of its 95% interval misses with this chance."""
 FALSE_ALARM_RATE = 0.05
 NIGHTS = 30
 """This many looks share `FALSE_ALARM_RATE`."""

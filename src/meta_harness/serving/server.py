@@ -35,7 +35,7 @@ from meta_harness.store.login import COOKIE_S, serve_token, viewer_cookie, viewe
 from meta_harness.store.releases import Release
 from meta_harness.store.tables import Store, microseconds
 from meta_harness.viewer.location import listed_viewer
-from meta_harness.viewer.server import Viewer
+from meta_harness.viewer.server import MAX_ADDRESS_BYTES, Viewer, error_page, unknown_page
 
 _SHORTEST_TOKEN = 16
 _FILE_BODY_BYTES = 32_000_000
@@ -119,7 +119,7 @@ _LABEL_KEYS = {"label", "input", "request_id"}
 
 
 class Api:
-    """Every failure is JSON with the key `error`."""
+    """Every failure is JSON with the key `error`, but for a reader who asked for a page."""
 
     def __init__(self, workspace: Project, access: Access, pool: ReleasePool, log: RequestLog) -> None:
         self._root, self._config = workspace.root, workspace.config.serve
@@ -137,11 +137,12 @@ class Api:
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if refusal := self._access.refusal(request):
-            return _failure(*refusal)
+            return _refuse(request, *refusal)
         if (redirect := self._access.log_in(request)) is not None:
             return redirect
         if self._pending >= self._config.max_pending and request.path != "/healthz":
-            return _failure(503, f"{self._pending} requests are under way, the most that `[serve]` allows.")
+            reason = f"{self._pending} requests are under way, the most that `[serve]` allows."
+            return _refuse(request, 503, reason)
         self._pending += 1
         try:
             return await handler(request)
@@ -151,6 +152,8 @@ class Api:
                 return _failure(413, "The body is too large. `[serve] max_body_bytes` sets the limit.")
             return _failure(413, f"The body is over {limit:,} bytes.")
         except web.HTTPClientError as error:
+            if error.status == 404 and _is_for_a_page(request):
+                return unknown_page(request, self._root.name)
             return _failure(error.status, error.reason)
         except (MetaHarnessError, TimeoutError) as error:
             return _failure(*self._explain(error))
@@ -265,6 +268,22 @@ def _ending(outcome: Outcome) -> dict[str, Any]:
     return {"status": outcome.status, "error": outcome.error, "output": output}
 
 
+def _is_for_a_page(request: web.Request) -> bool:
+    is_api = request.path.split("/")[1] in ("predict", "labels", "healthz", "api")
+    return (
+        request.method in ("GET", "HEAD") and not is_api and "json" not in request.headers.get("Accept", "")
+    )
+
+
+def _refuse(request: web.Request, code: int, reason: str) -> web.Response:
+    """A browser gets a page, which does not name the workspace."""
+    if not (_is_for_a_page(request) and "text/html" in request.headers.get("Accept", "")):
+        return _failure(code, reason)
+    response = error_page(request, code, reason)
+    response.headers.update(_STATUS_HEADERS.get(code, {}))
+    return response
+
+
 def _failure(code: int, reason: str, /, **more: str) -> web.Response:
     return _json(code, {"error": reason, **more})
 
@@ -303,7 +322,9 @@ async def serving(
         api = Api(workspace, access, pool, log)
         app = web.Application(middlewares=[api.guard], client_max_size=config.max_body_bytes)
         app.add_routes([*api.routes(), *Viewer(workspace.root).routes()])
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=_FINISH_S)
+        runner = web.AppRunner(
+            app, access_log=None, shutdown_timeout=_FINISH_S, max_line_size=MAX_ADDRESS_BYTES
+        )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         try:

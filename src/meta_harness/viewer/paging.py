@@ -26,6 +26,14 @@ def whole_number(query: Query, name: str, least: int) -> int:
     return int(text)
 
 
+class NoPageError(NotFoundError):
+    """A list ends before the page that was asked for. `first` has the parameters of its first."""
+
+    def __init__(self, number: int, first: Query) -> None:
+        super().__init__(f"There is no page {number}: the list is shorter.")
+        self.first = first
+
+
 class Paging:
     """The page of one list. The parameter `name` holds its number, so several lists can share an address."""
 
@@ -46,7 +54,7 @@ class Paging:
         """Sets the length of the list. Raises NotFoundError if it ends before this page."""
         self.total, self.is_counted = total, is_counted
         if self.number > self.last:
-            raise NotFoundError(f"There is no page {self.number}: the list is shorter.")
+            raise NoPageError(self.number, self.at(1))
         return self
 
     def cut(self, items: Sequence[T]) -> Sequence[T]:

@@ -45,7 +45,9 @@ Link = Callable[..., str | None]
 def address(page: str, /, **parameters: Any) -> str:
     """Relative, so that it holds behind a proxy. Parameters at their default are left out."""
     defaults = {"page": 1, "repeat": 0, "show": "all"}
-    query = urlencode({name: value for name, value in parameters.items() if value != defaults.get(name)})
+    query = urlencode(
+        {name: value for name, value in parameters.items() if value not in (None, defaults.get(name))}
+    )
     return "./" + ("" if page == "overview" else page) + (f"?{query}" if query else "")
 
 

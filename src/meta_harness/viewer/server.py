@@ -1,24 +1,30 @@
 """The viewer's HTTP handlers."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import orjson
 from aiohttp import web
 
 from meta_harness.analysis.lookup import NotFoundError
-from meta_harness.errors import InputError, MetaHarnessError
-from meta_harness.viewer import pages, traces
+from meta_harness.errors import InputError, MetaHarnessError, RequestError
+from meta_harness.viewer import pages, sql, traces
 from meta_harness.viewer.pages import RankingCache, Reader, reading
-from meta_harness.viewer.paging import Query
-from meta_harness.viewer.rendering import address, body, document, policy, render
+from meta_harness.viewer.paging import NoPageError, Query
+from meta_harness.viewer.rendering import Context, address, body, document, policy, render
 from meta_harness.viewer.site import PAGES
 
-_HTML, _JSON = "text/html", "application/json"
-_Answer = Callable[[Reader, Query], str]
+MAX_ADDRESS_BYTES = 9 * sql.MAX_CHARS
+"""Room for the longest query of the SQL page, at the nine bytes that a Chinese character takes."""
+_QUERIES_AT_ONCE = 2
+_POLL_S = 0.25
+
+T = TypeVar("T")
 
 
 class Viewer:
@@ -28,45 +34,132 @@ class Viewer:
         self._root = root.resolve()
         self._cache = RankingCache()
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="viewer")
+        self._queries = asyncio.Semaphore(_QUERIES_AT_ONCE)
 
     def routes(self) -> list[web.RouteDef]:
         """The pages and `/api/trace`, all GET. They check no token, Host or Origin: the application must."""
-        answers: list[tuple[str, _Answer, str]] = [
-            *((address(name)[1:], partial(_page, name), _HTML) for name in PAGES),
-            ("/live", _live, _HTML),
-            ("/api/trace", _trace, _JSON),
-        ]
-        return [web.get(path, partial(self._handle, answer, kind)) for path, answer, kind in answers]
-
-    async def _handle(self, answer: _Answer, kind: str, request: web.Request) -> web.Response:
-        work = partial(self._answer, answer, kind, request.query)
-        status, text = await asyncio.get_running_loop().run_in_executor(self._threads, work)
-        headers = {
-            "Content-Security-Policy": policy(served=True),
-            "X-Content-Type-Options": "nosniff",
-            "Referrer-Policy": "no-referrer",
-            "Cache-Control": "no-store",
+        answers: dict[str, Callable[[web.Request], Awaitable[web.Response]]] = {
+            **{address(name)[1:]: partial(self._html, partial(_page, name)) for name in PAGES},
+            "/live": partial(self._html, _live),
+            "/sql": self._sql,
+            "/api/trace": self._api_trace,
         }
-        return web.Response(text=text, status=status, content_type=kind, headers=headers)
+        return [web.get(path, partial(self._handle, answer)) for path, answer in answers.items()]
 
-    def _answer(self, answer: _Answer, kind: str, query: Query) -> tuple[int, str]:
-        # Until the workspace is open, a fault is not the request's.
-        input_status = 500
+    async def _handle(
+        self, answer: Callable[[web.Request], Awaitable[web.Response]], request: web.Request
+    ) -> web.Response:
         try:
-            with reading(self._root, self._cache) as reader:
-                input_status = 400
-                return 200, answer(reader, query)
-        except NotFoundError as error:
-            status, message = 404, str(error)
+            return await answer(request)
         except MetaHarnessError as error:
-            status, message = input_status if isinstance(error, InputError) else 500, str(error)
-            if input_status == 500:
+            status = (
+                404 if isinstance(error, NotFoundError) else 400 if isinstance(error, InputError) else 500
+            )
+            if request.path.startswith("/api/"):
+                return _json(status, {"error": str(error)})
+            instead = (
+                (request.path[1:] or "overview", error.first) if isinstance(error, NoPageError) else None
+            )
+            return error_page(request, status, str(error), self._root.name, instead)
+
+    async def _read(self, answer: Callable[[Reader, Query], T], request: web.Request) -> T:
+        def work() -> T:
+            is_open = False
+            try:
+                with reading(self._root, self._cache) as reader:
+                    is_open = True
+                    return answer(reader, _parameters(request))
+            except MetaHarnessError:
+                if is_open:
+                    raise
                 # An error about a data file may quote a sealed row.
-                message = "The workspace cannot be read. `meta-harness status` says why."
-        if kind == _JSON:
-            return status, orjson.dumps({"error": message}).decode()
-        page = render("error.html", status=status, message=message)
-        return status, document("Error", self._root.name, {"error": page}, address)
+                raise MetaHarnessError(
+                    "The workspace cannot be read. `meta-harness status` says why."
+                ) from None
+
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    async def _html(self, answer: Callable[[Reader, Query], str], request: web.Request) -> web.Response:
+        return _response(200, await self._read(answer, request))
+
+    async def _api_trace(self, request: web.Request) -> web.Response:
+        return _json(200, await self._read(traces.trajectory, request))
+
+    async def _sql(self, request: web.Request) -> web.Response:
+        """The query holds no thread of the viewer's, and none waits: `/predict` has its places too."""
+        context = await self._read(sql.sql, request)
+        status = 400 if context["error"] else 200
+        if context["statement"] and self._queries.locked():
+            status = 503
+            context["error"] = f"{_QUERIES_AT_ONCE} other queries are running. Run it again in a moment."
+        elif context["statement"]:
+            try:
+                async with self._queries:
+                    context |= await _while_connected(request, context["statement"].run())
+            except RequestError as error:
+                status, context["error"] = 400, str(error)
+        page = await asyncio.get_running_loop().run_in_executor(self._threads, self._sql_page, context)
+        return _response(status, page)
+
+    def _sql_page(self, context: Context) -> str:
+        page = render("sql.html", **context, link=address)
+        return document(context["title"], self._root.name, {"sql": page}, address)
+
+
+async def _while_connected(request: web.Request, work: Awaitable[T]) -> T:
+    """Cancels the work once the reader has left, which aiohttp does not do by itself."""
+    task = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([task], timeout=_POLL_S))[0]:
+            if request.transport is None or request.transport.is_closing():
+                raise RequestError("The query was given up.")
+        return task.result()
+    finally:
+        task.cancel()
+
+
+def error_page(
+    request: web.Request,
+    status: int,
+    message: str,
+    workspace: str = "",
+    instead: tuple[str, Query] | None = None,
+) -> web.Response:
+    """`instead` is a page, with its parameters, that the reader may have meant."""
+    up = "../" * (request.rel_url.raw_path.count("/") - 1)
+
+    def link(page: str, /, **parameters: Any) -> str:
+        return up + address(page, **parameters)
+
+    meant = instead and address(instead[0], **instead[1])[1:]
+    page = render("error.html", status=status, message=message, meant=meant, up=up, link=link)
+    return _response(status, document("Error", workspace, {"error": page}, link))
+
+
+def unknown_page(request: web.Request, workspace: str) -> web.Response:
+    """For a path that names no page. It offers the page with the nearest name."""
+    likely = get_close_matches(request.path.split("/")[1].lower(), [*PAGES, "sql"], n=1)
+    instead = (likely[0], _parameters(request)) if likely else None
+    return error_page(request, 404, f"There is no page at `{request.path}`.", workspace, instead)
+
+
+def _parameters(request: web.Request) -> Query:
+    """Links repeat these, and must never carry the secret."""
+    return {key: value for key, value in request.query.items() if key != "token"}
+
+
+def _response(status: int, text: str, kind: str = "text/html") -> web.Response:
+    headers = {
+        "Content-Security-Policy": policy(served=True),
+        "X-Content-Type-Options": "nosniff",
+        "Referrer-Policy": "no-referrer",
+        "Cache-Control": "no-store",
+    }
+    return web.Response(text=text, status=status, content_type=kind, headers=headers)
+
+
+def _json(status: int, value: Any) -> web.Response:
+    return _response(status, orjson.dumps(value).decode(), "application/json")
 
 
 def _page(name: str, reader: Reader, query: Query) -> str:
@@ -77,7 +170,3 @@ def _page(name: str, reader: Reader, query: Query) -> str:
 
 def _live(reader: Reader, query: Query) -> str:
     return body("live", pages.live(reader, query), reader.workspace, address)
-
-
-def _trace(reader: Reader, query: Query) -> str:
-    return orjson.dumps(traces.trajectory(reader, query)).decode()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from meta_harness.viewer import pages, samples, traces
+from meta_harness.viewer import comparison, pages, samples, traces
 from meta_harness.viewer.pages import Reader
 from meta_harness.viewer.paging import Query
 from meta_harness.viewer.rendering import Context
@@ -15,6 +15,8 @@ PAGES: dict[str, Callable[[Reader, Query], Context]] = {
         pages.candidate,
         pages.iteration,
         samples.grid,
+        samples.sample,
+        comparison.compare,
         traces.trace,
     )
 }

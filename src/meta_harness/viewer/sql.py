@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from meta_harness.analysis.catalog import SqlView, load_views
@@ -12,6 +13,7 @@ from meta_harness.analysis.library import NamedQuery, library
 from meta_harness.analysis.lookup import NotFoundError
 from meta_harness.errors import InputError
 from meta_harness.records import OPEN_SPLITS
+from meta_harness.store.generations import in_use
 from meta_harness.viewer.pages import Reader
 from meta_harness.viewer.paging import Paging, Query
 from meta_harness.viewer.rendering import Context
@@ -20,6 +22,8 @@ TIMEOUT_S = 20.0
 MEMORY_MB = 1024
 MAX_CHARS = 20_000
 _ROWS = 100
+# Named queries that would give no rows here, which would look like an answer.
+_OF_SEALED_ROWS = ("generalization",)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Statement:
     """What the page has to run before it can be shown."""
 
     catalog: str
+    generation: Path
     sql: str
     parameters: dict[str, Any]
     paging: Paging
@@ -34,14 +39,15 @@ class Statement:
     async def run(self) -> Context:
         """The page's `columns` and `rows`. Raises RequestError."""
         paging = self.paging
-        result = await run_confined(
-            "meta_harness.viewer.sql_worker",
-            *(self.sql, TIMEOUT_S, MEMORY_MB),
-            catalog=self.catalog,
-            parameters=self.parameters,
-            size=paging.size,
-            skip=paging.skip,
-        )
+        with in_use(self.generation):
+            result = await run_confined(
+                "meta_harness.viewer.sql_worker",
+                *(self.sql, TIMEOUT_S, MEMORY_MB),
+                catalog=self.catalog,
+                parameters=self.parameters,
+                size=paging.size,
+                skip=paging.skip,
+            )
         count = len(result["rows"])
         paging.of(paging.skip + count, is_counted=count <= paging.size)
         return {"columns": result["columns"], "rows": result["rows"][: paging.size]}
@@ -58,11 +64,11 @@ def sql(reader: Reader, query: Query) -> Context:
         if len(text) > MAX_CHARS:
             raise InputError(f"The query is over {MAX_CHARS:,} characters. Shorten it.")
         parameters = named.bind(analysis, given) if named else {}
-        if parameters.get("split") not in (None, *OPEN_SPLITS):
+        if parameters.get("split") not in (None, *OPEN_SPLITS) or (named and named.name in _OF_SEALED_ROWS):
             raise InputError("Sealed splits are not served. `meta-harness sql` reads them.")
         if text:
             [catalog] = analysis.rows("select path from duckdb_databases() where database_name = 'catalog'")
-            statement = Statement(catalog["path"], text, parameters, paging)
+            statement = Statement(catalog["path"], analysis.generation, text, parameters, paging)
     except InputError as wrong:
         error = str(wrong)
     words = set(re.findall(r"\w+", re.sub("--.*", "", text).lower()))

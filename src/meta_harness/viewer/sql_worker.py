@@ -25,13 +25,32 @@ _NICENESS = 10
 _BY_SPLIT = ("samples", "trials", "steps", "unscored_steps")
 _WHOLE = (
     *("candidates", "trees", "merges", "eliminations", "standings", "iterations", "proposer_steps"),
-    *("verdicts", "verdict_costs", "transfers", "releases", "release_checks", "charges"),
+    *(
+        "verdicts",
+        "verdict_costs",
+        "transfers",
+        "releases",
+        "release_checks",
+        "charges",
+        "drops",
+        "run_events",
+    ),
 )
 # Requests, labels and imported traces may hold a sealed row's text. So may a table that is added later.
 # They keep their numbers and times, and of their text only these columns.
 _NAMES = {
     *("candidate", "candidates", "version", "status", "kind", "source", "split", "wanted_split", "model"),
-    *("run_id", "request_id", "release_id", "look_id", "import_id", "input_key", "outcome", "format", "agent"),
+    *(
+        "run_id",
+        "request_id",
+        "release_id",
+        "look_id",
+        "import_id",
+        "input_key",
+        "outcome",
+        "format",
+        "agent",
+    ),
 }
 
 
@@ -58,6 +77,8 @@ def _register(connection: duckdb.DuckDBPyConnection, table: str, paths: list[str
     connection.register(f"empty_{table}", schema.empty_table())
     for number, (rows, lost) in enumerate(_parts(table, schema)):
         kept = pa.schema([each for each in schema if each.name not in lost])
+        if not kept.names:
+            continue
         dataset = ds.FileSystemDataset.from_paths(paths, kept, ds.ParquetFileFormat(), LocalFileSystem())
         connection.register(f"part_{number}_of_{table}", dataset.filter(rows))
         parts.append(f"from part_{number}_of_{table}")
@@ -74,9 +95,12 @@ def open_views(catalog: str, memory_mb: int) -> duckdb.DuckDBPyConnection:
     )
     for table in SCHEMAS:
         files = "samples_file()" if table == "samples" else f"store_files({literal(table)})"
-        _register(connection, table, [path for (path,) in connection.execute(f"from glob({files})").fetchall()])
+        _register(
+            connection, table, [path for (path,) in connection.execute(f"from glob({files})").fetchall()]
+        )
     connection.execute(
-        f"create table skipped as from (select unnest(skipped_rows(), recursive := true)) where split in {OPEN_SPLITS};"
+        f"create table skipped as from (select unnest(skipped_rows(), recursive := true)) "
+        f"where split in {OPEN_SPLITS};"
         "create or replace macro skipped_rows() as (select list(skipped) from skipped);"
         "create or replace macro store_files(name) as name;"
         "create or replace macro samples_file() as 'samples';"

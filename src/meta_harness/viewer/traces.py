@@ -1,14 +1,51 @@
-"""The page of a trace."""
+"""The page of a trace, alone or step by step beside another of the same sample."""
 
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from operator import attrgetter, itemgetter
+from typing import TypeVar
 
 from meta_harness.analysis.connection import Row
 from meta_harness.analysis.lookup import NotFoundError
+from meta_harness.viewer.marks import Piece, differences
 from meta_harness.viewer.pages import Reader
 from meta_harness.viewer.paging import Paging, Query, required, whole_number
-from meta_harness.viewer.rendering import Context, align
+from meta_harness.viewer.rendering import Context, Part, fields, parts
 
 _STEPS = 40
+_ALONE = "-"
+_content = itemgetter("kind", "input", "thinking", "output")
+# Keys of a step's detail that differ between any two runs.
+_INCIDENTAL = ("started_at", "attempt", "identity")
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A step of each trial, or of one where the other has no counterpart."""
+
+    own: Row | None
+    other: Row | None
+
+    @property
+    def is_same(self) -> bool:
+        return bool(
+            self.own and self.other and _content(self.own) == _content(self.other) and not self.details_differ
+        )
+
+    @property
+    def details_differ(self) -> bool:
+        return bool(self.own and self.other and _facts(self.own) != _facts(self.other))
+
+
+def _facts(step: Row) -> object:
+    detail = fields(step["detail"])
+    return (
+        {key: value for key, value in detail.items() if key not in _INCIDENTAL} if detail else step["detail"]
+    )
 
 
 def trajectory(reader: Reader, query: Query) -> Row:
@@ -18,18 +55,70 @@ def trajectory(reader: Reader, query: Query) -> Row:
 
 
 def trace(reader: Reader, query: Query) -> Context:
-    trial, other = trajectory(reader, query), None
-    version = reader.version(trial["candidate"])
-    parent = version["parent"]
-    for row in reader.analysis.rows("select parent_ref from parents where serial = ?", [version["serial"]]):
+    """Beside `other`, which is by default the parent, and `-` for none."""
+    trial, paging = trajectory(reader, query), Paging(query, size=_STEPS)
+    name, sample = query["candidate"], trial["sample_id"]
+    attempts: dict[str, list[Row]] = {}
+    for row in reader.analysis.named("viewer_attempts", sample=sample):
+        attempts.setdefault(row["candidate"], []).append(row)
+    parent = _parent(reader, trial["candidate"])
+    wanted = query.get("other") or parent or _ALONE
+    repeat = whole_number(query, "other_repeat", 0) if query.get("other_repeat") else None
+    other = None
+    if wanted != _ALONE:
+        reader.version(wanted.partition("@")[0])
+        if repeat is None:
+            # Beside itself, a trial is compared with another repeat.
+            repeat = int(not trial["repeat"]) if wanted == name else trial["repeat"]
         with suppress(NotFoundError):
-            other = reader.trajectory(row["parent_ref"], trial["sample_id"], trial["repeat"])
-    pairs, paging = align(trial["steps"], other["steps"] if other else []), Paging(query, size=_STEPS)
+            other = reader.trajectory(wanted, sample, repeat)
+    pairs = align(trial["steps"], other["steps"] if other else [])
+    differing = [number for number, pair in enumerate(pairs) if other and not pair.is_same]
     return {
-        "paging": paging,
-        "title": f"{trial['candidate']} on {trial['sample_id']}",
+        "title": f"{trial['candidate']} on {sample}",
+        "asked": query,
         "trial": trial,
         "other": other,
+        "name": name,
+        "wanted": wanted,
         "parent": parent,
+        "attempts": attempts,
         "pairs": paging.cut(pairs),
+        "paging": paging,
+        "differing": differing,
+        "marked": marked,
     }
+
+
+def _parent(reader: Reader, name: str) -> str | None:
+    """The version that the candidate was made from."""
+    serial = reader.version(name)["serial"]
+    rows = reader.analysis.rows("select parent_ref from parents where serial = ?", [serial])
+    return rows[0]["parent_ref"] if rows else None
+
+
+def align(steps: list[Row], others: list[Row]) -> list[Pair]:
+    """Pairs equal steps first, and between those the steps of one kind. Both trials keep their order."""
+    keys = [_content, itemgetter("kind", "input"), itemgetter("kind")]
+    return [Pair(*each) for each in _paired(steps, others, keys)]
+
+
+def _paired(
+    own: list[T], other: list[T], keys: Sequence[Callable[[T], Hashable]]
+) -> list[tuple[T | None, T | None]]:
+    """Pairs the items that agree on the first key, and tries the next keys on those between them."""
+    if not (keys and own and other):
+        return [*((item, None) for item in own), *((None, item) for item in other)]
+    matcher = SequenceMatcher(None, list(map(keys[0], own)), list(map(keys[0], other)))
+    pairs: list[tuple[T | None, T | None]] = []
+    for tag, start, end, other_start, other_end in matcher.get_opcodes():
+        run, other_run = own[start:end], other[other_start:other_end]
+        pairs += zip(run, other_run, strict=True) if tag == "equal" else _paired(run, other_run, keys[1:])
+    return pairs
+
+
+def marked(text: str | None, other: str | None) -> list[tuple[str, list[Piece]]]:
+    """Each part of a step's text, with its label, and with what the other step's text lacks marked."""
+    keys: list[Callable[[Part], Hashable]] = [tuple, attrgetter("text"), attrgetter("label"), lambda _: None]
+    pairs = _paired(parts(text), parts(other), keys)
+    return [(own.label, differences(own.text, beside.text if beside else "")) for own, beside in pairs if own]
