@@ -34,6 +34,7 @@ _API = {
     "meta_harness.release": ["live"],
     "meta_harness.release.patch": ["Patch", "Branch"],
     "meta_harness.evaluation.drops": ["Drop"],
+    "meta_harness.pruning": ["Pruned", "Freed"],
     "meta_harness.gate": ["Gate"],
     "meta_harness.release_check": ["check_release"],
     "meta_harness.serving.labels": ["Label", "add_labels"],

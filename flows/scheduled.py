@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from meta_harness import release
-from meta_harness.analysis.formatting import percent, verdict_text, wear_text
+from meta_harness.analysis.formatting import percent, size, verdict_text, wear_text
 from meta_harness.flows.endings import RegressionError, SkippedError, step
 from meta_harness.flows.events import announce
 from meta_harness.flows.reporting import regression_page, sealed_page
@@ -14,6 +14,7 @@ from meta_harness.flows.runs import locked, open_search, open_when_free, spendin
 from meta_harness.flows.search import iterate, planned
 from meta_harness.flows.status import run_status
 from meta_harness.models.budget import Budget
+from meta_harness.pruning import prune
 from meta_harness.release_check import check_release
 from meta_harness.search import Search
 from meta_harness.store.compaction import compact_tables
@@ -120,7 +121,7 @@ def regression(workspace: str | Path = "") -> None:
 
 @workspace_flow
 def compaction(workspace: str | Path = "") -> None:
-    """Merges small Parquet files.
+    """Prunes the store, and merges small Parquet files.
 
     Args:
         workspace: The workspace's folder, as an absolute path.
@@ -132,7 +133,9 @@ def compaction(workspace: str | Path = "") -> None:
             status.note(note)
         # Opening the views makes the tables of a new workspace, and then points them at the merged files.
         opened.analysis(register_edits=False).close()
+        freed = prune(opened, scheduled=True)
         done = compact_tables(Generations(opened.layout.store))
         opened.analysis(register_edits=False).close()
         line = f"Parquet files: {done.files_before:,} before, {done.files_after:,} after."
+        line += "".join(f" Pruned {kind.kind}: {size(kind.bytes)}." for kind in freed.kinds)
         status.result(line, f"{done.files_before:,} to {done.files_after:,} files")

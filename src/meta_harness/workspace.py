@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
     from meta_harness.evaluation.drops import Drop
     from meta_harness.gate import Gate
+    from meta_harness.pruning import Pruned
     from meta_harness.release.patch import Branch, Patch
     from meta_harness.search import Search
 
@@ -151,6 +152,17 @@ class Workspace(Project):
         from meta_harness.evaluation.drops import drop
 
         return drop(Project(self.root), name, reason, undo=undo, dry_run=dry_run)
+
+    def prune(self, *, dry_run: bool = False, keep_days: float | None = None, shared: bool = False) -> Pruned:
+        """Frees what no result, release or lineage needs. Raises BusyError if another command is writing.
+
+        `keep_days` replaces `[store] keep_days`. `shared` adds the unused environments of all your apps.
+        """
+        from meta_harness.pruning import prune
+
+        project = Project(self.root)
+        with nullcontext() if dry_run else writer_lock(project.layout, LOCK_WAIT_S):
+            return prune(project, dry_run=dry_run, keep_days=keep_days, shared=shared)
 
     def export_patch(self, name: str, *, merge: bool = True) -> Patch:
         """A candidate's changes to the app, merged into its working tree, as a diff for `git apply`.

@@ -22,6 +22,12 @@ def counted(n: int | None, noun: str) -> str:
     return f"{n or 0:,} {noun}{'' if n == 1 else 's'}"
 
 
+def size(amount: int) -> str:
+    """Of so many bytes."""
+    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if amount >= s), ("kB", 1e3))
+    return f"{amount / scale:,.1f} {unit}"
+
+
 def seconds(amount: float) -> str:
     return f"{amount:.2f} s" if amount < 10 else f"{amount:,.0f} s"
 

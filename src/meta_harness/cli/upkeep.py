@@ -1,8 +1,12 @@
 """The commands that keep a workspace tidy over time."""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 
 import click
+
+from meta_harness.cli.results import json_option
 
 _NAMED = 10
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
@@ -34,3 +38,39 @@ def drop(root: Path, name: str, reason: str | None, undo: bool, dry_run: bool) -
         say(f"Made from it, and still in the running: {', '.join(done.children[:_NAMED])}{more}.")
     if done.can_roll_back and not undo:
         say("It is an earlier release, and `rollback` can still make it live.")
+
+
+@click.command()
+@click.option(
+    "--keep-days",
+    type=click.FloatRange(min=0),
+    metavar="DAYS",
+    help="Keep what was superseded or used within this many days. Default: [store] keep_days.",
+)
+@click.option(
+    "--shared", is_flag=True, help="Also the apps' environments that none of your workspaces has used."
+)
+@dry_run_option
+@json_option
+@click.pass_obj
+def prune(root: Path, keep_days: float | None, shared: bool, dry_run: bool, as_json: bool) -> None:
+    """Free the space of what no result, release or lineage needs.
+
+    Scores, spend, verdicts and candidates stay, and so do the cached replies of current results.
+    """
+    from meta_harness.analysis.formatting import size
+    from meta_harness.cli.console import print_table, say
+    from meta_harness.workspace import Workspace
+
+    workspace = Workspace(root)
+    done = workspace.prune(dry_run=dry_run, keep_days=keep_days, shared=shared)
+    if as_json:
+        click.echo(json.dumps(asdict(done) | {"bytes": done.bytes, "dry_run": dry_run}))
+        return
+    if done.kinds:
+        print_table(["kind", "count", "size"], [[k.kind, f"{k.count:,}", size(k.bytes)] for k in done.kinds])
+        say(f"\n{'It would free' if dry_run else 'Freed'} {size(done.bytes)}.")
+    else:
+        say("There is nothing to free.")
+    if days := workspace.config.store.keep_days if keep_days is None else 0:
+        say(f"What was superseded in the last {days:g} days stays; --keep-days changes that.")

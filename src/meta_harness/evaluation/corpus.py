@@ -33,6 +33,8 @@ from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import Sample, Step, digest
 
 Record = Callable[[Step], None]
+PAGES = "pages"
+"""The folder of the texts that were read from files, which all corpora share."""
 _EMBEDDED_AT_ONCE = 256
 
 
@@ -133,6 +135,10 @@ class CorpusService:
         """Copies what a harness can find in this dataset, as a `Library` reads it."""
         self._library(dataset).copy_documents(target)
 
+    def folders(self) -> set[Path]:
+        """Where its documents and indexes are, or would be built."""
+        return set(map(self._folder_of, self._datasets)) if self._config.is_train else {self._folder_of(None)}
+
     def _prepare(self) -> None:
         self._library("").documents  # noqa: B018 - reads the files
         for dataset in self._datasets.values() if self._config.source else ():
@@ -188,22 +194,24 @@ class CorpusService:
         dataset = name if self._config.is_train else None
         if dataset not in self._libraries:
             domain = self._domain
-            train = dataset and [sample.sample_id for sample in self._datasets[dataset].splits["train"]]
 
             def fill(folder: Path) -> None:
                 avoided = HeldOut(held_out(self._datasets.values())) if domain.cleans_corpus else None
                 if not self._config.folder:
                     write_documents(folder, self._entries(dataset), avoided)
                     return
-                files = DocumentFolder(domain.root, self._config, self._folder / "pages")
+                files = DocumentFolder(domain.root, self._config, self._folder / PAGES)
                 write_passages(folder, files.read(self._check), avoided)
                 for note in files.notes:
                     self._note(note)
 
-            shape = [] if self._config.folder else [domain.name, domain.identity(), train]
-            folder = self._folder / digest(self._identity, *shape)
-            self._libraries[dataset] = Library(folder, fill, self._embedder, self._check)
+            self._libraries[dataset] = Library(self._folder_of(dataset), fill, self._embedder, self._check)
         return self._libraries[dataset]
+
+    def _folder_of(self, dataset: str | None) -> Path:
+        train = dataset and [sample.sample_id for sample in self._datasets[dataset].splits["train"]]
+        shape = [] if self._config.folder else [self._domain.name, self._domain.identity(), train]
+        return self._folder / digest(self._identity, *shape)
 
     def _entries(self, dataset: str | None) -> Iterator[Entry]:
         if dataset is None:

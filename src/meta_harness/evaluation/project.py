@@ -162,10 +162,12 @@ class Project:
 
     def catalog_of_scope(self, scope: Scope) -> Path:
         """The same for a scope whose samples are stored, such as an earlier one."""
-        key = digest(self._tables(), scope.sealed_id, scope.skipped, sql_digest())
-        catalog = self.layout.scopes / f"{key}.duckdb"
-        self._build(catalog, scope)
+        self._build(catalog := self.catalog_path(scope), scope)
         return catalog
+
+    def catalog_path(self, scope: Scope) -> Path:
+        key = digest(self._tables(), scope.sealed_id, scope.skipped, sql_digest())
+        return self.layout.scopes / f"{key}.duckdb"
 
     def _catalog(self) -> Path:
         pointer = read_index(self._pointer)
@@ -182,11 +184,12 @@ class Project:
 
     def _open(self) -> Analysis:
         catalog = self._catalog()
-        try:
-            return Analysis(catalog)
-        except MetaHarnessError:
-            # Loading builds a damaged catalog again.
-            return Analysis(self.load(_READER_WAIT_S)[1])
+        with suppress(MetaHarnessError):
+            if (analysis := Analysis(catalog)).generation.exists():
+                return analysis
+            analysis.close()
+        # Loading builds a damaged catalog again, or one whose tables were pruned just before it was opened.
+        return Analysis(self.load(_READER_WAIT_S)[1])
 
     def _repair(self) -> None:
         """Left to the next command while another writes."""
@@ -257,17 +260,24 @@ class Project:
         with atomic(public) as temporary:
             shutil.copyfile(_for_clients(catalog), temporary)
             log = Path(f"{public}.wal")
-            if public.exists() and (
-                log.exists() or not any(filecmp.cmp(public, f, shallow=False) for f in ours)
-            ):
+            if public.exists() and (log.exists() or not any(_is_same(public, each) for each in ours)):
                 # Someone has saved work of their own in it.
                 kept = public.with_name(f"catalog-{time.strftime('%Y%m%d-%H%M%S')}.duckdb")
                 public.rename(kept)
                 if log.exists():
                     log.rename(f"{kept}.wal")
         for old in ours:
-            if not old.name.startswith(catalog.stem) and time.time() - old.stat().st_mtime > _KEEP_CATALOGS_S:
-                old.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                is_old = time.time() - old.stat().st_mtime > _KEEP_CATALOGS_S
+                if is_old and not old.name.startswith(catalog.stem):
+                    old.unlink()
+
+
+def _is_same(public: Path, catalog: Path) -> bool:
+    try:
+        return filecmp.cmp(public, catalog, shallow=False)
+    except FileNotFoundError:
+        return False
 
 
 def _opens(catalog: Path) -> bool:

@@ -216,7 +216,11 @@ class Attempt:
     def __init__(self, harness: TrainedHarness, sample: Sample, repeat: int) -> None:
         self.steps: list[Step] = []
         self.resets: list[Callable[[], None]] = []
-        terms = {"repeat": repeat, "candidate": harness.candidate.name, "split": sample.split}
+        self._terms: dict[str, Any] = {
+            "candidate": harness.candidate.name,
+            "setup": harness.runner.task.scope.setups.get(sample.dataset),
+            "split": sample.split,
+        }
         self._is_timed = harness.runner.task.config.objective.is_timed and sample.split in ("search", "test")
         self._stopwatch = Stopwatch(overlap=self._is_timed)
         self._own_files = names_in(sample.input) if harness.dataset.files else ()
@@ -226,7 +230,8 @@ class Attempt:
             partial(_record_call, self.steps, self._stopwatch),
             self._files,
             pay=harness.runner.pay,
-            **terms,
+            repeat=repeat,
+            **self._terms,
         )
         self.services: dict[str, Service] = {
             "model": self._caller.model,
@@ -238,7 +243,7 @@ class Attempt:
             self.services["file"] = self._read_file
         if harness.runner.task.config.app:
             self.services["http"] = self._http
-        self._harness, self._runner, self._candidate = harness, harness.runner, harness.candidate.name
+        self._harness, self._runner = harness, harness.runner
         self._sample, self.repeat = sample, repeat
         self._started_at, self._started = time.time(), time.monotonic()
         self._kept = 0
@@ -334,11 +339,10 @@ class Attempt:
         request = parse_request(arguments, model)
         completion = await self._runner.gateway.client(model).complete(
             file_access(self._runner.blobs, self._own_files).attach(request),
-            candidate=self._candidate,
-            split=self._sample.split,
             fresh=fresh,
             role="judge",
             pay=self._runner.pay,
+            **self._terms,
         )
         # Without the system prompt, which says how to grade.
         self.record(call_step("judge", describe(request)[0], completion, {"model": model.name}))
@@ -351,8 +355,7 @@ class Attempt:
             fresh=fresh,
             role="user",
             pay=self._runner.pay,
-            candidate=self._candidate,
-            split=self._sample.split,
+            **self._terms,
         )
         # Without the prompt and the thinking, which hold the user's instructions.
         step = call_step("user", "", completion, {})

@@ -23,7 +23,7 @@ from meta_harness.models.budget import Budget
 from meta_harness.models.dispatch import Call, Completion, Dispatcher, cost_of
 from meta_harness.models.prices import Pricing, pricing_of
 from meta_harness.models.thinking import Calls, ThinkingPolicy, split_thinking
-from meta_harness.store.ledger import Ledger
+from meta_harness.store.ledger import Ledger, User
 
 _CHECK = ModelRequest(({"role": "user", "content": "Say yes."},), max_tokens=16)
 
@@ -80,6 +80,7 @@ class ModelClient:
         draw: int = 0,
         candidate: str | None = None,
         split: str | None = None,
+        setup: str | None = None,
         fresh: bool = False,
         role: str = "model",
         pay: Callable[[], None] | None = None,
@@ -90,18 +91,18 @@ class ModelClient:
         writes the cache. Only RequestError is the candidate's fault. Cancelling loses no paid reply.
         `pay` is called before each request that goes to the model, and may raise to prevent it.
         """
-        fresh = fresh or role in self.uncached_roles
+        fresh, user = fresh or role in self.uncached_roles, User(candidate, setup, split)
 
         def cached(asked: ModelRequest, limit: int) -> Completion | None:
-            return None if fresh else self._look_up(self._key(asked, repeat, draw, limit))
+            return None if fresh else self._look_up(self._key(asked, repeat, draw, limit), user)
 
         def send(asked: ModelRequest) -> Awaitable[Completion]:
             key = None if fresh else self._key(asked, repeat, draw, self.config.max_tokens)
-            return self._fetch(asked, key, Call(candidate, split, role), pay)
+            return self._fetch(asked, key, Call(candidate, split, role), user, pay)
 
         def probe(asked: ModelRequest) -> Awaitable[Completion]:
             return self._fetch(
-                asked, self._key(asked, 0, 0, self.config.max_tokens), Call(None, None, "check")
+                asked, self._key(asked, 0, 0, self.config.max_tokens), Call(None, None, "check"), user
             )
 
         if isinstance(request, ForwardedRequest):
@@ -117,8 +118,8 @@ class ModelClient:
             self._identities[limit] + orjson.dumps((request.identity, repeat, draw))
         ).digest()
 
-    def _look_up(self, key: bytes) -> Completion | None:
-        stored = self._ledger.lookup(key)
+    def _look_up(self, key: bytes, user: User | None) -> Completion | None:
+        stored = self._ledger.lookup(key, user)
         if stored is None:
             return None
         for field in ("tool_calls", "ignored", "logprobs"):
@@ -127,10 +128,15 @@ class ModelClient:
         return Completion(reply, cost_of(reply, self.pricing), True)
 
     async def _fetch(
-        self, request: ModelRequest, key: bytes | None, call: Call, pay: Callable[[], None] | None = None
+        self,
+        request: ModelRequest,
+        key: bytes | None,
+        call: Call,
+        user: User | None = None,
+        pay: Callable[[], None] | None = None,
     ) -> Completion:
         """The reply as the provider gave it."""
-        if key and (completion := self._look_up(key)):
+        if key and (completion := self._look_up(key, user)):
             return completion
         name = key or object()
         joined = name in self._in_flight

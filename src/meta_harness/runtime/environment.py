@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -38,9 +38,11 @@ from meta_harness.runtime.interpreter import (
 )
 from meta_harness.sandbox import Command, Sandbox
 from meta_harness.store.files import write_text
+from meta_harness.store.generations import in_use
 from meta_harness.store.layout import Layout
 
 _FORMAT = 1
+_HELD: dict[Path, ExitStack] = {}
 _FORKS_FROM = (3, 11)
 _PYTHON = re.compile(r"python[\d.]*")
 _RUNNERS = ("uv", "poetry", "pdm", "pipenv", "hatch")
@@ -465,10 +467,31 @@ def _write(folder: Path, files: Mapping[str, str], programs: Mapping[str, str]) 
 
 
 def cached_folder(name: str, build: Callable[[Path], None]) -> Path:
-    """A folder that is built once, and is whole if it exists."""
-    folder = user_cache_path("meta-harness").resolve() / f"environments-v{_FORMAT}" / name
-    if folder.exists():
-        return folder
+    """A folder that is built once, and is whole if it exists. `prune` leaves it while this process lives."""
+    folder = environments_folder() / name
+    while not _hold(folder):
+        _build_folder(folder, build)
+    return folder
+
+
+def environments_folder() -> Path:
+    return user_cache_path("meta-harness").resolve() / f"environments-v{_FORMAT}"
+
+
+def _hold(folder: Path) -> bool:
+    """Whether it exists. If so, its time becomes that of this use."""
+    with ExitStack() as stack:
+        stack.enter_context(in_use(folder))
+        if not folder.exists():
+            return False
+        with suppress(OSError):
+            os.utime(folder)
+        if folder not in _HELD:
+            _HELD[folder] = stack.pop_all()
+    return True
+
+
+def _build_folder(folder: Path, build: Callable[[Path], None]) -> None:
     staging = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -485,4 +508,3 @@ def cached_folder(name: str, build: Callable[[Path], None]) -> Path:
         raise InputError(
             f"The app's environment could not be written: {error}. Make room, or set XDG_CACHE_HOME."
         ) from error
-    return folder

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import duckdb
 import pyarrow as pa
@@ -97,6 +97,16 @@ def chosen_rows(generations: Generations, table: str, edit: Edit) -> Iterator[pa
     """What an edit would touch, with its `columns`."""
     for file in sorted((generations.current / table).glob("*.parquet")):
         yield from _chosen_in(file, edit)
+
+
+def bytes_saved(generations: Generations, table: str, edit: Edit) -> int:
+    """By how much the edit would shrink the table. Writes nothing."""
+    saved = 0
+    for file in (generations.current / table).glob("*.parquet"):
+        if _count_chosen(file, edit):
+            counter = pa.MockOutputStream()
+            saved += file.stat().st_size - (counter.size() if _edit_into(counter, file, edit) else 0)
+    return saved
 
 
 class _Draft:
@@ -194,8 +204,16 @@ def _count_chosen(file: Path, edit: Edit) -> int:
 
 def _write_edited(file: Path, edit: Edit, target: Path) -> bool:
     """Whether any row is left. If none is, there is no file."""
+    with atomic(target) as temporary, temporary.open("wb") as out:
+        has_rows = _edit_into(out, file, edit)
+    if not has_rows:
+        target.unlink()
+    return has_rows
+
+
+def _edit_into(out: BinaryIO, file: Path, edit: Edit) -> bool:
     schema, written = SCHEMAS[file.parent.name], 0
-    with atomic(target) as temporary, temporary.open("wb") as out, parquet_writer(out, schema) as writer:
+    with parquet_writer(out, schema) as writer:
         for group in _groups(file):
             chosen = pc.fill_null(edit.chosen(group), False)
             parts = [group.filter(pc.invert(chosen))]
@@ -204,8 +222,6 @@ def _write_edited(file: Path, edit: Edit, target: Path) -> bool:
             if (rows := pa.concat_tables(part.cast(schema) for part in parts)).num_rows:
                 writer.write_table(rows)
                 written += rows.num_rows
-    if not written:
-        target.unlink()
     return bool(written)
 
 

@@ -101,7 +101,7 @@ class Generations:
         self.draft.rename(self.folder / str(max(int(time.time()), int(self.current.name) + 1)))
         sync(self.folder)
 
-    def retire(self, *, everything: bool = False) -> None:
+    def retire(self, *, everything: bool = False, grace_s: float = GRACE_S) -> None:
         """Removes the generations whose grace has passed, and what a killed compaction left.
 
         One that is `in_use` stays, unless `everything` but the current one is to go. Needs `rewriting`.
@@ -109,10 +109,13 @@ class Generations:
         with self.locked():
             found = self.all()
             for place, old in enumerate(found[:-1]):
-                due = time.time() - int(found[place + 1].name) > GRACE_S or len(found) - place > MOST_KEPT + 1
-                if everything or (due and not _is_in_use(old)):
-                    # Renamed first, so that a late reader gets an error and never a part of the rows.
-                    old.rename(self.folder / f".retired-{old.name}")
+                # A number may be ahead of the clock, if several generations began in one second.
+                age_s = max(0, time.time() - int(found[place + 1].name))
+                if everything or age_s >= grace_s or len(found) - place > MOST_KEPT + 1:
+                    with unless_in_use(old) as is_free:
+                        # Renamed first, so that a late reader gets an error and never a part of the rows.
+                        if everything or is_free:
+                            old.rename(self.folder / f".retired-{old.name}")
         for folder in (*self.folder.glob(".retired-*"), *self.folder.glob(self.draft.name)):
             shutil.rmtree(folder)
 
@@ -127,27 +130,30 @@ class Generations:
 
 
 @contextmanager
-def in_use(generation: Path) -> Iterator[None]:
-    """Keeps a generation from retiring, where the file system can lock a folder."""
+def in_use(folder: Path) -> Iterator[None]:
+    """Keeps a folder such as a generation, where the file system can lock one. It may be gone already."""
     with ExitStack() as stack:
         with suppress(OSError):
-            _lock_folder(stack, generation, fcntl.LOCK_SH)
+            _lock_folder(stack, folder, fcntl.LOCK_SH)
         yield
 
 
-def _is_in_use(generation: Path) -> bool:
+@contextmanager
+def unless_in_use(folder: Path) -> Iterator[bool]:
+    """Yields whether nobody has it `in_use`. If so, nobody can begin to within the block."""
     with ExitStack() as stack:
+        is_free = True
         try:
-            _lock_folder(stack, generation, fcntl.LOCK_EX)
+            _lock_folder(stack, folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            return isinstance(error, BlockingIOError)
-    return False
+            is_free = not isinstance(error, BlockingIOError)
+        yield is_free
 
 
 def _lock_folder(stack: ExitStack, folder: Path, kind: int) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     stack.callback(os.close, descriptor)
-    fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    fcntl.flock(descriptor, kind)
 
 
 def link(file: Path, target: Path) -> None:

@@ -112,6 +112,11 @@ class Layout:
         return self.store / "app"
 
     @property
+    def built_images(self) -> Path:
+        """A file for each task's image that this workspace built. Its time is that of the last use."""
+        return self.store / "built-images"
+
+    @property
     def refused_tasks(self) -> Path:
         return self.store / "refused-tasks.json"
 

@@ -4,6 +4,7 @@ import sqlite3
 import threading
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,8 @@ from meta_harness.errors import MetaHarnessError
 from meta_harness.store.tables import Store, microseconds
 
 BATCH_ROWS = 100_000
+KEY_START_BYTES = 8
+"""How much of a reply's key the table `uses` holds."""
 SERVING_RUN_ID = "serve"
 """The run that served requests are charged to."""
 
@@ -32,6 +35,9 @@ CREATE TABLE IF NOT EXISTS batches (last INTEGER PRIMARY KEY, first INTEGER, nam
 CREATE INDEX IF NOT EXISTS unwritten ON batches (last) WHERE NOT written;
 CREATE TABLE IF NOT EXISTS starts (
     run_id TEXT, iteration INTEGER, at REAL, last_charge INTEGER, PRIMARY KEY (run_id, iteration)
+);
+CREATE TABLE IF NOT EXISTS uses (
+    id INTEGER PRIMARY KEY, at REAL, candidate TEXT, setup TEXT, split TEXT, is_bought INTEGER, keys BLOB
 );
 CREATE TABLE IF NOT EXISTS holders (holder TEXT PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS holds (
@@ -59,6 +65,14 @@ class Charge(NamedTuple):
     cost_usd: float
 
 
+class User(NamedTuple):
+    """Whose trial looks up a reply."""
+
+    candidate: str | None = None
+    setup: str | None = None
+    split: str | None = None
+
+
 class LedgerError(MetaHarnessError):
     """The ledger cannot be read or written, so nothing more may be spent."""
 
@@ -73,6 +87,7 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = threading.Lock()
+        self._uses: defaultdict[tuple[User, bool], set[bytes]] = defaultdict(set)
         self._holder = uuid.uuid4().hex
         self._alive = self._lock_of(self._holder)
         try:
@@ -80,7 +95,7 @@ class Ledger:
             self._db = sqlite3.connect(path, timeout=30, check_same_thread=False)
             self._db.executescript(_SCHEMA)
         except (sqlite3.Error, OSError) as error:
-            raise self._explain(error) from None
+            raise explain(self.path, error) from None
         self._charge_abandoned()
 
     def __enter__(self) -> Self:
@@ -90,6 +105,8 @@ class Ledger:
         self.close()
 
     def close(self) -> None:
+        with suppress(LedgerError):
+            self._store_uses()
         if self._alive.is_locked:
             self._alive.release()
             # If it fails now, the next to open the ledger does it.
@@ -98,9 +115,12 @@ class Ledger:
         with self._lock:
             self._db.close()
 
-    def lookup(self, key: bytes) -> dict[str, Any] | None:
-        """The fields of a stored reply."""
+    def lookup(self, key: bytes, user: User | None = None) -> dict[str, Any] | None:
+        """The fields of a stored reply. Notes that `user` needs it, or is about to buy it, for `prune`."""
         rows = self._run(("SELECT reply FROM replies WHERE key = ?", (key,)))
+        if user:
+            with self._lock:
+                self._uses[user, not rows].add(key[:KEY_START_BYTES])
         return orjson.loads(rows[0][0]) if rows else None
 
     def hold(self, worst: Charge) -> int:
@@ -109,7 +129,7 @@ class Ledger:
             try:
                 self._alive.acquire()
             except OSError as error:
-                raise self._explain(error) from None
+                raise explain(self.path, error) from None
         [(number,)] = self._run(
             ("INSERT OR IGNORE INTO holders VALUES (?)", (self._holder,)),
             ("INSERT INTO holds VALUES (NULL,?,?,?,?,?,?,?,?,?,?,?)", (self._holder, *worst)),
@@ -174,11 +194,19 @@ class Ledger:
         A batch's name and rows are fixed before it is written, so after a crash the same batch comes again.
         """
         self._charge_abandoned()
+        self._store_uses()
         while batch := self._next_batch(prefix):
             name, first, last = batch
             rows = self._run(("SELECT * FROM charges WHERE id BETWEEN ? AND ? ORDER BY id", (first, last)))
             write(name, [Charge(*row[1:]) for row in rows])
             self._run(("UPDATE batches SET written = 1 WHERE last = ?", (last,)))
+
+    def _store_uses(self) -> None:
+        with self._lock:
+            uses, self._uses = self._uses, defaultdict(set)
+        rows = [(time.time(), *user, is_bought, b"".join(keys)) for (user, is_bought), keys in uses.items()]
+        if rows:
+            self._run(*(("INSERT INTO uses VALUES (NULL,?,?,?,?,?,?)", row) for row in rows))
 
     def _lock_of(self, holder: str) -> FileLock:
         return FileLock(self.path.parent / "holders" / holder, blocking=False, thread_local=False)
@@ -199,7 +227,7 @@ class Ledger:
             except Timeout:
                 continue
             except OSError as error:
-                raise self._explain(error) from None
+                raise explain(self.path, error) from None
 
     def _next_batch(self, prefix: str) -> tuple[str, int, int] | None:
         unwritten: Statement = (
@@ -222,12 +250,13 @@ class Ledger:
                 for statement in statements:
                     rows = self._db.execute(*statement).fetchall()
         except sqlite3.Error as error:
-            raise self._explain(error) from None
+            raise explain(self.path, error) from None
         return rows
 
-    def _explain(self, error: Exception) -> LedgerError:
-        if getattr(error, "sqlite_errorname", "") in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
-            advice = "Move it aside and run again: scores are kept, but cached calls will be paid for anew."
-        else:
-            advice = "Check that the disk has free space and is writable, then run again: all stored is kept."
-        return LedgerError(f"Cannot use the call cache {self.path}: {error}. {advice}")
+
+def explain(path: Path, error: Exception) -> LedgerError:
+    if getattr(error, "sqlite_errorname", "") in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
+        advice = "Move it aside and run again: scores are kept, but cached calls will be paid for anew."
+    else:
+        advice = "Check that the disk has free space and is writable, then run again: all stored is kept."
+    return LedgerError(f"Cannot use the call cache {path}: {error}. {advice}")

@@ -14,6 +14,7 @@ from meta_harness.core.config.search import (
     ScheduleConfig,
     SearchConfig,
     ServeConfig,
+    StoreConfig,
 )
 from meta_harness.core.config.task import (
     AppConfig,
@@ -48,6 +49,7 @@ class Config(Section):
     budget: BudgetConfig = Field(default_factory=BudgetConfig)
     schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
     serve: ServeConfig = Field(default_factory=ServeConfig)
+    store: StoreConfig = Field(default_factory=StoreConfig)
     terminal: TerminalConfig = Field(default_factory=TerminalConfig)
     custom: CustomConfig = Field(default_factory=CustomConfig)
     transfer: dict[str, ModelConfig] = Field(default_factory=dict)

@@ -202,7 +202,7 @@ class ScheduleConfig(Section):
     regression: Cron = "0 6 * * *"
     """When the live release is checked for a drop in its score."""
     compaction: Cron = "0 7 * * *"
-    """When small Parquet files are merged."""
+    """When small Parquet files are merged, and the store is pruned."""
     timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
     """The IANA time zone of the three schedules."""
     more: int = Field(default=3, ge=0)
@@ -217,6 +217,13 @@ class ScheduleConfig(Section):
         if self.promote and not self.test:
             raise ValueError("`promote` needs `test = true`")
         return self
+
+
+class StoreConfig(Section):
+    """What the workspace keeps."""
+
+    keep_days: float = Field(default=30, ge=0)
+    """Days that `prune` keeps traces and cached replies once they are superseded."""
 
 
 class ServeConfig(Section):

@@ -68,7 +68,7 @@ class TaskEngine:
         if outside and drivers.get(outside) != "bridge":
             raise InputError(f"{outside!r} is not a bridge network of the engine. See `docker network ls`")
         self._outside = outside or (_DEFAULT_OUTSIDE if _DEFAULT_OUTSIDE in drivers else None)
-        self._images = Images(engine, self._outside)
+        self._images = Images(engine, self._outside, self._owner)
         self.projects = Projects(engine, self._images)
         self.capabilities = Capabilities(
             cpus=info["NCPU"] if info["CpuCfsQuota"] and engine.has_limits else 0,

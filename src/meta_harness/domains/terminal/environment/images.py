@@ -27,7 +27,11 @@ from meta_harness.core.secrets import Redactor, secret_values
 from meta_harness.domains.terminal.environment import MAX_OUTPUT_BYTES, BuildError, Capture, Image
 from meta_harness.domains.terminal.environment.container import engine_lost
 from meta_harness.domains.terminal.task import base_images
+from meta_harness.errors import MetaHarnessError
+from meta_harness.records import digest
 from meta_harness.sandbox.engine import DockerEngine, Event, ImageJob, Request, explain, pull
+from meta_harness.store.files import write_text
+from meta_harness.store.layout import Layout
 
 REPOSITORY = "meta-harness-task"
 
@@ -95,8 +99,8 @@ def _ignored(folder: Path, dockerfile: str) -> list[str]:
 class Images:
     """`network` is the one through which builds reach the outside, if there is any."""
 
-    def __init__(self, engine: DockerEngine, network: str | None) -> None:
-        self._engine = engine
+    def __init__(self, engine: DockerEngine, network: str | None, owner: Path) -> None:
+        self._engine, self._layout = engine, Layout(owner)
         self._network = "default" if network == "bridge" else network or "none"
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._has_buildx = False
@@ -119,7 +123,24 @@ class Images:
         except (OSError, UnicodeError) as error:
             raise BuildError(f"{folder} cannot be read: {error}") from error
         job = partial(self._build, folder, recipe, dockerfile, tag, args)
-        return await self._once(tag, f"The image of {folder}", job, timeout_s, args)
+        is_new = not await self._find(tag)
+        image = await self._once(tag, f"The image of {folder}", job, timeout_s, args)
+        self._record(tag, folder, digest(sorted(args.items()), recipe.dockerfile, recipe.target), is_new)
+        return image
+
+    def _record(self, tag: str, folder: Path, recipe: str, is_new: bool) -> None:
+        """Tells `prune` which images this workspace built, and which of a folder's it used last."""
+        layout, path = self._layout, self._layout.built_images / f"{tag.partition(':')[2]}.json"
+        with suppress(OSError, MetaHarnessError):
+            if is_new or path.exists():
+                # Fails where there is no store, as in an export.
+                layout.built_images.mkdir(exist_ok=True)
+                place = (
+                    os.path.relpath(folder, layout.root)
+                    if folder.is_relative_to(layout.root)
+                    else str(folder)
+                )
+                write_text(path, json.dumps({"tag": tag, "folder": place, "recipe": recipe}))
 
     async def _build(
         self, folder: Path, recipe: Recipe, dockerfile: bytes, tag: str, args: Mapping[str, str], write: Write
@@ -250,8 +271,8 @@ class Images:
 @asynccontextmanager
 async def _exclusive(key: str) -> AsyncIterator[None]:
     """A lock among this user's runs on this machine."""
-    digest = hashlib.sha256(f"{os.getuid()} {key}".encode()).hexdigest()
-    lock = FileLock(Path(tempfile.gettempdir(), f"meta-harness-image-{digest}.lock"))
+    name = hashlib.sha256(f"{os.getuid()} {key}".encode()).hexdigest()
+    lock = FileLock(Path(tempfile.gettempdir(), f"meta-harness-image-{name}.lock"))
     while not lock.is_locked:
         try:
             lock.acquire(blocking=False)

@@ -1,0 +1,82 @@
+"""Frees the space of what no result, release or lineage needs.
+
+Each kind is first planned, which writes nothing, and then removed. A dry run is the plan alone.
+"""
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from meta_harness.analysis.connection import Analysis
+from meta_harness.errors import InputError
+from meta_harness.evaluation.project import Project
+from meta_harness.pruning import files, machine, results
+from meta_harness.pruning.plan import Freed, Removal
+from meta_harness.store.files import writing
+from meta_harness.store.generations import Generations, in_use
+
+__all__ = ["Freed", "Pruned", "prune"]
+
+_DAY_S = 86400
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """What was freed, or would be."""
+
+    kinds: tuple[Freed, ...]
+    """Those of which there was any, largest first."""
+
+    @property
+    def bytes(self) -> int:
+        return sum(kind.bytes for kind in self.kinds)
+
+
+def prune(
+    project: Project,
+    *,
+    dry_run: bool = False,
+    keep_days: float | None = None,
+    shared: bool = False,
+    scheduled: bool = False,
+) -> Pruned:
+    """Needs the writer's lock, unless it is a `dry_run`. `shared` adds the user's cache of environments.
+
+    A `scheduled` one leaves old generations of the tables their grace, for other programs that read them.
+    """
+    days = project.config.store.keep_days if keep_days is None else keep_days
+    if not days >= 0:
+        raise InputError("The days to keep must be 0 or more.")
+    layout, generations = project.layout, Generations(project.layout.store)
+    since = max(0.0, time.time() - days * _DAY_S)
+    with ExitStack() as stack:
+        if not dry_run:
+            stack.enter_context(writing(layout.store))
+            generations.folder.mkdir(exist_ok=True)
+            stack.enter_context(generations.rewriting())
+        with in_use(generations.current), project.mirrored() as mirror:
+            task, catalog = mirror.load()
+            with Analysis(catalog) as analysis:
+                expired = results.Expired(layout, analysis, since)
+            traces = expired.traces()
+            removals: list[Removal] = [
+                files.catalogs(project, task.scope),
+                files.indexes(layout, task),
+                files.frozen_copies(layout, since),
+                files.proposer_copies(layout, since),
+                machine.task_images(layout, since),
+                *([machine.environments(since)] if shared else []),
+                traces,
+                expired.replies(),
+            ]
+        if not scheduled:
+            removals.append(results.old_generations(generations))
+        if not dry_run:
+            for removal in removals:
+                removal.apply()
+            if traces.freed.count or (not scheduled and removals[-1].freed.count):
+                # `catalog.duckdb` may read a generation that is gone.
+                project.analysis(register_edits=False).close()
+                files.catalogs(project, task.scope).apply()
+    kinds = [removal.freed for removal in removals if removal.freed.count]
+    return Pruned(tuple(sorted(kinds, key=lambda kind: -kind.bytes)))
