@@ -71,6 +71,7 @@ def add_samples(workspace: Project, found: Iterable[Imported], trust: Trust = No
     present += [
         Sample("", MAIN_DATASET, split, row["input"], "", ())
         for row in waiting
+        if row["targets"]
         for split in [row["wanted_split"] or split_by_content(row["input_key"], task)]
     ]
     known = {input_key(sample.input) for sample in present}
@@ -80,7 +81,7 @@ def add_samples(workspace: Project, found: Iterable[Imported], trust: Trust = No
         [(each.row | {"input": row["input"]}, each.steps) for row, each in samples]
     )
     labels = []
-    for (row, _), is_sealed in zip(samples, sealed, strict=True):
+    for (row, each), is_sealed in zip(samples, sealed, strict=True):
         if is_sealed:
             counts.left_out["quoting a sealed sample"] += 1
         elif not row["label"]:
@@ -91,7 +92,7 @@ def add_samples(workspace: Project, found: Iterable[Imported], trust: Trust = No
                 counts.left_out["in the data already"] += 1
                 continue
             split = "search" if split_by_content(key, task) == "search" else "train"
-            labels.append(Label(row["label"], given, split=split))
+            labels.append(Label(row["label"], given, split=split, person=each.person))
             counts.from_answers += row["label_from"] == "answer"
     counts.samples = add_labels(workspace, labels, "import")
     return counts

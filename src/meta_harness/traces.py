@@ -24,6 +24,7 @@ from meta_harness.store.tables import Store, microseconds
 
 _BATCH_BYTES = 16_000_000
 _JUDGEMENT = ("outcome", "score", "target")
+_LINKED = "select import_id, person from people where import_id is not null"
 
 Trace = tuple[Json, list[Json]]
 
@@ -49,6 +50,8 @@ def import_traces(workspace: Project, found: Iterable[Imported]) -> ImportCounts
     with workspace.analysis() as analysis, FileLock(workspace.layout.store / "import.lock"):
         stored = analysis.rows("select import_id, steps, outcome, score, target from imports")
         known = {row["import_id"]: row for row in stored}
+        linked = {(row["import_id"], row["person"]) for row in analysis.rows(_LINKED)}
+        people: list[Row] = []
         batch: dict[str, Imported] = {}
         judged: dict[str, Row] = {}
         size = 0
@@ -58,6 +61,9 @@ def import_traces(workspace: Project, found: Iterable[Imported]) -> ImportCounts
             if old is None and each.is_scores_only:
                 counts.without_trace += 1
                 continue
+            if each.person and (key, each.person) not in linked:
+                linked.add((key, each.person))
+                people.append({"at": microseconds(time.time()), "person": each.person, "import_id": key})
             said = {name: value for name in _JUDGEMENT if (value := each.row.get(name)) is not None}
             if old and said["outcome"] == "unknown":
                 del said["outcome"]
@@ -75,16 +81,18 @@ def import_traces(workspace: Project, found: Iterable[Imported]) -> ImportCounts
                 counts.corrected += 1
                 judged[key] = new
             if size >= _BATCH_BYTES:
-                _write(store, batch.values())
-                batch, size = {}, 0
-        _write(store, batch.values())
+                _write(store, batch.values(), people)
+                batch, size, people = {}, 0, []
+        _write(store, batch.values(), people)
     if judged:
         _correct(workspace, judged)
     return counts
 
 
-def _write(store: Store, batch: Collection[Imported]) -> None:
+def _write(store: Store, batch: Collection[Imported], people: list[Row]) -> None:
     """Steps come first, and show only once their batch has its rows in `imports`."""
+    if people:
+        store.append("people", people)
     if batch:
         mark = {"batch": secrets.randbits(63), "at": microseconds(time.time())}
         store.append("imported_steps", [step | mark for each in batch for step in each.steps])

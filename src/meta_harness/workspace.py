@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, fields
 from datetime import datetime
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from meta_harness.pruning import Pruned
     from meta_harness.release.patch import Branch, Patch
     from meta_harness.search import Search
+    from meta_harness.serving.inputs import Input
 
 _FRONTIER_COLUMNS = [
     "candidate",
@@ -163,6 +164,22 @@ class Workspace(Project):
         project = Project(self.root)
         with nullcontext() if dry_run else writer_lock(project.layout, LOCK_WAIT_S):
             return prune(project, dry_run=dry_run, keep_days=keep_days, shared=shared)
+
+    def label(
+        self,
+        label: str | Sequence[str] | None,
+        *,
+        input: Input | bytes | None = None,
+        request_id: str | None = None,
+        person: str | int | None = None,
+    ) -> bool:
+        """Gives or corrects the label of an input or a served request; None withdraws it.
+
+        That counts when the next search begins. Returns whether it changed anything.
+        """
+        from meta_harness.serving.labels import Label, add_labels
+
+        return bool(add_labels(Project(self.root), [Label(label, input, request_id, person=person)]))
 
     def export_patch(self, name: str, *, merge: bool = True) -> Patch:
         """A candidate's changes to the app, merged into its working tree, as a diff for `git apply`.

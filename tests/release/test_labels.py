@@ -166,3 +166,32 @@ def test_a_new_row_that_lacks_a_column_is_never_scored(folder):
     with folder.open() as run:
         (dataset,) = run.results.task.datasets.values()
     assert "lack the columns customer: 0 are in train, and 1 of search" in dataset.notes[-1]
+
+
+async def test_a_label_is_corrected_and_withdrawn_after_it_joined_and_keeps_its_split(folder):
+    before, workspace = await to_thread(join, folder), Workspace(folder.root)
+    in_file = "search ticket 0 about my invoice"
+    add(folder, Label("login", in_file), *(Label(label, text) for text, label in rows("new", 20)))
+    first = await to_thread(join, folder)
+    new = {split: text for text, (split, _) in first.items() if text not in before}
+    async with served(folder) as client:
+        assert (await client.label(input=new["test"], label=None))[0] == 400
+        assert await client.label(input=new["test"], withdraw=True) == (200, {"received": 1, "new": 1})
+    assert "Withdrawn" in command(folder, "label", "--withdraw", "--input", new["train"])
+    assert [workspace.label(None, input=text) for text in (in_file, in_file, "never sent")] == [1, 0, 0]
+    other = next(label for label in ("login", "billing") if label != first[new["search"]][1])
+    assert workspace.label(other, input=new["search"])
+    expected = first | {in_file: before[in_file], new["search"]: ("search", other)}
+    assert await to_thread(join, folder) == {
+        k: v for k, v in expected.items() if k not in (new["test"], new["train"])
+    }
+
+    add(folder, Label("login", new["test"], split="train"))
+    assert (await to_thread(join, folder))[new["test"]] == ("test", "login")
+    history = 'select action, previous_targets from labels where input = ? order by "at"'
+    assert folder.sql(history, new["test"]) == [
+        ("given", None),
+        ("withdrawn", [first[new["test"]][1]]),
+        ("given", None),
+    ]
+    assert folder.sql(history, new["search"])[-1] == ("corrected", [first[new["search"]][1]])

@@ -169,26 +169,43 @@ def token(root: Path, header: bool) -> None:
 
 
 @click.command()
-@click.argument("labels", metavar="LABEL...", nargs=-1, required=True)
+@click.argument("labels", metavar="LABEL...", nargs=-1)
 @click.option("--input", "text", metavar="TEXT", help="The input that has this label.")
 @click.option("--file", type=click.File("rb"), metavar="PATH", help="Or the image or PDF that has it.")
 @click.option("--request", metavar="ID", help="Or the id of the served request that has it.")
+@click.option("--person", metavar="ID", help="Whose input it is, for `erase`.")
+@click.option("--withdraw", is_flag=True, help="In place of LABEL: take back the one that was sent.")
 @click.pass_obj
 def label(
-    root: Path, labels: tuple[str, ...], text: str | None, file: BinaryIO | None, request: str | None
+    root: Path,
+    labels: tuple[str, ...],
+    text: str | None,
+    file: BinaryIO | None,
+    request: str | None,
+    person: str | None,
+    withdraw: bool,
 ) -> None:
-    """Give the right label of an input. It joins the data when the next search begins."""
+    """Give, correct or withdraw the label of an input. That counts when the next search begins."""
     from meta_harness.cli.console import say
     from meta_harness.serving.labels import Label, add_labels
     from meta_harness.workspace import Workspace
 
     if file and text is not None:
         raise click.UsageError("Give --input or --file, not both.")
-    given = file.read() if file else text
-    new = add_labels(
-        Workspace(root), [Label(labels[0] if len(labels) == 1 else labels, given, request)], "cli"
-    )
-    say("Stored. It joins the data when the next search begins." if new else "That label is stored already.")
+    if withdraw == bool(labels):
+        raise click.UsageError("Give either a LABEL or --withdraw.")
+    given, right = file.read() if file else text, labels[0] if len(labels) == 1 else labels or None
+    new = add_labels(Workspace(root), [Label(right, given, request, person=person)], "cli")
+    if not withdraw:
+        say(
+            "Stored. It joins the data when the next search begins."
+            if new
+            else "That label is stored already."
+        )
+    elif new:
+        say("Withdrawn. It leaves the data when the next search begins.")
+    else:
+        say("That input has no label to withdraw. To change one in a data file, edit the file.")
 
 
 _PORT = click.IntRange(0, 65535)

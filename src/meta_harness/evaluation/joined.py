@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from meta_harness.domains.base import Domain
 
 Joined = dict[str, dict[str, Any]]
-"""By `input_key`, in the order of joining: each row's `input`, `split` and `targets`."""
+"""By `input_key`, in the order of joining: each row's `input`, `split` and `targets`.
+
+A withdrawn label leaves its row with no `targets`, so that the input never comes back in another split.
+"""
 
 
 def split_by_content(key: str, table: DatasetConfig) -> str:
@@ -63,8 +66,11 @@ def with_joined(domain: "Domain", datasets: dict[str, Dataset], joined: Joined) 
             if row and row["split"] in OPEN_SPLITS and split not in OPEN_SPLITS:
                 continue
             placed.add(key)
-            splits[split].append(labelled(split, sample.input, row["targets"], sample) if row else sample)
-    new = [row for key, row in joined.items() if key not in placed and row["split"] in splits]
+            given = row and row["targets"]
+            splits[split].append(labelled(split, sample.input, given, sample) if given else sample)
+    new = [
+        row for key, row in joined.items() if key not in placed and row["split"] in splits and row["targets"]
+    ]
     notes = main.notes
     if new and (missing := domain.missing_columns()):
         train = [row for row in new if row["split"] == "train"]

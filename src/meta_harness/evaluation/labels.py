@@ -11,10 +11,10 @@ from meta_harness.store.files import write_text
 
 
 def waiting_labels(project: Project, analysis: Analysis) -> list[Row]:
-    """The rows of `labels` that are not part of the data yet, oldest first."""
+    """The rows of `labels` that the data does not reflect yet, oldest first."""
     rows = analysis.rows('from labels where is_current order by "at", input_key')
     joined = read_joined(project.layout)
-    return [row for row in rows if joined.get(row["input_key"], {}).get("targets") != row["targets"]]
+    return [row for row in rows if joined.get(row["input_key"], {}).get("targets", []) != row["targets"]]
 
 
 def join_labels(project: Project, analysis: Analysis) -> int:

@@ -17,6 +17,8 @@ from meta_harness.store.files import read_index, write_text, writing
 from meta_harness.store.layout import Layout
 from meta_harness.store.releases import Release
 
+FLUSH_AFTER_S = 1.0
+"""How long a server holds an answered request before it stores it."""
 _POLL_S = 0.02
 _NOTE_AFTER_S = 2.0
 
@@ -64,6 +66,10 @@ def registered_server(layout: Layout) -> Iterator[Path]:
         finally:
             lock.with_suffix(".json").unlink(missing_ok=True)
             lock.unlink(missing_ok=True)
+
+
+def is_served(layout: Layout) -> bool:
+    return bool(_reports(layout))
 
 
 def report_ready(path: Path, promotion_id: str, problem: str | None) -> None:

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.errors import InputError
@@ -14,6 +15,7 @@ from meta_harness.records import MAIN_DATASET, OPEN_SPLITS, Sample, input_key
 from meta_harness.release import require_servable
 from meta_harness.serving.inputs import Input, InputFormat
 from meta_harness.serving.request_log import rows_in, served_inputs
+from meta_harness.store.people import person_of
 from meta_harness.store.tables import Store, microseconds
 
 MAX_LABELS = 100
@@ -24,11 +26,14 @@ MAX_LABELS = 100
 class Label:
     """The right answer to an input, or to the input of a served request."""
 
-    label: str | Sequence[str]
+    label: str | Sequence[str] | None
+    """None withdraws the label that was sent for this input."""
     input: Input | bytes | None = None
     request_id: str | None = None
     split: str | None = None
     """`train` or `search`, for an input that a proposer may have seen. Ignored if it has a split already."""
+    person: str | int | None = None
+    """Whose input it is, for `erase`. A served request's is known already."""
 
 
 def add_labels(workspace: Project, labels: Sequence[Label], source: str = "python") -> int:
@@ -45,6 +50,7 @@ class LabelWriter:
     """Remembers the stored labels, so that a server reads each of their many small files once."""
 
     def __init__(self) -> None:
+        self._folder: Path | None = None
         self._read: set[str] = set()
         self._current: dict[str, Row] = {}
         self._placed: set[str] = set()
@@ -54,28 +60,39 @@ class LabelWriter:
         """As `add_labels`. One caller at a time."""
         require_servable(workspace)
         store, at = Store(workspace.layout.store), microseconds(time.time())
-        inputs = served_inputs(store, analysis, [each.request_id for each in labels if each.request_id])
+        inputs = served_inputs(analysis, [each.request_id for each in labels if each.request_id])
         vocabulary = _Vocabulary(workspace, analysis)
         input_format = InputFormat.stored(workspace, analysis)
         latest: dict[str, Row] = {}
+        people = []
         for each in labels:
-            text, targets = _input(each, inputs, input_format), vocabulary.targets(each.label)
-            workspace.domain.labelled(Sample("", MAIN_DATASET, "search", text, "; ".join(targets), targets))
-            key = input_key(text)
+            text = _input(each, inputs, input_format)
+            key, targets = input_key(text), () if each.label is None else vocabulary.targets(each.label)
+            if targets:
+                workspace.domain.labelled(
+                    Sample("", MAIN_DATASET, "search", text, "; ".join(targets), targets)
+                )
+            if person := person_of(each.person):
+                people.append({"at": at, "person": person, "request_id": each.request_id, "input_key": key})
             row = latest.setdefault(key, {"at": at, "input_key": key, "source": source, "wanted_split": None})
             row.update(input=text, targets=list(targets), request_id=each.request_id)
             row["wanted_split"] = each.split or row["wanted_split"]
-        self._read_new_files(store, analysis)
+        self._read_new_files(analysis)
+        # First, so that no kill leaves a label that cannot be told to be the person's.
+        if people:
+            store.append("people", people)
         if new := list(filter(self._is_new, latest.values())):
             store.append("labels", new)
         return len(new)
 
-    def _read_new_files(self, store: Store, analysis: Analysis) -> None:
-        folder = store.generations.current / "labels"
+    def _read_new_files(self, analysis: Analysis) -> None:
+        folder = analysis.generation / "labels"
+        if folder != self._folder:
+            # An erasure may have taken rows out.
+            self._folder, self._read, self._current, self._placed = folder, set(), {}, set()
         names = set(os.listdir(folder))
         query = 'select input_key, epoch_us("at") as "at", targets, wanted_split from {}'
         for row in rows_in(analysis, folder, list(names - self._read), query):
-            # Compaction brings old rows again, in a new file.
             if row["at"] >= self._current.get(row["input_key"], row)["at"]:
                 self._current[row["input_key"]] = row
             if row["wanted_split"]:
@@ -84,8 +101,8 @@ class LabelWriter:
 
     def _is_new(self, row: Row) -> bool:
         key = row["input_key"]
-        changed = key not in self._current or row["targets"] != self._current[key]["targets"]
-        return changed or bool(row["wanted_split"] and key not in self._placed)
+        changed = row["targets"] != self._current.get(key, {}).get("targets", [])
+        return changed or bool(row["targets"] and row["wanted_split"] and key not in self._placed)
 
 
 def _input(label: Label, served: dict[str, str], input_format: InputFormat) -> str:

@@ -12,12 +12,12 @@ from typing import Any
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.core.observer import Observer
 from meta_harness.errors import MetaHarnessError
-from meta_harness.records import Step
+from meta_harness.records import Step, input_key
+from meta_harness.release.handover import FLUSH_AFTER_S
 from meta_harness.store.ledger import Ledger
 from meta_harness.store.schema import SCHEMAS
 from meta_harness.store.tables import Store
 
-_FLUSH_AFTER_S = 1.0
 # Traffic writes a file a second until compaction. Ids begin with their time, and a file's name with the first
 # 7 hex digits of its ids (16 seconds), so that finding a request opens few files.
 _SHARED_DIGITS = 7
@@ -28,17 +28,17 @@ def new_request_id(at: float) -> str:
     return f"{int(at):08x}{secrets.token_hex(8)}"
 
 
-def served_inputs(store: Store, analysis: Analysis, ids: list[str]) -> dict[str, str]:
+def served_inputs(analysis: Analysis, ids: list[str]) -> dict[str, str]:
     """The input of each id that is stored."""
     if not ids:
         return {}
-    folder, beginnings = store.generations.current / "requests", {each[:_SHARED_DIGITS] for each in ids}
+    folder, beginnings = analysis.generation / "requests", {each[:_SHARED_DIGITS] for each in ids}
     names = [n for n in os.listdir(folder) if n[:_SHARED_DIGITS] in beginnings or n.startswith(_MERGED)]
     query = "select request_id, input from {} where request_id in (select unnest($ids))"
     rows = rows_in(analysis, folder, names, query, ids=ids)
     if len(rows) < len(set(ids)):
-        # The ids of release 0.1 say nothing of their files.
-        rows = analysis.rows(query.format("requests"), {"ids": ids})
+        # The ids of release 0.1 say nothing of their files, and a label outlasts its request.
+        rows = analysis.rows(f"{query.format('labels')} union all {query.format('requests')}", {"ids": ids})
     return {row["request_id"]: row["input"] for row in rows}
 
 
@@ -72,7 +72,7 @@ class RequestLog:
 
     async def keep_writing(self) -> None:
         while True:
-            await asyncio.sleep(_FLUSH_AFTER_S)
+            await asyncio.sleep(FLUSH_AFTER_S)
             await asyncio.shield(self.flush())
 
     async def flush(self) -> None:
@@ -90,6 +90,11 @@ class RequestLog:
 
     def _write(self, requests: list[dict[str, Any]], steps: list[tuple[Any, ...]]) -> None:
         self._ledger.copy_charges(self._store)
+        # First, so that no kill leaves a trace that cannot be told to be the person's.
+        if people := [
+            each | {"input_key": input_key(each["input"])} for each in requests if each.get("person")
+        ]:
+            self._store.append("people", people)
         if steps:
             self._store.append_tuples("request_steps", steps)
         requests.sort(key=lambda request: request["request_id"])

@@ -32,6 +32,7 @@ from meta_harness.serving.request_log import RequestLog, new_request_id
 from meta_harness.store.layout import Layout
 from meta_harness.store.ledger import Ledger
 from meta_harness.store.login import COOKIE_S, serve_token, viewer_cookie, viewer_link
+from meta_harness.store.people import person_of
 from meta_harness.store.releases import Release
 from meta_harness.store.tables import Store, microseconds
 from meta_harness.viewer.location import listed_viewer
@@ -115,7 +116,7 @@ _STATUS_HEADERS = {
     429: {"Retry-After": "60"},
     503: {"Retry-After": "1"},
 }
-_LABEL_KEYS = {"label", "input", "request_id"}
+_LABEL_KEYS = {"label", "input", "request_id", "person"}
 
 
 class Api:
@@ -180,10 +181,17 @@ class Api:
             body = {"input": await request.read()} if is_file else await _body(request)
             if not isinstance(body, dict) or not isinstance(body.get("input"), str | dict | list | bytes):
                 raise InputError('Send JSON such as {"input": "the text"}.')
+            person = person_of(body.get("person", request.headers.get("X-Person")))
             predictor = await self._pool.choose()
         text, release = await predictor.receive(body["input"]), predictor.release
         names = {"request_id": new_request_id(at), "candidate": release.candidate}
-        row = {**names, "release_id": release.release_id, "at": microseconds(at), "input": text}
+        row = {
+            **names,
+            "release_id": release.release_id,
+            "at": microseconds(at),
+            "input": text,
+            "person": person,
+        }
         attempt = predictor.attempt(names["request_id"], text)
         ending: dict[str, Any] = {"status": "unanswered", "error": "The request was given up."}
         try:
@@ -250,16 +258,19 @@ async def _body(request: web.Request) -> Any:
 
 
 def _label(item: Any) -> Label:
-    if isinstance(item, dict) and "label" in item and item.keys() <= _LABEL_KEYS:
-        if isinstance(label := item["label"], dict):
+    # A null label is far likelier a client's slip than a wish.
+    withdraws = isinstance(item, dict) and "label" not in item and item.pop("withdraw", None) is True
+    if isinstance(item, dict) and ("label" in item or withdraws) and item.keys() <= _LABEL_KEYS:
+        if isinstance(label := item.get("label", ""), dict):
             label = item["label"] = orjson.dumps(label).decode()
         texts = [*(label if isinstance(label, list) else [label]), item.get("request_id", "")]
         if all(isinstance(text, str) for text in texts) and isinstance(
             item.get("input", ""), str | dict | list
         ):
-            return Label(**item)
+            return Label(**{"label": None} | item)
     raise InputError(
-        'Send {"request_id": "…", "label": "…"} or {"input": "…", "label": "…"}, or a list of them.'
+        'Send {"request_id": "…", "label": "…"} or {"input": "…", "label": "…"}, or a list of them. '
+        'To take a label back, send "withdraw": true in its place.'
     )
 
 

@@ -196,6 +196,13 @@ _COLUMNS: dict[str, dict[str, pa.DataType]] = {
         **dict.fromkeys(("input_key", "input", "request_id", "source", "wanted_split"), _TEXT),
         "targets": _TEXTS,
     },
+    "people": {"at": _TIME, **dict.fromkeys(("person", "request_id", "import_id", "input_key"), _TEXT)},
+    "erasures": {
+        "erasure_id": _TEXT,
+        "at": _TIME,
+        **dict.fromkeys(("people", "words", "request_ids", "import_ids", "input_keys"), _TEXTS),
+        **dict.fromkeys(("kept_samples", "contents", "frozen"), _TEXTS),
+    },
     "run_events": {
         "at": _TIME,
         **dict.fromkeys(("run_id", "command", "host", "state", "stage", "candidate", "cause"), _TEXT),

@@ -173,6 +173,8 @@ class Imported:
     """Whether `input` is all that was asked: it is stated as such, or the user spoke once."""
     is_scores_only: bool = False
     """Whether it only adds to a trajectory that is stored already."""
+    person: str | None = None
+    """The end user's identifier, if its source states one."""
 
 
 class _Exported(Open):

@@ -2,10 +2,19 @@
 
 from typing import Any
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, AliasPath, Field
 
 from meta_harness.inputs.atif.read import Amount, Count, Open, Row
 from meta_harness.inputs.traces.conversation import Conversation, Trace, as_text, messages_in, read_messages
+
+# Ours, then those of OpenAI's and Anthropic's requests.
+_PERSON: tuple[str | AliasPath, ...] = (
+    "person",
+    "user_id",
+    "safety_identifier",
+    "user",
+    AliasPath("metadata", "user_id"),
+)
 
 
 class _Usage(Open):
@@ -36,6 +45,7 @@ class _Line(Open):
     target: Any = Field(None, validation_alias=AliasChoices("target", "expected", "expected_output", "ideal"))
     split: Any = None
     error: Any = None
+    person: Any = Field(None, validation_alias=AliasChoices(*_PERSON))
 
 
 def is_chat(record: Row) -> bool:
@@ -57,4 +67,5 @@ def read_chat(record: Row, path: str, where: str) -> Trace:
     stated |= {"prediction": conversation.answer, "error": as_text(line.error or None) or None}
     stated |= {"input_tokens": usage.input, "output_tokens": usage.output}
     scores = {} if line.score is None else {"score": line.score}
-    return Trace("chat", None, where, path, conversation.steps, stated, scores, next(iter(scores), None))
+    verdict = next(iter(scores), None)
+    return Trace("chat", None, where, path, conversation.steps, stated, scores, verdict, line.person)

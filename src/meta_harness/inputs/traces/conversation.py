@@ -40,6 +40,8 @@ class Trace:
     scores: dict[str, float] = field(default_factory=dict)
     verdict: str | None = None
     """The score that says whether it passed, where the format settles that."""
+    person: Any = None
+    """What the format has for the end user's identifier."""
 
 
 @dataclass

@@ -22,6 +22,7 @@ class _Record(Open):
 
     id: str
     name: str | None = None
+    user_id: Any = None
 
     def score_columns(self) -> dict[str, float]:
         """The UI gives each score a column, with a list of its values."""
@@ -195,4 +196,5 @@ class Langfuse:
             name: value for each in (*seen, own) if each for name, value in each.score_columns().items()
         }
         scores = columns | {name: fmean(each) for name, each in values.items()}
-        return Trace("langfuse", key, where, parts.path, steps, stated, scores)
+        person = next((each.user_id for each in (own, *seen) if each and each.user_id), None)
+        return Trace("langfuse", key, where, parts.path, steps, stated, scores, person=person)

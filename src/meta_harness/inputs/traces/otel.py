@@ -19,6 +19,8 @@ _MESSAGE_EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
 _INDEXED = re.compile(r"gen_ai\.(prompt|completion)\.(\d+)\.(?:tool_calls\.(\d+)\.)?(?:function\.)?(.+)")
 _MODEL_OPERATIONS = ("chat", "text_completion", "generate_content", "completion")
 
+_PERSON = ("user.id", "enduser.id", "enduser.pseudo.id", "langfuse.user.id")
+
 
 def _plain(value: Any) -> Any:
     """Undoes OTLP's wrapping of each value in the name of its type."""
@@ -172,7 +174,9 @@ class OpenTelemetry:
         names = [span.attributes.get("gen_ai.agent.name") for span in parts.spans.values()]
         names += [span.resource.get("service.name") for span in parts.spans.values()]
         stated["agent"] = next(filter(None, names), None)
-        return Trace("otel", key, where, parts.path, steps, stated, scores)
+        people = (span.attributes.get(name) for name in _PERSON for span in parts.spans.values())
+        person = next(filter(None, people), None)
+        return Trace("otel", key, where, parts.path, steps, stated, scores, person=person)
 
 
 def _span(span: _Span, events: list[_Event]) -> Span:

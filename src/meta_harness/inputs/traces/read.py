@@ -7,7 +7,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ from meta_harness.inputs.traces.conversation import Trace
 from meta_harness.inputs.traces.harbor import is_trial, read_trial
 from meta_harness.inputs.traces.langfuse import Langfuse
 from meta_harness.inputs.traces.otel import OpenTelemetry
+from meta_harness.store.people import person_of
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".eval")
 _INSPECT_LISTS = ("logs.json", "eval-set.json")
@@ -220,7 +221,11 @@ class TraceReader:
         document = AtifDocument.model_construct(agent=agent, steps=checked.steps, extra=extra)
         identity = canonical([trace.format, trace.key]) if trace.key else content
         rows = to_rows(Path(trace.path), {"": document}, [identity], stated)
-        yield replace(rows, size=len(content), is_scores_only=is_scores_only)
+        rows = replace(rows, size=len(content), is_scores_only=is_scores_only)
+        # Logs put what they like there, which is no reason to refuse the trace.
+        with suppress(InputError):
+            rows = replace(rows, person=person_of(trace.person))
+        yield rows
 
     def _judged(self, trace: Trace, scores: dict[str, float]) -> Row:
         """No score is taken for a verdict by guessing: it might count faults, or seconds."""
