@@ -69,14 +69,14 @@ def prune(
                 traces,
                 expired.replies(),
             ]
-        if not scheduled:
-            removals.append(results.old_generations(generations))
+        last = [] if scheduled else [results.old_generations(generations)]
         if not dry_run:
             for removal in removals:
                 removal.apply()
-            if traces.freed.count or (not scheduled and removals[-1].freed.count):
-                # `catalog.duckdb` may read a generation that is gone.
+            if any(removal.freed.count for removal in (traces, *last)):
+                # `catalog.duckdb` is pointed at the current generation before the others go.
                 project.analysis(register_edits=False).close()
-                files.catalogs(project, task.scope).apply()
-    kinds = [removal.freed for removal in removals if removal.freed.count]
+                for removal in (files.catalogs(project, task.scope), *last):
+                    removal.apply()
+    kinds = [removal.freed for removal in (*removals, *last) if removal.freed.count]
     return Pruned(tuple(sorted(kinds, key=lambda kind: -kind.bytes)))
