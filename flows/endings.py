@@ -20,7 +20,7 @@ from prefect.states import Cancelled, Completed, Crashed, Failed
 
 from meta_harness.errors import BudgetExhaustedError, MetaHarnessError
 from meta_harness.flows.embedded import flush_reports
-from meta_harness.flows.status import RunStatus
+from meta_harness.flows.status import RunStatus, is_in_run
 from meta_harness.flows.up import running_api
 from meta_harness.store.layout import Layout
 
@@ -135,7 +135,11 @@ def _explained(error: BaseException) -> BaseException:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and hasattr(record.exc_info[1], "explained_by_state"))
+    if record.exc_info and hasattr(record.exc_info[1], "explained_by_state"):
+        return False
+    # These would be a third of the log, and Prefect logs the second as an error.
+    routine = ("Finished in state Completed", "Finished in state Cancelled")
+    return not (record.name == "prefect.task_runs" and is_in_run() and str(record.msg).startswith(routine))
 
 
 # Prefect logs a traceback for any error that ends a task, and again when a worker reads the flow's result.

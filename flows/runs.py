@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Annotated, Any, ParamSpec, TypeVar
 
 from prefect import Flow, State, get_run_logger
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext, TaskRunContext
+from pydantic import WithJsonSchema
 
 from meta_harness.core.observer import Observer
 from meta_harness.errors import BudgetExhaustedError, InputError
@@ -30,6 +31,11 @@ from meta_harness.workspace import Workspace
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# Optional parameters. If None had the type `null`, the form would open on that and show no box to fill in.
+_EMPTY = {"title": "empty", "enum": [None]}
+Count = Annotated[int | None, WithJsonSchema({"anyOf": [{"type": "integer", "minimum": 0}, _EMPTY]})]
+Name = Annotated[str | None, WithJsonSchema({"anyOf": [{"type": "string"}, _EMPTY]})]
 
 
 class _WorkspaceFlow(Flow[P, T]):
@@ -79,12 +85,7 @@ def workspace_flow(body: Callable[P, T]) -> Flow[P, T]:
         return f"{body.__name__} {Path(_workspace_parameter()).name}".strip()
 
     description = (inspect.getdoc(body) or "").partition("\n\nArgs:")[0]
-    flow = _WorkspaceFlow(reported, flow_run_name=run_name, description=description)
-    for field in flow.parameters.properties.values():
-        # For a default of None, the form would show the words `Property is type "None"` and no box.
-        if field.get("default") is None:
-            field.pop("default", None)
-    return flow
+    return _WorkspaceFlow(reported, flow_run_name=run_name, description=description)
 
 
 def _flow_run() -> FlowRun:

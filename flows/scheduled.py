@@ -10,7 +10,7 @@ from meta_harness.analysis.formatting import percent, size, verdict_text, wear_t
 from meta_harness.flows.endings import RegressionError, SkippedError, step
 from meta_harness.flows.events import announce
 from meta_harness.flows.reporting import regression_page, sealed_page
-from meta_harness.flows.runs import locked, open_search, open_when_free, spending, workspace_flow
+from meta_harness.flows.runs import Count, locked, open_search, open_when_free, spending, workspace_flow
 from meta_harness.flows.search import iterate, planned
 from meta_harness.flows.status import run_status
 from meta_harness.models.budget import Budget
@@ -58,7 +58,7 @@ def promote(search: Search, candidate: str) -> None:
 
 
 @workspace_flow
-def nightly(workspace: str | Path = "", more: int | None = None) -> None:
+def nightly(workspace: str | Path = "", more: Count = None) -> None:
     """Searches for `more` iterations, then tests and promotes a new leader as far as `[schedule]` says.
 
     Args:

@@ -6,14 +6,14 @@ from prefect.runtime import deployment
 
 from meta_harness.analysis.connection import Row
 from meta_harness.flows.reporting import Reporter
-from meta_harness.flows.runs import open_search, reporting, workspace_flow
+from meta_harness.flows.runs import Count, open_search, reporting, workspace_flow
 from meta_harness.flows.stages import analyze_history, evaluate_pending, propose_candidates
 from meta_harness.flows.status import run_status
 from meta_harness.search import Plan, Search
 
 
 @workspace_flow
-def search(workspace: str | Path = "", iterations: int | None = None, more: int | None = None) -> list[Row]:
+def search(workspace: str | Path = "", iterations: Count = None, more: Count = None) -> list[Row]:
     """Searches until the workspace has `iterations` in all, or for `more`. Returns the frontier.
 
     Everything finished is stored, so running it again resumes.
@@ -69,13 +69,13 @@ class _Progress:
 
     def proposing(self, iteration: int) -> None:
         self._stage(self._name(iteration), 2 * (iteration - self._first) + 1)
-        self._status.log()
+        self._status.log(f"It is the workspace's iteration {iteration}." if self._first > 1 else None)
 
     def evaluating(self, iteration: int, candidates: int) -> None:
         self._stage(self._name(iteration), 2 * (iteration - self._first) + 2, candidates)
 
     def _name(self, iteration: int) -> str:
-        return f"iteration {iteration} of {self._last}"
+        return f"iteration {iteration - self._first + 1} of {self._last - self._first + 1}"
 
     def _stage(self, name: str, halves: int, parts: int = 1) -> None:
         self._status.stage(name, halves * self._half, (halves + 1) * self._half, parts)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from meta_harness.flows.endings import step
 from meta_harness.flows.reporting import publish_analysis
-from meta_harness.flows.runs import announce_budget, open_search, workspace_flow
+from meta_harness.flows.runs import Name, announce_budget, open_search, workspace_flow
 from meta_harness.flows.status import run_status
 from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.search import Search
@@ -39,7 +39,7 @@ def evaluate_pending(search: Search) -> None:
 
 
 @workspace_flow
-def evaluate(workspace: str | Path = "", candidate: str | None = None) -> None:
+def evaluate(workspace: str | Path = "", candidate: Name = None) -> None:
     """Scores one harness file or candidate on the search split; by default, all that are pending.
 
     Args:

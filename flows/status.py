@@ -40,6 +40,10 @@ def run_status() -> "RunStatus":
     return _current.get()
 
 
+def is_in_run() -> bool:
+    return _current.get(None) is not None
+
+
 @dataclass
 class _Piece:
     title: str
@@ -193,7 +197,7 @@ class RunStatus(Observer):
     def _card_lines(self) -> list[str]:
         spent = [f"Spent {each}" for each in self._spend()]
         if self._ending == "finished":
-            return ["Finished" + f": {self._headline}" * bool(self._headline), *spent]
+            return ["Finished" + f", {self._headline}" * bool(self._headline), *spent]
         where = f"{self._stage.capitalize()}, {self._percent()}%"
         return [self._ending.capitalize(), where, *spent] if self._ending else [where, self._doing(), *spent]
 
