@@ -1,5 +1,6 @@
 """`prune` frees what it says, and nothing that a result, a release or a likely evaluation needs."""
 
+import json
 import os
 import random
 import sqlite3
@@ -60,7 +61,8 @@ def test_it_frees_what_it_says_and_nobody_pays_again(folder, model):
             patch.setattr("meta_harness.workspace.LOCK_WAIT_S", 0)
             workspace.prune()
     before, files, size = snapshot(folder), contents(folder.root), size_of([folder.root / "store" / "tables"])
-    assert {kind.kind for kind in workspace.prune(dry_run=True).kinds} == {"catalogs", "old tables"}
+    kinds = json.loads(command(folder, "prune", "--dry-run", "--json"))["kinds"]
+    assert {each["kind"] for each in kinds} == {"catalogs", "old tables"}
     planned = workspace.prune(dry_run=True, keep_days=0)
     assert contents(folder.root) == files
     assert workspace.prune(keep_days=0) == planned

@@ -3,6 +3,7 @@ import io
 import os
 import sys
 import tarfile
+import time
 import uuid
 from contextlib import suppress
 
@@ -28,7 +29,9 @@ from meta_harness.domains.terminal.environment.engine import open_engine
 from meta_harness.domains.terminal.environment.images import content_key
 from meta_harness.domains.terminal.task import NetworkPolicy
 from meta_harness.errors import InputError
+from meta_harness.pruning.machine import task_images
 from meta_harness.sandbox.endpoint import engine_socket
+from meta_harness.store.layout import Layout
 from tests.support.environments import OFFLINE, containers_of, docker, eventually, exists, is_podman
 from tests.support.sandboxes import IMAGE
 
@@ -71,6 +74,23 @@ async def test_an_image_is_built_once_and_its_entrypoint_survives(task_engine, t
             assert found.startswith("500000000 67108864 [] ") and "s3cret" not in found + repr(spec)
     finally:
         docker("rmi", images[0].id)
+
+
+async def test_prune_removes_the_image_of_a_folder_that_has_changed(task_engine, tmp_path):
+    (layout := Layout(tmp_path)).store.mkdir()
+    lines = "RUN head -c 1000000 /dev/urandom > /data"
+    old, new = [await task_engine.build(context(tmp_path / "task", lines), timeout_s=120) for _ in range(2)]
+    try:
+        assert not task_images(layout, time.time() - 3600).freed.count
+        removal = task_images(layout, time.time())
+        assert removal.freed.count == 1
+        assert is_podman() or removal.freed.bytes == 1_000_000
+        removal.apply()
+        held = docker("images", "-q", "--no-trunc")
+        assert new.id in held and old.id not in held
+        assert len(list(layout.built_images.iterdir())) == 1
+    finally:
+        docker("rmi", new.id)
 
 
 BUILDKIT = """# syntax=docker/dockerfile:1.7

@@ -79,7 +79,12 @@ def proposer_copies(layout: Layout, since: float) -> Removal:
     paths = [path for each in found for path in each]
     # Each is checked before it is shown again, so a part of one does no harm.
     freed = Freed("proposer's copies", len(found), size_of(paths))
-    return Removal(freed, lambda: [remove(path) for path in paths])
+
+    def apply() -> None:
+        for path in paths:
+            remove(path)
+
+    return Removal(freed, apply)
 
 
 def _idle_copies(home: Layout, since: float) -> Iterator[Path]:

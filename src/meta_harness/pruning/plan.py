@@ -30,7 +30,7 @@ class Removal(NamedTuple):
 def removal_of(kind: str, paths: Iterable[Path]) -> Removal:
     """Of files and folders."""
     paths = list(paths)
-    return Removal(Freed(kind, len(paths), size_of(paths)), lambda: [discard(path) for path in paths])
+    return Removal(Freed(kind, len(paths), size_of(paths)), lambda: list(map(discard, paths)))
 
 
 def discard(path: Path) -> None:
