@@ -36,6 +36,7 @@ _API = {
     "meta_harness.evaluation.drops": ["Drop"],
     "meta_harness.pruning": ["Pruned", "Freed"],
     "meta_harness.gate": ["Gate"],
+    "meta_harness.remote": ["pull", "lease", "Synced"],
     "meta_harness.release_check": ["check_release"],
     "meta_harness.serving.labels": ["Label", "add_labels"],
     "meta_harness.harness": ["BaseHarness", "Example", "Document", "RequestError", "messages_of"],

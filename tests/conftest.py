@@ -24,6 +24,7 @@ pytest_plugins = [
     "tests.support.sandboxes",
     "tests.support.terminal",
     "tests.support.prefect",
+    "tests.support.s3",
 ]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from meta_harness.gate import Gate
     from meta_harness.pruning import Pruned
     from meta_harness.release.patch import Branch, Patch
+    from meta_harness.remote import Synced
     from meta_harness.search import Search
     from meta_harness.serving.inputs import Input
 
@@ -201,6 +202,21 @@ class Workspace(Project):
         from meta_harness.gate import run_gate
 
         return run_gate(Project(self.root), base, self.observer)
+
+    def push(self, url: str | None = None, *, files: bool = True) -> Synced:
+        """Merges what is new on the [remote](remote.md), then sends what it lacks.
+
+        Without `files`, the settings, data and app stay out of it.
+        """
+        from meta_harness.remote import push
+
+        return push(self.root, url, files=files, observer=self.observer)
+
+    def pull(self, url: str | None = None, *, files: bool = True, join: bool = False) -> Synced:
+        """Merges what is new on the remote. `meta_harness.remote.pull` also fills an empty folder."""
+        from meta_harness.remote import pull
+
+        return pull(self.root, url, files=files, join=join, observer=self.observer)
 
     def sql(self, query: str, parameters: Parameters = None) -> pl.DataFrame:
         """The result of a query over the views, or of a named query. Raises InputError if it is wrong."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from meta_harness.cli import files, init, oracle, propose, release, results, search, upkeep
+from meta_harness.cli import files, init, oracle, propose, release, remote, results, search, upkeep
 from meta_harness.errors import InputError, MetaHarnessError
 
 
@@ -49,7 +49,7 @@ def cli(context: click.Context, root: Path) -> None:
     context.obj = root
 
 
-for module in (init, search, release, results, oracle, upkeep):
+for module in (init, search, release, results, oracle, upkeep, remote):
     for member in vars(module).values():
         if isinstance(member, click.Command):
             cli.add_command(member)

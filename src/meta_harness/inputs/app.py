@@ -179,16 +179,27 @@ def _reason_by_name(app: AppConfig, path: str) -> str | None:
     """Why a path is left out whatever it holds. A folder's ends with `/`."""
     if _is(_GENERATED, path):
         return _CACHE
-    if _is(_SECRET, path) or (_SECRET_DATA.search(path) and not path.endswith("/") and not _is_code(path)):
+    if _is_secret(path):
         return _SECRETS
     return _EXCLUDED if _spec(app.exclude).match_file(path) else None
+
+
+def is_private(path: str) -> bool:
+    """Whether by its name it holds secrets, or is a cache. A folder's path ends with `/`."""
+    return _is(_GENERATED, path) or _is_secret(path)
+
+
+def _is_secret(path: str) -> bool:
+    return _is(_SECRET, path) or bool(
+        _SECRET_DATA.search(path) and not (path.endswith("/") or _is_code(path))
+    )
 
 
 def _is_code(path: str) -> bool:
     return _is(_SOURCE, path) and not path.lower().endswith((".txt", ".yaml", ".yml"))
 
 
-def _line_with_key(data: bytes) -> int | None:
+def line_with_key(data: bytes) -> int | None:
     for found in (found for form in _KEYS for found in form.finditer(data)):
         if len(set(found[1])) > 8 and not _PLACEHOLDER.search(found[1][:60]):
             return data.count(b"\n", 0, found.start()) + 1
@@ -216,7 +227,7 @@ class _Reader:
         for path in found:
             with open(f"{self._root}/{path}", "rb") as file:
                 data = file.read()
-            if line := _line_with_key(data):
+            if line := line_with_key(data):
                 notes.append(
                     f"{path} is left out of the app, because line {line} holds a key. If the app needs the "
                     "file, have it read the key from a variable, such as OPENAI_API_KEY."

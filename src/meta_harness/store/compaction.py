@@ -256,7 +256,7 @@ def _merge(files: list[Path], target: Path) -> None:
             parquet_writer(file, schema) as writer,
         ):
             rows = connection.sql(query, params=[[glob.escape(str(path)) for path in files]])
-            for group in _row_groups(rows.to_arrow_reader(512)):
+            for group in row_groups(rows.to_arrow_reader(512)):
                 writer.write_table(group.cast(schema))
     except (duckdb.Error, pa.ArrowException) as error:
         raise MetaHarnessError(
@@ -264,7 +264,7 @@ def _merge(files: list[Path], target: Path) -> None:
         ) from error
 
 
-def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+def row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
     group: list[pa.RecordBatch] = []
     rows = size = 0
     for batch in batches:

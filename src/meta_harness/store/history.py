@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -108,15 +109,12 @@ def commit_files(
     base: Base | None,
 ) -> str:
     """Commits on top of `base`, and points the branch `name` there."""
-    footer = "\n".join(f"{key}: {value}" for key, value in trailers.items() if value)
-    message = "\n\n".join(filter(None, [*paragraphs, footer]))
-
     commit = Commit()
     commit.parents = [ObjectID(base.commit.encode())] if base else []
     commit.author = commit.committer = _AUTHOR
     commit.author_time = commit.commit_time = int(time.time())
     commit.author_timezone = commit.commit_timezone = 0
-    commit.message = message.replace("\0", "").encode() + b"\n"
+    commit.message = _message(paragraphs, trailers)
 
     def write() -> None:
         with _open(folder) as repository:
@@ -135,6 +133,31 @@ def commit_files(
                 lock.unlink()
             write()
     return commit.id.decode()
+
+
+def recommit(
+    folder: Path, old: str, name: str, trailers: Mapping[str, str | None], moved: Mapping[str, str]
+) -> str | None:
+    """A copy of a candidate's commit, on the `moved` copies of its parents. None if the history lacks it."""
+    with writing(folder), FileLock(folder.with_suffix(".lock")), _open(folder) as repository:
+        if (key := ObjectID(old.encode())) not in repository.object_store:
+            return None
+        (entry, parents), commit = _read(repository, key), cast(Commit, repository[key].copy())
+        commit.parents = [ObjectID(moved.get(each.decode(), each.decode()).encode()) for each in parents]
+        commit.message = _message([name, entry.body], {**entry.trailers, **trailers})
+        repository.object_store.add_object(commit)
+    return commit.id.decode()
+
+
+def ensure(folder: Path) -> None:
+    with writing(folder), FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            _open(folder).close()
+
+
+def _message(paragraphs: list[str], trailers: Mapping[str, str | None]) -> bytes:
+    footer = "\n".join(f"{key}: {value}" for key, value in trailers.items() if value)
+    return "\n\n".join(filter(None, [*paragraphs, footer])).replace("\0", "").encode() + b"\n"
 
 
 def _write_tree(repository: Repo, tree: Tree, base: Base | None) -> ObjectID:

@@ -162,6 +162,24 @@ class Layout:
         return self.store / "joined.json"
 
     @property
+    def remote(self) -> Path:
+        """What this copy remembers of its remote."""
+        return self.store / "remote"
+
+    @property
+    def pull_plan(self) -> Path:
+        return self.remote / "plan.json"
+
+    @property
+    def conflicts(self) -> Path:
+        return self.store / "conflicts"
+
+    @property
+    def outside(self) -> Path:
+        """Pulled copies of files that the settings name outside the workspace."""
+        return self.store / "outside"
+
+    @property
     def lock(self) -> Path:
         return self.store / "writer.lock"
 
@@ -230,6 +248,10 @@ def writer_lock(layout: Layout, wait_s: float = 0) -> Iterator[None]:
                     "Wait for it, or stop it. `status`, `sql` and the other readers work meanwhile."
                 ) from None
             holder.write_text(str(os.getpid()))
+        if layout.pull_plan.exists():
+            from meta_harness.store.remote.state import finish_killed_pull
+
+            finish_killed_pull(layout)
         yield
 
 

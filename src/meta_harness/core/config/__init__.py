@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import Field, ValidationError
 
 from meta_harness.core.config.model import BudgetConfig, ModelConfig, ProposerConfig, Section
+from meta_harness.core.config.outside import use_copies
 from meta_harness.core.config.search import (
     ClusterConfig,
     LimitsConfig,
@@ -82,7 +83,7 @@ def load_config(root: Path) -> Config:
     """Reads a workspace's settings. Raises InputError naming each wrong one, but never its value."""
     path = root / CONFIG_NAME
     try:
-        config = Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        config = Config.model_validate(use_copies(root, tomllib.loads(path.read_text(encoding="utf-8-sig"))))
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(
             f"{root} is not a workspace: it has no {CONFIG_NAME}. "

@@ -219,9 +219,20 @@ class ScheduleConfig(Section):
         return self
 
 
-class StoreConfig(Section):
-    """What the workspace keeps."""
+def check_remote(url: str) -> str:
+    """Its message never quotes the address, which may hold a key."""
+    if not re.fullmatch(r"s3://[\w.-]+(/(?!\.\.?(/|$))[\w.=+-]+)*/?", url):
+        raise ValueError(
+            "give s3://BUCKET/PREFIX, in letters, digits and `_.=+-`. Keys and the endpoint go in variables"
+        )
+    return url.rstrip("/")
 
+
+class StoreConfig(Section):
+    """What the workspace keeps, and where it is shared."""
+
+    remote: Annotated[str, AfterValidator(check_remote)] | None = None
+    """`s3://BUCKET/PREFIX`, for [`push` and `pull`](remote.md)."""
     keep_days: float = Field(default=30, ge=0)
     """Days that `prune` keeps traces and cached replies once they are superseded."""
 
