@@ -71,7 +71,10 @@ class Team:
 
     def remove(self, copy):
         for (request,) in self.random.sample(rows := copy.rows("requests", "request_id"), min(1, len(rows))):
-            rewrite_tables(copy.store.generations, {"requests": Edit(lambda rows, request=request: pc.equal(rows["request_id"], request))})
+            rewrite_tables(
+                copy.store.generations,
+                {"requests": Edit(lambda rows, request=request: pc.equal(rows["request_id"], request))},
+            )
             with closing(sqlite3.connect(copy.layout.ledger)) as ledger, ledger:
                 ledger.execute("DELETE FROM replies WHERE key = ?", (request.encode(),))
             self.erased.add(int(request))
@@ -132,7 +135,9 @@ def test_nothing_is_lost_doubled_or_brought_back(tmp_path, seed):
         assert copy.rows("candidates", "version") == sorted(team.versions)
         numbers = [(number,) for number in range(1, len(team.versions) + 1)]
         assert copy.rows("candidates", "serial") == copy.rows("iterations", "iteration") == numbers
-        assert copy.rows("candidates", "iteration", "hypothesis") == copy.rows("iterations", "iteration", "run_id")
+        assert copy.rows("candidates", "iteration", "hypothesis") == copy.rows(
+            "iterations", "iteration", "run_id"
+        )
         heads = [branch[-1] for branch in read_branches(copy.layout.history, live=False)]
         assert copy.rows("candidates", "candidate", "commit", "serial") == sorted(
             (head.subject, head.commit, int(head.trailers["Serial"])) for head in heads

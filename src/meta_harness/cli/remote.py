@@ -53,7 +53,7 @@ def pull(root: Path, url: str | None, store_only: bool, join: bool) -> None:
     if synced.files:
         # For clients of catalog.duckdb. Whatever is wrong with the settings, the next command says so.
         with suppress(MetaHarnessError):
-            Project(root).load()
+            Project(root).analysis(register_edits=False).close()
     _report(root, synced, f"Pulled {{}} from {synced.url}.", "The workspace is up to date.")
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from pydantic import BaseModel, Field, ValidationError
 
 from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.records import folders_of
 from meta_harness.store.layout import FORMAT_VERSION
 from meta_harness.store.remote.bucket import ABSENT, Bucket
 from meta_harness.store.remote.paths import travels
@@ -92,7 +93,8 @@ def read_index(bucket: Bucket, head: Head) -> Index:
         index = Index.model_validate_json(get_object(bucket, head.index))
     except ValidationError:
         raise damaged(bucket, head.index) from None
-    if unknown := [path for path in index.files if not travels(path)]:
+    folders = folders_of(index.files)
+    if unknown := [path for path in index.files if path in folders or not travels(path)]:
         raise InputError(
             f"{bucket.url} lists {unknown[0][:200]!a}, which is no part of a workspace, so nothing was "
             "taken from it. If a newer release wrote it, upgrade meta-harness."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -37,7 +38,8 @@ _BESIDE_A_SEARCH = {
     "run_events",
     "scopes",
 }
-_BESIDE_A_SEARCH |= {"samples"}
+_BESIDE_A_SEARCH |= {"samples", "drops"}
+_NOTES = re.compile(r"store/(environments/|references/|schedule-|machine\.json|images\.json|conflicts/)")
 _JOURNALS = ("/iteration.json", "/proposer.checkpoint", "/merge.json", "/lab.json")
 _INDEXES = {f"{paths.STORE}{name}.json" for name in ("seen", "joined", "sources", "images")}
 _BRANCHES = f"{paths.HISTORY}refs/heads/"
@@ -98,15 +100,16 @@ class Merge:
                 )
             if any(merge.has_news and table not in _BESIDE_A_SEARCH for table, merge in self._tables.items()):
                 require_lock()
-            candidates = [s.file for path, s in sides.local.items() if path.startswith("tables/candidates/")]
-            renumbering = Renumbering(connection, layout, self._tables, before.marks, after.base.marks)
-            renumbered = renumbering.run(candidates, scratch)
+            renumbering = Renumbering(connection, layout, self._tables, rows.by_table(sides.local))
+            renumbered = renumbering.run(before.marks, after.base.marks, scratch)
         self.notes += renumbered.notes
         self._users_files()
         self._store_files(renumbered)
-        if any("/environments/" not in step.file for step in self._steps):
+        if not all(_NOTES.match(step.file) for step in self._steps):
             require_lock()
         self._commit(Plan(steps=self._steps, state=after), renumbered.withdrawn)
+        # A repair may fall back on an older generation, which must not bring back the old numbers.
+        Generations(layout.store).retire(everything=bool(renumbered.notes))
 
     def _by_table(self) -> dict[str, tuple[dict[str, Content], dict[str, Source], dict[str, Source]]]:
         found: dict[str, tuple[dict[str, Any], ...]] = {table: ({}, {}, {}) for table in SCHEMAS}
@@ -138,7 +141,7 @@ class Merge:
             elif mine and mine.sha256 == theirs.sha256 and (mine == theirs or not is_inside):
                 if copy.exists():
                     self._write(copy, None)
-            elif not is_inside or copy.exists() or _is_blocked(own):
+            elif not is_inside or copy.exists():
                 self._write(copy, theirs)
             elif mine is None or mine == base or mine.sha256 == theirs.sha256:
                 self._write(own, theirs, instead=copy, before=mine)
@@ -236,8 +239,6 @@ class Merge:
 
     def _commit(self, plan: Plan, withdrawn: Collection[str]) -> None:
         layout = self._layout
-        if any(path.startswith(paths.HISTORY) for path in self._sides.remote):
-            history.ensure(layout.history)
         for path in self._immutable:
             self._add(path)
         generations = Generations(layout.store)
@@ -255,7 +256,6 @@ class Merge:
                 generations.switch()
         with FileLock(layout.history.with_suffix(".lock")):
             plan.carry_out(layout)
-        generations.retire()
 
     def _add(self, path: str) -> None:
         file, content = paths.place(self._layout, path), self._sides.remote[path]
@@ -304,11 +304,6 @@ def _link_the_rest(generations: Generations, done: dict[str, set[str]]) -> None:
             if not (target := generations.draft / table.name / name).exists():
                 link(table / name, target)
             done[table.name].add(name)
-
-
-def _is_blocked(file: Path) -> bool:
-    """Whether a folder has its name, or a file that of one of its folders."""
-    return file.is_dir() or any(folder.is_file() for folder in file.parents)
 
 
 def _joined(mine: Path, theirs: Path) -> bytes:

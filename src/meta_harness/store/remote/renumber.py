@@ -17,7 +17,7 @@ import pyarrow as pa
 from meta_harness.records import BASELINE
 from meta_harness.store.history import LIVE_BRANCH, recommit
 from meta_harness.store.layout import Layout
-from meta_harness.store.remote.rows import TableMerge, connect, digest_sql, quoted, reading, write_rows
+from meta_harness.store.remote.rows import TableMerge, digest_sql, quoted, reading, write_rows
 from meta_harness.store.schema import SCHEMAS
 
 _SEQUENCES = {
@@ -59,20 +59,18 @@ class Renumbered:
     """Tables that must take the names of their new files again."""
 
 
-def read_marks(files: Mapping[str, list[Path]]) -> dict[str, int]:
+def read_marks(
+    connection: duckdb.DuckDBPyConnection, files: Mapping[str, list[Path]], least: Mapping[str, int]
+) -> dict[str, int]:
     """The highest number of each sequence, from each table's files."""
-    with connect() as connection:
-        return {
-            sequence: max(
-                (
-                    connection.sql(f"select max({column}) from {reading(files[table])}").fetchall()[0][0] or 0
-                    for table, column in columns.items()
-                    if files.get(table)
-                ),
-                default=0,
-            )
-            for sequence, columns in _SEQUENCES.items()
-        }
+    marks = {sequence: least.get(sequence, 0) for sequence in _SEQUENCES}
+    for sequence, columns in _SEQUENCES.items():
+        for table in columns.keys() & files.keys():
+            [(highest,)] = connection.sql(
+                f"select max({columns[table]}) from {reading(files[table])}"
+            ).fetchall()
+            marks[sequence] = max(marks[sequence], highest or 0)
+    return marks
 
 
 class Renumbering:
@@ -83,22 +81,26 @@ class Renumbering:
         connection: duckdb.DuckDBPyConnection,
         layout: Layout,
         merges: Mapping[str, TableMerge],
-        before: Mapping[str, int],
-        now: Mapping[str, int],
+        local: Mapping[str, list[Path]],
     ) -> None:
-        self._db, self._layout, self._merges = connection, layout, merges
-        self._last = {name: before.get(name, 0) for name in _SEQUENCES}
-        self._shift = {name: max(0, now.get(name, 0) - self._last[name]) for name in _SEQUENCES}
+        self._db, self._layout, self._merges, self._local = connection, layout, merges, local
+        self._last: dict[str, int] = {}
+        self._shift: dict[str, int] = {}
         self._drop: dict[str, list[str]] = defaultdict(list)
         self._change: dict[str, dict[str, str]] = defaultdict(dict)
         self._names: dict[str, str] = {}
-        self._result = Renumbered(iterations=self._shift["iterations"])
+        self._result = Renumbered()
 
-    def run(self, candidates: list[Path], folder: Path) -> Renumbered:
-        """`candidates` are all local files of that table."""
+    def run(self, before: Mapping[str, int], now: Mapping[str, int], folder: Path) -> Renumbered:
+        """Takes the remote's marks, at the last sync and now."""
         self._drop_repeats()
+        for sequence in _SEQUENCES:
+            last, theirs = before.get(sequence, 0), now.get(sequence, 0)
+            self._last[sequence] = last = self._last_shared(sequence, last) if theirs > last else last
+            self._shift[sequence] = max(0, theirs - last)
+        self._result.iterations = self._shift["iterations"]
         self._iterations()
-        self._candidates(candidates, folder)
+        self._candidates(folder)
         self._looks()
         self._releases()
         if self._shift["standings"]:
@@ -106,6 +108,18 @@ class Renumbering:
         for table, merge in self._merges.items():
             self._rewrite(table, merge, folder)
         return self._result
+
+    def _last_shared(self, sequence: str, synced: int) -> int:
+        """It is above the one at the last sync if both sides got the same rows by another way."""
+        own = [
+            row[column]
+            for table, column in _SEQUENCES[sequence].items()
+            for row in self._mine(table, f"{column} > {synced} order by {column} limit 1")
+        ]
+        if own:
+            return int(min(own)) - 1
+        files = {table: found for table in _SEQUENCES[sequence] if (found := self._local.get(table))}
+        return read_marks(self._db, files, {sequence: synced})[sequence]
 
     def _drop_repeats(self) -> None:
         for table, keys in _SAME.items():
@@ -135,13 +149,13 @@ class Renumbering:
             number = row["iteration"]
             self._result.notes.append(f"Iteration {number} of this copy is now iteration {number + shift}.")
 
-    def _candidates(self, local: list[Path], folder: Path) -> None:
+    def _candidates(self, folder: Path) -> None:
         last = self._last["candidates"]
         if not self._shift["candidates"] or not (mine := self._mine("candidates", f"serial > {last}")):
             return
         mine.sort(key=lambda row: row["serial"])
         theirs = self._latest(self._merges["candidates"].theirs.values(), f"serial > {last}")
-        earlier = self._latest(local, f"serial <= {last}")
+        earlier = self._latest(self._local.get("candidates", ()), f"serial <= {last}")
         names = [row["candidate"] for row in mine]
         # An app's candidate belongs to the baseline that was registered last before it.
         if BASELINE in theirs and BASELINE in earlier and names[0] != BASELINE:

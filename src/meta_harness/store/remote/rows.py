@@ -91,6 +91,14 @@ def store_digests(layout: Layout, files: Mapping[str, Source]) -> None:
                     temporary.write_bytes(digests.astype("<u8").tobytes())
 
 
+def by_table(files: Mapping[str, Source]) -> dict[str, list[Path]]:
+    found: dict[str, list[Path]] = defaultdict(list)
+    for path, source in files.items():
+        if path.startswith(paths.TABLES):
+            found[paths.table_of(path)].append(source.file)
+    return found
+
+
 def has_digests(path: str) -> bool:
     return path.startswith(paths.TABLES) and paths.table_of(path) != BY_NAME
 

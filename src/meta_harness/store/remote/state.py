@@ -1,5 +1,6 @@
 """What a workspace and its remote last had in common, and finishing a pull that was killed."""
 
+import os
 import shutil
 from pathlib import Path
 from typing import Self
@@ -63,7 +64,7 @@ class Step(BaseModel):
     after: Content | None
     """The SHA-256 that it must still have, and what it becomes. None is no file."""
     instead: str | None = None
-    """Where that goes if the file was edited meanwhile."""
+    """Where that goes if the file was edited meanwhile, or cannot be replaced."""
 
 
 class Plan(BaseModel):
@@ -77,12 +78,17 @@ class Plan(BaseModel):
             file = layout.root / step.file
             with writing(file):
                 now = sha256_of(file) if file.is_file() else None
-                if now == step.before:
+                if now == step.before and (not step.instead or _can_replace(file)):
                     install(layout, file, step.after)
                 elif step.instead and step.after and now != step.after.sha256:
                     install(layout, layout.root / step.instead, step.after)
         self.state.save(layout)
         layout.pull_plan.unlink()
+
+
+def _can_replace(file: Path) -> bool:
+    folder = next(folder for folder in file.parents if folder.exists())
+    return not file.is_dir() and folder.is_dir() and os.access(folder, os.W_OK)
 
 
 def incoming(layout: Layout) -> Path:

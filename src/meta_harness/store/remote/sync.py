@@ -4,7 +4,6 @@ import random
 import secrets
 import shutil
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -13,7 +12,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from meta_harness.core.observer import Observer
-from meta_harness.errors import InputError
+from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.store import history
+from meta_harness.store.damage import is_readable
 from meta_harness.store.files import atomic, writing
 from meta_harness.store.generations import MERGED, Generations, link
 from meta_harness.store.layout import LOCK_WAIT_S, BusyError, Layout, writer_lock
@@ -80,6 +81,7 @@ def open_sync(
         ledger = stack.enter_context(Ledger(layout.ledger))
         ledger.copy_charges(store)
         replies = stack.enter_context(open_replies(ledger))
+        stack.callback(shutil.rmtree, layout.remote / "outgoing", ignore_errors=True)
         yield Sync(layout, bucket, part, user, observer, replies, join=join)
 
 
@@ -109,7 +111,7 @@ class Sync:
                 raise nothing_pushed(self._bucket.url)
             self._catch_up(head)
 
-        return self._until_done(attempt)
+        return self._until_done(attempt, is_push=False)
 
     def push(self) -> Synced:
         def attempt(head: Head | None, version: str) -> None:
@@ -118,9 +120,9 @@ class Sync:
             self._files = self._bytes = 0
             self._send(head, version)
 
-        return self._until_done(attempt)
+        return self._until_done(attempt, is_push=True)
 
-    def _until_done(self, attempt: Callable[[Head | None, str], None]) -> Synced:
+    def _until_done(self, attempt: Callable[[Head | None, str], None], *, is_push: bool) -> Synced:
         missing = None
         for number in range(_ATTEMPTS):
             head, version = read_head(self._bucket)
@@ -128,7 +130,7 @@ class Sync:
                 raise damaged(self._bucket, missing[1])
             try:
                 with self._generations.rewriting():
-                    self._recognize(head)
+                    self._recognize(head, is_push=is_push)
                     attempt(head, version)
             except MovedError as error:
                 missing = (version, str(error)) if serial_of(str(error)) else None
@@ -145,11 +147,11 @@ class Sync:
             f"{self._bucket.url} or the workspace changed during each of {_ATTEMPTS} tries. Try again."
         )
 
-    def _recognize(self, head: Head | None) -> None:
+    def _recognize(self, head: Head | None, *, is_push: bool) -> None:
         """Settles what this workspace has in common with this head."""
         state, url = self._state, self._bucket.url
         before = state.model_copy()
-        if head and head.workspace != state.workspace and not self._join and self._has_results():
+        if head and head.workspace != state.workspace and not self._may_adopt(head, is_push=is_push):
             raise InputError(
                 f"{url} belongs to another workspace, or this one has forgotten it. Give this one a prefix "
                 "of its own, or pull into an empty folder. If both are for the same task, `pull --join` "
@@ -170,12 +172,14 @@ class Sync:
         if state != before:
             state.save(self._layout)
 
-    def _has_results(self) -> bool:
-        """A workspace that has only been read, or has only cached replies, may take any remote."""
-        return (
-            self._part is not Part.CACHE
-            and len([*self._generations.current.glob("candidates/*.parquet")]) > 1
-        )
+    def _may_adopt(self, head: Head, *, is_push: bool) -> bool:
+        """A cache is any task's. Otherwise only a pull may, into a workspace with no results or remote."""
+        if self._join or not (head.marks.get("candidates") or SETTINGS in self._index(head).files):
+            return True
+        if self._state.base.serial:
+            return False
+        has_results = len([*self._generations.current.glob("candidates/*.parquet")]) > 1
+        return self._part is Part.CACHE or not (is_push or has_results)
 
     def _landed(self, base: Base) -> None:
         self._replies.landed({_name(path) for path in base.files if path.startswith(paths.REPLIES)})
@@ -214,6 +218,8 @@ class Sync:
                 return incoming(self._layout) / remote[path].sha256
 
             stack.enter_context(self._live_lock())
+            if any(path.startswith(paths.HISTORY) for path in remote):
+                history.ensure(self._layout.history)
             sides = self._sides(remote)
             self._download(index, sides)
             merge = Merge(self._layout, sides, self._hasher, self._user, fetch)
@@ -299,10 +305,16 @@ class Sync:
         files = {path: each for path, each in present.items() if not part.has(path)} | wanted
         self._add_digests(files, present, sources)
         new = {path: sources[path] for path, content in files.items() if present.get(path) != content}
+        for path, source in new.items():
+            if path.startswith(paths.TABLES) and not is_readable(str(source.file), thorough=False):
+                raise MetaHarnessError(
+                    f"{source.file} is damaged. Run `meta-harness doctor`, and push again."
+                )
         serial, push = head.serial + 1 if head else 1, secrets.token_hex(8)
         upload = Upload(self._bucket, serial, self._observer)
         index, name = upload.send(before, files.keys() - new.keys(), new)
-        marks = self._marks(head, sources)
+        with rows.connect() as connection:
+            marks = read_marks(connection, rows.by_table(new), head.marks if head else {})
         state.workspace, state.url = state.workspace or secrets.token_hex(8), self._bucket.url
         sending = state.sending = Base(
             serial=serial,
@@ -382,13 +394,6 @@ class Sync:
                 sources[path] = Source(Content(sha256_of(file)), file)
             files[path] = present[path] if path in present else sources[path].content
 
-    def _marks(self, head: Head | None, sources: Mapping[str, Source]) -> dict[str, int]:
-        new: dict[str, list[Path]] = defaultdict(list)
-        for path, source in sources.items():
-            if path.startswith(paths.TABLES) and source.content != self._state.base.files.get(path):
-                new[paths.table_of(path)].append(source.file)
-        return {name: max(n, head.marks.get(name, 0) if head else 0) for name, n in read_marks(new).items()}
-
     def _keep_settings(self, source: Source) -> None:
         """For a merge by lines, should both sides edit them."""
         target = settings_base(self._layout, source.content)
@@ -406,8 +411,7 @@ class Sync:
 
     def _tidy(self) -> None:
         remote = self._layout.remote
-        for folder in (incoming(self._layout), remote / "outgoing"):
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(incoming(self._layout), ignore_errors=True)
         needed = {content.sha256 for content in self._state.base.files.values()}
         for file in (*(remote / "rows").iterdir(), *remote.glob("settings/*")):
             if file.name not in needed:
