@@ -23,6 +23,9 @@ select
     rank,
     feasible,
     works,
+    status = 'pending' and (candidate, version) in (
+        select (candidate, version) from standings where scope <> current_scope()
+    ) as is_earlier,
     candidate in (select candidate from frontier) as on_frontier
 from candidates
 left join scores using (candidate)

@@ -1,7 +1,6 @@
--- One of the first $shown samples that $candidate fixed, or broke, against its parent.
+-- A sample that $candidate fixed, or broke, against its parent.
 select
     change,
-    count(*) over (partition by change) as n,
     sample_id,
     repeat,
     left(input, 300) as input,
@@ -10,5 +9,4 @@ select
     left(prediction, 300) as prediction
 from flips
 where candidate = $candidate
-qualify row_number() over (partition by change order by sample_id) <= $shown
-order by change desc, sample_id
+order by sample_id

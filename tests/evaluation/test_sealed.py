@@ -46,7 +46,7 @@ def test_verdicts_and_looks(folder, model):
     shown = CliRunner().invoke(command, ["close"], obj=folder.root, env={"COLUMNS": "200"}).output
     assert "look 2" in shown
     for text in (shown, CliRunner().invoke(status, obj=folder.root, env={"COLUMNS": "200"}).output):
-        assert "The 30 test samples have been in 2 look(s) on average; 0 are fresh." in text
+        assert "The 30 test samples have been in 2 looks on average; 0 are fresh." in text
     assert "cannot tell with this many samples, about" in shown
     alphas = folder.sql("select alpha from verdicts order by look, alpha desc")
     assert [alpha for (alpha,) in alphas] == pytest.approx([0.032, 0.004, 0.004, 0.05 / 30])

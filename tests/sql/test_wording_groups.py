@@ -3,7 +3,8 @@
 import re
 
 from meta_harness.proposer.iteration import open_context
-from meta_harness.viewer.pages import PAGES, reading
+from meta_harness.viewer.pages import reading
+from meta_harness.viewer.site import PAGES
 from tests.support.custom import Desk
 from tests.support.stored import CRASH, Stored
 
@@ -74,8 +75,6 @@ def test_an_example_is_an_attempt_that_is_in_the_group(tmp_path):
         ("crash", 2, [1]),
         ("wrong_label", 1, [0]),
     ]
-    shown = stored.named("viewer_failures", "examples", candidate="x", shown=3)
-    assert [(each["repeat"], each["status"]) for ((each,),) in shown] == [(1, "error"), (0, "ok")]
 
 
 def test_the_proposer_and_the_viewer_get_the_titles_that_sql_gives(tmp_path, model):

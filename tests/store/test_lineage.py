@@ -7,7 +7,8 @@ import pytest
 from meta_harness import release
 from meta_harness.errors import MetaHarnessError
 from meta_harness.proposer import iteration
-from meta_harness.viewer.pages import PAGES, reading
+from meta_harness.viewer.pages import reading
+from meta_harness.viewer.site import PAGES
 from meta_harness.workspace import Workspace
 from tests.support.proposals import asking, write_proposal
 from tests.support.releases import command
@@ -31,9 +32,10 @@ def lineage(folder):
         }
     with reading(folder.root) as reader:
         page = PAGES["candidate"](reader, {"name": "child"})
-        trace = PAGES["trace"](reader, {"candidate": "child", "sample": page["flips"][0]["sample_id"]})
+        flips = [each for _, rows in page["flips"].values() for each in rows]
+        trace = PAGES["trace"](reader, {"candidate": "child", "sample": flips[0]["sample_id"]})
     return shown | {
-        "page": (page["files"].changes, page["flips"], page["earlier"], page["row"]["parent_score"]),
+        "page": (page["files"].changes, flips, page["of_parent"], page["row"]["parent_score"]),
         "trace": trace["other"]["prediction"],
         "diff": command(folder, "diff", "child"),
         "line": Workspace(folder.root).sql("lineage", {"candidate": "child"}).rows(),

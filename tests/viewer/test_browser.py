@@ -34,7 +34,7 @@ def shows(page, *places):
 def walk(page):
     """From the overview to each kind of page, by clicking."""
     assert page.locator("#leaderboard .name").all_inner_texts() == ["careful", "ask"]
-    assert page.locator("#unranked .name").all_inner_texts() == ["partial", "refused"]
+    assert page.locator("#unranked:visible .name").all_inner_texts() == ["partial", "refused"]
     assert "%" not in page.inner_text("#unranked")
     assert page.inner_text("#verdicts .tag") == "better"
     assert page.inner_text("#release .name") == "careful"
@@ -98,7 +98,9 @@ def test_an_open_overview_follows_a_running_search(browse, folder):
         ledger.record(Charge(0, "search", 1, "model", "ask", "search", "scripted", 1000, 200, 2.5))
         ledger.resume("serve")
         page.clock.fast_forward(2000)
-        page.wait_for_selector("#cost:has-text('$2.50 of $10.00'):has-text('1,200 tokens · $2.50 in all')")
+        page.wait_for_selector(
+            "#cost:has-text('$2.50 of $10.00'):has-text('$2.50 and 1,200 tokens')"
+        )
         with ThreadPoolExecutor() as thread:
             thread.submit(folder.evaluate, "ask").result()
         page.clock.fast_forward(11_000)

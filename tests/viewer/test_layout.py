@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from meta_harness.records import Tree
 from meta_harness.viewer import rendering, source
+from meta_harness.viewer.charts import axis
 from meta_harness.viewer.lineage import tree
-from meta_harness.viewer.rendering import axis
 from meta_harness.viewer.traces import align
 
 

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from meta_harness.viewer import pages, report
+from meta_harness.viewer import candidates, report
 from meta_harness.viewer.rendering import progress_svg
 from meta_harness.viewer.server import Viewer
 from meta_harness.viewer.site import PAGES
@@ -20,10 +20,10 @@ from tests.support.viewer import get, markup, serving
 
 def crawl(site):
     """The text of each page that links lead to, with one trace of each candidate."""
-    texts, waiting, traced = {}, ["/"], set()
+    texts, waiting, traced = {}, ["/"], {"/sql"}
     while waiting:
         path = waiting.pop()
-        kind = re.split(r"&sample|\?id=|&other=|#", path)[0]
+        kind = re.split(r"(?<=/sql)|&sample|\?id=|&other=|#", path)[0]
         if kind not in traced:
             traced.add(kind)
             status, texts[path] = get(site + path)
@@ -36,7 +36,7 @@ def test_no_page_holds_a_sealed_row_or_what_grades_a_task(history, site):
     texts = crawl(site)
     assert {path.partition("?")[0] for path in texts} == {
         *("/", "/lineage", "/grid", "/candidate", "/trace", "/iteration", "/api/trace"),
-        *("/sample", "/compare"),
+        *("/sample", "/compare", "/candidates", "/history", "/release"),
     }
     everything = "".join(texts.values())
     assert "search ticket" in everything and "may quote the task" in everything
@@ -83,7 +83,7 @@ def test_a_bad_address_is_explained(site, path, status, words):
 def test_an_empty_workspace_has_pages_and_a_broken_one_a_message(folder):
     with serving(folder.root) as site:
         assert "No trial yet" in crawl(site)["/grid"]
-        assert report.write_report(folder.root, folder.root / "report.html") == 3
+        assert report.write_report(folder.root, folder.root / "report.html") == 5
         (folder.root / "test.csv").write_text("secret,columns\n1,2\n")
         status, text = get(site)
         assert (status, "cannot be read" in text, "secret" in text) == (500, True, False)
@@ -115,7 +115,7 @@ async def test_a_slow_page_leaves_the_event_loop_free(history, monkeypatch):
     def slow(reader, query):
         begun.set()
         assert released.wait(30)
-        return pages.lineage(reader, query)
+        return candidates.lineage(reader, query)
 
     monkeypatch.setitem(PAGES, "lineage", slow)
     application = web.Application()

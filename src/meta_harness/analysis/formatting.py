@@ -174,9 +174,10 @@ WORN_LOOKS = 10
 
 def wear_text(wear: Row) -> str:
     """From the row of the query `wear`."""
+    looks = round(wear["mean_looks"], 1)
     text = (
         f"The {wear['samples']:,} test samples have been in "
-        f"{round(wear['mean_looks'], 1):g} look(s) on average; "
+        f"{looks:g} look{'s' * (looks != 1)} on average; "
         f"{wear['fresh']:,} are fresh."
     )
     if wear["mean_looks"] < WORN_LOOKS:

@@ -38,7 +38,7 @@ def compare(reader: Reader, query: Query) -> Context:
         "title": f"{name} against {other}",
         "sides": [standings[each] for each in pair],
         "verdict": next(iter(analysis.named("viewer_pair_verdict", names=pair)), None),
-        "files": source.Files(own_tree, other_tree),
+        "files": source.Files(own_tree, other_tree, query),
     }
 
 

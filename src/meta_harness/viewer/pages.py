@@ -1,75 +1,161 @@
-"""What each page shows. Nothing here returns a row or a trace of a sealed split.
+"""What every page reads through. Nothing here returns a row or a trace of a sealed split."""
 
-Each page takes the parameters of its address, and has the template of its name.
-"""
-
-import os
-import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import copy
 from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 from meta_harness.analysis.connection import RANKING_VIEWS, Analysis, Row, named_query
-from meta_harness.analysis.lookup import (
-    NotFoundError,
-    family,
-    find_candidate,
-    find_trajectory,
-    parent_version,
-    trees_by_version,
-    with_pass_k,
-)
-from meta_harness.errors import MetaHarnessError
+from meta_harness.analysis.earlier import Earlier, find_earlier, last_scope
+from meta_harness.analysis.lookup import NotFoundError, family, find_candidate, find_trajectory
 from meta_harness.evaluation.project import Project
 from meta_harness.records import OWNER_ONLY_KINDS, digest
-from meta_harness.store.ledger import SERVING_RUN_ID
-from meta_harness.viewer import source
-from meta_harness.viewer.lineage import tree
-from meta_harness.viewer.paging import Paging, Query, required, whole_number
-from meta_harness.viewer.rendering import Context
+from meta_harness.viewer.paging import Query
+from meta_harness.viewer.rendering import TIMELESS_PAGES
 
-# What the rows of `viewer_candidates` are made from.
-_RANKING_TABLES = ("candidates", "trials", "eliminations", "standings", "releases")
+T = TypeVar("T")
+
+RANKING_TABLES = ("candidates", "trials", "unscored_steps", "eliminations", "drops", "standings", "releases")
+"""What the rows of `viewer_candidates` are made from."""
+_CACHED_ANSWERS = 64
 
 
-@dataclass
-class RankingCache:
-    """The rows of `viewer_candidates`, which are slow to compute, and the stamp that they are valid for."""
-
-    entry: tuple[str, list[Row]] = field(default_factory=lambda: ("", []))
+class RankingCache(dict[tuple[Any, ...], tuple[str, Any]]):
+    """Answers that are slow to compute, each with the stamp that it is valid for."""
 
 
 class Reader:
     """One request's access to a workspace, for one thread. Its snapshots last until `stack` is closed."""
 
-    def __init__(self, workspace: Project, analysis: Analysis, cache: RankingCache, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        workspace: Project,
+        analysis: Analysis,
+        cache: RankingCache,
+        stack: ExitStack,
+        earlier: Earlier | None = None,
+    ) -> None:
         self.workspace = workspace
         self.analysis = analysis
+        self.earlier = earlier
+        """The scope that it shows, if not the present one."""
+        self.present = self
+        self.results: str | None = None
+        """The value of `results=` that keeps a link in its scope, where a link would not find that alone."""
         self._cache, self._stack = cache, stack
         # Taken before anything is read, so that no rows are cached under a stamp that is newer than they are.
-        self._stamp = self.stamp(*_RANKING_TABLES)
+        self._stamp = self.stamp(*RANKING_TABLES)
         self._is_focused = False
 
     def stamp(self, *tables: str) -> str:
         """Changes when the scope or one of the tables does, since a stored file never changes."""
         return digest(self.analysis.named("viewer_stamp", tables=tables))
 
+    def cached(self, key: tuple[Any, ...], stamp: str, compute: Callable[[], T]) -> T:
+        key = (*key, self.earlier and self.earlier.scope.sealed_id)
+        known, value = self._cache.get(key, ("", None))
+        if known != stamp:
+            value = compute()
+            if len(self._cache) >= _CACHED_ANSWERS:
+                self._cache.clear()
+            self._cache[key] = stamp, value
+        answer: T = value
+        return answer
+
+    def named(self, query: str, *tables: str, **parameters: Any) -> list[Row]:
+        """The rows of a query that reads no tables but these; by default, `RANKING_TABLES`."""
+        stamp = self.stamp(*tables) if tables else self._stamp
+        return self.cached(
+            (query, digest(parameters)), stamp, lambda: self.analysis.named(query, **parameters)
+        )
+
     @cached_property
     def candidates(self) -> list[Row]:
-        """The rows of `viewer_candidates`."""
-        stamp, rows = self._cache.entry
-        if stamp != self._stamp:
+        """The rows of `viewer_candidates`. In an earlier scope, without those that it never saw."""
+
+        def compute() -> list[Row]:
             self._stack.enter_context(self.analysis.snapshot(*RANKING_VIEWS))
             rows = self.analysis.named("viewer_candidates")
-            self._cache.entry = self._stamp, rows
-        return rows
+            last = max((row["serial"] for row in rows if row["status"] != "pending"), default=0)
+            return [row for row in rows if not self.earlier or row["serial"] <= last]
+
+        return self.cached(("candidates",), self._stamp, compute)
 
     @cached_property
     def iterations(self) -> list[Row]:
         """The rows of `viewer_iterations`."""
-        return self.analysis.named("viewer_iterations")
+        return self.named("viewer_iterations", "iterations", "candidates", "proposer_steps", "charges")
+
+    def find_earlier(self, scope: str | None) -> Earlier | None:
+        """A scope by either of its ids, with what has changed between it and this one."""
+        if not scope:
+            return None
+        return self.cached(("earlier", scope), self._stamp, lambda: find_earlier(self.analysis, scope))
+
+    def for_page(self, page: str, query: Query) -> "Reader":
+        """Itself; or a reader of earlier results, if `results=` asks for them or the page would be blank."""
+        wanted = query.get("results")
+        if page in TIMELESS_PAGES:
+            return self.present
+        if self.earlier:
+            return self
+        if wanted == "now":
+            self.results = wanted
+            return self
+        if wanted:
+            if earlier := self.find_earlier(wanted):
+                return self._at(earlier, wanted)
+            if self.analysis.rows("select 1 where current_scope() = ?", [wanted]):
+                return self
+            raise NotFoundError("No earlier results have that id. The history lists them.")
+        if not (latest := self.last_scope):
+            return self
+        if names := self._unscored_subjects(page, query):
+            earlier = self.find_earlier(last_scope(self.analysis, *names))
+            return self._at(earlier, earlier.scope.id) if earlier else self
+        if page in ("candidate", "trace", "iteration") or any(
+            row["score"] is not None for row in self.candidates
+        ):
+            return self
+        earlier = self.find_earlier(latest)
+        return self._at(earlier, None) if earlier else self
+
+    @cached_property
+    def last_scope(self) -> str | None:
+        """The scope before this one, if any candidate was judged in it."""
+        return self.cached(("last scope",), self._stamp, lambda: last_scope(self.analysis))
+
+    def _unscored_subjects(self, page: str, query: Query) -> list[str]:
+        """The candidates that a page is about, if the present scope has nothing to show of them."""
+        if page == "trace":
+            name = query.get("candidate", "")
+            tried = "select 1 from trials where candidate = ? and split = 'search' limit 1"
+            return [] if self.analysis.rows(tried, [name]) else [name]
+        if page == "candidate":
+            rows = [row for row in self.candidates if row["candidate"] == query.get("name")]
+        elif page == "iteration":
+            rows = [row for row in self.candidates if str(row["iteration"]) == query.get("number")]
+        else:
+            return []
+        return [row["candidate"] for row in rows] if any(row["is_earlier"] for row in rows) else []
+
+    def _at(self, earlier: Earlier, results: str | None) -> "Reader":
+        scope, workspace = earlier.scope, copy(self.workspace)
+        analysis = self._stack.enter_context(Analysis(workspace.for_reading().catalog_of_scope(scope)))
+        config = workspace.config
+        name = scope.parts.get("[model] name", "an earlier model")
+        workspace.config = config.model_copy(
+            update={
+                "objective": scope.objective,
+                "model": config.model.model_copy(update={"name": name}),
+                "search": config.search.model_copy(update={"repeats": scope.repeats}),
+            }
+        )
+        reader = Reader(workspace, analysis, self._cache, self._stack.enter_context(ExitStack()), earlier)
+        reader.present, reader.results = self, results
+        return reader
 
     @contextmanager
     def focus(self, candidates: Sequence[Row]) -> Iterator[None]:
@@ -113,143 +199,4 @@ def reading(root: Path, cache: RankingCache | None = None) -> Iterator[Reader]:
     """Opens the workspace anew, so that changed settings and data count at once."""
     workspace = Project(root)
     with workspace.analysis(register_edits=False) as analysis, ExitStack() as stack:
-        yield Reader(workspace, analysis, cache or RankingCache(), stack)
-
-
-_LATEST_RUN = """
-WITH latest AS (
-    SELECT run_id, last_charge FROM starts WHERE iteration = -1 AND run_id <> ? ORDER BY at DESC LIMIT 1
-)
-SELECT latest.run_id, total(cost_usd), total(input_tokens + output_tokens)
-FROM latest LEFT JOIN charges ON id > last_charge AND charges.run_id = latest.run_id
-GROUP BY latest.run_id
-"""
-
-
-@dataclass(frozen=True)
-class Cost:
-    """The latest run, which the budget caps, and all runs together. Serving has a cap of its own."""
-
-    run_usd: float
-    run_tokens: int
-    total_usd: float
-
-
-def read_cost(reader: Reader) -> Cost:
-    run_id, usd, tokens = _latest_run(reader.workspace.layout.ledger)
-    query = "select coalesce(fsum(cost_usd), 0) as usd from charges where run_id <> ?"
-    return Cost(usd, int(tokens), usd + reader.analysis.rows(query, [run_id])[0]["usd"])
-
-
-def _latest_run(ledger: Path) -> tuple[str, float, float]:
-    if not ledger.exists():
-        return "", 0, 0
-    # SQLite makes a file beside one in WAL mode, unless a writer has or it is told that nobody writes.
-    is_frozen = not os.access(ledger.parent, os.W_OK) and not Path(f"{ledger}-shm").exists()
-    try:
-        with closing(
-            sqlite3.connect(f"{ledger.as_uri()}?mode=ro&immutable={is_frozen:d}", uri=True)
-        ) as connection:
-            # A run that is only now making the file has no tables yet.
-            ready = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'starts'").fetchone()
-            return (ready and connection.execute(_LATEST_RUN, [SERVING_RUN_ID]).fetchone()) or ("", 0, 0)
-    except sqlite3.Error as error:
-        raise MetaHarnessError(f"Cannot read the spend from {ledger}: {error}.") from None
-
-
-_STEPS = 40
-_EXAMPLES = 25
-
-
-def live(reader: Reader, _: Query) -> Context:
-    """The cost, and a stamp that changes when the rest of the overview does."""
-    stamp = reader.stamp(*_RANKING_TABLES, "iterations", "proposer_steps", "verdicts")
-    return {"cost": read_cost(reader), "stamp": stamp}
-
-
-def overview(reader: Reader, query: Query) -> Context:
-    context = live(reader, query)
-    ranked = [row for row in reader.candidates if row["score"] is not None]
-    return context | {
-        "title": "Overview",
-        "candidates": reader.candidates,
-        "ranked": ranked,
-        "best": next((row for row in ranked if row["feasible"]), None),
-        "seed": min((row for row in ranked if row["origin"] == "seed"), key=_seed_order, default=None),
-        "n": _search_samples(reader),
-        "verdicts": reader.analysis.named("viewer_verdicts"),
-        "passes": [row for row in with_pass_k(reader.analysis, ranked) if row.get("pass_k") is not None],
-        "iterations": reader.iterations,
-        "release": next(iter(reader.analysis.rows("from releases where is_live")), None),
-    }
-
-
-def _seed_order(row: Row) -> tuple[float, int]:
-    """With `minimize`, the best seed is the one to match, and not the cheapest."""
-    return -row["score"] if row["no_worse"] else 1, row["rank"]
-
-
-def lineage(reader: Reader, _: Query) -> Context:
-    return {"title": "Lineage", "nodes": tree(reader.candidates)}
-
-
-def candidate(reader: Reader, query: Query) -> Context:
-    name = required(query, "name")
-    version = reader.version(name)
-    standings = {row["candidate"]: row for row in reader.candidates}
-    if name not in standings:
-        raise NotFoundError(f"{name} is only now being registered. Load the page again.")
-    row = standings[name]
-    parent = standings.get(row["parent"])
-    tree_of = trees_by_version(reader.analysis, reader.workspace.for_reading().layout)
-    before = tree_of(parent_version(reader.analysis, version)) if parent else None
-    return _results(reader, row) | {
-        "title": name,
-        "row": row,
-        "parent": parent,
-        "merges": reader.analysis.rows("from merges where serial = ?", [version["serial"]]),
-        "children": [each for each in reader.candidates if each["parent"] == name],
-        "n": _search_samples(reader),
-        "files": source.Files(tree_of(version["version"]), before),
-    }
-
-
-def _results(reader: Reader, row: Row) -> Context:
-    analysis, name = reader.analysis, row["candidate"]
-    tried = "select count(distinct sample_id) as n from trials where candidate = ? and split = 'search'"
-    with reader.focus([row]):
-        metrics = analysis.named("viewer_metrics", candidate=name, parent=row["parent_ref"])
-        return {
-            "tried": analysis.rows(tried, [name])[0]["n"],
-            "metrics": [each for each in metrics if each["candidate"] == name and each["low"] is not None],
-            "earlier": {each["metric"]: each["value"] for each in metrics if each["candidate"] != name},
-            "flips": analysis.named("viewer_flips", candidate=name, shown=_EXAMPLES),
-            "groups": analysis.named("viewer_failures", candidate=name, shown=_EXAMPLES),
-        }
-
-
-def iteration(reader: Reader, query: Query) -> Context:
-    required(query, "number")
-    number, paging, analysis = whole_number(query, "number", 1), Paging(query, size=_STEPS), reader.analysis
-    row = next((each for each in reader.iterations if each["iteration"] == number), None)
-    if not row:
-        raise NotFoundError(f"There is no iteration {number}.")
-    steps = analysis.rows("from proposer_steps where iteration = ?", [number])
-    said = [step for step in steps if step["kind"] != "model" and (step["input"] or step["output"])]
-    proposals = [each for each in reader.candidates if each["iteration"] == number]
-    return {
-        "title": f"Iteration {number}",
-        "number": number,
-        "row": row,
-        "proposals": proposals,
-        "spend": analysis.named("viewer_spend", iteration=number),
-        "read": analysis.named("viewer_reads", iteration=number),
-        "steps": paging.cut(said),
-        "paging": paging,
-    }
-
-
-def _search_samples(reader: Reader) -> int:
-    return int(
-        reader.analysis.rows("select count(*) as n from scored_samples where split = 'search'")[0]["n"]
-    )
+        yield Reader(workspace, analysis, RankingCache() if cache is None else cache, stack)

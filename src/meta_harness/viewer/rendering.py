@@ -2,15 +2,11 @@
 
 import base64
 import hashlib
-import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from difflib import SequenceMatcher
+from datetime import UTC, datetime, timedelta
 from functools import cache, lru_cache, partial
-from itertools import groupby, zip_longest
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -19,15 +15,18 @@ import orjson
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from meta_harness.analysis.connection import Analysis, Row
+from meta_harness.analysis.connection import Analysis
 from meta_harness.analysis.formatting import (
-    COST_NAMES,
+    WORN_LOOKS,
+    counted,
     dollars,
     goal,
     interval,
     latency,
     percent,
+    stage_text,
     terms_of_verdict,
+    wear_text,
 )
 from meta_harness.core import media
 from meta_harness.core.resources import resource
@@ -36,10 +35,13 @@ from meta_harness.harness.shell_agent import ends
 from meta_harness.harness.wire import FILE_REFERENCE
 from meta_harness.store.blobs import Blobs
 from meta_harness.store.layout import Layout
+from meta_harness.viewer import charts
 
 Context = dict[str, Any]
 Link = Callable[..., str | None]
 """Takes a page's name and parameters. Gives None for a page that is not there to be opened."""
+TIMELESS_PAGES = ("sql", "history", "release")
+"""Those that never show earlier results in place of the present ones."""
 
 
 def address(page: str, /, **parameters: Any) -> str:
@@ -68,16 +70,20 @@ def policy(*, served: bool) -> str:
 
 
 def body(page: str, context: Context, workspace: Project, link: Link) -> Markup:
-    """One page without the document around it."""
-    return render(
-        f"{page}.html",
-        **context,
-        config=workspace.config,
-        link=link,
-        progress_chart=progress,
-        pareto_chart=partial(pareto, metric=workspace.config.objective.cost_metric),
-        pictures=partial(_pictures, workspace.layout),
-    )
+    """One page without the document around it, under a notice if its results are earlier ones."""
+    shared = {"config": workspace.config, "earlier": None, "results": None} | context
+    shared |= {"link": keeping(link, shared["results"]), "pictures": partial(_pictures, workspace.layout)}
+    notice = render("earlier.html", **shared) if shared["earlier"] and page != "live" else Markup()
+    return notice + render(f"{page}.html", **shared)
+
+
+def keeping(link: Link, results: str | None) -> Link:
+    """Links that stay with these earlier results."""
+
+    def kept(page: str, /, **parameters: Any) -> str | None:
+        return link(page, **(parameters if page in TIMELESS_PAGES else {"results": results} | parameters))
+
+    return kept if results else link
 
 
 def document(title: str, name: str, bodies: dict[str, Markup], link: Link, *, made_at: str = "") -> Markup:
@@ -112,6 +118,23 @@ def _hash(name: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(asset(name).encode()).digest()).decode()}'"
 
 
+def _span(length: timedelta) -> str:
+    seconds = max(0, length.total_seconds())
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if seconds < 5400:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 172_800 else f"{seconds / 86400:.0f} days"
+
+
+def _with_code(text: str) -> Markup:
+    """A message, with what stands between backticks as code."""
+    pieces = re.split("`([^`\n]+)`", text)
+    return Markup().join(
+        Markup("<code>{}</code>").format(each) if n % 2 else each for n, each in enumerate(pieces)
+    )
+
+
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -138,14 +161,19 @@ def environment() -> Environment:
         points=lambda value: f"{100 * value:+.1f}".replace("-", "−"),
         spaced=lambda name: name.replace("_", " "),
         seconds=lambda value: f"{1000 * value:.0f} ms" if value < 1 else f"{value:,.1f} s",
-        counted=lambda n, noun: f"{n or 0:,} {noun}{'' if n == 1 else 's'}",
+        counted=counted,
+        stage_text=stage_text,
+        wear_text=wear_text,
+        time=lambda at: at.strftime("%Y-%m-%d %H:%M"),
+        span=_span,
+        with_code=_with_code,
         clip=clip,
         parts=parts,
         fields=fields,
         files=media.names_in,
         short_references=lambda text: FILE_REFERENCE.sub(lambda at: f"[{at[1][:8]}{at[1][64:]}]", text or ""),
     )
-    made.globals.update(lines=lines)
+    made.globals.update(charts=charts, now=partial(datetime.now, UTC), WORN_LOOKS=WORN_LOOKS)
     return made
 
 
@@ -154,122 +182,10 @@ def render(template: str, /, **context: Any) -> Markup:
     return Markup(_NOT_XML.sub("\ufffd", environment().get_template(template).render(context)))
 
 
-WIDTH, HEIGHT = 520, 280
-_LEFT, _RIGHT, _TOP, _BOTTOM = 46, WIDTH - 24, 14, HEIGHT - 44
-
-CandidateLink = Callable[[str], str | None]
-"""The address of a candidate's page, if it has one."""
-
-
-@dataclass(frozen=True)
-class Axis:
-    """Maps values to pixels."""
-
-    low: float
-    high: float
-    start: float
-    end: float
-    ticks: list[float]
-
-    def __call__(self, value: float) -> float:
-        return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
-
-
-def axis(low: float, high: float, start: float, end: float, *, least_step: float) -> Axis:
-    """An axis that covers both values, and begins and ends at a round tick."""
-    rough = max((high - low) / 6, least_step)
-    power = 10.0 ** math.floor(math.log10(rough))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
-    if first == last:
-        first, last = (first - 1, last) if first > 0 else (first, last + 1)
-    return Axis(first * step, last * step, start, end, [step * n for n in range(first, last + 1)])
-
-
 def progress_svg(analysis: Analysis) -> str:
     """A standalone SVG of each full score by iteration, and the best so far."""
-    return str(progress(analysis.rows("from leaderboard"), len(analysis.rows("from iterations"))))
-
-
-def progress(candidates: list[Row], iterations: int, link: CandidateLink | None = None) -> Markup:
-    """From rows with the columns of `leaderboard`. The band is the interval of the best so far."""
-    rows = sorted(_scored(candidates), key=itemgetter("iteration", "serial"))
-    last = max([1, iterations, *(row["iteration"] for row in candidates)])
-    ticks = [tick for tick in axis(0, last, 0, 1, least_step=1).ticks if tick <= last]
-    leaders: list[Row] = []
-    for _, arrivals in groupby((row for row in rows if row["feasible"]), itemgetter("iteration")):
-        best = max(arrivals, key=lambda row: (row["score"], -row["rank"]))
-        if not leaders or best["score"] > leaders[-1]["score"]:
-            leaders.append(best)
-    # Scaled to the leaders, since one hopeless candidate would flatten their climb.
-    x, y = Axis(0, 1.05 * last, _LEFT + 14, _RIGHT, ticks), _score_axis(rows, floor=leaders)
-    return _draw("Score by iteration", "iteration", "iteration", rows, leaders, x, y, link)
-
-
-def pareto(candidates: list[Row], link: CandidateLink | None = None, metric: str = "cost_usd") -> Markup:
-    """Score against cost, with the frontier as the line. With free models, the cost is tokens."""
-    rows, key, scale = _scored(candidates), "cost", 1000 if metric == "cost_usd" else 1
-    if not any(row["cost"] for row in rows):
-        metric, key, scale = "tokens", "tokens", 1
-    rows = [row | {"x": scale * row[key]} for row in rows if row[key] is not None]
-    most = max((row["x"] for row in rows), default=0)
-    x = axis(0, most, _LEFT + 14, _RIGHT, least_step=1 if metric == "tokens" else 0.0001)
-    leaders = sorted((row for row in rows if row["on_frontier"]), key=itemgetter("x", "score"))
-    name = COST_NAMES[metric]
-    caption = {"cost_usd": "dollars a 1,000 samples", "tokens": name, "calls": name}.get(metric, f"{name}, s")
-    return _draw(
-        f"Score against {caption}", caption, "x", rows, leaders, x, _score_axis(rows, floor=rows), link
-    )
-
-
-def _scored(candidates: list[Row]) -> list[Row]:
-    return [row for row in candidates if row["score"] is not None]
-
-
-def _end(row: Row, end: str) -> float:
-    """An end of the interval, or the score where the metric has none."""
-    return float(row["score"] if row[end] is None else row[end])
-
-
-def _score_axis(rows: list[Row], *, floor: list[Row]) -> Axis:
-    """Reaches up to all of `rows`, and down to all of `floor`."""
-    low = min((_end(row, "low") for row in floor or rows), default=0)
-    return axis(low, max((_end(row, "high") for row in rows), default=1), _BOTTOM, _TOP, least_step=0.01)
-
-
-def _draw(
-    title: str,
-    caption: str,
-    key: str,
-    rows: list[Row],
-    leaders: list[Row],
-    x: Axis,
-    y: Axis,
-    link: CandidateLink | None,
-) -> Markup:
-    edges = [*(x(row[key]) for row in leaders), x.end]
-
-    def stairs(end: str) -> list[str]:
-        return [f"{edge},{y(_end(row, end))}" for n, row in enumerate(leaders) for edge in edges[n : n + 2]]
-
-    names = {row["candidate"] for row in leaders}
-    return render(
-        "chart.svg",
-        title=title,
-        caption=caption,
-        width=WIDTH,
-        height=HEIGHT,
-        left=_LEFT,
-        x=x,
-        y=y,
-        key=key,
-        line=" ".join(stairs("score")),
-        band=" ".join([*stairs("high"), *reversed(stairs("low"))]),
-        rows=sorted(rows, key=lambda row: row["candidate"] in names),
-        leaders=names,
-        best=leaders[-1] if leaders else None,
-        link=link,
-    )
+    chart = charts.progress(analysis.rows("from leaderboard"), len(analysis.rows("from iterations")))
+    return str(render("chart.svg", chart=chart, link=None))
 
 
 MAX_CHARS = 12_000
@@ -313,20 +229,6 @@ def parts(text: str | None) -> list[Part]:
         found[half:-half] = [Part("", f"[… {len(found) - _MAX_PARTS:,} left out …]")]
     share = MAX_CHARS if len(text or "") <= MAX_CHARS else MAX_CHARS // len(found)
     return [Part(part.label[:100], clip(part.text, share)) for part in found]
-
-
-def lines(text: str | None) -> set[str]:
-    """Each line that `parts` shows."""
-    return {line for part in parts(text) for line in part.text.split("\n")}
-
-
-def align(steps: list[Row], others: list[Row]) -> list[tuple[Row | None, Row | None]]:
-    """Pairs steps of the same kind, in order. A step without a counterpart stands beside None."""
-    kinds, other_kinds = ([step["kind"] for step in each] for each in (steps, others))
-    pairs: list[tuple[Row | None, Row | None]] = []
-    for _, start, end, other_start, other_end in SequenceMatcher(None, kinds, other_kinds).get_opcodes():
-        pairs += zip_longest(steps[start:end], others[other_start:other_end])
-    return pairs
 
 
 def _parsed(text: str | None) -> Any:

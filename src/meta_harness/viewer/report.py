@@ -10,7 +10,7 @@ from meta_harness.records import digest
 from meta_harness.store.files import write_text
 from meta_harness.viewer.pages import Reader, reading
 from meta_harness.viewer.rendering import Context, address, body, document
-from meta_harness.viewer.site import PAGES
+from meta_harness.viewer.site import build
 
 MAX_BYTES = 4_000_000
 _FRAME_BYTES = 50_000
@@ -26,7 +26,7 @@ def write_report(root: Path, out: Path) -> int:
     with reading(root) as reader:
         kept: dict[str, tuple[str, Context]] = {}
         room = MAX_BYTES - _FRAME_BYTES
-        for name, parameters, context in _pages(reader):
+        for name, parameters, context in _pages(reader.for_page("overview", {})):
             # Measured with every link in place, which is the most that it can take.
             size = len(body(name, context, reader.workspace, _any_link).encode()) + 100
             if size <= room or not kept:
@@ -45,7 +45,7 @@ def write_report(root: Path, out: Path) -> int:
 
 def _anchor(page: str, /, **parameters: Any) -> str:
     where = address(page, **parameters)
-    return f"{page}-{digest(where, length=10)}" if "?" in where else page
+    return f"page-{page}" + f"-{digest(where, length=10)}" * ("?" in where)
 
 
 def _any_link(page: str, /, **parameters: Any) -> str:
@@ -55,19 +55,32 @@ def _any_link(page: str, /, **parameters: Any) -> str:
 def _pages(reader: Reader) -> Iterator[_Page]:
     """The most important first."""
 
-    def build(page: str, /, **parameters: Any) -> _Page:
-        return page, parameters, PAGES[page](reader, {key: str(value) for key, value in parameters.items()})
+    def made(page: str, /, **parameters: Any) -> _Page:
+        query = {key: str(value) for key, value in parameters.items()}
+        # A report has one set of results, so its links need not say which.
+        return page, parameters, build(reader, page, query | {"results": "now"}) | {"results": None}
 
-    yield from map(build, ("overview", "lineage", "grid"))
-    shown = sorted(reader.candidates, key=lambda row: not row["on_frontier"])[:_CANDIDATES]
+    first = [made(page) for page in ("overview", "grid", "history", "candidates", "lineage")]
+    yield from first
+    overview, grid = first[0][2], first[1][2]
+    if overview["release"]:
+        yield made("release")
+    # A cell of the grid whose trace is left out leads to its sample.
+    for row in grid["rows"]:
+        yield made("sample", id=row["sample_id"])
+    live = overview["release"] or {}
+    shown = [row for row in reader.candidates if not row["is_earlier"] or reader.earlier]
+    shown.sort(key=lambda row: not (row["on_frontier"] or row["candidate"] == live.get("candidate")))
+    del shown[_CANDIDATES:]
     with reader.focus(shown):
-        candidates = [build("candidate", name=row["candidate"]) for row in shown]
+        candidates = [made("candidate", name=row["candidate"]) for row in shown]
     yield from candidates
     for row in reader.iterations[:_ITERATIONS]:
-        yield build("iteration", number=row["iteration"])
-    traces = list(dict.fromkeys(trial for *_, context in candidates for trial in _listed_trials(context)))[
-        :_TRACES
-    ]
+        yield made("iteration", number=row["iteration"])
+    examples = [cause["example"] for cause in overview["causes"][:4]]
+    listed = [(overview["best"]["candidate"], each["sample_id"], each["repeat"]) for each in examples]
+    listed += [trial for *_, context in candidates for trial in _listed_trials(context)]
+    traces = list(dict.fromkeys(listed))[:_TRACES]
     traced = {name for name, _, _ in traces}
     wanted: dict[str, Any] = {
         "candidate": family([row for row in shown if row["candidate"] in traced]),
@@ -75,12 +88,11 @@ def _pages(reader: Reader) -> Iterator[_Page]:
     }
     with reader.analysis.snapshot("stored_trials", "stored_steps", **wanted):
         for name, sample, repeat in traces:
-            yield build("trace", candidate=name, sample=sample, repeat=repeat)
+            yield made("trace", candidate=name, sample=sample, repeat=repeat)
 
 
 def _listed_trials(page: Context) -> list[tuple[str, str, int]]:
     """The trials that a candidate's page lists first."""
     failed = [example for group in page["groups"] for example in group["examples"][:4]]
-    return [
-        (page["row"]["candidate"], each["sample_id"], each["repeat"]) for each in (*failed, *page["flips"])
-    ]
+    flips = [each for _, rows in page["flips"].values() for each in rows]
+    return [(page["row"]["candidate"], each["sample_id"], each["repeat"]) for each in (*failed, *flips)]

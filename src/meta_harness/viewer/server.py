@@ -13,11 +13,11 @@ from aiohttp import web
 
 from meta_harness.analysis.lookup import NotFoundError
 from meta_harness.errors import InputError, MetaHarnessError, RequestError
-from meta_harness.viewer import pages, sql, traces
+from meta_harness.viewer import overview, sql, traces
 from meta_harness.viewer.pages import RankingCache, Reader, reading
 from meta_harness.viewer.paging import NoPageError, Query
-from meta_harness.viewer.rendering import Context, address, body, document, policy, render
-from meta_harness.viewer.site import PAGES
+from meta_harness.viewer.rendering import Context, address, body, document, keeping, policy, render
+from meta_harness.viewer.site import PAGES, build
 
 MAX_ADDRESS_BYTES = 9 * sql.MAX_CHARS
 """Room for the longest query of the SQL page, at the nine bytes that a Chinese character takes."""
@@ -83,7 +83,7 @@ class Viewer:
         return _response(200, await self._read(answer, request))
 
     async def _api_trace(self, request: web.Request) -> web.Response:
-        return _json(200, await self._read(traces.trajectory, request))
+        return _json(200, await self._read(_trajectory, request))
 
     async def _sql(self, request: web.Request) -> web.Response:
         """The query holds no thread of the viewer's, and none waits: `/predict` has its places too."""
@@ -163,10 +163,16 @@ def _json(status: int, value: Any) -> web.Response:
 
 
 def _page(name: str, reader: Reader, query: Query) -> str:
-    context = PAGES[name](reader, query)
+    context = build(reader, name, query)
     page = body(name, context, reader.workspace, address)
-    return document(context["title"], reader.workspace.root.name, {name: page}, address)
+    link = keeping(address, query.get("results"))
+    return document(context["title"], reader.workspace.root.name, {name: page}, link)
+
+
+def _trajectory(reader: Reader, query: Query) -> Context:
+    """Earlier results only if they are asked for, since a program would not see a notice."""
+    return traces.trajectory(reader.for_page("trace", query) if "results" in query else reader, query)
 
 
 def _live(reader: Reader, query: Query) -> str:
-    return body("live", pages.live(reader, query), reader.workspace, address)
+    return body("live", overview.live(reader, query), reader.workspace, address)
