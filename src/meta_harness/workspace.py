@@ -11,6 +11,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from meta_harness.analysis.connection import RANKING_VIEWS, Analysis, Parameters, Row
+from meta_harness.analysis.earlier import find_earlier, last_scope
 from meta_harness.analysis.formatting import SCORE_HEADERS, dollars, score_cells
 from meta_harness.analysis.lookup import with_pass_k
 from meta_harness.analysis.scope import is_outdated
@@ -232,12 +233,15 @@ class Workspace(Project):
         with Project(self.root).analysis() as analysis, analysis.snapshot(*RANKING_VIEWS):
             candidates, release = with_pass_k(analysis, analysis.named("overview")), live_release(self.layout)
             pending = [row["candidate"] for row in candidates if row["status"] == "pending"]
+            scope = last_scope(analysis, *pending) if pending else None
+            earlier = find_earlier(analysis, scope) if scope else None
             return analysis.named("totals")[0] | {
                 "live": release and release.candidate,
                 "release_id": release and release.release_id,
                 "candidates": candidates,
                 "upgraded": bool(pending) and _scored_before_upgrade(analysis, pending),
                 "runs": [_with_iso_times(row) for row in analysis.named("notable_runs")],
+                "changes": earlier.changes if earlier else [],
                 "wear": analysis.named("wear")[0],
                 "set_aside": analysis.rows("from set_aside order by split, sample_id"),
                 "skipped_tasks": analysis.rows("from skipped_tasks order by split, task"),

@@ -77,6 +77,18 @@ def test_an_example_is_an_attempt_that_is_in_the_group(tmp_path):
     ]
 
 
+def test_a_flip_shows_an_attempt_that_goes_its_way(tmp_path):
+    stored = Stored(tmp_path, search=["a"], repeats=3)
+    stored.add("old", ["a"])
+    stored.add("new", ["b"], parent="old")
+    for repeat in (1, 2):
+        stored.answer("old", ["b"], repeat=repeat)
+        stored.answer("new", ["a"], repeat=repeat)
+    assert stored.sql("select change, repeat, parent_prediction, prediction from flips") == [
+        ("fixed", 1, "b", "a")
+    ]
+
+
 def test_the_proposer_and_the_viewer_get_the_titles_that_sql_gives(tmp_path, model):
     def reply(prompt):
         reason = (REFUND + FRENCH)[int(re.search(r'"answer":"(\d)', prompt)[1])]

@@ -98,9 +98,7 @@ def test_an_open_overview_follows_a_running_search(browse, folder):
         ledger.record(Charge(0, "search", 1, "model", "ask", "search", "scripted", 1000, 200, 2.5))
         ledger.resume("serve")
         page.clock.fast_forward(2000)
-        page.wait_for_selector(
-            "#cost:has-text('$2.50 of $10.00'):has-text('$2.50 and 1,200 tokens')"
-        )
+        page.wait_for_selector("#cost:has-text('$2.50 of $10.00'):has-text('$2.50 and 1,200 tokens')")
         with ThreadPoolExecutor() as thread:
             thread.submit(folder.evaluate, "ask").result()
         page.clock.fast_forward(11_000)

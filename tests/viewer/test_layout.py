@@ -1,12 +1,13 @@
 import json
 import math
+from itertools import combinations
 
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from meta_harness.records import Tree
 from meta_harness.viewer import rendering, source
-from meta_harness.viewer.charts import axis
+from meta_harness.viewer.charts import axis, progress
 from meta_harness.viewer.lineage import tree
 from meta_harness.viewer.traces import align
 
@@ -66,3 +67,30 @@ def test_a_diff_numbers_both_sides_and_highlights_inside_long_strings():
     assert hunk[2].code == '<span class="s2">&lt;two&gt;</span>'
     assert source.Files(Tree.of(before), Tree.of(before)).changes == []
     assert len(source.Files(Tree.of("x = 1\n" * 5000), None).listings[0].hunks[0]) == source.MAX_LINES
+
+
+def test_a_change_far_down_in_a_long_file_is_shown_at_its_line():
+    before = b"".join(b"row %d\n" % n for n in range(1, 5001))
+    old = Tree().changed({"data.txt": before, "gone.txt": b"x\n"})
+    new = old.changed(
+        {"data.txt": before.replace(b"row 4000\n", b"other\n"), "new.bin": b"\0\xff"}, ["gone.txt"]
+    )
+    edited, gone, binary = source.Files(new, old).changes
+    changed = [line for line in edited.hunks[0] if line.change != "same"]
+    assert changed == [("removed", 4000, None, "row 4000"), ("added", None, 4000, "other")]
+    assert (edited.is_cut, gone.counts, binary.note) == (False, {"removed": 1}, "added, binary")
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from([0.1, 0.5, 0.505, 0.9])), max_size=25))
+@example([(n // 3, n % 7 / 10) for n in range(3000)])
+def test_no_dot_hides_another_and_every_candidate_is_drawn(results):
+    same = {"low": None, "high": None, "feasible": True}
+    rows = [
+        same | {"candidate": str(n), "serial": n, "rank": n, "iteration": iteration, "score": score}
+        for n, (iteration, score) in enumerate(results)
+    ]
+    chart = progress(rows, 0)
+    dots = chart["dots"]
+    assert all(math.dist((a.x, a.y), (b.x, b.y)) > a.radius + b.radius for a, b in combinations(dots, 2))
+    assert len(dots) + sum(len(cell.rows) for cell in chart["cells"]) == len(rows)
+    assert len(dots) == len(rows) or len(rows) > 4

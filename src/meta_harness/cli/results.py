@@ -88,6 +88,8 @@ def status(root: Path, as_json: bool) -> None:
             "differently. Those trials are still stored, but do not count.\n"
             "`meta-harness search --iterations 0` scores the leaders again, from the call cache."
         )
+    elif totals["changes"]:
+        say(f"\nSince the earlier results, which the viewer still shows, {'; '.join(totals['changes'])}.")
     if waiting := [row["candidate"] for row in unscored if not row["reason"]]:
         say(f"\nNo score under the present source, data, model and image: {', '.join(waiting[:_SHOWN])}.")
         say("`search` evaluates them.")
