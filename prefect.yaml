@@ -1,4 +1,6 @@
-# Printed by `meta-harness deployments`, for a process worker that has meta-harness installed:
+# Printed by `meta-harness deployments`, for a process worker that has meta-harness installed.
+# `workspace` is a folder on the worker, or s3://BUCKET/PREFIX, which each run pulls from and pushes to.
+# Keys go in the worker's environment, and never here.
 #   prefect work-pool create --type process meta-harness
 #   prefect --no-prompt deploy --all
 #   prefect worker start --pool meta-harness --limit 1

@@ -1,5 +1,9 @@
 # Copy this to .github/workflows/gate.yml in the app's repository, whose workspace is here evals/.
-# Set the repository's variable META_HARNESS_PACKAGE to what pip installs meta-harness from, such as a wheel.
+# Set `[store] remote` there, and in the repository:
+#   the variable META_HARNESS_PACKAGE, to the URL that pip installs meta-harness from, such as a wheel's;
+#   the variables STORE_ENDPOINT_URL and STORE_REGION;
+#   the secrets STORE_KEY_ID and STORE_SECRET_KEY, to keys that can only read the remote;
+#   the same secrets in an environment `main` that is limited to that branch, to keys that can write.
 name: gate
 
 on:
@@ -14,6 +18,8 @@ jobs:
   gate:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    # An environment's secrets replace the repository's. So no pull request can write to the remote.
+    environment: ${{ github.event_name == 'push' && 'main' || '' }}
     env:
       WORKSPACE: evals
     steps:
@@ -24,23 +30,15 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: pip install "${PACKAGE:?Set the variable META_HARNESS_PACKAGE}"
+      - run: pip install "meta-harness-flows[s3] @ ${PACKAGE:?Set the variable META_HARNESS_PACKAGE}"
         env:
           PACKAGE: ${{ vars.META_HARNESS_PACKAGE }}
-      - id: cache
-        uses: actions/cache/restore@v4
-        with:
-          path: ${{ env.WORKSPACE }}/store
-          key: gate-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: gate-
       # A pull request is checked out as its merge into the target branch, so HEAD^ is that branch.
       - run: meta-harness -C "$WORKSPACE" gate --base HEAD^
         env:
           ANTHROPIC_API_KEY: ${{ secrets.ANTHROPIC_API_KEY }}
           OPENAI_API_KEY: ${{ secrets.OPENAI_API_KEY }}
-      # After a failure too, so that no reply is paid for twice.
-      - if: always() && steps.cache.outcome == 'success'
-        uses: actions/cache/save@v4
-        with:
-          path: ${{ env.WORKSPACE }}/store
-          key: ${{ steps.cache.outputs.cache-primary-key }}
+          AWS_ENDPOINT_URL: ${{ vars.STORE_ENDPOINT_URL }}
+          AWS_DEFAULT_REGION: ${{ vars.STORE_REGION }}
+          AWS_ACCESS_KEY_ID: ${{ secrets.STORE_KEY_ID }}
+          AWS_SECRET_ACCESS_KEY: ${{ secrets.STORE_SECRET_KEY }}

@@ -23,6 +23,7 @@ from meta_harness.flows.events import announce
 from meta_harness.flows.reporting import Reporter
 from meta_harness.flows.status import RunStatus, run_status
 from meta_harness.models.budget import Budget
+from meta_harness.remote.sharing import checked_address, is_address, shared
 from meta_harness.search import Search
 from meta_harness.store.files import read_index, write_text
 from meta_harness.store.layout import LOCK_WAIT_S, BusyError, Layout, writer_lock
@@ -31,6 +32,7 @@ from meta_harness.workspace import Workspace
 
 P = ParamSpec("P")
 T = TypeVar("T")
+U = TypeVar("U")
 
 # Optional parameters. If None had the type `null`, the form would open on that and show no box to fill in.
 _EMPTY = {"title": "empty", "enum": [None]}
@@ -45,8 +47,8 @@ class _WorkspaceFlow(Flow[P, T]):
         with ExitStack() as stack:
             # A subflow belongs on its parent's server.
             if not (FlowRunContext.get() or TaskRunContext.get()):
-                workspace = _absolute(arguments[0] if arguments else options.get("workspace", ""))
-                stack.enter_context(prefect_server(Layout(workspace))).result()
+                _check(workspace := arguments[0] if arguments else options.get("workspace", ""))
+                stack.enter_context(prefect_server(Layout(Path(workspace)))).result()
             try:
                 result = super().__call__(*arguments, **options)
             except SignalError:
@@ -70,7 +72,7 @@ def workspace_flow(body: Callable[P, T]) -> Flow[P, T]:
     @wraps(body)
     def reported(*arguments: P.args, **options: P.kwargs) -> Any:
         def work() -> T:
-            _absolute(_workspace_parameter())
+            _check(_workspace_parameter())
             return body(*arguments, **options)
 
         run = _flow_run()
@@ -105,14 +107,16 @@ def announce_budget(budget: Budget, error: BudgetExhaustedError) -> None:
     announce("budget-reached", root, scope=scope, spent_usd=budget.spent_usd, message=str(error))
 
 
-def _absolute(workspace: str | Path) -> Path:
+def _check(workspace: str | Path) -> None:
+    if is_address(workspace):
+        checked_address(str(workspace))
     # A worker runs a flow in a temporary folder, where a relative path means nothing.
-    if not Path(workspace).is_absolute():
+    elif not Path(workspace).is_absolute():
         raise InputError(
-            f"A flow needs `workspace` as an absolute path, and got {str(workspace)!r}. "
-            "For a deployment, set META_HARNESS_WORKSPACE to one and run `prefect deploy --all` again."
+            f"A flow needs `workspace` as an absolute path or as s3://BUCKET/PREFIX, and got "
+            f"{str(workspace)!r}. For a deployment, set META_HARNESS_WORKSPACE to one and run "
+            "`prefect deploy --all` again."
         )
-    return Path(workspace)
 
 
 @contextmanager
@@ -124,7 +128,7 @@ def open_search(workspace: str | Path, *, labels: bool = False) -> Iterator[tupl
     status = run_status()
     run_id = status.remembered("run-id", None)
     opener = partial(Workspace.open, command=status.flow_name, run_id=run_id, labels=labels)
-    with open_when_free(Path(workspace), opener, status) as search, reporting(search) as reporter:
+    with open_when_free(workspace, opener, status) as search, reporting(search) as reporter:
         yield search, reporter
 
 
@@ -168,24 +172,39 @@ def locked(workspace: Workspace) -> Iterator[Workspace]:
 
 @contextmanager
 def open_when_free(
-    root: Path, opener: Callable[[Workspace], AbstractContextManager[T]], observer: Observer
+    where: str | Path, opener: Callable[[Workspace], AbstractContextManager[T]], observer: Observer
 ) -> Iterator[T]:
-    """Opens the workspace. A deployment's run waits for its writer, where any other raises BusyError."""
+    """Opens the workspace, or a copy of a remote one, and shares what is done in it.
+
+    A deployment's run waits for the writer and for the remote's lease, where any other raises BusyError.
+    """
     flow_run, told = _flow_run(), False
     with ExitStack() as stack:
-        while True:
+
+        def when_free(enter: Callable[[], U]) -> U:
+            """Each attempt waits a moment, and reads the settings as they are by then."""
+            nonlocal told
+            while True:
+                try:
+                    return enter()
+                except BusyError as error:
+                    if not flow_run.deployment_id:
+                        raise
+                    if not told:
+                        run_status().stage("waiting", 0, 0)
+                        get_run_logger().info("The workspace is taken. Waiting for it. %s", error)
+                    told = True
+                    time.sleep(LOCK_WAIT_S)
+
+        def open_unless_superseded() -> T:
             _skip_if_superseded(Layout(root), flow_run)
-            try:
-                # Each attempt waits a moment for the lock, and reads the settings as they are by then.
-                opened = stack.enter_context(opener(Workspace(root, observer)))
-                break
-            except BusyError:
-                if not flow_run.deployment_id:
-                    raise
-                if not told:
-                    run_status().stage("waiting", 0, 0)
-                    get_run_logger().info("Another command is writing to the workspace. Waiting for it.")
-                told = True
+            return stack.enter_context(opener(Workspace(root, observer)))
+
+        # Under the same name, a retry takes over the lease of the attempt that was killed.
+        root = when_free(
+            lambda: stack.enter_context(shared(where, observer, holder=f"Flow run {flow_run.id}"))
+        )
+        opened = when_free(open_unless_superseded)
         _skip_if_superseded(Layout(root), flow_run)
         if flow_run.auto_scheduled:
             write_text(_last_start_file(Layout(root), flow_run), json.dumps({"started": time.time()}))

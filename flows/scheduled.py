@@ -62,7 +62,7 @@ def nightly(workspace: str | Path = "", more: Count = None) -> None:
     """Searches for `more` iterations, then tests and promotes a new leader as far as `[schedule]` says.
 
     Args:
-        workspace: The workspace's folder, as an absolute path.
+        workspace: The workspace's folder as an absolute path, or its remote as s3://BUCKET/PREFIX.
         more: Add this many iterations. If empty, [schedule] more.
     """
     with open_search(workspace, labels=True) as (search, reporter):
@@ -91,10 +91,10 @@ def regression(workspace: str | Path = "") -> None:
     """Scores the live harness with no cached reply, and fails if its score has dropped beyond noise.
 
     Args:
-        workspace: The workspace's folder, as an absolute path.
+        workspace: The workspace's folder as an absolute path, or its remote as s3://BUCKET/PREFIX.
     """
     status = run_status()
-    with open_when_free(Path(workspace), locked, status) as opened, ExitStack() as stack:
+    with open_when_free(workspace, locked, status) as opened, ExitStack() as stack:
         if release.live(opened) is None:
             raise SkippedError("Nothing is live, so there is nothing to check.")
 
@@ -124,10 +124,10 @@ def compaction(workspace: str | Path = "") -> None:
     """Prunes the store, and merges small Parquet files.
 
     Args:
-        workspace: The workspace's folder, as an absolute path.
+        workspace: The workspace's folder as an absolute path, or its remote as s3://BUCKET/PREFIX.
     """
     status = run_status()
-    with open_when_free(Path(workspace), locked, status) as opened:
+    with open_when_free(workspace, locked, status) as opened:
         status.stage("compacting")
         for note in repair(opened.layout):
             status.note(note)

@@ -19,7 +19,7 @@ def search(workspace: str | Path = "", iterations: Count = None, more: Count = N
     Everything finished is stored, so running it again resumes.
 
     Args:
-        workspace: The workspace's folder, as an absolute path.
+        workspace: The workspace's folder as an absolute path, or its remote as s3://BUCKET/PREFIX.
         iterations: Stop when the workspace has this many iterations in all. Fill in this or "more", not both.
         more: Add this many iterations. With both fields empty, a deployment's run adds [schedule] more.
     """

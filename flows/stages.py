@@ -43,7 +43,7 @@ def evaluate(workspace: str | Path = "", candidate: Name = None) -> None:
     """Scores one harness file or candidate on the search split; by default, all that are pending.
 
     Args:
-        workspace: The workspace's folder, as an absolute path.
+        workspace: The workspace's folder as an absolute path, or its remote as s3://BUCKET/PREFIX.
         candidate: A candidate's name, or the path of a harness file. If empty, all that are pending.
     """
     with open_search(workspace) as (search, reporter):
@@ -60,7 +60,7 @@ def analyze(workspace: str | Path = "") -> str:
     """Groups the failures, fills the proposer's folder, and returns its summary.
 
     Args:
-        workspace: The workspace's folder, as an absolute path.
+        workspace: The workspace's folder as an absolute path, or its remote as s3://BUCKET/PREFIX.
     """
     with open_search(workspace) as (search, _):
         run_status().stage("analyzing")
@@ -76,7 +76,7 @@ def propose(workspace: str | Path = "") -> list[str]:
     If nothing has a score yet, it evaluates first, so that no proposer is paid to work without evidence.
 
     Args:
-        workspace: The workspace's folder, as an absolute path.
+        workspace: The workspace's folder as an absolute path, or its remote as s3://BUCKET/PREFIX.
     """
     with open_search(workspace) as (search, _):
         run_status().stage("evaluating", 0, 0.5)

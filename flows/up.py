@@ -3,6 +3,7 @@
 import json
 import os
 import select
+import shlex
 import signal
 import socket
 import subprocess
@@ -23,10 +24,12 @@ from meta_harness.store.layout import Layout
 from meta_harness.store.login import USER, VIEWER_COOKIE, password, viewer_cookie
 
 _HEADER = """\
-# Printed by `meta-harness deployments`, for a process worker that has meta-harness installed:
-#   prefect work-pool create --type process meta-harness
+# Printed by `meta-harness deployments`, for a process worker that has meta-harness installed.
+# `workspace` is a folder on the worker, or s3://BUCKET/PREFIX, which each run pulls from and pushes to.
+# Keys go in the worker's environment, and never here.
+#   prefect work-pool create --type process {pool}
 #   prefect --no-prompt deploy --all
-#   prefect worker start --pool meta-harness --limit 1
+#   prefect worker start --pool {pool} --limit 1
 """
 
 
@@ -51,7 +54,11 @@ def deployments(schedule: ScheduleConfig) -> list[Deployment]:
 
 
 def prefect_yaml(
-    schedule: ScheduleConfig, workspace: str, name: str | None = None, config: Config | None = None
+    schedule: ScheduleConfig,
+    workspace: str,
+    name: str | None = None,
+    config: Config | None = None,
+    pool: str = "meta-harness",
 ) -> str:
     """With a `name`, deployments are `FLOW/NAME`, so that workspaces can share a server.
 
@@ -66,13 +73,13 @@ def prefect_yaml(
             "name": name or each.name,
             "entrypoint": each.entrypoint,
             **(described(each.name, config) if config else {}),
-            "work_pool": {"name": "meta-harness"},
+            "work_pool": {"name": pool},
             "parameters": {"workspace": workspace},
             "schedules": [{"cron": each.cron, "timezone": schedule.timezone}] if each.cron else [],
         }
         for each in deployments(schedule)
     ]
-    return _HEADER + yaml.safe_dump(
+    return _HEADER.format(pool=shlex.quote(" ".join(pool.split()))) + yaml.safe_dump(
         {"name": "meta-harness", "pull": [], "deployments": entries}, sort_keys=False, allow_unicode=True
     )
 

@@ -103,6 +103,22 @@ class Workspace(Project):
     def __repr__(self) -> str:
         return f"Workspace({str(self.root)!r})"
 
+    @classmethod
+    @contextmanager
+    def shared(
+        cls, where: str | os.PathLike[str], observer: Observer | None = None, *, wait_s: float = 0
+    ) -> Iterator[Workspace]:
+        """A turn at a shared workspace: takes the lease, pulls, and pushes meanwhile and at any end.
+
+        `where` is a folder with `[store] remote`, or `s3://BUCKET/PREFIX` for a temporary copy. Raises
+        BusyError if another still has the lease after `wait_s`.
+        """
+        from meta_harness.remote.sharing import shared
+
+        observer = observer or default_observer()
+        with shared(where, observer, wait_s=wait_s) as root:
+            yield cls(root, observer)
+
     def evaluate(self, harness: str | os.PathLike[str]) -> Evaluation:
         """Scores a file, or a candidate by name, on the search split. Stored trials are not done again."""
         with self.open(command="eval") as search:
@@ -199,10 +215,16 @@ class Workspace(Project):
         return export_branch(Project(self.root), name, branch)
 
     def gate(self, base: str) -> Gate:
-        """Compares the app's working tree with the git revision `base`, and stores no score."""
-        from meta_harness.gate import run_gate
+        """Compares the app's working tree with the git revision `base`, and stores no score.
 
-        return run_gate(Project(self.root), base, self.observer)
+        With `[store] remote`, it shares that call cache.
+        """
+        from meta_harness.gate import run_gate
+        from meta_harness.remote.sharing import shared_cache
+
+        project = Project(self.root)
+        with shared_cache(project, self.observer):
+            return run_gate(project, base, self.observer)
 
     def push(self, url: str | None = None, *, files: bool = True) -> Synced:
         """Merges what is new on the [remote](remote.md), then sends what it lacks.

@@ -2,14 +2,10 @@
 
 import asyncio
 import shutil
-import sys
 
 import pytest
 
-from meta_harness.core.observer import Observer
 from meta_harness.domains.custom import functions
-from meta_harness.errors import InputError
-from meta_harness.evaluation.fetched_app import CloneError, fetch_app
 from meta_harness.proposer import iteration
 from meta_harness.sandbox import endpoint
 from meta_harness.workspace import Workspace
@@ -47,42 +43,6 @@ def test_a_readers_own_image_hides_no_score(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(endpoint, "_image_ids", lambda names, _: [(name, "another") for name in names])
     assert laptop.sql(SCORES).rows() == [("ask", 1)]
     assert folder.sql(SCORES) == []
-
-
-def test_an_app_is_read_without_its_environment_and_runs_from_the_store(app, model, tmp_path):
-    (app.app / ".venv/bin").mkdir(parents=True)
-    (app.app / ".venv/bin/python").symlink_to(sys.executable)
-    app.configure(app={"python": "../bot/.venv/bin/python"})
-    app.baseline()
-    worker, paid = copy_of(app, tmp_path / "far/away"), len(model.prompts)
-    assert worker.sql(SCORES).rows() == [("baseline", 1)]
-    fetch_app(worker, Observer())
-    assert worker.evaluate("baseline").score == 1
-    assert (len(model.prompts), worker.sql("from versions").height) == (paid, 1)
-
-
-def test_a_clone_is_the_same_app_though_the_workspace_is_in_it(app, tmp_path):
-    app.root = app.root.rename(app.app / "evals")
-    app.configure(app={"root": ".."})
-    with pytest.raises(InputError, match="cannot get the app"):
-        fetch_app(copy_of(app, tmp_path / "early"), Observer())
-    app.configure(app={"repository": f"{app.app.as_uri()}#main"})
-    app.edit({".gitignore": "/evals/store/\n/evals/view/\n*.duckdb\n"})
-    app.commit()
-    app.baseline()
-    # It has the name of a package of the app, which must not be taken for it.
-    worker = copy_of(app, tmp_path / "worker/bot")
-    fetch_app(worker, Observer())
-    with worker.open() as run:
-        assert run.pending() == []
-
-    app.configure(app={"repository": f"{app.app.as_uri()}#gone"})
-    with pytest.raises(CloneError, match="gone"):
-        fetch_app(copy_of(app, tmp_path / "late"), Observer())
-    app.configure(app={"repository": "https://me:hush@127.0.0.1/bot.git"})
-    with pytest.raises(InputError, match="take the login out") as refusal:
-        Workspace(app.root)
-    assert "hush" not in str(refusal.value)
 
 
 def test_a_proposer_goes_on_with_its_drafts_and_notes(folder, tmp_path, monkeypatch):

@@ -21,6 +21,8 @@ _PORTS = [f"{part}.port{grpc}" for part in ("master", "volume", "filer", "s3") f
 class S3Server:
     env: dict[str, str]
     """With these, a client reaches this server and nothing else."""
+    read_only: dict[str, str]
+    """Keys to put in the place of those."""
 
     def new_url(self):
         return f"s3://{BUCKET}/{secrets.token_hex(4)}"
@@ -52,7 +54,9 @@ def seaweedfs(folder):
         ports = {name: each.getsockname()[1] for name, each in zip(_PORTS, listeners, strict=True)}
     keys = {"accessKey": secrets.token_hex(8), "secretKey": secrets.token_hex(16)}
     identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    readers = {"accessKey": secrets.token_hex(8), "secretKey": secrets.token_hex(16)}
+    reader = {"name": "reader", "credentials": [readers], "actions": ["Read", "List"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, reader]}))
     command = [
         *(find_weed(), "-logtostderr", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
         *("-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-master.raftHashicorp"),
@@ -75,7 +79,8 @@ def seaweedfs(folder):
             "AWS_EC2_METADATA_DISABLED": "true",
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        }
+        },
+        {"AWS_ACCESS_KEY_ID": readers["accessKey"], "AWS_SECRET_ACCESS_KEY": readers["secretKey"]},
     )
     log = folder / "weed.log"
     with log.open("wb") as output:

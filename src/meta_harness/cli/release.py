@@ -142,16 +142,20 @@ def gate(root: Path, base: str, summary: Path | None, as_json: bool) -> None:
     "--port", type=click.IntRange(0, 65535), default=8000, help="Default: 8000. With 0, any free one."
 )
 @click.option("--host", default="127.0.0.1", help="Default: 127.0.0.1.")
+@click.option("--viewer-only", is_flag=True, help="Start no release. It then needs no model key or sandbox.")
 @click.pass_obj
-def serve(root: Path, port: int, host: str) -> None:
-    """Serve the viewer, and the live release at POST /predict."""
+def serve(root: Path, port: int, host: str, viewer_only: bool) -> None:
+    """Serve the viewer, and the live release at POST /predict.
+
+    With `[store] remote`, it pulls new results and releases, and pushes requests and labels.
+    """
     import asyncio
 
     from meta_harness.cli.console import TerminalObserver
     from meta_harness.serving import server
     from meta_harness.workspace import Workspace
 
-    asyncio.run(server.serve(Workspace(root), host, port, TerminalObserver()))
+    asyncio.run(server.serve(Workspace(root), host, port, TerminalObserver(), viewer_only=viewer_only))
 
 
 @click.command()
@@ -244,12 +248,18 @@ def up(root: Path, port: int, prefect_port: int) -> None:
 
 @click.command("deployments")
 @click.option("--name", help="The deployments' name on the server. Default: the workspace folder's.")
+@click.option("--pool", default="meta-harness", show_default=True, help="The work pool.")
+@click.option("--local", is_flag=True, help="Have the worker use this folder, though there is a remote.")
 @click.pass_obj
-def deployments_command(root: Path, name: str | None) -> None:
-    """Print a `prefect.yaml` for this workspace, for your own Prefect server and worker."""
+def deployments_command(root: Path, name: str | None, pool: str, local: bool) -> None:
+    """Print a `prefect.yaml` for this workspace, for your own Prefect server and worker.
+
+    With `[store] remote`, the worker needs no workspace on disk: each run pulls it, and pushes its work.
+    """
     from meta_harness.core.config import load_config
     from meta_harness.flows.up import prefect_yaml
 
     root = root.resolve()
     config = load_config(root)
-    click.echo(prefect_yaml(config.schedule, str(root), name or root.name, config), nl=False)
+    where = config.store.remote if config.store.remote and not local else str(root)
+    click.echo(prefect_yaml(config.schedule, where, name or root.name, config, pool), nl=False)

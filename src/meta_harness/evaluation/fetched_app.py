@@ -4,12 +4,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from meta_harness.analysis.lookup import stored_trees
 from meta_harness.core.observer import Observer
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.evaluation.project import Project
+from meta_harness.inputs.app import app_root
 from meta_harness.inputs.git import Git
-from meta_harness.records import BASELINE, Tree
 
 
 class CloneError(MetaHarnessError):
@@ -17,44 +16,21 @@ class CloneError(MetaHarnessError):
 
 
 def fetch_app(project: Project, observer: Observer) -> None:
-    """Clones `[app] repository`. Without one, takes the app as the last run stored it."""
-    app, folder = project.config.app, project.layout.fetched_app
-    if app is None:
+    """Clones `[app] repository`, which takes the place of the app as it was last pushed."""
+    if (app := project.config.app) is None:
         return
     if app.repository:
-        observer.note(f"The app is commit {_clone(app.repository, folder)} of {app.repository}.")
-    elif _came_along(project):
-        return
-    else:
-        tree = stored_baseline(project)
-        if tree is None:
-            raise InputError(
-                "This machine cannot get the app. Where it is, run `eval baseline` or set `repository` "
-                "under [app], and then `push`."
-            )
-        for path, file in tree.files.items():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).write_bytes(tree.read(path))
-            (folder / path).chmod(0o755 if file.executable else 0o644)
-        observer.note("The app is the stored `baseline`. To follow a branch, set `repository` under [app].")
-    if app.command and (folder / "package-lock.json").exists():
+        commit = _clone(app.repository, project.layout.fetched_app)
+        observer.note(f"The app is commit {commit} of {app.repository}.")
+    folder = app_root(app, project.root)
+    is_copy = folder.is_relative_to(project.root)
+    if not (is_copy or (Path(app.root).expanduser().is_absolute() and folder.is_dir())):
+        raise InputError(
+            "The remote lacks the app. Where the app is, `push` without --store-only, or set `repository` "
+            "under [app] and push."
+        )
+    if is_copy and app.command and (folder / "package-lock.json").exists():
         _install_node_modules(folder, observer)
-
-
-def stored_baseline(project: Project) -> Tree | None:
-    with project.analysis(register_edits=False) as analysis:
-        rows = analysis.rows("from versions where is_current and candidate = ?", [BASELINE])
-        if not rows:
-            return None
-        return stored_trees(analysis, project.layout).get(rows[0]["version"], rows[0]["source"])
-
-
-def _came_along(project: Project) -> bool:
-    """A prompt inside the workspace travels with it, and may be newer than the baseline."""
-    app = project.config.app
-    assert app
-    prompt = (project.root / app.root / (app.prompt or "")).resolve()
-    return prompt.is_relative_to(project.root) and prompt.is_file()
 
 
 def _clone(repository: str, folder: Path) -> str:

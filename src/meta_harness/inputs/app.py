@@ -133,7 +133,7 @@ def read_app(
         raise InputError(f"The app's folder {root} does not exist. Mend `root` under [app].")
     meant = _configured_root(app, workspace)
     is_fetched, held = root != meant, [workspace, *hidden]
-    if is_fetched and meant != workspace:
+    if is_fetched and meant in workspace.parents:
         # This copy of the workspace does not lie where the repository may have its own.
         held = [path for path in held if not path.is_relative_to(workspace)]
     inside = {path.relative_to(meant).as_posix() for path in held if meant in path.parents}

@@ -401,9 +401,9 @@ def _without_runner(command: Sequence[str]) -> Sequence[str]:
 def _named_python(app: AppConfig, workspace: Path) -> str | None:
     """`[app] python`, or the interpreter of the environment that `command` is a program of.
 
-    None for an environment of another machine, such as the `.venv` that a fetched repository lacks.
+    None for an environment of another machine, such as the `.venv` that a pulled app lacks.
     """
-    if app.python and Layout(workspace).fetched_app.is_dir() and not find_python(app.python, workspace):
+    if app.python and Layout(workspace).remote.exists() and not find_python(app.python, workspace):
         # A bare or absolute name may be the image's.
         return app.python if "/" not in app.python or posixpath.isabs(app.python) else None
     if app.python or not app.command or "/" not in app.command[0]:

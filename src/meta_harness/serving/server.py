@@ -26,6 +26,7 @@ from meta_harness.models.gateway import Gateway
 from meta_harness.records import Outcome
 from meta_harness.release import live, require_servable
 from meta_harness.release.handover import registered_server
+from meta_harness.remote.sharing import following
 from meta_harness.serving.labels import Label, LabelWriter
 from meta_harness.serving.release_pool import Predictor, ReleasePool, RollingBudget
 from meta_harness.serving.request_log import RequestLog, new_request_id
@@ -311,14 +312,23 @@ _FINISH_S = 10.0
 
 @asynccontextmanager
 async def serving(
-    workspace: Project, host: str = "127.0.0.1", port: int = 0, observer: Observer | None = None
+    workspace: Project,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    observer: Observer | None = None,
+    *,
+    viewer_only: bool = False,
 ) -> AsyncIterator[str]:
-    """Yields the server's URL. On leaving, requests under way may finish, and all are recorded."""
+    """Yields the server's URL. On leaving, requests under way may finish, and all are recorded.
+
+    With `viewer_only`, no release is started, so it needs no model, sandbox or environment.
+    """
     config, layout, notes = workspace.config.serve, workspace.layout, observer or Observer()
     access, store = Access(config, host, layout), Store(layout.store)
     layout.ensure()
     store.create()
     async with AsyncExitStack() as stack:
+        stack.enter_context(following(workspace, notes, sending=not viewer_only))
         ledger = stack.enter_context(Ledger(layout.ledger))
         budget, log = RollingBudget(config, ledger), RequestLog(store, ledger, notes)
         stack.push_async_callback(log.flush)
@@ -328,11 +338,13 @@ async def serving(
 
         pool = ReleasePool(workspace, start, notes)
         stack.push_async_callback(pool.close)
-        for background in (pool.follow(stack.enter_context(registered_server(layout))), log.keep_writing()):
-            stack.callback(asyncio.create_task(background).cancel)
+        if not viewer_only:
+            report = stack.enter_context(registered_server(layout))
+            for background in (pool.follow(report), log.keep_writing()):
+                stack.callback(asyncio.create_task(background).cancel)
         api = Api(workspace, access, pool, log)
         app = web.Application(middlewares=[api.guard], client_max_size=config.max_body_bytes)
-        app.add_routes([*api.routes(), *Viewer(workspace.root).routes()])
+        app.add_routes([*([] if viewer_only else api.routes()), *Viewer(workspace.root).routes()])
         runner = web.AppRunner(
             app, access_log=None, shutdown_timeout=_FINISH_S, max_line_size=MAX_ADDRESS_BYTES
         )
@@ -349,18 +361,20 @@ async def serving(
             yield url
 
 
-async def serve(workspace: Project, host: str, port: int, observer: Observer) -> None:
+async def serve(
+    workspace: Project, host: str, port: int, observer: Observer, *, viewer_only: bool = False
+) -> None:
     """Serves until a signal asks it to stop."""
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(workspace, host, port, observer) as url:
+    async with serving(workspace, host, port, observer, viewer_only=viewer_only) as url:
         observer.note(
             f"Serving {workspace.root.name} at {viewer_link(url, workspace.layout, workspace.config.serve)}"
         )
         try:
-            if not live(workspace):
+            if not (viewer_only or live(workspace)):
                 require_servable(workspace)
         except MetaHarnessError as error:
             observer.note(f"Only the viewer works here. {error}")

@@ -16,6 +16,7 @@ from meta_harness.viewer.rendering import address
 def listed_viewer(layout: Layout, url: str) -> Iterator[None]:
     """Makes `viewer_url` lead to this server, for as long as the block and the process last."""
     path = layout.servers / f"{token_hex(4)}.url"
+    path.parent.mkdir(exist_ok=True)
     lock = path.with_suffix(".listed")
     with FileLock(lock):
         try:

@@ -233,6 +233,8 @@ class StoreConfig(Section):
 
     remote: Annotated[str, AfterValidator(check_remote)] | None = None
     """`s3://BUCKET/PREFIX`, for [`push` and `pull`](remote.md)."""
+    sync_s: float = Field(default=20, gt=0)
+    """Seconds between the pushes of a flow that is running, and between the pulls and pushes of `serve`."""
     keep_days: float = Field(default=30, ge=0)
     """Days that `prune` keeps traces and cached replies once they are superseded."""
 
