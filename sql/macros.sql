@@ -51,7 +51,13 @@ create macro error_wording(error) as
 -- The cosine at which two wordings are alike, in `wording_groups`. `benchmarks/groups.py` chose both.
 create macro alike_from(source) as case when source = 'error' then 0.8 else 0.35 end;
 
+-- With ASCII in place of its full-width forms, which Chinese and Japanese keyboards type.
+create macro narrowed(text) as case when regexp_matches(text, '[\x{FF01}-\x{FF5E}]') then translate(
+    text, array_to_string([chr((code + 65248)::int) for code in range(33, 127)], ''),
+    array_to_string([chr(code::int) for code in range(33, 127)], '')
+) else text end;
+
 -- A text as a search for words compares it: in one letter case and Unicode form, with single spaces.
 -- Going through capitals joins the small letters that share one, such as Greek's two sigmas.
 create macro search_form(text) as
-    replace(lower(upper(nfc_normalize(regexp_replace(text, '[\s\pZ]{2,}|[^\S ]|[^\PZ ]', ' ', 'g')))), 'ß', 'ss');
+    replace(lower(upper(nfc_normalize(regexp_replace(narrowed(text), '[\s\pZ]{2,}|[^\S ]|[^\PZ ]', ' ', 'g')))), 'ß', 'ss');

@@ -33,9 +33,12 @@ texts as (
     select
         sample_id, dataset, split, input, target, words,
         -- An id is matched from its start, and not by so few letters that a word could match by chance.
-        [word for word in words if contains(form, word) or (length(word) >= 6 and starts_with(sample_id, word))] as own
+        [word for word in words if contains(form, word) or (length(word) >= 6 and starts_with(lower(sample_id), word))] as own
     from (
-        select *, search_form(concat_ws(' ', input, target)) as form from samples where split in ('train', 'search')
+        -- The id of a terminal task starts with its name.
+        select *, search_form(concat_ws(' ', sample_id[:-14], input, target)) as form
+        from samples
+        where split in ('train', 'search')
     ), wanted
 )
 select

@@ -4,16 +4,17 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
-from itertools import groupby, takewhile
+from itertools import groupby, islice, takewhile
 from operator import eq
 from typing import NamedTuple
 
 # A word, a run of spaces, or one other character. Chinese and Japanese go by character.
 _TOKEN = re.compile(r"[^\W\u2e80-\u9fff]+|[ \t]+|.", re.DOTALL)
 # Matching takes time by the product of the lengths. Past this, all from the first to the last change differs.
-_MOST_PAIRS = 100_000
+_MOST_PAIRS = 1_000_000
 _ALIKE = 0.4
 _LEAD_CHARS = 60
+_KEPT_LINES, _FEWEST_FOLDED = 2, 4
 
 
 class Piece(NamedTuple):
@@ -21,21 +22,42 @@ class Piece(NamedTuple):
     is_marked: bool
 
 
-def differences(text: str, other: str) -> list[Piece]:
-    """All of `text`, with the lines that `other` lacks marked, or only the words where a line is alike."""
-    lines, others = text.splitlines(keepends=True), other.splitlines(keepends=True)
-    pieces: list[Piece] = []
-    for is_same, own, theirs in _runs(lines, others):
-        pieces += [Piece("".join(own), False)] if is_same else _words("".join(own), "".join(theirs))
-    return _joined(pieces)
+def differences(texts: list[str], others: list[str]) -> list[list[Piece]]:
+    """Each text with the lines that the others lack marked, or only the words where a line is alike.
+
+    The texts are compared as one, so it does not matter where each side divides them.
+    """
+    lines, other_lines = (
+        [f"{line}\n" for text in each for line in text.split("\n")] for each in (texts, others)
+    )
+    marks: list[bool] = []
+    for is_same, own, theirs in _runs(lines, other_lines):
+        marks += [False] * sum(map(len, own)) if is_same else _marks_of_words("".join(own), "".join(theirs))
+    result, start = [], 0
+    for text in texts:
+        letters = iter(text)
+        runs = groupby(marks[start : start + len(text)])
+        result.append([Piece("".join(islice(letters, len(list(run)))), is_marked) for is_marked, run in runs])
+        start += len(text) + 1
+    return result
 
 
-def _words(text: str, other: str) -> list[Piece]:
-    runs = _runs(_TOKEN.findall(text), _TOKEN.findall(other))
-    pieces = [Piece("".join(own), not is_same) for is_same, own, _ in runs]
-    shared = sum(len(piece.text.strip()) for piece in pieces if not piece.is_marked)
-    # Unrelated texts share a word here and there, which would only speckle the mark.
-    return pieces if shared >= _ALIKE * min(len(text), len(other)) else [Piece(text, True)]
+def _marks_of_words(text: str, other: str) -> list[bool]:
+    """One for each character."""
+    runs = [(is_same, "".join(own)) for is_same, own, _ in _runs(_TOKEN.findall(text), _TOKEN.findall(other))]
+    # Unrelated texts share a space or a word here and there, which would only speckle the mark.
+    if sum(len(run.strip()) for is_same, run in runs if is_same) < _ALIKE * min(len(text), len(other)):
+        return [True] * len(text)
+    return [not is_same or run == " " for is_same, run in runs for _ in run]
+
+
+def folded(text: str) -> tuple[str, str, str]:
+    """The first lines, the middle and the last lines of an unmarked text. A short one has no middle."""
+    lines = text.split("\n")
+    if len(lines) < 2 * _KEPT_LINES + _FEWEST_FOLDED:
+        return text, "", ""
+    first, middle, last = lines[:_KEPT_LINES], lines[_KEPT_LINES:-_KEPT_LINES], lines[-_KEPT_LINES:]
+    return "\n".join(first), "\n".join(middle) or "\n", "\n".join(last)
 
 
 def _runs(own: list[str], other: list[str]) -> Iterator[tuple[bool, list[str], list[str]]]:
@@ -65,9 +87,4 @@ def excerpt(text: str | None, words: Sequence[str], chars: int = 240) -> list[Pi
     start = first.start() - _LEAD_CHARS if first and first.end() > chars else 0
     start = max(0, start)
     shown = "…" * (start > 0) + text[start : start + chars] + "…" * (len(text) > start + chars)
-    return _joined([Piece(part, n % 2 == 1) for n, part in enumerate(pattern.split(shown))])
-
-
-def _joined(pieces: list[Piece]) -> list[Piece]:
-    runs = groupby((piece for piece in pieces if piece.text), lambda piece: piece.is_marked)
-    return [Piece("".join(piece.text for piece in run), is_marked) for is_marked, run in runs]
+    return [Piece(part, n % 2 == 1) for n, part in enumerate(pattern.split(shown)) if part]

@@ -4,23 +4,20 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from difflib import SequenceMatcher
-from operator import attrgetter, itemgetter
-from typing import TypeVar
+from operator import itemgetter
 
 from meta_harness.analysis.connection import Row
 from meta_harness.analysis.lookup import NotFoundError
-from meta_harness.viewer.marks import Piece, differences
+from meta_harness.viewer.marks import Piece, differences, folded
 from meta_harness.viewer.pages import Reader
 from meta_harness.viewer.paging import Paging, Query, required, whole_number
-from meta_harness.viewer.rendering import Context, Part, fields, parts
+from meta_harness.viewer.rendering import Context, fields, parts
 
 _STEPS = 40
 _ALONE = "-"
 _content = itemgetter("kind", "input", "thinking", "output")
 # Keys of a step's detail that differ between any two runs.
 _INCIDENTAL = ("started_at", "attempt", "identity")
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -87,6 +84,7 @@ def trace(reader: Reader, query: Query) -> Context:
         "paging": paging,
         "differing": differing,
         "marked": marked,
+        "folded": folded,
     }
 
 
@@ -99,26 +97,23 @@ def _parent(reader: Reader, name: str) -> str | None:
 
 def align(steps: list[Row], others: list[Row]) -> list[Pair]:
     """Pairs equal steps first, and between those the steps of one kind. Both trials keep their order."""
-    keys = [_content, itemgetter("kind", "input"), itemgetter("kind")]
-    return [Pair(*each) for each in _paired(steps, others, keys)]
+    return _aligned(steps, others, [_content, itemgetter("kind", "input"), itemgetter("kind")])
 
 
-def _paired(
-    own: list[T], other: list[T], keys: Sequence[Callable[[T], Hashable]]
-) -> list[tuple[T | None, T | None]]:
-    """Pairs the items that agree on the first key, and tries the next keys on those between them."""
-    if not (keys and own and other):
-        return [*((item, None) for item in own), *((None, item) for item in other)]
-    matcher = SequenceMatcher(None, list(map(keys[0], own)), list(map(keys[0], other)))
-    pairs: list[tuple[T | None, T | None]] = []
+def _aligned(steps: list[Row], others: list[Row], keys: Sequence[Callable[[Row], Hashable]]) -> list[Pair]:
+    """Pairs the steps that agree on the first key, and tries the next keys on those between them."""
+    if not (keys and steps and others):
+        return [*(Pair(step, None) for step in steps), *(Pair(None, step) for step in others)]
+    matcher = SequenceMatcher(None, list(map(keys[0], steps)), list(map(keys[0], others)))
+    pairs: list[Pair] = []
     for tag, start, end, other_start, other_end in matcher.get_opcodes():
-        run, other_run = own[start:end], other[other_start:other_end]
-        pairs += zip(run, other_run, strict=True) if tag == "equal" else _paired(run, other_run, keys[1:])
+        run, other_run = steps[start:end], others[other_start:other_end]
+        pairs += map(Pair, run, other_run) if tag == "equal" else _aligned(run, other_run, keys[1:])
     return pairs
 
 
-def marked(text: str | None, other: str | None) -> list[tuple[str, list[Piece]]]:
-    """Each part of a step's text, with its label, and with what the other step's text lacks marked."""
-    keys: list[Callable[[Part], Hashable]] = [tuple, attrgetter("text"), attrgetter("label"), lambda _: None]
-    pairs = _paired(parts(text), parts(other), keys)
-    return [(own.label, differences(own.text, beside.text if beside else "")) for own, beside in pairs if own]
+def marked(text: str | None, other: str | None) -> list[tuple[list[Piece], list[Piece]]]:
+    """The label and the text of each part of a step's text, with what the other step's text lacks marked."""
+    own, theirs = ([each for part in parts(whole) for each in part] for whole in (text, other))
+    pieces = differences(own, theirs)
+    return list(zip(pieces[::2], pieces[1::2], strict=True))
