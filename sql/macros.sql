@@ -60,4 +60,4 @@ create macro narrowed(text) as case when regexp_matches(text, '[\x{FF01}-\x{FF5E
 -- A text as a search for words compares it: in one letter case and Unicode form, with single spaces.
 -- Going through capitals joins the small letters that share one, such as Greek's two sigmas.
 create macro search_form(text) as
-    replace(lower(upper(nfc_normalize(regexp_replace(narrowed(text), '[\s\pZ]{2,}|[^\S ]|[^\PZ ]', ' ', 'g')))), 'ß', 'ss');
+    replace(lower(upper(nfc_normalize(regexp_replace(narrowed(text), '[\s\pZ\x00]{2,}|[^\S ]|[^\PZ ]|\x00', ' ', 'g')))), 'ß', 'ss');

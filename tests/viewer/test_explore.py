@@ -86,6 +86,7 @@ def reader(desk):
         ("perplexed", [0]),
         ("perplexed LOGIN 信用", [0]),
         ("perplexed köln", []),
+        ("\0?", []),
         ("'); --\\ [", []),
         ('"test ticket"', []),
     ],

@@ -69,6 +69,7 @@ def test_the_api_gives_a_trial_with_its_steps(history, site):
         ("/api/trace?candidate=ask&repeat=-1", 400, "whole number"),
         ("/api/trace?candidate=ask&repeat=1", 404, "no such trial"),
         ("/candidate?name=%3Cb%3E", 404, "<code>&lt;b&gt;</code>"),
+        ("/compare?candidate=ask&other=carefull", 404, '"./compare?candidate=ask&amp;other=careful"'),
         ("/grid?page=999999999", 404, "no page"),
         ("/grid?show=test", 400, "must be one of"),
         ("/iteration?number=7", 404, "no iteration 7"),

@@ -53,6 +53,10 @@ def test_every_view_answers_as_in_the_command_but_without_sealed_rows(history):
     ):
         assert connection.execute(query).fetchall() == history.sql(query) != []
     assert connection.execute("select count(*) from trials where split = 'test'").fetchall() == [(0,)]
+    assert confine(views_of(history), "pivot (select split from samples) on split").columns == [
+        "search",
+        "train",
+    ]
 
 
 def test_text_that_may_be_a_sealed_row_or_a_rubric_is_left_out(folder):
@@ -66,8 +70,8 @@ def test_text_that_may_be_a_sealed_row_or_a_rubric_is_left_out(folder):
     judged = {"split": "search", "kind": "judge", "output": "Too long.", "detail": '{"thinking": "SECRET"}'}
     store.append("steps", [dict.fromkeys(SCHEMAS["steps"].names) | judged])
     connection = views_of(folder)
-    parts = [name for (name,) in connection.execute("show tables").fetchall() if name.startswith("part_")]
-    assert parts and "SECRET" not in str([connection.execute(f"from {name}").fetchall() for name in parts])
+    parts = [name for (name,) in connection.execute("show tables").fetchall() if " part " in name]
+    assert parts and "SECRET" not in str([connection.execute(f'from "{name}"').fetchall() for name in parts])
     assert connection.execute("select calls, input from requests").fetchall() == [(7, None)]
     assert connection.execute("select output from stored_steps").fetchall() == [("Too long.",)]
 
@@ -112,7 +116,7 @@ def test_a_result_is_cut_to_a_page():
         ({"name": "fixes", "$candidate": "careful"}, 200, "8 rows"),
         ({"q": "select scor from leaderboard"}, 400, 'column "scor" not found'),
         ({"q": "fixes", "$candidate": "carefull"}, 400, "Try careful"),
-        ({"name": "sample_history"}, 400, "needs the parameter `sample`"),
+        ({"name": "sample_history"}, 200, 'name="$sample"'),
         ({"name": "label_metrics", "$split": "test"}, 400, "Sealed splits are not served"),
         ({"name": "fixs"}, 404, "Try fixes"),
     ],

@@ -38,11 +38,13 @@ def confine(
         "SET lock_configuration = true"
     )
     # This check only makes the message clearer: the connection's settings are what stops a write.
-    if [statement.type for statement in connection.extract_statements(query)] != [
-        duckdb.StatementType.SELECT
-    ]:
+    kinds = [statement.type for statement in connection.extract_statements(query)]
+    # A PIVOT counts as several statements, since it first makes a type of its values.
+    if kinds not in ([duckdb.StatementType.SELECT], [duckdb.StatementType.MULTI]) or (
+        (rows := connection.sql(query, params=parameters or None)) is None
+    ):
         raise RequestError("Send one query that only reads: SELECT, DESCRIBE, SUMMARIZE or SHOW.")
-    return connection.sql(query, params=parameters or None)
+    return rows
 
 
 def serve(answer: Callable[..., Any]) -> NoReturn:

@@ -15,6 +15,13 @@ class NotFoundError(InputError):
     """What was asked for is well formed, but names nothing that may be shown."""
 
 
+class NoCandidateError(NotFoundError):
+    """`likely` has the names nearest to `name`."""
+
+    name: str
+    likely: list[str]
+
+
 def find_candidate(analysis: Analysis, name: str) -> Row:
     """Its current version. Raises NotFoundError with the nearest names."""
     rows = analysis.rows("from versions where is_current and candidate = ?", [name])
@@ -24,7 +31,9 @@ def find_candidate(analysis: Analysis, name: str) -> Row:
         ]
         likely = get_close_matches(name, names) or names[:10]
         hint = f"Try {', '.join(likely)}." if likely else "Run `search` or `eval` first."
-        raise NotFoundError(f"There is no candidate `{name}`. {hint}")
+        error = NoCandidateError(f"There is no candidate `{name}`. {hint}")
+        error.name, error.likely = name, likely
+        raise error
     return rows[0]
 
 

@@ -1,7 +1,7 @@
 """The viewer's HTTP handlers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from difflib import get_close_matches
 from functools import partial
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import orjson
 from aiohttp import web
 
-from meta_harness.analysis.lookup import NotFoundError
+from meta_harness.analysis.lookup import NoCandidateError, NotFoundError
 from meta_harness.errors import InputError, MetaHarnessError, RequestError
 from meta_harness.viewer import overview, sql, traces
 from meta_harness.viewer.pages import RankingCache, Reader, reading
@@ -57,10 +57,7 @@ class Viewer:
             )
             if request.path.startswith("/api/"):
                 return _json(status, {"error": str(error)})
-            instead = (
-                (request.path[1:] or "overview", error.first) if isinstance(error, NoPageError) else None
-            )
-            return error_page(request, status, str(error), self._root.name, instead)
+            return error_page(request, status, str(error), self._root.name, _instead(request, error))
 
     async def _read(self, answer: Callable[[Reader, Query], T], request: web.Request) -> T:
         def work() -> T:
@@ -119,28 +116,33 @@ async def _while_connected(request: web.Request, work: Awaitable[T]) -> T:
 
 
 def error_page(
-    request: web.Request,
-    status: int,
-    message: str,
-    workspace: str = "",
-    instead: tuple[str, Query] | None = None,
+    request: web.Request, status: int, message: str, workspace: str = "", instead: Sequence[str] = ()
 ) -> web.Response:
-    """`instead` is a page, with its parameters, that the reader may have meant."""
+    """`instead` has addresses that the reader may have meant."""
     up = "../" * (request.rel_url.raw_path.count("/") - 1)
 
     def link(page: str, /, **parameters: Any) -> str:
         return up + address(page, **parameters)
 
-    meant = instead and address(instead[0], **instead[1])[1:]
-    page = render("error.html", status=status, message=message, meant=meant, up=up, link=link)
+    page = render("error.html", status=status, message=message, instead=instead, up=up, link=link)
     return _response(status, document("Error", workspace, {"error": page}, link))
 
 
 def unknown_page(request: web.Request, workspace: str) -> web.Response:
     """For a path that names no page. It offers the page with the nearest name."""
     likely = get_close_matches(request.path.split("/")[1].lower(), [*PAGES, "sql"], n=1)
-    instead = (likely[0], _parameters(request)) if likely else None
+    instead = [address(page, **_parameters(request)) for page in likely]
     return error_page(request, 404, f"There is no page at `{request.path}`.", workspace, instead)
+
+
+def _instead(request: web.Request, error: MetaHarnessError) -> list[str]:
+    """The same address at the first page of its list, or with each likely name."""
+    page, asked = request.path[1:] or "overview", _parameters(request)
+    if isinstance(error, NoPageError):
+        return [address(page, **error.first)]
+    if isinstance(error, NoCandidateError) and (keys := [key for key in asked if asked[key] == error.name]):
+        return [address(page, **{**asked, **dict.fromkeys(keys, name)}) for name in error.likely[:3]]
+    return []
 
 
 def _parameters(request: web.Request) -> Query:

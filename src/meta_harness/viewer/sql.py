@@ -9,6 +9,7 @@ from typing import Any
 
 from meta_harness.analysis.catalog import SqlView, load_views
 from meta_harness.analysis.confined import run_confined
+from meta_harness.analysis.connection import Analysis
 from meta_harness.analysis.library import NamedQuery, library
 from meta_harness.analysis.lookup import NotFoundError
 from meta_harness.errors import InputError
@@ -60,15 +61,11 @@ def sql(reader: Reader, query: Query) -> Context:
     named = _find(known, query["name"]) if query.get("name") else known.get(text)
     given = {key[1:]: value for key, value in query.items() if key.startswith("$") and value}
     text, statement, error = named.sql if named else text, None, None
+    # A named query that was only just opened shows its form, and no complaint.
+    awaits_values = named and not given and any(each.default is None for each in named.parameters)
     try:
-        if len(text) > MAX_CHARS:
-            raise InputError(f"The query is over {MAX_CHARS:,} characters. Shorten it.")
-        parameters = named.bind(analysis, given) if named else {}
-        if parameters.get("split") not in (None, *OPEN_SPLITS) or (named and named.name in _OF_SEALED_ROWS):
-            raise InputError("Sealed splits are not served. `meta-harness sql` reads them.")
-        if text:
-            [catalog] = analysis.rows("select path from duckdb_databases() where database_name = 'catalog'")
-            statement = Statement(catalog["path"], analysis.generation, text, parameters, paging)
+        if text and not awaits_values:
+            statement = _statement(analysis, text, _bound(analysis, named, given) if named else {}, paging)
     except InputError as wrong:
         error = str(wrong)
     words = set(re.findall(r"\w+", re.sub("--.*", "", text).lower()))
@@ -76,6 +73,8 @@ def sql(reader: Reader, query: Query) -> Context:
         "title": named.name if named else "SQL",
         "text": text,
         "named": named,
+        "shown": re.sub(r"\A(--.*\n)+", "", text),
+        "names": analysis.rows("select distinct candidate from versions order by 1") if named else [],
         "given": given,
         "statement": statement,
         "error": error,
@@ -86,6 +85,20 @@ def sql(reader: Reader, query: Query) -> Context:
         "views": _views(),
         "used": analysis.named("viewer_columns", views=[v.name for v in _views() if v.name in words]),
     }
+
+
+def _bound(analysis: Analysis, named: NamedQuery, given: Query) -> dict[str, Any]:
+    parameters = named.bind(analysis, given)
+    if parameters.get("split") not in (None, *OPEN_SPLITS) or named.name in _OF_SEALED_ROWS:
+        raise InputError("Sealed splits are not served. `meta-harness sql` reads them.")
+    return parameters
+
+
+def _statement(analysis: Analysis, text: str, parameters: dict[str, Any], paging: Paging) -> Statement:
+    if len(text) > MAX_CHARS:
+        raise InputError(f"The query is over {MAX_CHARS:,} characters. Shorten it.")
+    [catalog] = analysis.rows("select path from duckdb_databases() where database_name = 'catalog'")
+    return Statement(catalog["path"], analysis.generation, text, parameters, paging)
 
 
 def _find(known: dict[str, NamedQuery], name: str) -> NamedQuery:

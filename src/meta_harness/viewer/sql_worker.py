@@ -72,17 +72,18 @@ def _parts(table: str, schema: pa.Schema) -> Iterator[tuple[Any, list[str]]]:
 
 
 def _register(connection: duckdb.DuckDBPyConnection, table: str, paths: list[str]) -> None:
+    """As the view `~TABLE`. The tilde puts these names last in `show tables`."""
     schema = SCHEMAS[table]
-    parts = [f"from (from empty_{table} limit 0)"]
-    connection.register(f"empty_{table}", schema.empty_table())
+    parts = [f'from (from "~{table} columns" limit 0)']
+    connection.register(f"~{table} columns", schema.empty_table())
     for number, (rows, lost) in enumerate(_parts(table, schema)):
         kept = pa.schema([each for each in schema if each.name not in lost])
         if not kept.names:
             continue
         dataset = ds.FileSystemDataset.from_paths(paths, kept, ds.ParquetFileFormat(), LocalFileSystem())
-        connection.register(f"part_{number}_of_{table}", dataset.filter(rows))
-        parts.append(f"from part_{number}_of_{table}")
-    connection.execute(f"create temp view shown_{table} as {' union all by name '.join(parts)}")
+        connection.register(f"~{table} part {number}", dataset.filter(rows))
+        parts.append(f'from "~{table} part {number}"')
+    connection.execute(f'create temp view "~{table}" as ' + " union all by name ".join(parts))
 
 
 def open_views(catalog: str, memory_mb: int) -> duckdb.DuckDBPyConnection:
@@ -104,7 +105,7 @@ def open_views(catalog: str, memory_mb: int) -> duckdb.DuckDBPyConnection:
         "create or replace macro skipped_rows() as (select list(skipped) from skipped);"
         "create or replace macro store_files(name) as name;"
         "create or replace macro samples_file() as 'samples';"
-        "create or replace macro parquet_rows(files) as table from query_table('shown_' || files)"
+        "create or replace macro parquet_rows(files) as table from query_table('\"~' || files || '\"')"
     )
     return connection
 
