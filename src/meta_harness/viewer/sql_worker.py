@@ -5,6 +5,7 @@ What the viewer does not serve is taken out by Arrow, so DuckDB never has it, wh
 
 import os
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import duckdb
@@ -54,6 +55,27 @@ _NAMES = {
 }
 
 
+class _Dataset(ds.FileSystemDataset):  # type: ignore[misc]
+    """Unpacks a row group only when DuckDB asks for it. Arrow's own scan runs far ahead, and fills memory."""
+
+    def scanner(self, columns: list[str] | None = None, filter: Any = None) -> Any:
+        wanted = self.shown if filter is None else self.shown & filter
+        groups = (each for file in self.fragments for each in file.split_by_row_group(wanted, self.schema))
+        tables = (each.to_table(self.schema, columns, wanted, use_threads=False) for each in groups)
+        schema = pa.schema(map(self.schema.field, self.schema.names if columns is None else columns))
+        reader = pa.RecordBatchReader.from_batches(
+            schema, (b for table in tables for b in table.to_batches())
+        )
+        return SimpleNamespace(to_reader=lambda: reader)
+
+    @classmethod
+    def of(cls, fragments: list[Any], schema: pa.Schema, shown: Any) -> Any:
+        """Only the rows for which `shown` holds, also in a scan that does not come through `scanner`."""
+        dataset = cls(fragments, schema, ds.ParquetFileFormat()).filter(shown)
+        dataset.fragments, dataset.shown = fragments, shown
+        return dataset
+
+
 def _parts(table: str, schema: pa.Schema) -> Iterator[tuple[Any, list[str]]]:
     """Filters that share out the rows that may be shown, each with the columns that its rows lose."""
     if table in _WHOLE:
@@ -73,15 +95,15 @@ def _parts(table: str, schema: pa.Schema) -> Iterator[tuple[Any, list[str]]]:
 
 def _register(connection: duckdb.DuckDBPyConnection, table: str, paths: list[str]) -> None:
     """As the view `~TABLE`. The tilde puts these names last in `show tables`."""
-    schema = SCHEMAS[table]
+    schema, parquet = SCHEMAS[table], ds.ParquetFileFormat()
+    fragments = [parquet.make_fragment(path, LocalFileSystem()) for path in paths]
     parts = [f'from (from "~{table} columns" limit 0)']
     connection.register(f"~{table} columns", schema.empty_table())
     for number, (rows, lost) in enumerate(_parts(table, schema)):
         kept = pa.schema([each for each in schema if each.name not in lost])
         if not kept.names:
             continue
-        dataset = ds.FileSystemDataset.from_paths(paths, kept, ds.ParquetFileFormat(), LocalFileSystem())
-        connection.register(f"~{table} part {number}", dataset.filter(rows))
+        connection.register(f"~{table} part {number}", _Dataset.of(fragments, kept, rows))
         parts.append(f'from "~{table} part {number}"')
     connection.execute(f'create temp view "~{table}" as ' + " union all by name ".join(parts))
 
