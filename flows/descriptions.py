@@ -69,5 +69,5 @@ def _caps(config: Config) -> str:
         parts = [] if usd is None else [dollars(usd)]
         parts += [] if tokens is None else [f"{tokens:,} tokens"]
         parts += [] if time_s is None else [f"{time_s:,g} seconds"]
-        spans += [f"{', '.join(parts)} {span}"] if parts else []
-    return text("; ".join(spans))
+        spans += [f"{' and '.join(parts)} {span}"] if parts else []
+    return "; ".join(spans)

@@ -2,7 +2,7 @@
 
 import re
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}]")
 # Renderers make links of bare addresses even when they are escaped. An invisible word joiner stops that.
@@ -11,7 +11,7 @@ _FENCE_CHARS = 20_000
 
 
 class Markdown(str):
-    """Is escaped already, so `table` leaves it as it is."""
+    """Is our own, or escaped already, so `escaped` and `table` leave it as it is."""
 
 
 def text(value: object, limit: int = 200) -> str:
@@ -27,11 +27,11 @@ def link(label: object, url: str | None) -> Markdown:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [map(text, headers), ["---"] * len(headers), *(map(_cell, row) for row in rows)]
+    lines = [map(text, headers), ["---"] * len(headers), *(map(escaped, row) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _cell(value: object) -> str:
+def escaped(value: object) -> str:
     return value if isinstance(value, Markdown) else text(value)
 
 
@@ -41,11 +41,11 @@ def fenced(code: str, language: str) -> str:
     return f"{fence}{language}\n{shown}\n{fence}".replace("\0", " ")
 
 
-def outline(page: str) -> str:
-    """Keeps a page's headings and list items, and makes all else in it text."""
+def outline(page: str, inline: Callable[[str], str] = lambda line: text(line, 2000)) -> str:
+    """Keeps a page's headings and list items. All else in it passes through `inline`, which must escape."""
     lines = []
     for line in page.splitlines():
         mark, _, rest = line.partition(" ")
         kept = {"#": "### ", "##": "#### ", "-": "- "}.get(mark)
-        lines.append(kept + text(rest, 2000) if kept else text(line, 2000))
+        lines.append(kept + inline(rest) if kept else inline(line))
     return "\n".join(lines)

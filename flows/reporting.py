@@ -1,5 +1,6 @@
 """A flow run's Markdown artifacts: the report, the analysis, each iteration, and the verdicts."""
 
+import re
 from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,11 +10,12 @@ from prefect import get_run_logger
 
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.analysis.formatting import (
-    SCORE_HEADERS,
+    COST_NAMES,
+    cost_value,
     dollars,
     group_examples,
+    interval,
     percent,
-    score_cells,
     shortcoming,
     verdict_text,
 )
@@ -33,6 +35,7 @@ Url = Callable[..., str | None]
 
 _LEADERS = 15
 _GROUPS = 10
+_TRACE = re.compile(r"candidates/([\w.-]+)/trajectory/(?!SAMPLE\.)([\w.-]+)\.jsonl(?: \(repeat (\d{1,6})\))?")
 
 
 class Reporter:
@@ -114,8 +117,18 @@ def _links(urls: dict[str, str | None]) -> str:
 def publish_analysis(search: Search, summary: str, iteration: int) -> None:
     """The run keeps its latest."""
     url = partial(viewer_url, search.project)
+
+    def inline(line: str) -> str:
+        """The paths of traces become links."""
+        parts, at = [], 0
+        for found in _TRACE.finditer(line) if url() else ():
+            trace = url("trace", candidate=found[1], sample=found[2], repeat=int(found[3] or 0))
+            parts += [text(line[at : found.start()], 2000), link(f"trace {found[2]}", trace)]
+            at = found.end()
+        return " ".join([*parts, text(line[at:], 2000)]).strip()
+
     page = _links({"Open the viewer": url(), "Samples": url("grid")})
-    page += f"What the proposer is told for iteration {iteration}.\n\n{outline(summary)}"
+    page += f"What the proposer is told for iteration {iteration}.\n\n{outline(summary, inline)}"
     run_status().publish("analysis", page, f"Findings for iteration {iteration}")
 
 
@@ -124,16 +137,22 @@ def report_page(search: Search, board: list[Row], url: Url) -> str:
     leader, totals = board[0], search.results.analysis.named("totals")[0]
     name = leader["candidate"]
     chart = b64encode(progress_svg(search.results.analysis).encode()).decode()
-    rows = []
+    # Prefect does not scroll a table, and three columns are what a phone shows.
+    is_paid = any(row["cost_usd"] for row in board)
+    rows, cost = [], search.project.config.objective.minimize or ("cost_usd" if is_paid else "tokens")
     for row in board[:_LEADERS]:
         label = row["candidate"] + ("" if row["feasible"] else f" ({shortcoming(row)})")
-        rows.append([link(label, url("candidate", name=row["candidate"])), *score_cells(row)[1:]])
+        score = percent(row["score"]) + f" ({interval(row)})" * bool(interval(row))
+        price = "" if row[cost] is None else cost_value(cost, row[cost])
+        rows.append([link(label, url("candidate", name=row["candidate"])), score, price])
     shown = f"The first {_LEADERS} of {len(board)}, by" if len(board) > _LEADERS else "By"
     failures = []
     for group in search.results.analysis.named("summary_failures", candidate=name)[:_GROUPS]:
         trace = url("trace", candidate=name, sample=group["sample_ids"][0], repeat=group["repeats"][0])
         cause = ": ".join(filter(None, [group["cause"], group["signature"]]))
-        failures.append([cause, group["n"], percent(group["share"]), link(group_examples(group, 1), trace)])
+        failures.append(
+            [cause, f"{group['n']:,} ({percent(group['share'])})", link(group_examples(group, 1), trace)]
+        )
     opening = {
         "Open the viewer": url(),
         "The leader": url("candidate", name=name),
@@ -141,15 +160,16 @@ def report_page(search: Search, board: list[Row], url: Url) -> str:
     }
     return _links(opening) + "\n\n".join(
         [
+            *[text(" ".join(run_status().results), 2000)] * bool(run_status().results),
             f"**This run has spent** {text(run_status().spend())}. "
             f"All runs: {text(dollars(totals['spent_usd']))}.",
             f"![Score by iteration](data:image/svg+xml;base64,{chart})",
             "### Leaderboard",
             f"{shown} {text(search.project.config.metric_name())} on {leader['n']} "
             "search samples. The search chose on these, so only the sealed test shows that a gain is real.",
-            table(SCORE_HEADERS, rows),
+            table(["candidate", "score (95% interval)", COST_NAMES[cost]], rows),
             f"### Failure groups of {text(name)}",
-            table(["cause", "trials", "share", "a trace"], failures) if failures else "None.",
+            table(["cause", "trials", "a trace"], failures) if failures else "None.",
         ]
     )
 
@@ -189,27 +209,32 @@ def _verdict(row: Row) -> str:
 
 def sealed_page(verdicts: list[Row], url: Url) -> str:
     """From the rows of `verdicts` for one finalist."""
-    rows = [
-        [
-            *(row["split"], row["n"], percent(row["score"]), percent(row["incumbent_score"])),
-            f"{100 * row['gain']:+.1f} ({100 * row['low']:+.1f} to {100 * row['high']:+.1f})",
-            verdict_text(row),
+    parts = [f"Look {verdicts[0]['look']} at these samples."]
+    for row in verdicts:
+        name, incumbent = (
+            link(row[key], url("candidate", name=row[key])) for key in ("candidate", "incumbent")
+        )
+        rows = [
+            ["verdict", verdict_text(row)],
+            [name, percent(row["score"])],
+            [incumbent, percent(row["incumbent_score"])],
+            ["gain in points", _points(row["gain"], row["low"], row["high"])],
+            ["samples", f"{row['n']:,}"],
         ]
-        for row in verdicts
-    ]
-    first = verdicts[0]
-    headers = ["split", "samples", first["candidate"], first["incumbent"], "gain in points", "verdict"]
-    opening = _links({first[key]: url("candidate", name=first[key]) for key in ("candidate", "incumbent")})
-    return f"{opening}Look {first['look']} at these samples.\n\n{table(headers, rows)}"
+        parts.append(table(["split", row["split"]], rows))
+    return "\n\n".join(parts)
+
+
+def _points(gain: float, low: float, high: float) -> str:
+    return f"{100 * gain:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
 
 
 def regression_page(check: ReleaseCheck, verdict: str, url: Url) -> str:
-    change = f"{100 * check.gain:+.1f} ({100 * check.low:+.1f} to {100 * check.high:+.1f})"
     rows = [
         ["samples", f"{check.n:,}"],
         ["score now", percent(check.score)],
         ["score at release", percent(check.released_score)],
-        ["change in points", change],
+        ["change in points", _points(check.gain, check.low, check.high)],
         ["spent", run_status().spend()],
     ]
     opening = _links({"Open the viewer": url(), check.candidate: url("candidate", name=check.candidate)})

@@ -51,6 +51,8 @@ def iterate(search: Search, reporter: Reporter, plan: Plan, share: float = 1) ->
         progress.evaluating(iteration, len(proposed))
         evaluate_pending(search)
     plan.finish()
+    if search.run.remark:
+        status.result(search.run.remark, "")
     status.result(*reporter.standing())
 
 

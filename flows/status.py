@@ -24,7 +24,7 @@ from meta_harness.core.config.model import BudgetConfig
 from meta_harness.core.observer import Observer
 from meta_harness.flows.descriptions import TAG_MARK
 from meta_harness.flows.events import slug
-from meta_harness.flows.markdown import text
+from meta_harness.flows.markdown import Markdown, escaped
 from meta_harness.models.budget import Budget
 
 _TICK_S = 4
@@ -66,7 +66,7 @@ class RunStatus(Observer):
         self._stage, self._step = "starting", ""
         self._span, self._parts, self._parts_done, self._fraction = (0.0, 0.0), 1, 0, 0.0
         self._pieces: list[_Piece] = []
-        self._results: list[str] = []
+        self.results: list[str] = []
         self._headline = self._ending = ""
         self._pausing = False
         self._waiting: dict[str, tuple[str, Any, str]] = {}
@@ -132,17 +132,17 @@ class RunStatus(Observer):
 
     def result(self, sentence: str, headline: str) -> None:
         """Something that came of the run. The last `headline`, of about 20 characters, stays as its tag."""
-        self._results.append(sentence)
+        self.results.append(sentence)
         self._headline = headline
 
     def finish(self, ending: str, reason: str = "") -> str:
         """`ending` is `finished`, or a word for why not. Returns the message for the run's state."""
         if ending == "finished":
             self._fraction = 1
-            opening = self._results
+            opening = self.results
         else:
             where = "" if self._stage == "starting" else f" {self._stage.capitalize()} was under way."
-            opening = [(reason or f"The run was {ending}. Finished work is kept.") + where, *self._results]
+            opening = [(reason or f"The run was {ending}. Finished work is kept.") + where, *self.results]
         self._ending = ending
         return " ".join([*opening, *[f"Spent {self.spend()}."] * bool(self._budget)]) or "Finished."
 
@@ -195,10 +195,10 @@ class RunStatus(Observer):
         return [TAG_MARK + tag for tag in (first, *self._spend()[:1]) if tag]
 
     def _card_lines(self) -> list[str]:
-        spent = [f"Spent {each}" for each in self._spend()]
+        spent = [Markdown(f"{'Spent' if n == 0 else 'and'} {each}") for n, each in enumerate(self._spend())]
         if self._ending == "finished":
-            return ["Finished" + f", {self._headline}" * bool(self._headline), *spent]
-        where = f"{self._stage.capitalize()}, {self._percent()}%"
+            return ["Finished", self._headline[:1].upper() + self._headline[1:], *spent]
+        where = Markdown(f"{self._stage.capitalize()}, {self._percent()}%")
         return [self._ending.capitalize(), where, *spent] if self._ending else [where, self._doing(), *spent]
 
     def _keep_sending(self) -> None:
@@ -258,4 +258,4 @@ class RunStatus(Observer):
 
 
 def _card(lines: Iterable[str]) -> str:
-    return "\n\n".join(text(line) for line in lines if line)
+    return "\n\n".join(escaped(line) for line in lines if line)
