@@ -45,6 +45,8 @@ class Reporter:
         self._search, self._status, self._url = search, run_status(), partial(viewer_url, search.project)
         self._statuses: dict[str, str] = {}
         self._first_leader = ""
+        # An earlier run may have left its last iteration's candidates pending.
+        self._since = max(1, search.next_iteration() - 1)
         with _warn_on_failure():
             rows = search.results.analysis.rows("select candidate, status from candidates")
             self._statuses = {row["candidate"]: row["status"] for row in rows}
@@ -77,11 +79,14 @@ class Reporter:
         return next(iter(self._search.results.analysis.rows(query)), None)
 
     def _publish_hypotheses(self) -> None:
-        history = self._search.results.analysis.named("summary_history")[::-1]
-        changed = {r["iteration"] for r in history if self._statuses.get(r["candidate"]) != r["status"]}
-        self._statuses = {row["candidate"]: row["status"] for row in history}
-        for iteration in sorted(changed - {0}):
-            rows = [row for row in history if row["iteration"] == iteration]
+        analysis = self._search.results.analysis
+        query = "select candidate, iteration, status from candidates where iteration >= ?"
+        recent = analysis.rows(query, [self._since])
+        changed = {r["iteration"] for r in recent if self._statuses.get(r["candidate"]) != r["status"]}
+        self._statuses = {row["candidate"]: row["status"] for row in recent}
+        for iteration in sorted(changed):
+            names = [row["candidate"] for row in recent if row["iteration"] == iteration]
+            rows = analysis.named("proposal_results", candidates=names)
             lines = [f"{percent(row['score']) or row['status']}: {row['candidate']}" for row in rows]
             results, is_app = self._search.results, self._search.project.config.app is not None
             page = hypotheses_page(results.analysis, results.layout, rows, is_app=is_app, url=self._url)
@@ -177,7 +182,7 @@ def report_page(search: Search, board: list[Row], url: Url) -> str:
 def hypotheses_page(
     analysis: Analysis, layout: Layout, proposals: list[Row], *, is_app: bool = False, url: Url | None = None
 ) -> str:
-    """From rows of `summary_history`."""
+    """From rows of `proposal_results`."""
     parts, tree_of = [], trees_by_version(analysis, layout)
     for row in proposals:
         name, parent = row["candidate"], row["parent"]
@@ -238,4 +243,4 @@ def regression_page(check: ReleaseCheck, verdict: str, url: Url) -> str:
         ["spent", run_status().spend()],
     ]
     opening = _links({"Open the viewer": url(), check.candidate: url("candidate", name=check.candidate)})
-    return f"{opening}**Verdict:** {text(verdict, 1000)}\n\n{table(['live release', check.candidate], rows)}"
+    return f"{opening}{text(verdict, 1000)}\n\n{table(['live release', check.candidate], rows)}"

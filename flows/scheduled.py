@@ -103,14 +103,14 @@ def regression(workspace: str | Path = "") -> None:
             status.stage("checking")
 
         check = check_release(opened, status, on_budget=watch)
-        verdict = "dropped" if check.dropped else "no drop"
+        verdict = "regression" if check.dropped else "no regression"
         line = (
             f"{verdict.capitalize()}: {check.candidate} scores {percent(check.score)} on {check.n} samples, "
             f"and scored {percent(check.released_score)} when it was released."
         )
         if check.dropped:
             line += " Look for a change in the model; `meta-harness rollback` goes back."
-        status.result(line, f"{verdict}: {percent(check.score)}")
+        status.result(line, f"{'fell to' if check.dropped else 'holds at'} {percent(check.score)}")
         scores = f"{percent(check.score)} now, {percent(check.released_score)} at release"
         page = regression_page(check, line, partial(viewer_url, opened))
         status.publish("regression", page, f"Verdict: {verdict}", scores, f"Spent {status.spend()}")

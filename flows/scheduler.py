@@ -50,18 +50,15 @@ async def main(root: Path, ready: int) -> None:
         ids[each.name] = await runner.aadd_deployment(deployment)
         paused += [each.name] * (is_paused or not is_active)
     async with get_client() as client:
-        queued = await settle_leftovers(client)
+        queued = [run.name for run in await _leftovers(client) if await settle(client, run)]
     os.write(ready, f"{json.dumps({'paused': paused, 'queued': queued})}\n".encode())
     follower = asyncio.create_task(_follow_settings(root, config, ids))
     await runner.start()
     follower.cancel()
 
 
-async def settle_leftovers(client: PrefectClient) -> list[str]:
-    """Deals with the unfinished runs of an earlier `up`, and returns the names of those that stay queued.
-
-    A run that somebody asked for stays. A schedule's missed runs go, so that starting spends nothing unasked.
-    """
+async def _leftovers(client: PrefectClient) -> list[FlowRun]:
+    """The unfinished runs of an earlier `up`. A work pool's are left to its worker, which may be running."""
     unfinished = FlowRunFilter.model_validate(
         {
             "state": {"type": {"any_": ["SCHEDULED", "PENDING", "RUNNING", "CANCELLING"]}},
@@ -71,22 +68,28 @@ async def settle_leftovers(client: PrefectClient) -> list[str]:
     runs: list[FlowRun] = []
     while page := await client.read_flow_runs(flow_run_filter=unfinished, offset=len(runs)):
         runs += page
-    queued = []
-    for run in runs:
-        state: State[None] | None = None
-        if run.state_type == StateType.CANCELLING:
-            state = Cancelled(message="Finished work is kept.")
-        elif run.state_type == StateType.RUNNING or not run.deployment_id:
-            state = Crashed(message="It was under way when `up` was killed. Finished work is kept.")
-        elif run.auto_scheduled and not run.start_time:
-            await client.delete_flow_run(run.id)
-        else:
-            queued.append(run.name)
-            if run.state_type == StateType.PENDING:
-                state = Scheduled(message="It was about to start when `up` was killed.")
-        if state:
-            await client.set_flow_run_state(run.id, state, force=True)
-    return queued
+    return [run for run in runs if not run.work_pool_name]
+
+
+async def settle(client: PrefectClient, run: FlowRun) -> bool:
+    """Ends a run that an earlier `up` left, or keeps it queued and returns True.
+
+    A run that somebody asked for stays. A schedule's missed runs go, so that starting spends nothing unasked.
+    """
+    state: State[None]
+    if run.state_type == StateType.CANCELLING:
+        state = Cancelled(message="Finished work is kept.")
+    elif run.state_type == StateType.RUNNING or not run.deployment_id:
+        state = Crashed(message="It was under way when `up` was killed. Finished work is kept.")
+    elif run.auto_scheduled and not run.start_time:
+        await client.delete_flow_run(run.id)
+        return False
+    elif run.state_type == StateType.PENDING:
+        state = Scheduled(message="It was about to start when `up` was killed.")
+    else:
+        return True
+    await client.set_flow_run_state(run.id, state, force=True)
+    return state.is_scheduled()
 
 
 async def _follow_settings(root: Path, shown: Config, ids: dict[str, UUID]) -> None:

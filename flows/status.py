@@ -141,7 +141,7 @@ class RunStatus(Observer):
             self._fraction = 1
             opening = self.results
         else:
-            where = "" if self._stage == "starting" else f" {self._stage.capitalize()} was under way."
+            where = "" if self._stage == "starting" else f" Stage: {self._stage}."
             opening = [(reason or f"The run was {ending}. Finished work is kept.") + where, *self.results]
         self._ending = ending
         return " ".join([*opening, *[f"Spent {self.spend()}."] * bool(self._budget)]) or "Finished."

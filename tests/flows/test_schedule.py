@@ -5,6 +5,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -12,9 +13,11 @@ from markdown_it import MarkdownIt
 from meta_harness.core.config import load_config
 from meta_harness.core.config.search import ScheduleConfig
 from meta_harness.errors import InputError
-from meta_harness.flows.markdown import fenced, table, text
+from meta_harness.flows.markdown import fenced, link, outline, table, text
 from meta_harness.flows.up import UpProcesses, deployments, prefect_yaml, running_api
 from meta_harness.store.layout import Layout
+from meta_harness.viewer.location import listed_viewer, viewer_url
+from meta_harness.workspace import Workspace
 from tests.support.workspaces import oracle
 
 MARKUP = st.lists(
@@ -41,6 +44,35 @@ def test_a_wrong_schedule_is_refused(folder, settings, advice):
     folder.configure(schedule=settings)
     with pytest.raises(InputError, match=advice):
         load_config(folder.root)
+
+
+def test_a_deployment_says_what_a_night_does_and_each_field_has_help(folder):
+    folder.configure(schedule={"more": 4, "test": True, "promote": True}, budget={"usd": 2.5, "time_s": 60})
+    config = load_config(folder.root)
+    entries = yaml.safe_load(prefect_yaml(config.schedule, "/w", config=config))["deployments"]
+    [nightly] = [entry for entry in entries if entry["name"] == "nightly"]
+    for fact in "**Iterations:** 4 more", "$2.50 and 60 seconds a run", "**Releases:** yes":
+        assert fact in nightly["description"]
+    assert nightly["tags"] == ["» 4 iterations", "» $2.50 a run", "» releases"]
+    for entry in entries:
+        assert entry["parameters"] == {"workspace": "/w"}
+        fields = resolve_name(entry["entrypoint"]).parameters.properties
+        assert all(field.get("description") for field in fields.values()), entry["name"]
+
+
+def test_links_lead_to_a_running_viewer_or_the_one_in_the_settings(folder):
+    workspace = Workspace(folder.root)
+    workspace.layout.servers.mkdir(parents=True)
+    (workspace.layout.servers / "killed.url").write_text("http://127.0.0.1:1")
+    assert viewer_url(workspace) is None
+    with listed_viewer(workspace.layout, "http://127.0.0.1:2"):
+        assert viewer_url(workspace, "candidate", name="a>b") == "http://127.0.0.1:2/candidate?name=a%3Eb"
+        folder.configure(serve={"url": "https://team.test/tickets/"})
+        assert viewer_url(Workspace(folder.root), "grid") == "https://team.test/tickets/grid"
+    for url in "https://team.test/?token=secret", "https://me:secret@team.test", "team.test":
+        folder.configure(serve={"url": url})
+        with pytest.raises(InputError, match="no login or query"):
+            load_config(folder.root)
 
 
 @pytest.mark.parametrize("option", ["--port", "--prefect-port"])
@@ -76,5 +108,10 @@ def test_markup_stays_text(written):
             assert "".join(p.content for p in last.children).replace("\u2060", "") == " ".join(
                 written.split()
             )
+    label = parser.parse(link(f"a{written}", "http://127.0.0.1:1/?a=%29"))[1]
+    assert [part.type for part in label.children if part.type != "text"] == ["link_open", "link_close"]
+    tokens = parser.parse(outline(written))
+    assert {part.type for token in tokens for part in token.children or ()} <= {"text", "softbreak"}
+    assert {token.tag for token in tokens} <= {"", "p", "h3", "h4", "ul", "li"}
     [block] = parser.parse(fenced(written, "diff"))
     assert block.content == written + "\n"

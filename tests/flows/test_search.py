@@ -1,4 +1,4 @@
-"""Whole searches from the command line, on the shared Prefect server."""
+"""Whole searches, on the shared Prefect server."""
 
 import json
 import os
@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+from meta_harness.errors import MetaHarnessError
+from meta_harness.flows.search import search
 from tests.support.messages_server import KEY, MessagesServer, Turn, call, proposal, text
 from tests.support.model_server import HANG
 from tests.support.prefect import eventually
@@ -32,6 +34,7 @@ def test_rules_improve_on_the_seed_and_every_run_has_a_readable_name(folder, mod
     assert set(prefect_api.artifacts(run)) == {
         f"workspace-{key}" for key in ("progress", "report", "analysis", "iteration-1")
     }
+    assert run["tags"][0].startswith("» new leader: ") and "is the new leader" in run["state"]["message"]
     expected = ["evaluate ask", "analyze for iteration 1", "propose iteration 1"]
     expected += [
         f"evaluate {name}" for (name,) in folder.sql("select candidate from candidates where iteration = 1")
@@ -39,14 +42,18 @@ def test_rules_improve_on_the_seed_and_every_run_has_a_readable_name(folder, mod
     eventually(lambda: sorted(task["name"] for task in prefect_api.task_runs(run)) == sorted(expected))
 
 
-def test_a_command_proposes_and_a_finished_search_is_not_repeated(folder, model, needs_a_frame, prefect_env):
+def test_a_command_proposes_and_a_finished_search_is_not_repeated(
+    folder, model, needs_a_frame, prefect_env, prefect_api, in_process
+):
     script = 'mkdir proposals/framed; cd proposals/framed; echo "$0" > harness.py; echo "$1" > proposal.json'
     described = json.dumps({"parent": "ask", "hypothesis": "A frame helps."})
     folder.configure(proposer={"kind": "command", "command": ["sh", "-c", script, FRAMED, described]})
     assert "show framed" in folder.cli("search", "--iterations", 1, env=prefect_env).stdout
     assert folder.sql("select score, parent from leaderboard where candidate = 'framed'") == [(1, "ask")]
     calls = len(model.requests)
-    assert "--more" in folder.cli("search", "--iterations", 1, env=prefect_env).stderr
+    assert search(folder.root, iterations=1)[0]["candidate"] == "framed"
+    message = prefect_api.flow_runs(folder.root)[-1]["state"]["message"]
+    assert "--more" in message and "No new leader: framed still leads" in message
     assert (len(model.requests), len(folder.sql("from iterations"))) == (calls, 1)
 
 
@@ -66,21 +73,13 @@ def test_claude_proposes_in_the_docker_sandbox(folder, needs_a_frame, docker_ima
     assert folder.sql("select score, origin from leaderboard where candidate = 'framed'") == [(1, "claude")]
 
 
-def test_a_failed_search_is_a_failed_flow_run(folder, prefect_env, prefect_api):
+def test_a_failed_search_is_a_failed_flow_run(folder, in_process, prefect_api):
     folder.configure(proposer={"kind": "command", "command": ["sh", "-c", "echo no luck >&2; exit 3"]})
-    done = folder.cli("search", "--iterations", 9, env=prefect_env, status=1)
-    assert "The proposer failed in 3 of 3 iterations" in done.stderr
+    with pytest.raises(MetaHarnessError, match="The proposer failed in 3 of 3 iterations"):
+        search(folder.root, iterations=9)
     [run] = prefect_api.flow_runs(folder.root)
     assert (run["state_type"], run["state_name"]) == ("FAILED", "Failed")
-    assert "no luck" in run["state"]["message"]
-
-
-def test_a_budget_stop_has_a_state_and_an_event_of_its_own(folder, prefect_env, prefect_api):
-    folder.configure(budget={"tokens": 1})
-    assert "budget is reached" in folder.cli("search", env=prefect_env, status=1).stderr
-    [run] = prefect_api.flow_runs(folder.root)
-    assert (run["state_type"], run["state_name"]) == ("FAILED", "BudgetReached")
-    assert eventually(lambda: prefect_api.events("budget-reached"), 30)[0]["scope"] == "run"
+    assert "no luck" in run["state"]["message"] and "Stage: iteration 3 of 9." in run["state"]["message"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])

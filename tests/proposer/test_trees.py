@@ -154,7 +154,9 @@ def test_a_proposal_holds_only_what_changes(seeded):
         assert run.results.candidate("copied").tree.files.keys() == FILES.keys()
         assert "-Route: \n+Sort: " in iteration.open_context(run.evaluator).diff("small")
         artifact = hypotheses_page(
-            run.results.analysis, run.results.layout, run.results.analysis.named("summary_history")
+            run.results.analysis,
+            run.results.layout,
+            run.results.analysis.named("proposal_results", candidates=["small"]),
         )
     assert "+Sort: " in artifact and "data/old.bin: deleted" in command(seeded, "diff", "small")
     command(seeded, "report", seeded.root / "report.html")

@@ -129,6 +129,18 @@ def prefect_api(prefect_env):
     )
 
 
+@pytest.fixture
+def in_process(prefect_env):
+    """Flows that the test calls report to the shared server. It saves starting Python and Prefect."""
+    from prefect.settings import temporary_settings
+
+    from meta_harness.flows.embedded import flush_reports
+
+    with temporary_settings({"api.url": prefect_env["PREFECT_API_URL"], "api.auth_string": _LOGIN}):
+        yield
+        flush_reports()
+
+
 def gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
