@@ -26,8 +26,8 @@ _SEARCH_SHARE = 0.85
 
 
 @step("test", "test {candidate}")
-def judge(search: Search, candidate: str) -> str:
-    """Takes one look at the test split, and returns the verdict."""
+def judge(search: Search, candidate: str) -> None:
+    """Takes one look at the test split. The run remembers a `winner`, since a pause may follow at once."""
     status = run_status()
     status.stage("sealed test", _SEARCH_SHARE, parts=2)
     look, _ = search.test([candidate], nightly=True)
@@ -41,7 +41,8 @@ def judge(search: Search, candidate: str) -> str:
     status.result(line, f"tested: {verdict}")
     page = sealed_page(rows, partial(viewer_url, search.project))
     status.publish("sealed-test", page, f"Verdict: {verdict}", candidate, f"against {look.incumbent}")
-    return verdict
+    if verdict == search.project.config.objective.winning_verdict:
+        status.remembered("winner", candidate)
 
 
 @step("promote", "promote {candidate}")
@@ -52,6 +53,7 @@ def promote(search: Search, candidate: str) -> None:
     if release.promote(search.project, candidate, observer=search.observer) != before:
         previous = before and before.candidate
         announce("promotion", search.project.root, candidate=candidate, previous=previous, forced=False)
+    status.remembered("released", candidate)
     line = f"{candidate} is live. `meta-harness rollback` undoes that."
     status.note(line)
     status.result(line, f"released {candidate}")
@@ -73,17 +75,13 @@ def nightly(workspace: str | Path = "", more: Count = None) -> None:
         iterate(search, reporter, plan, _SEARCH_SHARE if schedule.test else 1)
         if not schedule.test:
             return
-        # A tested leader is no new finalist, so a run that is paused before its promotion must remember it.
-        winner = status.remembered("winner", None)
         if finalist := search.new_finalist():
-            won = judge(search, finalist) == search.project.config.objective.winning_verdict
-            status.remembered("winner", winner := finalist if won else None)
-        elif not winner or status.remembered("released", None):
+            judge(search, finalist)
+        elif not status.remembered("winner", None):
             status.note("There is no new leader, so the test split stays sealed.")
-            return
-        if schedule.promote and winner:
+        winner = status.remembered("winner", None)
+        if schedule.promote and winner and not status.remembered("released", None):
             promote(search, winner)
-            status.remembered("released", winner)
 
 
 @workspace_flow

@@ -103,7 +103,7 @@ def test_a_paused_search_keeps_its_budget_its_target_and_one_progress_card(
     model.reply, proposing, run = reply, Search.propose, queue(search, iterations=None)
     monkeypatch.setattr(Search, "propose", pause_after)
     paused = execute(search, run)
-    assert paused.tags == ["» paused at 40%", f"» {spent(folder)}"]
+    assert paused.tags == ["» paused at 20%", f"» {spent(folder)}"]
 
     client.resume_flow_run(run.id)
     client.set_flow_run_state(run.id, Pending())
