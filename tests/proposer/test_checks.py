@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from meta_harness.core.config.search import LimitsConfig
 from meta_harness.errors import MetaHarnessError, RequestError
 from meta_harness.proposer import syntax
+from meta_harness.proposer.checks import forms
 from meta_harness.proposer.checks.drafts import read_drafts, safe_name
 from meta_harness.proposer.checks.leakage import Leakage
 from meta_harness.proposer.checks.source import source_problems
@@ -233,3 +234,19 @@ def test_a_parser_that_cannot_start_rejects_no_proposal(monkeypatch):
     with pytest.raises(MetaHarnessError, match="could not be checked") as raised:
         syntax.parse("never_parsed_before = 1")
     assert not isinstance(raised.value, RequestError)
+
+
+def test_an_earlier_file_is_parsed_once_unless_the_code_that_parsed_it_changes(tmp_path, monkeypatch):
+    index, parsed, form = tmp_path / "forms.json", [], forms._form
+    monkeypatch.setattr(forms, "_form", lambda tree, *rest: parsed.append(tree.source) or form(tree, *rest))
+    one, alike, other = map(Tree.of, ("x = 1\n", "x = 1  # one\n", "x = 2\n"))
+
+    def compare():
+        known = forms.Forms(index)
+        found = [known.same(one, each, "harness.py", is_app=False) for each in (alike, other)]
+        known.save()
+        return found, len(parsed)
+
+    assert compare() == compare() == ([True, False], 3)
+    monkeypatch.setattr(forms, "_code", lambda: "another release")
+    assert compare() == ([True, False], 6)

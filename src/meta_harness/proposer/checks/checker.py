@@ -11,6 +11,7 @@ from meta_harness.analysis.lookup import stored_trees
 from meta_harness.errors import BudgetExhaustedError, InputError, RequestError
 from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.proposer.checks.drafts import MAX_CHANGED_FILES, MAX_DATA_BYTES, Draft, safe_name
+from meta_harness.proposer.checks.forms import Forms
 from meta_harness.proposer.checks.leakage import Leakage
 from meta_harness.proposer.checks.predicate import predicate_problems
 from meta_harness.proposer.checks.smoke import smoke_problems
@@ -103,6 +104,10 @@ class Checker:
         task = self._task
         labels = (label for dataset in task.datasets.values() for label in dataset.labels)
         return Leakage(task.samples("search"), task.samples("train"), [task.config.task.description, *labels])
+
+    @cached_property
+    def _forms(self) -> Forms:
+        return Forms(self._evaluator.results.layout.store / "shown" / "forms.json")
 
     def candidate(self, draft: Draft) -> Candidate:
         """The draft under a name that no candidate has, with the stored candidate that it descends from."""
@@ -236,6 +241,7 @@ class Checker:
             limits=self._task.config.limits,
             leakage=self._leakage,
             is_app=self._app is not None,
+            forms=self._forms,
         )
 
     async def _run_problems(self, candidate: Candidate) -> list[str]:

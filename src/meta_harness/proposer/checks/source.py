@@ -7,7 +7,7 @@ from contextlib import suppress
 from meta_harness.core.config.search import LimitsConfig
 from meta_harness.errors import RequestError
 from meta_harness.proposer import syntax
-from meta_harness.proposer.checks.comments import without_comments
+from meta_harness.proposer.checks.forms import Forms
 from meta_harness.proposer.checks.imports import import_problems
 from meta_harness.proposer.checks.leakage import Leakage, Text, data_text
 from meta_harness.proposer.diff import edit_size
@@ -28,6 +28,7 @@ def source_problems(
     limits: LimitsConfig,
     leakage: Leakage,
     is_app: bool = False,
+    forms: Forms | None = None,
 ) -> list[str]:
     """`shown` and `unshown` map earlier candidates to their files; messages name only the former."""
     base = shown[parent] if parent else Tree()
@@ -66,7 +67,7 @@ def source_problems(
     return [
         *imports,
         *leakage.problems(text, inherited, where),
-        *_repetition(tree, parent, shown, unshown, is_app),
+        *_repetition(tree, parent, shown, unshown, is_app, forms or Forms()),
         *_size(tree, parent, shown, limits.max_edit_lines),
     ]
 
@@ -83,13 +84,19 @@ def _listed(paths: list[str]) -> str:
 
 
 def _repetition(
-    tree: Tree, parent: str | None, shown: Mapping[str, Tree], unshown: Mapping[str, Tree], is_app: bool
+    tree: Tree,
+    parent: str | None,
+    shown: Mapping[str, Tree],
+    unshown: Mapping[str, Tree],
+    is_app: bool,
+    forms: Forms,
 ) -> list[str]:
     same = []
     for name, other in {**shown, **unshown}.items():
         with suppress(RequestError):
-            if (_same_app if is_app else _same_logic)(tree, other):
+            if (_same_app if is_app else _same_logic)(tree, other, forms):
                 same.append(name)
+    forms.save()
     ignored = "comments or layout" if is_app else "comments, docstrings, whitespace or names"
     if parent in same:
         return [
@@ -103,15 +110,15 @@ def _repetition(
     ]
 
 
-def _same_app(tree: Tree, other: Tree) -> bool:
+def _same_app(tree: Tree, other: Tree, forms: Forms) -> bool:
     return tree.files.keys() == other.files.keys() and all(
         tree.files[path].executable == other.files[path].executable
-        and without_comments(path, tree.read(path)) == without_comments(path, other.read(path))
+        and forms.same(tree, other, path, is_app=True)
         for path in tree.differences(other)
     )
 
 
-def _same_logic(tree: Tree, other: Tree) -> bool:
+def _same_logic(tree: Tree, other: Tree, forms: Forms) -> bool:
     if tree.files.keys() != other.files.keys():
         return False
     paths = tree.differences(other)
@@ -119,9 +126,9 @@ def _same_logic(tree: Tree, other: Tree) -> bool:
         return False
     modules = [path for path in tree.files if path.endswith(".py")]
     for path in paths:
-        ours, theirs = syntax.module_source(tree, path), syntax.module_source(other, path)
-        if syntax.canonical(ours, screened=True) != syntax.canonical(theirs, screened=True):
+        if not forms.same(tree, other, path, is_app=False):
             return False
+        ours, theirs = syntax.module_source(tree, path), syntax.module_source(other, path)
         # Another module may use a name or a docstring that this one does not.
         if len(modules) > 1 and syntax.public_names(ours) != syntax.public_names(theirs):
             return False
