@@ -35,11 +35,11 @@ create macro wilson(p, n, z) as case when p between 0 and 1 then
     round(greatest(0, (p + z * z / (2 * n) + z * sqrt(p * (1 - p) / n + z * z / (4 * n * n))) / (1 + z * z / n)), 12)
 end;
 
--- A constant for the planner, so that an objective of plain sums skips computing the metrics of each label.
-create macro objective_may_use(family) as family = 'trial' or not list_has_all(
-    list_append(cost_metrics(), 'accuracy'),
-    list_append([stated.metric for stated in objective_constraints()], objective_metric())
-);
+-- A constant for the planner, so that metrics of plain sums skip computing those of each label and of the scorer.
+create macro may_use(family, wanted) as family = 'trial' or not list_has_all(list_append(cost_metrics(), 'accuracy'), wanted);
+
+create macro objective_may_use(family) as
+    may_use(family, list_append([stated.metric for stated in objective_constraints()], objective_metric()));
 
 create macro out_of_bounds(value, at_least, at_most) as
     coalesce(value < at_least - 1e-9, false) or coalesce(value > at_most + 1e-9, false);

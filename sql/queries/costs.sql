@@ -11,4 +11,4 @@ select
         else latency_s
     end, 'nan'::double) as value
 from trials
-where list_contains($candidates, candidate) and split = $split
+where candidate in $candidates::varchar[] and split = $split

@@ -1,6 +1,6 @@
 -- A candidate's source, and the fields of its score.json. Only a fully evaluated one has a score.
 with overall as (
-    select candidate, map_from_entries(list((metric, value) order by metric)) as metrics
+    select candidate, to_json(map_from_entries(list((metric, value) order by metric)))::varchar as metrics
     from metrics
     where not contains(metric, ':')
     group by candidate

@@ -1,4 +1,4 @@
--- A step of one candidate's learning, or of one of its trials on the search split.
+-- A step of the learning of one of $candidates, or of one of its trials on the search split.
 -- The output of a phase or a log may quote a task's tests, and a judge's thinking its rubric.
 select * replace (
     if(kind in ('phase', 'log'), null, output) as output,
@@ -6,5 +6,5 @@ select * replace (
     if(thinking is null, detail, json_merge_patch(detail, '{"thinking": null}')::varchar) as detail
 )
 from steps
-where candidate = $candidate and split in ('train', 'search')
-order by dataset, sample_id, repeat, step
+where candidate in $candidates::varchar[] and split in ('train', 'search')
+order by candidate, dataset, sample_id, repeat, step

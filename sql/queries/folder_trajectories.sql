@@ -1,4 +1,4 @@
--- A sample's trajectory as JSON Lines, from one candidate's files. A trial's first line also says how it ended.
+-- A sample's trajectory as JSON Lines, from the files that hold $candidate. A trial's first line also says how it ended.
 with events as (
     -- A conversation is sent whole with each call, so showing each in full would grow with its square.
     select * replace (if(kind = 'model' and starts_with(input, earlier), '[…' || input[length(earlier):], input) as input)
@@ -6,6 +6,7 @@ with events as (
         select *, lag(if(kind = 'model' and starts_with(input, '[{"role"'), input[:-2] || ',', null))
             over (partition by dataset, sample_id, repeat, kind order by step) as earlier
         from read_parquet($steps, hive_partitioning = false)
+        where candidate = $candidate
     )
 ),
 lines as (
@@ -27,7 +28,8 @@ lines as (
             'output_tokens', nullif(event.output_tokens, 0)
         )) as line
     from events as event
-    full join read_parquet($trials, hive_partitioning = false) as trial using (dataset, sample_id, repeat)
+    full join (from read_parquet($trials, hive_partitioning = false) where candidate = $candidate) as trial
+        using (dataset, sample_id, repeat)
 )
 select sample_id, string_agg(line || chr(10), '' order by dataset, repeat, step) as text
 from lines

@@ -1,5 +1,5 @@
 -- A trial of one of $candidates, on the search split.
 select *
 from trials
-where candidate in $candidates and split = 'search'
+where candidate in $candidates::varchar[] and split = 'search'
 order by candidate, sample_id, repeat

@@ -2,7 +2,7 @@
 with answers as (
     select sample_id, prediction, count(*) as n, max(score) as best
     from trials
-    where split = 'search' and list_contains($candidates::varchar[], candidate)
+    where split = 'search' and candidate in (select unnest($candidates::varchar[]))
     group by sample_id, prediction
 ),
 unsolved as (

@@ -1,6 +1,6 @@
 -- An iteration, with the best score so far and whether it added to the frontier.
 with ranked as (
-    select candidate, iteration, score, [cost, cost_usd, tokens] as costs from leaderboard where feasible
+    select iteration, score, dense_rank() over (order by cost, cost_usd, tokens) as costs from leaderboard where feasible
 ),
 advances as (
     select distinct iteration, true as advanced
@@ -17,7 +17,8 @@ select
     accepted,
     rejected,
     advanced is not null as advanced,
-    (select max(score) from ranked where ranked.iteration <= iterations.iteration) as best_score
+    best_score
 from iterations
+asof left join (select distinct iteration, max(score) over (order by iteration) as best_score from ranked) using (iteration)
 left join advances using (iteration)
 order by iteration

@@ -6,5 +6,5 @@ select
     any_value(value) filter (metric = 'cost_usd') as cost_usd,
     candidate in (select candidate from leaderboard where not feasible) as is_infeasible
 from (from metrics union all by name from earlier_metrics)
-where list_contains($candidates, candidate) and split = 'search' and objective_may_use(family)
+where candidate in $candidates::varchar[] and split = 'search' and objective_may_use(family)
 group by candidate

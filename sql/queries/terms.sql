@@ -2,7 +2,8 @@
 with summed as (
     select candidate, sample_id, dataset, part, sum(numerator) as numerator, sum(denominator) as denominator
     from metric_terms
-    where list_contains($candidates, candidate) and split = $split and metric = $metric
+    where candidate in $candidates::varchar[] and split = $split and metric = $metric
+        and may_use(family, [$metric])
     group by candidate, sample_id, dataset, part
 ),
 parts as (

@@ -36,8 +36,8 @@ classified as (
             else 'never_retrieved'
         end as cause
     from trials
-    left join (select trial_id, outcome, route, retrieval from math_outcomes) using (trial_id)
-    left join (select trial_id, outcome as reached from retrievals) using (trial_id)
+    left join (select candidate, trial_id, outcome, route, retrieval from math_outcomes) using (candidate, trial_id)
+    left join (select candidate, trial_id, outcome as reached from retrievals) using (candidate, trial_id)
     left join endings using (candidate, trial_id)
     where score < 1
 )

@@ -1,6 +1,6 @@
 -- A math trial that was graded: how it ended, by which route, and what retrieval did for it.
 with graded as (
-    select trial_id, output as outcome, detail ->> 'route' as route, detail ->> 'retrieved' as retrieved
+    select candidate, trial_id, output as outcome, detail ->> 'route' as route, detail ->> 'retrieved' as retrieved
     from steps
     where kind = 'verdict' and not has_labels()
 ),
@@ -29,5 +29,5 @@ select
     end as retrieval,
     trial_id
 from trials
-join graded using (trial_id)
+join graded using (candidate, trial_id)
 left join baseline using (dataset, split, sample_id)

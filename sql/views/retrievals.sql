@@ -1,6 +1,6 @@
 -- A trial whose row names its source documents, and whether their text reached the model.
 with checks as (
-    select trial_id, input as sources, output as outcome, detail from stored_steps where kind = 'sources'
+    select candidate, trial_id, input as sources, output as outcome, detail from stored_steps where kind = 'sources'
 )
 select
     candidate,
@@ -16,4 +16,4 @@ select
     (detail -> 'shown')::varchar[] as shown,  -- the documents that the prompts quote
     trial_id  -- joins trials and steps
 from checks
-join trials using (trial_id)
+join trials using (candidate, trial_id)

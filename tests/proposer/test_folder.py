@@ -8,8 +8,10 @@ import pytest
 from meta_harness.errors import RequestError
 from meta_harness.proposer.folder import ProposerFolder, summary
 from meta_harness.proposer.folder.cache import remove
+from meta_harness.proposer.folder.tables import tables_shown
 from meta_harness.proposer.iteration import open_context
 from meta_harness.records import Candidate, Tree
+from meta_harness.workspace import Workspace
 from tests.support.proposals import asking, store_history, write_proposal
 from tests.support.workspaces import Folder, rows, write_rows
 
@@ -82,6 +84,28 @@ def test_adding_a_candidate_leaves_the_others_files_alone(folder):
     assert [path.stat().st_ctime_ns for path in old] == stamps
 
 
+def test_older_candidates_share_files_and_show_the_same(folder, monkeypatch):
+    def shown(run):
+        findings = run.analyze()
+        rows = {
+            name: sorted(map(str, findings.tables.rows(f"from {name}"))) for name in tables_shown(settings)
+        }
+        return findings.summary, rows, contents(findings.path / "candidates")
+
+    with folder.open() as run:
+        settings = run.project.config.proposer
+        two_candidates(run)
+        store_history(run, "third", lambda n: n % 2, parent="child", iteration=2, limit=10)
+        apart = shown(run)
+        monkeypatch.setattr("meta_harness.proposer.folder.tables._BUNDLE", 3)
+        monkeypatch.setattr("meta_harness.proposer.folder.tables._BATCH_TOKENS", 1)
+        shutil.rmtree(folder.root / "view/candidates")
+        assert shown(run) == apart
+        assert sorted(os.listdir(folder.root / "view/parquet/steps")) == ["+0000.parquet", "third.parquet"]
+        Workspace(folder.root).drop("child")
+        assert json.loads(shown(run)[2]["child/score.json"])["status"] == "dropped"
+
+
 def test_whatever_is_planted_or_damaged_is_restored_without_following_it(folder, tmp_path):
     outside = tmp_path / "outside"
     outside.mkdir()
@@ -125,7 +149,7 @@ def test_a_nest_deeper_than_any_path_is_removed(tmp_path):
 
 
 def test_a_render_that_was_cut_short_heals(folder, monkeypatch):
-    def die(self, candidate, path):
+    def die(self, candidate, stem, path):
         path.mkdir()
         (path / "half.jsonl").write_text("{")
         raise KeyboardInterrupt

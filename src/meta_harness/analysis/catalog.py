@@ -87,23 +87,27 @@ def _subquery(sql: str) -> str:
     return "(" + re.sub("--.*", "", sql) + ")"
 
 
-def rebased(views: list[SqlView], view: str, base: str, source: str, kept: Collection[str] = ()) -> str:
+def rebased(
+    views: list[SqlView], view: str, base: str, source: str, kept: Collection[str] = (), **others: str
+) -> str:
     """A query for the rows that `view` would have if the view `base` held only `source`.
 
-    The views in `kept` are read as they are.
+    The views in `kept` are read as they are. `others` are further such sources, which each use reads anew.
     """
-    by_name = {each.name: each for each in views}
-    changed, wanted = {base}, {view}
+    by_name, bases = {each.name: each for each in views}, {base, *others}
+    changed, wanted = set(bases), {view}
     for each in views:
         if changed.intersection(each.reads) and each.name not in kept:
             changed.add(each.name)
     for each in reversed(views):
-        if each.name in wanted and each.name != base:
+        if each.name in wanted and each.name not in bases:
             wanted.update(each.reads)
-    steps = [
-        f'"{name}" as (\n{by_name[name].sql}\n)' for name in by_name if name in (changed & wanted) - {base}
+    steps = [f"{base} as (from {source})"]
+    steps += [f'"{name}" as not materialized (from {rows})' for name, rows in others.items()]
+    steps += [
+        f'"{name}" as (\n{by_name[name].sql}\n)' for name in by_name if name in (changed & wanted) - bases
     ]
-    return f"with {', '.join([f'{base} as (from {source})', *steps])} from {view}"
+    return f"with {', '.join(steps)} from {view}"
 
 
 def _ordered(texts: dict[str, str]) -> list[SqlView]:

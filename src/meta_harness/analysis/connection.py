@@ -130,6 +130,7 @@ _TABLES = (
     "trials",
     "eliminations",
     "drops",
+    "standings",
     "iterations",
     "charges",
     "unscored_steps",

@@ -24,7 +24,7 @@ from meta_harness.proposer.folder.summary import describe_tables, summarize
 from meta_harness.proposer.folder.tables import Tables, TableWriter, tables_shown
 from meta_harness.proposer.journal import Journal
 from meta_harness.proposer.tools.files import read_file, write_file
-from meta_harness.records import HARNESS_FILE, OPEN_SPLITS, Tree
+from meta_harness.records import HARNESS_FILE, OPEN_SPLITS, Tree, digest
 from meta_harness.store.blobs import Blobs
 from meta_harness.store.files import writing
 
@@ -151,7 +151,7 @@ class ProposerFolder:
         self._files.ensure(self.path / TRAIN, results.task.scope.id, self._write_train)
         write_documents(results, self.path, self._files)
         imported = write_imported(results, self.path, self._files)
-        trace_bytes = self._write_candidates(writer.keys if settings.sees_traces else {})
+        trace_bytes = self._write_candidates(writer)
         summary = summarize(self.tables.rows, results.task.config, trace_bytes, imported, self._speeds())
         summary += self._conflict()
         self._files.text(self.path / "summary.md", summary)
@@ -228,38 +228,49 @@ class ProposerFolder:
             copy = partial(shutil.copyfile, self._blobs.path(sha256_of(name)))
             self._files.ensure(self.path / FILES / name, name, copy)
 
-    def _write_candidates(self, keys: dict[str, str]) -> int:
-        """Writes trajectories for the candidates in `keys`, and returns their size in bytes."""
-        make_folder(self.path / "candidates", only=self.names)
-        prefix = APP_FOLDER if self._results.task.config.app else ""
-        copies = self.home.shown_files
-        linked = LinkedFiles(self._files, copies, prefix)
+    def _write_candidates(self, writer: TableWriter) -> int:
+        """Returns the size of the trajectories in bytes."""
+        config, files = self._results.task.config, self._files
+        make_folder(parent := self.path / "candidates", only=self.names)
+        keys = writer.keys if config.proposer.sees_traces else {}
+        linked = LinkedFiles(files, self.home.shown_files, APP_FOLDER if config.app else "")
         trace_bytes = 0
         for row in self.tables.rows(named_query("folder_scores")):
             name = row["candidate"]
-            folder = self.path / "candidates" / name
-            tree, source, earlier = self.tree(row["version"]), row.pop("source"), row.pop("parent_source")
-            sources = {HARNESS_FILE: source} if HARNESS_FILE in tree.files and not prefix else {}
-            if earlier and not prefix:
-                sources["parent.py"] = earlier
-            make_folder(folder)
-            others = linked.show(tree, row["version"], folder)
-            make_folder(folder, only=[*sources, *others, "score.json", *["trajectory"] * (name in keys)])
-            for file, source in sources.items():
-                self._files.text(folder / file, source)
-            row["metrics"] = dict(row["metrics"] or ())
-            self._files.text(folder / "score.json", json.dumps(row, indent=2, ensure_ascii=False) + "\n")
+            folder, key = parent / name, digest(row, name in keys)
+            # A lone harness's folder holds no folder but that of its traces, so one look tells its state.
+            is_whole = (
+                not config.app and row["version"] == digest(row["source"]) and files.is_current(folder, key)
+            )
+            if not is_whole:
+                self._write_candidate(folder, row, linked, name in keys)
             if name in keys:
-                trace_bytes += self._files.ensure(
-                    folder / "trajectory", keys[name], partial(self._trajectories, name)
-                )
+                write = partial(self._trajectories, name, writer.stems[name])
+                trace_bytes += files.ensure(folder / "trajectory", keys[name], write)
+            if not is_whole:
+                files.is_current(folder, key)
         linked.finish()
         return trace_bytes
 
-    def _trajectories(self, candidate: str, folder: Path) -> None:
+    def _write_candidate(self, folder: Path, row: Row, linked: LinkedFiles, has_traces: bool) -> None:
+        tree, source, earlier = self.tree(row["version"]), row.pop("source"), row.pop("parent_source")
+        texts = {}
+        if not self._results.task.config.app:
+            texts = {HARNESS_FILE: source} if HARNESS_FILE in tree.files else {}
+            texts |= {"parent.py": earlier} if earlier else {}
+        row["metrics"] = json.loads(row["metrics"] or "{}")
+        texts["score.json"] = json.dumps(row, indent=2, ensure_ascii=False) + "\n"
+        make_folder(folder)
+        others = linked.show(tree, row["version"], folder)
+        make_folder(folder, only=[*texts, *others, *["trajectory"] * has_traces])
+        for file, text in texts.items():
+            self._files.text(folder / file, text)
+
+    def _trajectories(self, candidate: str, stem: str, folder: Path) -> None:
         folder.mkdir()
-        files = {table: glob.escape(str(self.tables.file(table, candidate))) for table in ("trials", "steps")}
-        cursor = self.tables.connection.execute(named_query("folder_trajectories"), files)
+        files = {table: glob.escape(str(self.tables.file(table, stem))) for table in ("trials", "steps")}
+        query = named_query("folder_trajectories")
+        cursor = self.tables.connection.execute(query, files | {"candidate": candidate})
         while rows := cursor.fetchmany(256):
             for sample_id, text in rows:
                 (folder / f"{sample_id}.jsonl").write_bytes(text.encode())

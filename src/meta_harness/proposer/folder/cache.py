@@ -12,11 +12,14 @@ import stat
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import cached_property, partial
+from operator import attrgetter
 from pathlib import Path
 
 from meta_harness.records import HARNESS_FILE, Tree, digest, folders_of
 from meta_harness.store.files import read_index, write_text
 from meta_harness.store.generations import link
+
+_MARKS = (attrgetter("st_ino"), attrgetter("st_ctime_ns"), attrgetter("st_size"))
 
 
 def remove(path: Path) -> None:
@@ -55,18 +58,24 @@ def make_folder(path: Path, only: Collection[str] | None = None) -> None:
 
 
 def _fingerprint(path: Path) -> tuple[str, int]:
-    """A digest of a file's or a flat folder's metadata, and its size in bytes.
+    """A summary of a file's or a flat folder's metadata, and its size in bytes.
 
-    Every write changes `ctime`, and unlike `mtime` a process cannot set it back.
+    Every write changes `ctime`, and unlike `mtime` a process cannot set it back. So a sum of them shows a
+    change to any file, and the folder's own shows one to the names.
     """
     try:
-        found = [("", path.lstat())]
-        if stat.S_ISDIR(found[0][1].st_mode):
-            found += [(entry.name, entry.stat(follow_symlinks=False)) for entry in os.scandir(path)]
+        found = [own := os.lstat(path)]
+        if stat.S_ISDIR(own.st_mode):
+            # By descriptor, so that the system does not follow the whole path again for each file.
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                found += [os.lstat(name, dir_fd=descriptor) for name in os.listdir(descriptor)]
+            finally:
+                os.close(descriptor)
     except OSError:
         return "", 0
-    marks = sorted((name, each.st_ino, each.st_size, each.st_ctime_ns) for name, each in found)
-    return hashlib.sha256(repr(marks).encode()).hexdigest()[:16], sum(mark[2] for mark in marks)
+    inodes, times, size = (sum(map(field, found)) for field in _MARKS)
+    return f"{inodes:x} {times:x} {size:x}", size
 
 
 def measure_folders(names: Collection[str], path: Path) -> tuple[str, int]:

@@ -5,8 +5,10 @@ see has no rows, so that a query of it still runs.
 """
 
 import glob
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,12 +34,17 @@ EARLIER = ("earlier_scores", "earlier_trials", "earlier_steps")
 """Results of parents before their files were edited, for diffs and gains. They are not copied."""
 _ALL = SCORES + FINDINGS + TRACES + EARLIER + ("scores",)
 _BY_CANDIDATE = (*TRACES, "candidates", "metrics", "failure_groups", "confusions", "flips")
-"""These have a file for each candidate, so that a new candidate leaves the other files as they are."""
+"""These have a file for each recent candidate, so that a new candidate leaves the other files as they are."""
+# Older candidates share files, this many to each, since a query opens every file of its table.
+_BUNDLE = 32
 # No candidate can have this name. Its file holds those with no trials, and gives an empty table its columns.
 _UNTRIED = "+untried"
 _SEED_ORIGINS = ("seed", "control")
 # Planning a query costs as much as running it on thousands of trials, so candidates share queries.
 _BATCH_TRIALS = 5000
+# Traces are far larger than trials, so fewer of them are in memory at once.
+_BATCH_TOKENS = 2_000_000
+_GROUP_ROWS = 4096
 
 
 def tables_shown(config: ProposerConfig) -> tuple[str, ...]:
@@ -70,8 +77,8 @@ class Tables:
     def files(self, table: str) -> list[Path]:
         return sorted((self.folder / table).iterdir())
 
-    def file(self, table: str, candidate: str) -> Path:
-        return self.folder / table / f"{candidate}.parquet"
+    def file(self, table: str, stem: str) -> Path:
+        return self.folder / table / f"{stem}.parquet"
 
 
 class TableWriter:
@@ -86,80 +93,109 @@ class TableWriter:
         """The candidates that are shown, in order of registration."""
         self.visibility = digest(scope_id, settings.sees, settings.history, sql_digest())
         """Changes when what the proposer saw before may no longer be shown."""
-        self.keys = {name: digest(self.visibility, row) for name, row in self.states.items() if row["trials"]}
+        self._digests = {name: digest(self.visibility, row) for name, row in self.states.items()}
+        self.keys = {name: self._digests[name] for name, row in self.states.items() if row["trials"]}
         """For each candidate with trials, a digest of them."""
+        newest = max((row["serial"] for row in states), default=0) // _BUNDLE
+        bundles = {name: self.states[name]["serial"] // _BUNDLE for name in self.keys}
+        self.stems = {name: name if number == newest else f"+{number:04}" for name, number in bundles.items()}
+        """For each of those, the name of the files that hold its rows."""
 
     def write(self, files: FileCache) -> None:
         make_folder(self._tables.folder, only=_ALL)
-        # The candidates shown are clustered together, and no others: a title quotes one of its members.
-        listed = ", ".join(map(literal, self.keys if self._settings.sees_summaries else ()))
-        shown = f"(from catalog.trials where candidate in [{listed}]::varchar[])"
-        clusters = rebased(self._views, "wording_groups", "trials", shown)
-        with self._analysis.snapshot("wording_groups", source=clusters):
-            self._write_by_candidate(files)
         settings, states = self._settings, list(self.states.values())
+        # The candidates shown are clustered together, and no others: a title quotes one of its members.
+        listed = literal(",".join(self.keys if settings.sees_summaries else ()))
+        shown = f"(from catalog.trials where candidate in (select unnest(split({listed}, ','))))"
+        snapshot, derived = self._analysis.snapshot, partial(rebased, self._views)
+        with (
+            snapshot("failure_texts", source=derived("failure_texts", "trials", shown)),
+            snapshot("wording_groups"),
+        ):
+            self._write_by_candidate(files)
 
         def whole(table: str, inputs: object, rows: Callable[[], pa.Table]) -> None:
             make_folder(self._tables.folder / table, only=["all.parquet"])
             key = digest(self.visibility, inputs)
-            files.ensure(self._tables.file(table, "all"), key, partial(_write_parquet, rows))
+            files.ensure(self._tables.file(table, "all"), key, partial(_write_parquet, lambda: [rows()]))
 
         splits = ["train"] if settings.sees == "scores" else list(OPEN_SPLITS)
         whole("samples", None, partial(self._fetch, "folder_samples", splits=splits))
-        solvers = list(self.states) if settings.sees_summaries else []
-        whole("unsolved", states, partial(self._fetch, "folder_unsolved", candidates=solvers))
+        solvers, state = list(self.keys) if settings.sees_summaries else [], self._state(self.states)
+        whole("unsolved", state, partial(self._fetch, "folder_unsolved", candidates=solvers))
         for table, base in (("scores", "metrics"), ("leaderboard", "scores"), ("frontier", "leaderboard")):
-            whole(table, states, partial(self._derive, table, base, self._tables.source(base)))
+            whole(table, state, partial(self._derive, table, base, self._tables.source(base)))
         edited = sorted({row["parent_ref"] for row in states if row["parent_ref"] != row["parent"]} - {None})
         for table in EARLIER:
             names = edited if table == "earlier_scores" or settings.sees_traces else []
             whole(table, edited, partial(self._earlier, table, names))
 
+    def _state(self, names: Iterable[str]) -> str:
+        return " ".join(self._digests[name] for name in names)
+
     def _write_by_candidate(self, files: FileCache) -> None:
         file, shown = self._tables.file, tables_shown(self._settings)
+        members: dict[str, list[str]] = defaultdict(list)
+        for name in self.states:
+            members[self.stems.get(name, _UNTRIED)].append(name)
         filled = [table for table in _BY_CANDIDATE if table in shown and self.keys]
-        tables = dict.fromkeys(self.keys, filled)
+        tables = dict.fromkeys(members, filled)
         tables[_UNTRIED] = [table for table in _BY_CANDIDATE if table == "candidates" or table not in filled]
         for table in _BY_CANDIDATE:
-            wanted = {file(table, name).name for name in tables if table in tables[name]}
+            wanted = {f"{stem}.parquet" for stem in tables if table in tables[stem]}
             make_folder(self._tables.folder / table, only=wanted)
 
-        untried = [row for row in self.states.values() if not row["trials"]]
-        parents = {name: row["parent"] for name, row in self.states.items() if row["parent"]}
+        def with_parents(names: list[str]) -> list[str]:
+            return [*names, *(each for name in names if (each := self.states[name]["parent"]) in self.keys)]
+
         # Flips compare a candidate with its parent, so they change with the parent's trials too.
-        keys = {name: digest(key, self.keys.get(parents.get(name, ""))) for name, key in self.keys.items()}
-        keys[_UNTRIED] = digest(self.visibility, untried)
+        keys = {stem: digest(self.visibility, self._state(with_parents(members[stem]))) for stem in tables}
         # A new candidate's failures can change the titles of an older one's groups.
         titles = {row["candidate"]: row["titles"] for row in self._analysis.named("folder_titles")}
 
-        def key_of(table: str, name: str) -> str:
-            return digest(keys[name], titles.get(name)) if table == "failure_groups" else keys[name]
+        def key_of(table: str, stem: str) -> str:
+            if table == "failure_groups":
+                return digest(keys[stem], [titles.get(name) for name in members[stem]])
+            return keys[stem]
+
+        def trials(stem: str) -> int:
+            return sum(self.states[name]["trials"] for name in members[stem])
 
         stale = [
-            name
-            for name in keys
-            if not all(files.is_current(file(table, name), key_of(table, name)) for table in tables[name])
+            stem
+            for stem in tables
+            if not all(files.is_current(file(table, stem), key_of(table, stem)) for table in tables[stem])
         ]
         connection = self._analysis.connection
-        for batch in batches(stale, lambda name: self.states.get(name, {}).get("trials", 0), _BATCH_TRIALS):
+        for batch in batches(stale, trials, _BATCH_TRIALS):
+            names = [name for stem in batch if stem != _UNTRIED for name in members[stem]]
             connection.execute(
                 f"create or replace temp table batch_trials as {named_query('folder_trials')}",
-                {"candidates": [*batch, *(parents.get(name, name) for name in batch)]},
+                {"candidates": sorted(set(with_parents(names)))},
             )
-            derived = cache(partial(self._derive, base="trials", source="temp.batch_trials"))
-            for name in batch:
-                for table in tables[name]:
-                    rows = partial(self._rows_of, name, table, derived)
-                    files.ensure(file(table, name), key_of(table, name), partial(_write_parquet, rows))
+            # Without this, finding the causes of a few failures would read every stored trace.
+            listed = ", ".join(map(literal, names))
+            steps = f"(from catalog.stored_steps where candidate in [{listed}]::varchar[])"
+            derived = cache(
+                partial(self._derive, base="trials", source="temp.batch_trials", stored_steps=steps)
+            )
+            for stem in batch:
+                for table in tables[stem]:
+                    rows = partial(self._rows_of, members[stem], table, derived)
+                    files.ensure(file(table, stem), key_of(table, stem), partial(_write_parquet, rows))
         connection.execute("drop table if exists temp.batch_trials")
 
-    def _rows_of(self, name: str, table: str, derived: Callable[[str], pa.Table]) -> pa.Table:
-        """`derived` gives a table's rows for the whole batch that the candidate is in."""
+    def _rows_of(
+        self, names: list[str], table: str, derived: Callable[[str], pa.Table]
+    ) -> Iterator[pa.Table]:
+        """In one or more parts. `derived` gives a table's rows for the whole batch that these are in."""
         if table == "steps":
-            return self._fetch("folder_steps", candidate=name)
-        names = [each for each in self.states if each not in self.keys] if name == _UNTRIED else [name]
-        rows = derived(table)
-        return rows.filter(pc.is_in(rows["candidate"], pa.array(names, pa.string())))
+            tried = [name for name in names if name in self.keys and self._settings.sees_traces]
+            for part in list(batches(tried, lambda name: self.states[name]["tokens"], _BATCH_TOKENS)) or [[]]:
+                yield self._fetch("folder_steps", candidates=part)
+        else:
+            rows = derived(table)
+            yield rows.filter(pc.is_in(rows["candidate"], pa.array(names, pa.string())))
 
     def _earlier(self, table: str, names: list[str]) -> pa.Table:
         columns = "*"
@@ -171,9 +207,9 @@ class TableWriter:
     def _fetch(self, query: str, **parameters: Any) -> pa.Table:
         return self._analysis.connection.sql(named_query(query), params=parameters).to_arrow_table()
 
-    def _derive(self, view: str, base: str, source: str) -> pa.Table:
+    def _derive(self, view: str, base: str, source: str, **others: str) -> pa.Table:
         """The rows that one of `sql/views` would have if the view `base` held only `source`."""
-        query = rebased(self._views, view, base, source, kept=["wording_groups"])
+        query = rebased(self._views, view, base, source, ["wording_groups"], **others)
         return self._analysis.connection.sql(query).to_arrow_table()
 
     @cached_property
@@ -193,10 +229,15 @@ def batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterato
         yield batch
 
 
-def _write_parquet(rows: Callable[[], pa.Table], path: Path) -> None:
-    table = rows()
+def _write_parquet(rows: Callable[[], Iterable[pa.Table]], path: Path) -> None:
+    parts = iter(rows())
+    first = next(parts)
     # Staged outside the table's folder, where a query would read it. The store removes what a crash leaves.
     with staging(path.parents[2]) as temporary:
-        with temporary.open("wb") as file:
-            pq.write_table(table, file, compression="zstd", store_schema=False, row_group_size=20_000)
+        with (
+            temporary.open("wb") as file,
+            pq.ParquetWriter(file, first.schema, compression="zstd", store_schema=False) as writer,
+        ):
+            for part in chain([first], parts):
+                writer.write_table(part, _GROUP_ROWS)
         temporary.replace(path)
