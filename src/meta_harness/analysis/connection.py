@@ -75,7 +75,7 @@ class Analysis:
     def enable_cache(self) -> None:
         """Trades memory for speed from now on, for a caller with many queries. Answers stay the same."""
         self._cache = self._cache or QueryCache(self._connection, self.generation)
-        self._snapshots.update(RANKING_VIEWS)
+        self._snapshots.update(_VIEWS)
 
     @contextmanager
     def snapshot(self, *views: str, source: str = "", **only: Sequence[str]) -> Iterator[None]:
@@ -141,12 +141,14 @@ _SMALL_FILE_BYTES = 128_000
 _ONE_STEP_BYTES = 8_000
 _TABLE_BYTES = 32_000_000
 _SCORE_TABLES = {"candidates", "trials", "unscored_steps"}
-# For each of `RANKING_VIEWS`: a pattern for the queries that need it, and the tables that it is made from.
+# For `RANKING_VIEWS` and two more: the views whose readers need it, and the tables that it is made from.
 _VIEWS = {
-    "versions": ("", {"candidates"}),
-    "parents": ("", {"candidates"}),
-    "trial_totals": (r"\b(coverage|statuses|candidates|scores|leaderboard|frontier)\b", _SCORE_TABLES),
-    "scores": (r"\b(scores|leaderboard|frontier)\b", {*_SCORE_TABLES, "releases", "drops"}),
+    "versions": (r"\w+", {"candidates"}),
+    "parents": (r"\w+", {"candidates"}),
+    "trial_totals": ("coverage|statuses|candidates|scores|leaderboard|frontier", _SCORE_TABLES),
+    "scores": ("scores|leaderboard|frontier", {*_SCORE_TABLES, "releases", "drops"}),
+    "statuses": ("statuses|candidates", {*_SCORE_TABLES, "releases", "drops", "eliminations"}),
+    "rescoring": ("rescoring|candidates", {"candidates", "standings", "releases"}),
 }
 
 
@@ -191,7 +193,7 @@ class QueryCache:
     def prepare(self, query: str) -> None:
         """Computes the views that the query needs, and keeps them until their rows change."""
         for view, (pattern, _) in _VIEWS.items():
-            if view not in self._views and re.search(pattern, query):
+            if view not in self._views and re.search(rf"\b(from|join) ({pattern})\b", query):
                 self._connection.execute(f"create or replace temp table {view} as from catalog.{view}")
                 self._views.add(view)
 
