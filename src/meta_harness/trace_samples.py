@@ -25,6 +25,7 @@ from meta_harness.release import require_servable
 from meta_harness.serving.inputs import InputFormat
 from meta_harness.serving.labels import Label, add_labels
 from meta_harness.store.files import write_text
+from meta_harness.traces import erased_imports
 
 Trust = Literal["passed", "all"] | None
 """Whose answers are right: those of the traces that passed, or of all that did not fail."""
@@ -64,7 +65,7 @@ def add_samples(workspace: Project, found: Iterable[Imported], trust: Trust = No
     with workspace.analysis(register_edits=False) as analysis:
         stored = analysis.rows("select sample_id, dataset, split, input from samples")
         waiting = waiting_labels(workspace, analysis)
-        input_format = InputFormat.stored(workspace, analysis)
+        input_format, erased = InputFormat.stored(workspace, analysis), erased_imports(analysis)
     task = workspace.config.task
     present = [Sample(**row, target="", targets=()) for row in stored]
     # A label that was sent in may yet join the test split.
@@ -76,7 +77,7 @@ def add_samples(workspace: Project, found: Iterable[Imported], trust: Trust = No
     ]
     known = {input_key(sample.input) for sample in present}
     has_columns = isinstance(task.input, tuple) and len(task.input) > 1
-    samples = _samples(found, trust, counts)
+    samples = _samples((each for each in found if each.row["import_id"] not in erased), trust, counts)
     sealed = SealedSamples(present).touched(
         [(each.row | {"input": row["input"]}, each.steps) for row, each in samples]
     )

@@ -39,6 +39,8 @@ class ImportCounts:
     known: int = 0
     without_outcome: int = 0
     """Of those added."""
+    erased: int = 0
+    """Left out, since `erase` had removed them."""
     without_trace: int = 0
     """Traces of which only scores were found, here or in the store."""
 
@@ -47,16 +49,20 @@ def import_traces(workspace: Project, found: Iterable[Imported]) -> ImportCounts
     """Stores each trajectory whole or not at all. What a later copy does not state stays as it was."""
     counts = ImportCounts()
     store = Store(workspace.layout.store)
-    with workspace.analysis() as analysis, FileLock(workspace.layout.store / "import.lock"):
+    with workspace.analysis() as analysis, FileLock(workspace.layout.import_lock):
         stored = analysis.rows("select import_id, steps, outcome, score, target from imports")
         known = {row["import_id"]: row for row in stored}
         linked = {(row["import_id"], row["person"]) for row in analysis.rows(_LINKED)}
         people: list[Row] = []
+        erased = erased_imports(analysis)
         batch: dict[str, Imported] = {}
         judged: dict[str, Row] = {}
         size = 0
         for each in found:
             key = each.row["import_id"]
+            if key in erased:
+                counts.erased += 1
+                continue
             old = known.get(key)
             if old is None and each.is_scores_only:
                 counts.without_trace += 1
@@ -89,6 +95,11 @@ def import_traces(workspace: Project, found: Iterable[Imported]) -> ImportCounts
     return counts
 
 
+def erased_imports(analysis: Analysis) -> set[str]:
+    """Their ids, so that importing the same export again does not bring a person back."""
+    return {row["id"] for row in analysis.rows("select unnest(import_ids) as id from erasures")}
+
+
 def _write(store: Store, batch: Collection[Imported], people: list[Row]) -> None:
     """Steps come first, and show only once their batch has its rows in `imports`."""
     if people:
@@ -102,7 +113,7 @@ def _write(store: Store, batch: Collection[Imported], people: list[Row]) -> None
 def _correct(workspace: Project, judged: dict[str, Row]) -> None:
     """Writes the rows again with their new outcomes. They keep their batch, and so their steps."""
     query = 'select * exclude ("at") from imports where import_id in (select unnest(?))'
-    with workspace.analysis() as analysis, FileLock(workspace.layout.store / "import.lock"):
+    with workspace.analysis() as analysis, FileLock(workspace.layout.import_lock):
         at = {"at": microseconds(time.time())}
         rows = [row | judged[row["import_id"]] | at for row in analysis.rows(query, [list(judged)])]
         Store(workspace.layout.store).append("imports", rows)

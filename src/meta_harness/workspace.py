@@ -24,6 +24,7 @@ from meta_harness.store.runs import Run, new_run_id, record_run
 if TYPE_CHECKING:
     import polars as pl
 
+    from meta_harness.erasure import Erased
     from meta_harness.evaluation.drops import Drop
     from meta_harness.gate import Gate
     from meta_harness.pruning import Pruned
@@ -199,6 +200,24 @@ class Workspace(Project):
 
         return bool(add_labels(Project(self.root), [Label(label, input, request_id, person=person)]))
 
+    def erase(
+        self,
+        person: str | int | None = None,
+        *,
+        request_ids: Sequence[str] = (),
+        words: Sequence[str] = (),
+        dry_run: bool = False,
+    ) -> Erased:
+        """Erases one person's traces for good. Read `left` of the result: it names what must stay, and why.
+
+        `person` is the identifier that was sent with their requests. Raises BusyError during a search.
+        """
+        from meta_harness.remote.erasing import erase_everywhere
+
+        return erase_everywhere(
+            Project(self.root), [] if person is None else [person], request_ids, words, dry_run=dry_run
+        )
+
     def export_patch(self, name: str, *, merge: bool = True) -> Patch:
         """A candidate's changes to the app, merged into its working tree, as a diff for `git apply`.
 
@@ -280,6 +299,7 @@ class Workspace(Project):
         again. Raises BusyError if another is writing.
         """
         from meta_harness.core.event_loop import EventLoop
+        from meta_harness.erasure import finish
         from meta_harness.evaluation.evaluator import open_evaluator
         from meta_harness.search import Search
         from meta_harness.store.repair import repair
@@ -289,6 +309,8 @@ class Workspace(Project):
         with EventLoop() as loop, writer_lock(layout, LOCK_WAIT_S):
             for note in repair(layout):
                 observer.note(note)
+            if finish(layout, locked=True):
+                observer.note("An erasure that was begun earlier, or elsewhere, is now finished.")
             with (
                 nullcontext(Run(command, run_id)) if quick else record_run(layout, command, run_id) as run,
                 observer.including(run),

@@ -242,7 +242,11 @@ def import_(
 def _say_imported(counts: "ImportCounts", scores: list[str]) -> None:
     from meta_harness.cli.console import say
 
-    noted = {"already there": counts.known, "brought up to date": counts.corrected}
+    noted = {
+        "already there": counts.known,
+        "brought up to date": counts.corrected,
+        "erased before": counts.erased,
+    }
     others = "".join(f", {count:,} {what}" for what, count in noted.items() if count)
     say(f"Imported {counts.added:,} {'trajectory' if counts.added == 1 else 'trajectories'}{others}.")
     if counts.without_outcome:

@@ -74,3 +74,50 @@ def prune(root: Path, keep_days: float | None, shared: bool, dry_run: bool, as_j
         say("There is nothing to free.")
     if days := workspace.config.store.keep_days if keep_days is None else 0:
         say(f"What was superseded in the last {days:g} days stays; --keep-days changes that.")
+
+
+@click.command()
+@click.option(
+    "--person", "people", metavar="ID", multiple=True, help="The identifier sent with their requests."
+)
+@click.option(
+    "--request", "request_ids", metavar="ID", multiple=True, help="The id of one of their requests."
+)
+@click.option(
+    "--words", metavar="TEXT", multiple=True, help="What only they would write, such as an e-mail address."
+)
+@dry_run_option
+@json_option
+@click.pass_obj
+def erase(
+    root: Path,
+    people: tuple[str, ...],
+    request_ids: tuple[str, ...],
+    words: tuple[str, ...],
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Erase one person's traces for good, the cache included. Each option can be repeated.
+
+    Exit status 1 if something had to stay: each such place is named, with what to do.
+    """
+    from meta_harness.cli.console import print_table, say
+    from meta_harness.errors import IncompleteError
+    from meta_harness.evaluation.project import Project
+    from meta_harness.remote.erasing import erase_everywhere
+
+    done = erase_everywhere(Project(root), people, request_ids, words, dry_run=dry_run)
+    if as_json:
+        click.echo(json.dumps(asdict(done) | {"dry_run": dry_run}))
+    else:
+        if done.counts:
+            heading = "would be erased" if dry_run else "erased"
+            print_table([heading, "count"], [[kind, f"{count:,}"] for kind, count in done.counts.items()])
+        else:
+            say("There is nothing to erase.")
+        for line in (*done.notes, *(f"Left: {each}" for each in done.left)):
+            say(line)
+        if done.counts and not dry_run:
+            say("Out of reach: exports, reports, backups, and the logs of your model's provider.")
+    if done.left and not dry_run:
+        raise IncompleteError("Some of it had to stay.")

@@ -220,6 +220,7 @@ class Attempt:
             "candidate": harness.candidate.name,
             "setup": harness.runner.task.scope.setups.get(sample.dataset),
             "split": sample.split,
+            "sample_id": sample.sample_id,
         }
         self._is_timed = harness.runner.task.config.objective.is_timed and sample.split in ("search", "test")
         self._stopwatch = Stopwatch(overlap=self._is_timed)

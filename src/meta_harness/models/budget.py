@@ -167,13 +167,15 @@ class Budget:
     def _hold(self, worst: Charge) -> int:
         return self.ledger.hold(worst)
 
-    def _charge(self, charge: Charge, entry: tuple[bytes, ModelReply] | None, hold: int | None) -> None:
+    def _charge(
+        self, charge: Charge, entry: tuple[bytes, ModelReply] | None, hold: int | None, buyer: str | None
+    ) -> None:
         # Counted before it is stored: the money is spent even if the write fails.
         for account in self._accounts if charge.iteration == self.iteration else self._accounts[:1]:
             if account.role in (None, charge.role):
                 account.usd += charge.cost_usd
                 account.tokens += charge.input_tokens + charge.output_tokens
-        self.ledger.record(charge, entry, hold)
+        self.ledger.record(charge, entry, hold, buyer)
 
     def _open(
         self, scope: str, iteration: int | None, usd: float | None, tokens: int | None, time_s: float | None
@@ -197,6 +199,7 @@ class Hold:
         self._usd = usd
         self._worst: Charge | None = None
         self._stored: int | None = None
+        self._buyer: str | None = None
 
     def send(
         self,
@@ -207,12 +210,13 @@ class Hold:
         *,
         candidate: str | None = None,
         split: str | None = None,
+        sample_id: str | None = None,
     ) -> None:
         """Call it just before the request leaves, with the most tokens that it can use."""
         span = time.time(), self._budget.run_id, self._iteration
         worst = Charge(*span, role, candidate, split, model, input_tokens, output_tokens, self._usd)
         self._stored = self._budget._hold(worst) if self.capped else None
-        self._worst = worst
+        self._worst, self._buyer = worst, sample_id
 
     def settle(
         self,
@@ -227,7 +231,7 @@ class Hold:
         charge = worst._replace(
             at=time.time(), input_tokens=input_tokens, output_tokens=output_tokens, cost_usd=cost_usd
         )
-        self._budget._charge(charge, entry, self._stored)
+        self._budget._charge(charge, entry, self._stored, self._buyer)
 
     def forfeit(self, entry: tuple[bytes, ModelReply] | None = None) -> None:
         """Charges the whole reservation for a call whose use is not known."""

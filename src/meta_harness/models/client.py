@@ -81,6 +81,7 @@ class ModelClient:
         candidate: str | None = None,
         split: str | None = None,
         setup: str | None = None,
+        sample_id: str | None = None,
         fresh: bool = False,
         role: str = "model",
         pay: Callable[[], None] | None = None,
@@ -98,7 +99,7 @@ class ModelClient:
 
         def send(asked: ModelRequest) -> Awaitable[Completion]:
             key = None if fresh else self._key(asked, repeat, draw, self.config.max_tokens)
-            return self._fetch(asked, key, Call(candidate, split, role), user, pay)
+            return self._fetch(asked, key, Call(candidate, split, role, sample_id), user, pay)
 
         def probe(asked: ModelRequest) -> Awaitable[Completion]:
             return self._fetch(

@@ -30,6 +30,7 @@ class Call:
     candidate: str | None
     split: str | None
     role: str = "model"
+    sample_id: str | None = None
     waiters: int = 0
 
 
@@ -143,7 +144,14 @@ class Dispatcher:
         usd = self._pricing.max_cost_usd(*most, cached_for_an_hour=not is_brief)
         async with self._budget.reserve(usd=usd, tokens=sum(most), role=call.role) as hold:
             self._check(call)
-            hold.send(call.role, self._config.name, *most, candidate=call.candidate, split=call.split)
+            hold.send(
+                call.role,
+                self._config.name,
+                *most,
+                candidate=call.candidate,
+                split=call.split,
+                sample_id=call.sample_id,
+            )
             started = self._now()
             self._sent.add(number)
             try:

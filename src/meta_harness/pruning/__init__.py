@@ -14,6 +14,7 @@ from meta_harness.pruning import files, machine, results
 from meta_harness.pruning.plan import Freed, Removal
 from meta_harness.store.files import writing
 from meta_harness.store.generations import Generations, in_use
+from meta_harness.store.retention import Expired
 
 __all__ = ["Freed", "Pruned", "prune"]
 
@@ -68,15 +69,23 @@ def prune(
                 *([machine.environments(since)] if shared else []),
                 traces,
                 expired.replies(),
+                requests := _old_requests(project),
             ]
         last = [] if scheduled else [results.old_generations(generations)]
         if not dry_run:
             for removal in removals:
                 removal.apply()
-            if any(removal.freed.count for removal in (traces, *last)):
+            if any(removal.freed.count for removal in (traces, requests, *last)):
                 # `catalog.duckdb` is pointed at the current generation before the others go.
                 project.analysis(register_edits=False).close()
                 for removal in (files.catalogs(project, task.scope), *last):
                     removal.apply()
     kinds = [removal.freed for removal in (*removals, *last) if removal.freed.count]
     return Pruned(tuple(sorted(kinds, key=lambda kind: -kind.bytes)))
+
+
+def _old_requests(project: Project) -> Removal:
+    kind = "served requests"
+    if (days := project.config.serve.retention_days) and (old := Expired(project.layout, days)):
+        return Removal(Freed(kind, old.requests, old.size()), old.remove)
+    return Removal(Freed(kind, 0, 0), lambda: None)

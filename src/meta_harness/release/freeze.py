@@ -33,6 +33,9 @@ def freeze(workspace: Project, task: Task, analysis: Analysis, candidate: Row) -
     layout, name, metric = workspace.layout, candidate["candidate"], workspace.config.objective.metric
     settings = _settings(workspace)
     frozen = digest(task.scope.sealed_id, settings)
+    # Such a copy has lost a row, which has been sent again since.
+    while Layout(layout.frozen / frozen).erased.exists():
+        frozen = digest(frozen)
     if not (layout.frozen / frozen).exists():
         _copy(workspace, task, settings, layout.frozen / frozen)
     ids = [sample.sample_id for dataset in task.datasets.values() for sample in dataset.splits["search"]]

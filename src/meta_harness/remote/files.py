@@ -8,6 +8,7 @@ from pathlib import Path
 
 from meta_harness.core.config import CONFIG_NAME
 from meta_harness.core.config.outside import outside_paths, place_of
+from meta_harness.erasure import finish, mark_applied
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.evaluation.baseline import snapshot
 from meta_harness.evaluation.project import Project
@@ -23,13 +24,15 @@ from meta_harness.store.remote.local import Listing, UserFiles
 
 
 def user_files(layout: Layout) -> UserFiles:
-    places = _Places(layout)
+    places, is_new = _Places(layout), not layout.store.exists()
     return UserFiles(
         listing=lambda: _listing(layout),
         is_private=is_private,
         checked=lambda path, file: without_keys(path, file, layout.remote / "outgoing"),
         original=places.original,
         merge_settings=_merge_settings,
+        # A new copy holds nothing but what was pushed after each erasure.
+        apply_erasures=lambda: mark_applied(layout) if is_new else finish(layout),
     )
 
 

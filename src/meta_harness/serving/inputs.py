@@ -1,5 +1,7 @@
 """An input that a client sends, as the text that a row of the task's files would have become."""
 
+import hashlib
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, islice
@@ -103,6 +105,9 @@ class InputFormat:
         ):
             raise InputError("Send each image or PDF itself, as a URL such as `data:image/png;base64,…`.")
         for data in brought.values():
+            # Retention spares a file that was sent lately, since the request's own row comes later.
+            with suppress(OSError):
+                os.utime(self._blobs.path(hashlib.sha256(data).hexdigest()))
             self._blobs.put(data)
         return text
 

@@ -29,11 +29,9 @@ from meta_harness.records import MAIN_DATASET, Outcome, Sample
 from meta_harness.release import require_servable
 from meta_harness.release.handover import pending_promotion, report_ready
 from meta_harness.serving.inputs import Input, InputFormat
-from meta_harness.store.ledger import SERVING_RUN_ID, Charge, Ledger, LedgerError
+from meta_harness.store.ledger import SERVED_SPLIT, SERVING_RUN_ID, Charge, Ledger, LedgerError
 from meta_harness.store.releases import LiveState, Release
 
-SPLIT = "live"
-"""What charges for served requests have as their split."""
 _PROVIDER_RETRY_S = 1.0
 
 
@@ -65,7 +63,7 @@ class Predictor:
             self.busy -= 1
 
     def attempt(self, request_id: str, text: str) -> Attempt:
-        return Attempt(self._harness, Sample(request_id, MAIN_DATASET, SPLIT, text, "", ()), 0)
+        return Attempt(self._harness, Sample(request_id, MAIN_DATASET, SERVED_SPLIT, text, "", ()), 0)
 
     async def solve(self, attempt: Attempt, text: str) -> Outcome:
         """Raises where the fault is not the harness's. The sandbox stays open until it ends."""

@@ -1,4 +1,4 @@
-"""The server of `serve`: its start and stop, `/predict`, `/labels`, `/healthz`, and who may call them."""
+"""The server of `serve`: its start and stop, its routes, and who may call them."""
 
 import asyncio
 import hmac
@@ -9,7 +9,7 @@ import time
 from base64 import b64decode
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import orjson
@@ -19,6 +19,7 @@ from aiohttp.typedefs import Handler
 from meta_harness.core.config.search import ServeConfig
 from meta_harness.core.media import PDF
 from meta_harness.core.observer import Observer
+from meta_harness.erasure import Erased, erase
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
 from meta_harness.evaluation.project import Project
 from meta_harness.models.endpoint import is_loopback
@@ -30,6 +31,7 @@ from meta_harness.remote.sharing import following
 from meta_harness.serving.labels import Label, LabelWriter
 from meta_harness.serving.release_pool import Predictor, ReleasePool, RollingBudget
 from meta_harness.serving.request_log import RequestLog, new_request_id
+from meta_harness.serving.upkeep import keep_tidy
 from meta_harness.store.layout import Layout
 from meta_harness.store.ledger import Ledger
 from meta_harness.store.login import COOKIE_S, serve_token, viewer_cookie, viewer_link
@@ -38,6 +40,9 @@ from meta_harness.store.releases import Release
 from meta_harness.store.tables import Store, microseconds
 from meta_harness.viewer.location import listed_viewer
 from meta_harness.viewer.server import MAX_ADDRESS_BYTES, Viewer, error_page, unknown_page
+
+if TYPE_CHECKING:
+    from meta_harness.erasure.request import Subject
 
 _SHORTEST_TOKEN = 16
 _FILE_BODY_BYTES = 32_000_000
@@ -117,22 +122,27 @@ _STATUS_HEADERS = {
     429: {"Retry-After": "60"},
     503: {"Retry-After": "1"},
 }
+# An error about a data file may quote a sealed row.
+_UNREADABLE = "The workspace cannot be read. `meta-harness status` says why."
 _LABEL_KEYS = {"label", "input", "request_id", "person"}
 
 
 class Api:
     """Every failure is JSON with the key `error`, but for a reader who asked for a page."""
 
-    def __init__(self, workspace: Project, access: Access, pool: ReleasePool, log: RequestLog) -> None:
+    def __init__(
+        self, workspace: Project, access: Access, pool: ReleasePool, log: RequestLog, observer: Observer
+    ) -> None:
         self._root, self._config = workspace.root, workspace.config.serve
         self._access, self._pool, self._log = access, pool, log
-        self._pending = 0
+        self._observer, self._pending = observer, 0
         self._label_writer, self._labelling = LabelWriter(), asyncio.Lock()
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.post("/predict", self._predict),
             web.post("/labels", self._labels),
+            web.post("/erase", self._erase),
             web.get("/healthz", self._health),
         ]
 
@@ -223,6 +233,37 @@ class Api:
             added = await asyncio.to_thread(self._add, labels)
         return _json(200, {"received": len(labels), "new": added})
 
+    async def _erase(self, request: web.Request) -> web.Response:
+        """Takes no words, which in a client's hands could match anybody's traces."""
+        from meta_harness.erasure.request import Subject
+
+        async with asyncio.timeout(self._config.timeout_s):
+            body = await _body(request)
+        if not (
+            isinstance(body, dict)
+            and body.keys() <= {"person", "request_ids", "dry_run"}
+            and isinstance(ids := body.get("request_ids", []), list)
+            and all(isinstance(each, str) for each in ids)
+            and isinstance(dry_run := body.get("dry_run", False), bool)
+        ):
+            raise InputError(
+                'Send {"person": "…"} or {"request_ids": ["…"]}, and "dry_run": true to only count.'
+            )
+        subject = Subject([body["person"]] if "person" in body else [], ids, ())
+        async with self._labelling:
+            await self._log.flush()
+            done = await asyncio.to_thread(self._erase_now, subject, dry_run)
+        # What is left may tell a row's split, so it goes to the operator alone.
+        for line in () if dry_run else done.left:
+            self._observer.note(f"An erasure is not complete. {line}")
+        return _json(200, {"erased": done.counts, "complete": not done.left, "dry_run": dry_run})
+
+    def _erase_now(self, subject: "Subject", dry_run: bool) -> Erased:
+        try:
+            return erase(Project(self._root), subject, dry_run=dry_run)
+        except InputError:
+            raise MetaHarnessError(_UNREADABLE) from None
+
     async def _with_room_for_files(self, request: web.Request) -> web.Request:
         """Unless the settings name a limit, a task with images or PDFs has a larger one."""
         limit = self._config.max_body_bytes
@@ -237,8 +278,7 @@ class Api:
             workspace = Project(self._root)
             analysis = workspace.analysis(register_edits=False)
         except InputError:
-            # An error about a data file may quote a sealed row.
-            raise MetaHarnessError("The workspace cannot be read. `meta-harness status` says why.") from None
+            raise MetaHarnessError(_UNREADABLE) from None
         with analysis:
             return self._label_writer.add(workspace, analysis, labels, "http")
 
@@ -340,9 +380,13 @@ async def serving(
         stack.push_async_callback(pool.close)
         if not viewer_only:
             report = stack.enter_context(registered_server(layout))
-            for background in (pool.follow(report), log.keep_writing()):
+            for background in (
+                pool.follow(report),
+                log.keep_writing(),
+                keep_tidy(layout, config.retention_days, notes),
+            ):
                 stack.callback(asyncio.create_task(background).cancel)
-        api = Api(workspace, access, pool, log)
+        api = Api(workspace, access, pool, log, notes)
         app = web.Application(middlewares=[api.guard], client_max_size=config.max_body_bytes)
         app.add_routes([*([] if viewer_only else api.routes()), *Viewer(workspace.root).routes()])
         runner = web.AppRunner(

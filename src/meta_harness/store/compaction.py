@@ -2,10 +2,11 @@
 
 import glob
 import os
+import re
 import secrets
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,9 @@ import pyarrow.parquet as pq
 from meta_harness.core.resources import connect_duckdb
 from meta_harness.errors import MetaHarnessError
 from meta_harness.store.files import atomic, writing
-from meta_harness.store.generations import BECAME, MERGED, Generations, link
+from meta_harness.store.generations import BECAME, MERGED, READ_BY_NAME, Generations, link
+from meta_harness.store.layout import Layout
+from meta_harness.store.ledger import unwritten_batches
 from meta_harness.store.schema import SCHEMAS
 from meta_harness.store.tables import EMPTY, parquet_writer
 
@@ -28,10 +31,10 @@ _BATCH_BYTES = 32_000_000
 _BATCH_FILES = 2000
 _GROUP_ROWS = 16_384
 _GROUP_BYTES = 16_000_000
-# The views read a file of these tables by its name.
-_READ_BY_NAME = ("samples",)
+_SERVED = ("requests", "request_steps", "people", "labels", "charges")
+_MADE_UP = re.compile(r"(.*[0-9a-f]{15}-[0-9a-f]{8}|\+merged-\w+|g\d+-[0-9a-f]{32})\.parquet")
 # With these in order, the statistics of a row group tell whether it holds a candidate or a trial.
-_SORTED_BY = ("candidate", "sample_id", "trial_id", "import_id", "iteration", "at", "step")
+_SORTED_BY = ("candidate", "sample_id", "trial_id", "import_id", "request_id", "iteration", "at", "step")
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,27 @@ class Edit:
     """Which files to look at, by name."""
 
 
+EVERY_ROW = Edit(lambda rows: pa.repeat(True, rows.num_rows))
+
+
+def is_in(column: str, values: Collection[str]) -> Callable[[pa.Table], Any]:
+    """Chooses the rows that have one of these values. Give a set where they are many."""
+
+    def chosen(rows: pa.Table) -> Any:
+        # Arrow hashes all the values for each call, and a table may have thousands of small files.
+        if len(values) > rows.num_rows:
+            return pa.array([each in values for each in rows[column].to_pylist()], pa.bool_())
+        return pc.is_in(rows[column], pa.array(list(values), pa.string()))
+
+    return chosen
+
+
 def compact_tables(generations: Generations) -> Compacted:
     """Safe beside readers, appenders and a search: until the last rename it touches nothing that they use."""
     with _drafting(generations) as draft:
         before = _count_files(draft.base)
         for table in SCHEMAS:
-            for batch in _batches(draft.base / table) if table not in _READ_BY_NAME else ():
+            for batch in _batches(draft.base / table) if table not in READ_BY_NAME else ():
                 target = draft.new_path(batch[0])
                 _merge(batch, target)
                 draft.replace(batch, target)
@@ -96,7 +114,7 @@ def rewrite_tables(
 def chosen_rows(generations: Generations, table: str, edit: Edit) -> Iterator[pa.Table]:
     """What an edit would touch, with its `columns`."""
     for file in sorted((generations.current / table).glob("*.parquet")):
-        yield from _chosen_in(file, edit)
+        yield from chosen_in(file, edit)
 
 
 def bytes_saved(generations: Generations, table: str, edit: Edit) -> int:
@@ -121,14 +139,13 @@ class _Draft:
     def new_path(self, file: Path) -> Path:
         folder = self._generations.draft / file.parent.name
         folder.mkdir(parents=True, exist_ok=True)
-        name = file.name if folder.name in _READ_BY_NAME else f"+merged-{secrets.token_hex(8)}.parquet"
+        name = file.name if folder.name in READ_BY_NAME else f"+merged-{secrets.token_hex(8)}.parquet"
         return folder / name
 
     def replace(self, files: list[Path], target: Path | None) -> None:
         self._done.update(files)
         lines = self._records.setdefault(files[0].parent.name, [])
-        if files[0].parent.name not in _READ_BY_NAME:
-            lines += [*(file.name for file in files), f"{BECAME}{target.name if target else ''}"]
+        lines += [*(file.name for file in files), f"{BECAME}{target.name if target else ''}"]
 
     def finish(self, visit: Callable[[Path], None] = lambda _file: None) -> None:
         """Shows `visit` each file that is not replaced yet. Makes no generation if none is in the end."""
@@ -165,9 +182,25 @@ class _Draft:
         if lines := self._records.get(table.name):
             with atomic(record) as temporary:
                 start = earlier.read_bytes() if earlier.exists() else b"\n"
+                if table.name in _SERVED:
+                    start = _still_needed(Layout(self._generations.folder.parents[1]), table.name, start)
                 temporary.write_bytes(start + os.fsencode("\n".join(lines) + "\n"))
         elif earlier.exists():
             link(earlier, record)
+
+
+def _still_needed(layout: Layout, table: str, record: bytes) -> bytes:
+    """A server writes files every second. A made-up name matters only to the remote, or to a retry."""
+    from meta_harness.store.remote.state import synced_names
+
+    needed = synced_names(layout, table) | {f"{name}.parquet" for name in unwritten_batches(layout.ledger)}
+    lines = [""]
+    for line in filter(None, os.fsdecode(record).split("\n")):
+        if line.startswith(BECAME):
+            lines += [line] * bool(lines[-1] and not lines[-1].startswith(BECAME))
+        elif line in needed or not _MADE_UP.fullmatch(line):
+            lines.append(line)
+    return os.fsencode("\n".join([*lines, ""]))
 
 
 @contextmanager
@@ -192,14 +225,14 @@ def _groups(file: Path, columns: Sequence[str] | None = None) -> Iterator[pa.Tab
         ) from error
 
 
-def _chosen_in(file: Path, edit: Edit) -> Iterator[pa.Table]:
+def chosen_in(file: Path, edit: Edit) -> Iterator[pa.Table]:
     for group in _groups(file, edit.columns) if file.stem != EMPTY and edit.files(file.name) else ():
         if group.num_rows and (rows := group.filter(edit.chosen(group))).num_rows:
             yield rows
 
 
 def _count_chosen(file: Path, edit: Edit) -> int:
-    return sum(rows.num_rows for rows in _chosen_in(file, edit))
+    return sum(rows.num_rows for rows in chosen_in(file, edit))
 
 
 def _write_edited(file: Path, edit: Edit, target: Path) -> bool:

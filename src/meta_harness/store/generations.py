@@ -19,6 +19,8 @@ MERGED = "merged.txt"
 """In a table's folder: the names, one a line, of files that were merged or rewritten."""
 BECAME = "/"
 """Starts the line after each group of those. The rest of it names the file that took their place, if any."""
+READ_BY_NAME = ("samples",)
+"""The views read a file of these tables by its name. It is never merged, and can be stored again."""
 GRACE_S = 7 * 86400
 """How long a generation outlives the start of the next, unless `MOST_KEPT` newer ones come sooner."""
 MOST_KEPT = 8
@@ -174,7 +176,7 @@ def _prefix(generation: Path) -> str:
 
 def _was_merged(file: Path) -> bool:
     # Only a new generation merges files, so none that was named during this one.
-    if file.name.startswith(_prefix(file.parents[1])):
+    if file.name.startswith(_prefix(file.parents[1])) or file.parent.name in READ_BY_NAME:
         return False
     index = file.with_name(MERGED)
     return index.exists() and os.fsencode(f"\n{file.name}\n") in index.read_bytes()

@@ -3,7 +3,8 @@
 import json
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -139,7 +140,7 @@ def recommit(
     folder: Path, old: str, name: str, trailers: Mapping[str, str | None], moved: Mapping[str, str]
 ) -> str | None:
     """A copy of a candidate's commit, on the `moved` copies of its parents. None if the history lacks it."""
-    with writing(folder), FileLock(folder.with_suffix(".lock")), _open(folder) as repository:
+    with writable(folder) as repository:
         if (key := ObjectID(old.encode())) not in repository.object_store:
             return None
         (entry, parents), commit = _read(repository, key), cast(Commit, repository[key].copy())
@@ -202,6 +203,13 @@ def release_events(folder: Path) -> list[dict[str, Any]]:
         for branch in read_branches(folder, live=True)
         for serial, entry in enumerate(branch, 1)
     ]
+
+
+@contextmanager
+def writable(folder: Path) -> Iterator[Repo]:
+    """The repository, with other writers kept out."""
+    with writing(folder), FileLock(folder.with_suffix(".lock")), _open(folder) as repository:
+        yield repository
 
 
 def _open(folder: Path) -> Repo:

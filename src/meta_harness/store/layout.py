@@ -141,6 +141,20 @@ class Layout:
         return self.store / "servers"
 
     @property
+    def import_lock(self) -> Path:
+        return self.store / "import.lock"
+
+    @property
+    def erased(self) -> Path:
+        """Which erasures this copy has applied. In a release's copy it only says that one has."""
+        return self.store / "erased.json"
+
+    @property
+    def erasing(self) -> Path:
+        """The words of an erasure, until it is applied."""
+        return self.store / "erasing.json"
+
+    @property
     def running(self) -> Path:
         """A locked file for each run. A mirror has none of its own."""
         return self.root / "store" / "running"

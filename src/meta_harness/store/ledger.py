@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,6 +21,8 @@ KEY_START_BYTES = 8
 """How much of a reply's key the table `uses` holds."""
 SERVING_RUN_ID = "serve"
 """The run that served requests are charged to."""
+SERVED_SPLIT = "live"
+"""What their charges have as their split."""
 
 # With WAL, NORMAL loses no commit when the process is killed, and spares an fsync a call.
 _SCHEMA = """
@@ -39,6 +41,11 @@ CREATE TABLE IF NOT EXISTS starts (
 CREATE TABLE IF NOT EXISTS uses (
     id INTEGER PRIMARY KEY, at REAL, candidate TEXT, setup TEXT, split TEXT, is_bought INTEGER, keys BLOB
 );
+CREATE TABLE IF NOT EXISTS buyers (key BLOB PRIMARY KEY, sample_id TEXT, served_at REAL) WITHOUT ROWID;
+CREATE VIEW IF NOT EXISTS served AS SELECT key FROM buyers WHERE served_at IS NOT NULL;
+CREATE TRIGGER IF NOT EXISTS buyer_removed AFTER DELETE ON replies BEGIN
+    DELETE FROM buyers WHERE key = old.key;
+END;
 CREATE TABLE IF NOT EXISTS holders (holder TEXT PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS holds (
     id INTEGER PRIMARY KEY, holder TEXT, at REAL, run_id TEXT, iteration INTEGER, role TEXT, candidate TEXT,
@@ -146,9 +153,16 @@ class Ledger:
         return float(self._run((query, (run_id, since)))[0][0])
 
     def record(
-        self, charge: Charge, entry: tuple[bytes, object] | None = None, hold: int | None = None
+        self,
+        charge: Charge,
+        entry: tuple[bytes, object] | None = None,
+        hold: int | None = None,
+        buyer: str | None = None,
     ) -> None:
-        """Stores a charge in place of its hold, and the reply that it bought under its key: all or none."""
+        """Stores a charge in place of its hold, and the reply that it bought under its key: all or none.
+
+        `buyer` is the id of the sample or the request, by which erasure and retention find the reply.
+        """
         statements: list[Statement] = [("INSERT INTO charges VALUES (NULL,?,?,?,?,?,?,?,?,?,?)", charge)]
         if hold:
             statements.append(("DELETE FROM holds WHERE id = ?", (hold,)))
@@ -156,6 +170,9 @@ class Ledger:
             statements.append(
                 ("INSERT OR IGNORE INTO replies VALUES (?, ?)", (entry[0], orjson.dumps(entry[1])))
             )
+        if entry and buyer:
+            served_at = charge.at if charge.split == SERVED_SPLIT else None
+            statements.append(("INSERT OR IGNORE INTO buyers VALUES (?, ?, ?)", (entry[0], buyer, served_at)))
         self._run(*statements)
 
     def resume(self, run_id: str, iteration: int | None = None) -> tuple[float, int, float]:
@@ -252,6 +269,17 @@ class Ledger:
         except sqlite3.Error as error:
             raise explain(self.path, error) from None
         return rows
+
+
+def unwritten_batches(path: Path) -> list[str]:
+    """The names under which charges may be handed to a table again."""
+    try:
+        with closing(sqlite3.connect(path if path.exists() else "", timeout=30)) as database:
+            if not database.execute("SELECT 1 FROM sqlite_schema WHERE name = 'batches'").fetchall():
+                return []
+            return [name for (name,) in database.execute("SELECT name FROM batches WHERE NOT written")]
+    except sqlite3.Error as error:
+        raise explain(path, error) from None
 
 
 def explain(path: Path, error: Exception) -> LedgerError:

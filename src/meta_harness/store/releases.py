@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -51,6 +52,10 @@ class Release:
     def terms_path(self, layout: Layout) -> Path:
         """What each search sample added to `score`."""
         return layout.frozen / f"{self.release_id}.npz"
+
+    def is_stored(self, layout: Layout) -> bool:
+        files = self.source_path(layout), self.manifest_path(layout)
+        return self.workspace_path(layout).exists() and any(path.exists() for path in files)
 
     def save_tree(self, layout: Layout, tree: Tree) -> None:
         """The tree must be a stored one."""
@@ -110,6 +115,10 @@ class LiveState:
                 stack.append(Release(**{field.name: event[field.name] for field in fields(Release)}))
             else:
                 stack.pop()
+                # An erasure may have taken releases from under the live one.
+                while stack and stack[-1].release_id != event["release_id"]:
+                    stack.pop()
+        stack[:-1] = [each for each in stack[:-1] if each.is_stored(layout)]
         return cls(tuple(stack), events[-1] if events else None)
 
     @property
@@ -142,6 +151,20 @@ def step_back(layout: Layout) -> Release:
             )
         _switch(layout, state, state.stack[:-1], {"action": "rollback", "forced": False})
         return state.stack[-2]
+
+
+def amend_live(layout: Layout, dropped: Collection[Release], commits: Mapping[str, str]) -> None:
+    """Takes earlier releases out of the reach of `rollback`, and follows a history that was written again."""
+    with _switching(layout):
+        state = LiveState.read(layout)
+        if state.live in dropped:
+            raise MetaHarnessError("The live release changed meanwhile. Run the command again.")
+        event = state.event and state.event | {"commit": commits.get(old := state.event["commit"], old)}
+        _save(layout, [each for each in state.stack if each not in dropped], event)
+
+
+def _save(layout: Layout, stack: Iterable[Release], event: dict[str, Any] | None) -> None:
+    write_text(layout.live, json.dumps({"stack": [asdict(each) for each in stack], "event": event}))
 
 
 def _switching(layout: Layout) -> FileLock:
@@ -177,5 +200,5 @@ def _switch(layout: Layout, state: LiveState, stack: tuple[Release, ...], detail
     if last:
         # A crash may have come between the last switch and its row. The table takes each name once.
         store.append("releases", [last], name=f"{last['serial']:06}")
-    write_text(layout.live, json.dumps({"stack": [asdict(each) for each in stack], "event": event}))
+    _save(layout, stack, event)
     store.append("releases", [event], name=f"{event['serial']:06}")

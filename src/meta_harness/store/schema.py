@@ -201,7 +201,7 @@ _COLUMNS: dict[str, dict[str, pa.DataType]] = {
         "erasure_id": _TEXT,
         "at": _TIME,
         **dict.fromkeys(("people", "words", "request_ids", "import_ids", "input_keys"), _TEXTS),
-        **dict.fromkeys(("kept_samples", "contents", "frozen"), _TEXTS),
+        **dict.fromkeys(("sample_ids", "kept_samples", "contents", "frozen"), _TEXTS),
     },
     "run_events": {
         "at": _TIME,

@@ -252,6 +252,8 @@ class ServeConfig(Section):
     """Dollars that served requests may cost within any `window_s`, over all restarts."""
     window_s: float = Field(default=86_400, gt=0)
     """Seconds over which `usd` is counted."""
+    retention_days: int | None = Field(default=None, ge=1)
+    """Days after which a request goes, with its steps, cached replies and files. Default: it stays."""
     max_body_bytes: int = Field(default=1_000_000, ge=1)
     """The largest request body. Unless it is set, a task with images or PDFs takes 32 MB."""
     max_pending: int = Field(default=256, ge=1)

@@ -3,7 +3,7 @@
 import hashlib
 import sqlite3
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -37,7 +37,7 @@ class Embedder:
 
     def embed(self, texts: Sequence[str]) -> Vectors:
         """One row for each of at least one text."""
-        path = user_cache_path("meta-harness") / "embeddings" / f"{self.version}.sqlite"
+        path = _cache_folder() / f"{self.version}.sqlite"
         try:
             path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             with self._lock, closing(sqlite3.connect(path, timeout=120)) as cache:
@@ -50,7 +50,7 @@ class Embedder:
 
     def _through(self, cache: sqlite3.Connection, texts: list[str]) -> Vectors:
         cache.execute("create table if not exists vectors (key blob primary key, vector blob not null)")
-        keys = [hashlib.sha256(text.encode()).digest() for text in texts]
+        keys = list(map(_key, texts))
         vectors, new = {}, []
         for key, text in dict(zip(keys, texts, strict=True)).items():
             found = cache.execute("select vector from vectors where key = ?", (key,)).fetchall()
@@ -120,3 +120,23 @@ class Embedder:
             f"Cannot run the embedding model {self._name}: {error!r}. "
             "Fetch its files again, or set [corpus] embedding_model to another."
         )
+
+
+def forget_vectors(texts: Iterable[str]) -> None:
+    """Overwrites those of these texts in the user's cache, under any model."""
+    keys = [(_key(text[:_MAX_CHARS]),) for text in texts]
+    for path in _cache_folder().glob("*.sqlite") if keys else ():
+        try:
+            with closing(sqlite3.connect(path, timeout=120)) as cache, cache:
+                cache.execute("pragma secure_delete = on")
+                cache.executemany("delete from vectors where key = ?", keys)
+        except sqlite3.Error as error:
+            raise MetaHarnessError(f"Cannot change {path}: {error}. Delete it, and try again.") from error
+
+
+def _cache_folder() -> Path:
+    return user_cache_path("meta-harness") / "embeddings"
+
+
+def _key(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()

@@ -47,6 +47,8 @@ class UserFiles:
     original: Callable[[str], Path | None] = lambda _path: None
     """This machine's own file, if it has one, for a path outside the workspace."""
     merge_settings: Callable[[bytes, bytes, bytes], bytes | None] = lambda _base, _mine, _theirs: None
+    apply_erasures: Callable[[], object] = lambda: None
+    """Called after each merge, and so before anything is sent."""
 
 
 class Hasher:

@@ -34,6 +34,7 @@ _BESIDE_A_SEARCH = {
     "requests",
     "request_steps",
     "labels",
+    "people",
     "release_checks",
     "run_events",
     "scopes",

@@ -110,6 +110,7 @@ class Sync:
             if head is None:
                 raise nothing_pushed(self._bucket.url)
             self._catch_up(head)
+            self._user.apply_erasures()
 
         return self._until_done(attempt, is_push=False)
 
@@ -117,6 +118,7 @@ class Sync:
         def attempt(head: Head | None, version: str) -> None:
             if head:
                 self._catch_up(head)
+            self._user.apply_erasures()
             self._files = self._bytes = 0
             self._send(head, version)
 
