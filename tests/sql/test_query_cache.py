@@ -4,7 +4,6 @@ import pytest
 
 from meta_harness.analysis import connection
 from meta_harness.analysis.connection import Analysis
-from meta_harness.store.tables import Store
 from tests.support.stored import CRASH, Stored
 
 QUERIES = (
@@ -20,18 +19,17 @@ def test_answers_follow_the_store(tmp_path, monkeypatch, table_bytes):
     monkeypatch.setattr(connection, "_TABLE_BYTES", table_bytes)
     (root := tmp_path / "it's [here]").mkdir()
     stored = Stored(root, search=["a", "b", "c"])
-    [(scope,)] = stored.sql("select current_scope()")
 
     def judged(table, **row):
         [child] = stored.analysis.rows("select candidate, version from versions where candidate = 'child'")
-        Store(root / "store").append(table, [child | row])
+        stored.store.append(table, [child | row])
 
     with Analysis(root / "catalog.duckdb") as cached:
         cached.enable_cache()
         for change in (
             lambda: stored.add("seed", ["a", "a", CRASH], origin="seed"),
             lambda: stored.add("child", parent="seed"),
-            lambda: judged("eliminations", scope=scope, reason="it trailed"),
+            lambda: judged("eliminations", scope=stored.scope.id, reason="it trailed"),
             lambda: judged("standings", serial=1, scope="earlier", place=1),
             lambda: stored.answer("child", ["a", "b", "c"]),
             lambda: stored.add("seed", version="2", origin="seed"),
