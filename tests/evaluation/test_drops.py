@@ -56,7 +56,7 @@ def test_a_dropped_leader_costs_no_call_and_is_no_parent(folder, model, scripted
         store_history(run, "leader", parent="ask", iteration=1)
         run.results.record_standings()
         run.analyze()
-        run.results.analysis.enable_cache(run.results.store.generations.current)
+        run.results.analysis.enable_cache()
         assert run.frontier()[0]["candidate"] == "leader"
         before = contents(folder.root)
         assert "would be dropped" in command(folder, "drop", "leader", "--dry-run")
