@@ -103,11 +103,12 @@ class Generations:
         self.draft.rename(self.folder / str(max(int(time.time()), int(self.current.name) + 1)))
         sync(self.folder)
 
-    def retire(self, *, everything: bool = False, grace_s: float = GRACE_S) -> None:
+    def retire(self, *, everything: bool = False, grace_s: float | None = None) -> None:
         """Removes the generations whose grace has passed, and what a killed compaction left.
 
         One that is `in_use` stays, unless `everything` but the current one is to go. Needs `rewriting`.
         """
+        grace_s = GRACE_S if grace_s is None else grace_s
         with self.locked():
             found = self.all()
             for place, old in enumerate(found[:-1]):
