@@ -84,7 +84,9 @@ def seaweedfs(folder):
     )
     log = folder / "weed.log"
     with log.open("wb") as output:
-        process = subprocess.Popen(command, cwd=folder, env={}, stdout=output, stderr=output)
+        # Just after its start, the server waits 15 s before it makes a second volume.
+        settings = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        process = subprocess.Popen(command, cwd=folder, env=settings, stdout=output, stderr=output)
     try:
         client, deadline = server.client(), time.monotonic() + 120
         while True:

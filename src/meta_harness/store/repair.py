@@ -233,12 +233,18 @@ def _charges(tables: _Tables, _: list[Path]) -> None:
     with closing(sqlite3.connect(tables.layout.ledger, timeout=30)) as ledger:
         written = "SELECT max(last) FROM batches WHERE written"
         rows = ledger.execute(f"SELECT {', '.join(columns)} FROM charges WHERE id <= ({written})")
-        missing = Counter((microseconds(row[0]), *row[1:]) for row in rows)
-    for path in tables.files("charges"):
-        stored = _read(path)
-        stored = stored.set_column(0, "at", stored["at"].cast(pa.int64()))
-        missing.subtract(tuple(row.values()) for row in stored.to_pylist())
-    tables.add("charges", [dict(zip(columns, row, strict=True)) for row in missing.elements()])
+        paid = [dict(zip(columns, (microseconds(row[0]), *row[1:]), strict=True)) for row in rows]
+    # A merge with the remote may have given a row another iteration or candidate.
+    identity = itemgetter(*(name for name in columns if name not in ("iteration", "candidate")))
+    stored: Counter[Any] = Counter()
+    for rows_of_file in map(_read, tables.files("charges")):
+        timed = rows_of_file.set_column(0, "at", rows_of_file["at"].cast(pa.int64()))
+        stored.update(map(identity, timed.to_pylist()))
+    missing = []
+    for row in paid:
+        stored[identity(row)] -= 1
+        missing += [row] * (stored[identity(row)] < 0)
+    tables.add("charges", missing)
 
 
 def _looks(tables: _Tables, lost: list[Path]) -> None:

@@ -1,8 +1,8 @@
 """Who looked up which replies in the call cache, and the removal of those that nobody needs any more.
 
 A lookup only adds the start of its key to a set in memory. The sets are stored in batches, as rows of `uses`.
-A reply can go only if a row says that it was bought here. So one that an earlier release or another machine
-cached stays, since what needs it is unknown; and a key that two replies start with only keeps both.
+A reply can go only if a row says that it was bought, in any copy. So one that an earlier release cached
+stays, since what needs it is unknown; and a key that two replies start with only keeps both.
 """
 
 import sqlite3

@@ -1,19 +1,24 @@
 """The call cache's replies, as immutable batches. Triggers note what is new or removed, sparing a scan.
 
 The notes lie in the cache's own file. If that is deleted, they go with it, and a pull fetches every batch.
+The rows of `uses` travel as replies do, under keys of their own, so that any copy can tell what to prune.
 """
 
 import hashlib
+import json
 import sqlite3
 import struct
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
-from meta_harness.store.ledger import Ledger, LedgerError
+from meta_harness.store.ledger import Ledger, explain
 
 _BATCH_BYTES = 4_000_000
 _SIZES = struct.Struct("<II")
+_USE = b"a row of uses: "
+_USE_COLUMNS = "at, candidate, setup, split, is_bought, keys"
 # `batch` holds the reply on the remote, and `sent_in` will once the push under way has landed.
 _SCHEMA = """
 BEGIN IMMEDIATE;
@@ -40,6 +45,8 @@ class Replies:
         self._db = database
         if not self._has("shared"):
             database.executescript(_SCHEMA)
+        self._uses: dict[bytes, int] = {}
+        self._note_uses()
 
     def batches(self) -> set[str]:
         """Those of the remote that the cache has taken in."""
@@ -54,7 +61,9 @@ class Replies:
                     "RETURNING removed",
                     (key, batch),
                 )
-                if not removed:
+                if not removed and key.startswith(_USE):
+                    self._add_use(key, reply)
+                elif not removed:
                     self._db.execute(
                         "INSERT INTO replies (key, reply) VALUES (?1, ?2) "
                         "ON CONFLICT DO UPDATE SET reply = ?2 WHERE reply <> ?2",
@@ -69,11 +78,14 @@ class Replies:
                 self._db.execute(
                     "DELETE FROM replies WHERE key IN (SELECT key FROM shared WHERE batch = ?)", (batch,)
                 )
-                self._db.execute("DELETE FROM shared WHERE batch = ?", (batch,))
+                keys = self._db.execute("DELETE FROM shared WHERE batch = ? RETURNING key", (batch,)).fetchall()
+                uses = [(self._uses.pop(key),) for (key,) in keys if key in self._uses]
+                self._db.executemany("DELETE FROM uses WHERE id = ?", uses)
                 self._db.execute("DELETE FROM shared_batches WHERE batch = ?", (batch,))
 
     def write_new(self, folder: Path) -> tuple[set[str], list[str]]:
         """Batches that hold a removed reply; and new ones in `folder`, with the rest and the unsent."""
+        self._note_uses()
         rows = self._db.execute("SELECT DISTINCT batch FROM shared WHERE removed AND batch IS NOT NULL")
         outdated = {batch for (batch,) in rows}
         with self._db:
@@ -84,7 +96,9 @@ class Replies:
         for batch in sorted(outdated):
             unsent += self._db.execute("SELECT key FROM shared WHERE batch = ?", (batch,))
         written = []
-        for entries in self._grouped(key for (key,) in unsent):
+        # Apart, since the uses are removed sooner than the replies.
+        kinds = ([key for (key,) in unsent if key.startswith(_USE) == is_use] for is_use in (False, True))
+        for entries in (group for keys in kinds for group in self._grouped(keys)):
             data = b"".join(_SIZES.pack(len(key), len(reply)) + key + reply for key, reply in entries)
             written.append(batch := hashlib.sha256(data).hexdigest())
             (folder / batch).write_bytes(data)
@@ -113,7 +127,7 @@ class Replies:
     def _grouped(self, keys: Iterable[bytes]) -> Iterator[list[tuple[bytes, bytes]]]:
         group, size = [], 0
         for key in keys:
-            for (reply,) in self._db.execute("SELECT reply FROM replies WHERE key = ?", (key,)).fetchall():
+            for reply in self._read(key):
                 group.append((key, reply))
                 size += len(key) + len(reply)
             if size >= _BATCH_BYTES:
@@ -121,6 +135,31 @@ class Replies:
                 group, size = [], 0
         if group:
             yield group
+
+    def _read(self, key: bytes) -> list[bytes]:
+        """Empty if it has been removed."""
+        if key in self._uses:
+            rows = self._db.execute(f"SELECT {_USE_COLUMNS} FROM uses WHERE id = ?", (self._uses[key],))
+            return [use for row in rows if _use_key(use := _encode_use(row)) == key]
+        return [reply for (reply,) in self._db.execute("SELECT reply FROM replies WHERE key = ?", (key,))]
+
+    def _note_uses(self) -> None:
+        """What the triggers do for replies. A row is known by its content, and the table is small."""
+        rows = self._db.execute(f"SELECT id, {_USE_COLUMNS} FROM uses")
+        self._uses = {_use_key(_encode_use(row)): number for number, *row in rows}
+        query = "SELECT key FROM shared WHERE key > ? AND key < ? AND NOT removed"
+        known = {key for (key,) in self._db.execute(query, (_USE, _USE + b"z"))}
+        with self._db:
+            self._db.executemany(
+                "INSERT INTO shared (key, removed) VALUES (?1, ?2) ON CONFLICT DO UPDATE SET removed = ?2",
+                [(key, key in known) for key in self._uses.keys() ^ known],
+            )
+
+    def _add_use(self, key: bytes, use: bytes) -> None:
+        if key not in self._uses:
+            fields, _, keys = use.partition(b"\n")
+            statement = f"INSERT INTO uses ({_USE_COLUMNS}) VALUES (?,?,?,?,?,?) RETURNING id"
+            [(self._uses[key],)] = self._db.execute(statement, (*json.loads(fields), keys))
 
     def _has(self, table: str) -> bool:
         return bool(self._db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchall())
@@ -133,7 +172,15 @@ def open_replies(ledger: Ledger) -> Iterator[Replies]:
             database.execute("PRAGMA secure_delete = ON")
             yield Replies(database)
     except sqlite3.Error as error:
-        raise LedgerError(f"Cannot use the call cache {ledger.path}: {error}.") from None
+        raise explain(ledger.path, error) from None
+
+
+def _encode_use(row: Sequence[Any]) -> bytes:
+    return b"\n".join((json.dumps(row[:-1]).encode(), row[-1]))
+
+
+def _use_key(use: bytes) -> bytes:
+    return _USE + hashlib.sha256(use).hexdigest()[:32].encode()
 
 
 def _decode(data: bytes) -> Iterator[tuple[bytes, bytes]]:
