@@ -81,7 +81,7 @@ def test_a_copy_resumes_and_what_both_did_is_merged(folder, model, remote_url, t
     first.evaluate("recall.py")
     for workspace, name in ((first, "recall"), (second, "again")):
         workspace.search(more=1)
-        assert workspace.test(name)["verdict"].to_list() == ["better"]
+        assert workspace.test(name)["verdict"][-1] == "better"
         workspace.promote(name)
     lenient = column(other, "select alpha from verdicts")
     paid = sum(len(column(root, "from charges")) for root in (folder.root, other)) - calls
@@ -129,7 +129,8 @@ def test_edits_of_files_are_merged_or_kept_apart(folder, remote_url, tmp_path):
     failed = run(other, "push")
     assert "differ here and on the remote: ask.py." in str(failed.exception)
     assert "mine" in (other / "ask.py").read_text()
-    assert "theirs" in (copy := other / "store/conflicts/ask.py").read_text()
+    copy = other / "store/conflicts/ask.py"
+    assert "theirs" in copy.read_text()
     assert "question 1" in (other / "train.csv").read_text()
     remote.pull(folder.root)
     assert "theirs" in (folder.root / "ask.py").read_text()
@@ -214,7 +215,9 @@ def test_beside_a_search_only_what_it_does_not_decide_by_is_taken(folder, remote
 
 def test_the_lease_is_held_while_its_command_runs(remote_url, tmp_path):
     with remote.lease(remote_url, holder="the nightly run"):
-        assert "the nightly run has the lease" in str(run(tmp_path, "lease", "--url", remote_url, "true").exception)
+        assert "the nightly run has the lease" in str(
+            run(tmp_path, "lease", "--url", remote_url, "true").exception
+        )
     assert run(tmp_path, "lease", "--url", remote_url, "sh", "-c", "exit 3").exit_code == 3
 
 

@@ -168,7 +168,11 @@ def test_a_cache_moves_alone(one, two):
     buy(two, b"long key 2")
     two.push(Part.CACHE), one.pull(), two.pull()
     for copy in (one, two):
-        assert (len(replies(copy)), len(copy.rows("charges", "at")), len(copy.rows("candidates", "serial"))) == (2, 2, 1)
+        assert (
+            len(replies(copy)),
+            len(copy.rows("charges", "at")),
+            len(copy.rows("candidates", "serial")),
+        ) == (2, 2, 1)
 
 
 def test_another_workspaces_remote_is_refused_unless_joined(one, two):

@@ -78,7 +78,9 @@ class Replies:
                 self._db.execute(
                     "DELETE FROM replies WHERE key IN (SELECT key FROM shared WHERE batch = ?)", (batch,)
                 )
-                keys = self._db.execute("DELETE FROM shared WHERE batch = ? RETURNING key", (batch,)).fetchall()
+                keys = self._db.execute(
+                    "DELETE FROM shared WHERE batch = ? RETURNING key", (batch,)
+                ).fetchall()
                 uses = [(self._uses.pop(key),) for (key,) in keys if key in self._uses]
                 self._db.executemany("DELETE FROM uses WHERE id = ?", uses)
                 self._db.execute("DELETE FROM shared_batches WHERE batch = ?", (batch,))
