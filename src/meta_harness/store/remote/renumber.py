@@ -187,7 +187,7 @@ class Renumbering:
         self._rename()
 
     def _moved(self, row: Row, serial: int, commits: dict[str, str]) -> Row:
-        name, iteration = self._names.get(row["candidate"], row["candidate"]), row["iteration"]
+        name, iteration = self._names.get(row["candidate"]) or row["candidate"], row["iteration"]
         iteration += self._shift["iterations"] * (iteration > self._last["iterations"])
         parent = row["parent"] and re.sub(r"^[^@]+", lambda m: self._names.get(m[0], m[0]), row["parent"])
         trailers = {"Serial": str(serial), "Iteration": str(iteration), "Parent": parent}
