@@ -24,13 +24,16 @@ CALLS = 1000
 
 def measure(command, root, url):
     requests = []
-    for name in ("get", "put", "list", "delete"):
 
-        def counted(*arguments, send=getattr(S3Bucket, name), **options):
+    def counted(send):
+        def call(*arguments, **options):
             requests.append(send)
             return send(*arguments, **options)
 
-        setattr(S3Bucket, name, counted)
+        return call
+
+    for name in ("get", "put", "list", "delete"):
+        setattr(S3Bucket, name, counted(getattr(S3Bucket, name)))
     started = time.perf_counter()
     synced = getattr(remote, command)(root, url)
     seconds, peak_mb = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3

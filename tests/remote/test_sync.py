@@ -139,7 +139,7 @@ def test_a_name_that_both_took_gives_way_with_all_that_refers_to_it(one, two):
     assert json.loads(one.layout.journal.read_text()) == {"iteration": 4}
 
 
-def later_a_new_copy_does_not_take_a_name_that_was_compacted_away(one, two):
+def test_a_new_copy_does_not_take_a_name_that_was_compacted_away(one, two):
     for number in (1, 2):
         one.store.append("merges", [{"iteration": number}], name=f"{number:06}")
     compact_tables(one.store.generations)
@@ -273,3 +273,23 @@ def test_a_lease_is_renewed_ends_with_its_holder_and_says_when_it_was_lost(bucke
         assert Lease(bucket, "second", 60).take() is None
     assert lease.lost
     assert Lease(bucket, "third", 60).take() == "second"
+
+
+def test_a_slow_push_that_is_overtaken_does_not_start_afresh_each_time(one, two, bucket):
+    one.push(), two.pull()
+    Blobs(one.layout).put(random.Random(0).randbytes(300_000))
+    overtakes, sent = iter(range(4)), []
+
+    def overtake(verb, key):
+        sent.extend([key] * (verb == "put" and "-300000-" in key))
+        if (verb, key) == ("put", HEAD) and (number := next(overtakes, None)) is not None:
+            bucket.before = lambda *_: None
+            buy(two, b"long key %d" % number)
+            two.push()
+            bucket.before = overtake
+
+    bucket.before = overtake
+    one.push()
+    head, _ = read_head(bucket)
+    assert (len(sent), len(replies(one))) == (2, 4)
+    assert bucket.list("objects") == read_index(bucket, head).objects() | {head.index}

@@ -18,9 +18,10 @@ FORMAT = 1
 HEAD, OBJECTS = "head.json", "objects"
 REMEMBERED_PUSHES = 200
 _MOST_OBJECT_BYTES = 512_000_000
-# The serial of the head that first named it, its size and its SHA-256. With the serial, a name that has
-# left the index never comes back, so deleting it cannot harm a push that is under way.
-_OBJECT = r"^(\d+)-(\d+)-([0-9a-f]{64})$"
+# The serial of the last head that may be the first to name it, its size and its SHA-256. With the serial, a
+# name that has left the index never comes back, so deleting it cannot harm a push that is under way.
+# A push that chooses a later serial than the next adds a token of its own.
+_OBJECT = r"^(\d+)(?:\.[0-9a-f]+)?-(\d+)-([0-9a-f]{64})$"
 
 ObjectName = Annotated[str, Field(pattern=_OBJECT)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -48,6 +49,8 @@ class Entry(NamedTuple):
 
 class Index(BaseModel):
     files: dict[str, Entry] = {}
+    taken: dict[str, list[Annotated[str, Field(pattern=r"^[\w.+-]+$")]]] = {}
+    """By table: the names of files that were merged away, which no copy may take again."""
 
     def contents(self) -> dict[str, Content]:
         return {path: entry.content for path, entry in self.files.items()}
@@ -102,7 +105,7 @@ def read_index(bucket: Bucket, head: Head) -> Index:
     return index
 
 
-def object_name(serial: int, data: bytes) -> str:
+def object_name(serial: int | str, data: bytes) -> str:
     return f"{serial}-{len(data)}-{hashlib.sha256(data).hexdigest()}"
 
 

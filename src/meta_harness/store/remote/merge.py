@@ -30,16 +30,9 @@ from meta_harness.store.schema import SCHEMAS
 SETTINGS = paths.FILES + CONFIG_NAME
 # Rows that others append beside a running search, which decides nothing by them.
 _BESIDE_A_SEARCH = {
-    "charges",
-    "requests",
-    "request_steps",
-    "labels",
-    "people",
-    "release_checks",
-    "run_events",
-    "scopes",
+    *("charges", "requests", "request_steps", "labels", "people", "release_checks", "run_events"),
+    *("scopes", "samples", "drops", "imports", "imported_steps"),
 }
-_BESIDE_A_SEARCH |= {"samples", "drops"}
 _NOTES = re.compile(r"store/(environments/|references/|schedule-|machine\.json|images\.json|conflicts/)")
 _JOURNALS = ("/iteration.json", "/proposer.checkpoint", "/merge.json", "/lab.json")
 _INDEXES = {f"{paths.STORE}{name}.json" for name in ("seen", "joined", "sources", "images")}
@@ -85,11 +78,14 @@ class Merge:
         self._tables: dict[str, rows.TableMerge] = {}
         self._steps: list[Step] = []
         self._immutable: list[str] = []
+        self._taken: Mapping[str, list[str]] = {}
         self.notes: list[str] = []
 
-    def run(self, before: Base, after: State, require_lock: Callable[[], None]) -> None:
+    def run(
+        self, before: Base, after: State, taken: Mapping[str, list[str]], require_lock: Callable[[], None]
+    ) -> None:
         """Calls `require_lock` before any change that a running search must not meet."""
-        layout, sides = self._layout, self._sides
+        layout, sides, self._taken = self._layout, self._sides, taken
         scratch = incoming(layout) / "written"
         scratch.mkdir(parents=True, exist_ok=True)
         rows.store_digests(layout, sides.local)
@@ -189,9 +185,9 @@ class Merge:
                 self._write(file, self._stage(_joined(file, self._fetch(path))))
             elif theirs and not path.startswith((_BRANCHES, paths.LIVE)):
                 self._take(path)
-        if self._tables["erasures"].mine if "erasures" in self._tables else False:
+        if self._tables["erasures"].mine:
             # The remote's news were written in ignorance of this copy's erasures, which are applied again.
-            self._write(self._layout.store / "erased.json", None)
+            self._write(self._layout.erased, None)
 
     def _needed(self, changed: Callable[[str], bool], in_store: list[str]) -> tuple[str, ...]:
         """The folders that one side's changes may refer to."""
@@ -285,6 +281,7 @@ class Merge:
         shared = {
             p.removeprefix(prefix) for p in (*self._sides.base, *self._sides.remote) if p.startswith(prefix)
         }
+        shared.update(self._taken.get(table, ()))
         present = {*os.listdir(generations.current / table)} - leaving | files.keys()
         record = generations.current / table / MERGED
         lines = os.fsdecode(record.read_bytes()).split("\n")[1:-1] if record.exists() else []

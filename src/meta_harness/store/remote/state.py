@@ -136,5 +136,6 @@ def finish_killed_pull(layout: Layout) -> None:
     try:
         with sync_lock(layout, 0):
             finish_pull(layout)
+            shutil.rmtree(incoming(layout), ignore_errors=True)
     except Timeout:
         return

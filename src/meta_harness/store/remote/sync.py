@@ -1,6 +1,7 @@
 """Push and pull."""
 
 import random
+import re
 import secrets
 import shutil
 import time
@@ -43,7 +44,11 @@ from meta_harness.store.remote.transfer import Source, Upload, collect_garbage, 
 from meta_harness.store.tables import Store
 
 _ATTEMPTS = 10
+_OVERTAKERS = 30
 _SYNC_WAIT_S = 600
+# These rely on a table's taking each name once, and a new copy may offer the name again.
+_NAMED_FILES = ("iterations", "merges", "releases", "scopes", "verdict_costs")
+_CHOSEN_NAME = re.compile(r"[0-9a-f]+(-conflict)?\.parquet")
 _USERS = (paths.FILES, paths.OUTSIDE)
 # Nothing deletes these, so one that is missing was lost.
 _LASTING = (paths.LIVE, "store/seen.json", "store/joined.json", "store/sources.json")
@@ -104,6 +109,7 @@ class Sync:
         self._indexes: dict[str, Index] = {}
         self._notes: list[str] = []
         self._files = self._bytes = 0
+        self._valid_to, self._token = 0, ""
 
     def pull(self) -> Synced:
         def attempt(head: Head | None, _version: str) -> None:
@@ -225,7 +231,7 @@ class Sync:
             sides = self._sides(remote)
             self._download(index, sides)
             merge = Merge(self._layout, sides, self._hasher, self._user, fetch)
-            merge.run(base, state, require_lock)
+            merge.run(base, state, index.taken, require_lock)
         self._state = state
         self._notes += merge.notes
         if SETTINGS in remote and (file := incoming(self._layout) / remote[SETTINGS].sha256).exists():
@@ -259,7 +265,7 @@ class Sync:
 
     def _erased(self) -> str | None:
         """Changes when an erasure is applied, which alone deletes blobs and commits."""
-        content = self._hasher.content("erased", self._layout.store / "erased.json")
+        content = self._hasher.content("erased", self._layout.erased)
         return content.sha256 if content else None
 
     def _download(self, index: Index, sides: Sides) -> None:
@@ -313,8 +319,8 @@ class Sync:
                     f"{source.file} is damaged. Run `meta-harness doctor`, and push again."
                 )
         serial, push = head.serial + 1 if head else 1, secrets.token_hex(8)
-        upload = Upload(self._bucket, serial, self._observer)
-        index, name = upload.send(before, files.keys() - new.keys(), new)
+        upload = Upload(self._bucket, self._objects_for(serial), self._observer)
+        index, name = upload.send(before, files.keys() - new.keys(), new, self._taken(before))
         with rows.connect() as connection:
             marks = read_marks(connection, rows.by_table(new), head.marks if head else {})
         state.workspace, state.url = state.workspace or secrets.token_hex(8), self._bucket.url
@@ -339,9 +345,25 @@ class Sync:
         self._landed(sending)
         state.erased = erased
         state.save(layout)
-        collect_garbage(self._bucket, after, index)
+        replaced, own = {*before.objects(), head and head.index}, f".{self._token}-"
+        collect_garbage(self._bucket, after, index, lambda name: name in replaced or own in name)
         state.untidy = False
         state.save(layout)
+
+    def _objects_for(self, serial: int) -> str:
+        """Once overtaken, a push sends objects that outlast further pushes, or it might never land."""
+        if not self._valid_to:
+            self._valid_to = serial
+        elif self._valid_to < serial:
+            self._valid_to, self._token = serial + _OVERTAKERS, secrets.token_hex(4)
+        return f"{self._valid_to}.{self._token}".removesuffix(".")
+
+    def _taken(self, before: Index) -> dict[str, list[str]]:
+        taken = {}
+        for table in _NAMED_FILES:
+            merged = (name for names, _ in self._generations.replacements(table) for name in names)
+            taken[table] = sorted({*before.taken.get(table, ()), *filter(_CHOSEN_NAME.fullmatch, merged)})
+        return taken
 
     def _wanted(self, sources: dict[str, Source]) -> dict[str, Content]:
         """What the remote is to have of this part. Adds to `sources` whatever of it may be new."""

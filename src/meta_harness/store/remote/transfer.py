@@ -49,9 +49,9 @@ def sha256_of(file: Path) -> str:
 
 
 class Upload:
-    """The objects of the head `serial`. Those that a killed push left for it are not sent again."""
+    """Objects whose names start with `serial`. Those that an earlier try left are not sent again."""
 
-    def __init__(self, bucket: Bucket, serial: int, observer: Observer) -> None:
+    def __init__(self, bucket: Bucket, serial: str, observer: Observer) -> None:
         self._bucket, self._serial, self._observer = bucket, serial, observer
         self._stored = bucket.list(OBJECTS)
         self._files: dict[str, Entry] = {}
@@ -59,7 +59,9 @@ class Upload:
         self._filled: dict[str, int] = defaultdict(int)
         self.sent_bytes = 0
 
-    def send(self, before: Index, kept: Iterable[str], new: Mapping[str, Source]) -> tuple[Index, str]:
+    def send(
+        self, before: Index, kept: Iterable[str], new: Mapping[str, Source], taken: dict[str, list[str]]
+    ) -> tuple[Index, str]:
         """Returns the new index and its object. Raises MovedError if a file is not what it was said to be."""
         self._files = {path: before.files[path] for path in kept}
         self._observer.begin("Pushing", 0, len(new))
@@ -67,7 +69,7 @@ class Upload:
             self.sent_bytes += sum(_in_parallel(self._jobs(before, new)))
         finally:
             self._observer.end()
-        index = Index.model_construct(files=dict(sorted(self._files.items())))
+        index = Index.model_construct(files=dict(sorted(self._files.items())), taken=taken)
         data = index.model_dump_json().encode()
         name = object_name(self._serial, data)
         self.sent_bytes += put_object(self._bucket, name, data)
@@ -194,10 +196,19 @@ def download(bucket: Bucket, entries: Iterable[Entry], folder: Path, observer: O
     return sum(piece.size for entry in wanted.values() for piece in entry.pieces)
 
 
-def collect_garbage(bucket: Bucket, head: Head, index: Index) -> None:
-    """Deletes what neither this head nor any later one can name, a killed push's objects included."""
+def collect_garbage(
+    bucket: Bucket, head: Head, index: Index, spent: Callable[[str], bool] = lambda _: False
+) -> None:
+    """Deletes what neither this head nor any later one can name, a killed push's objects included.
+
+    `spent` tells of further objects that no push under way may count on.
+    """
     unused = bucket.list(OBJECTS) - index.objects() - {head.index}
-    due = (name for name in unused if (serial := serial_of(name)) is not None and serial <= head.serial)
+    due = (
+        name
+        for name in unused
+        if (serial := serial_of(name)) is not None and (serial <= head.serial or spent(name))
+    )
     for _ in _in_parallel(partial(bucket.delete, f"{OBJECTS}/{name}") for name in due):
         pass
 
