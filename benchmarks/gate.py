@@ -12,8 +12,7 @@ from statistics import NormalDist
 import numpy as np
 
 from benchmarks.sealed import LABELS, Metric, accuracy, macro_f1
-from meta_harness.evaluation.statistics import compare
-from meta_harness.gate import ALPHA
+from meta_harness.evaluation.statistics import ALPHA, compare
 
 SIZES, DROPS, SKILL = (20, 50, 100, 200, 500), (0, 0.05, 0.1, 0.2), 0.75
 

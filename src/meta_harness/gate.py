@@ -19,7 +19,7 @@ from meta_harness.evaluation.baseline import snapshot
 from meta_harness.evaluation.costs import CostChange, Costs, compare_costs, judge, load_costs, measure
 from meta_harness.evaluation.frozen import open_runner, run_unstored, temporary_views
 from meta_harness.evaluation.project import Project
-from meta_harness.evaluation.statistics import Comparison, Terms, compare, load_terms
+from meta_harness.evaluation.statistics import ALPHA, Comparison, Terms, compare, load_terms
 from meta_harness.evaluation.task import Task
 from meta_harness.evaluation.trial import Runner
 from meta_harness.models.budget import Budget
@@ -29,8 +29,6 @@ from meta_harness.release.pull_request import points, quoted, sample_paragraphs,
 from meta_harness.store.ledger import Ledger
 from meta_harness.store.tables import Store
 
-ALPHA = 0.025
-"""The most that the chance of a false `worse` can be."""
 CONSTRAINT_RUNS = 5
 """A metric that lies on its bound is beyond it in this many runs in a row one time in 32."""
 # No candidate can have these names, under which the calls are charged.

@@ -35,6 +35,7 @@ def test_earlier_results_stay_readable_and_the_live_release_keeps_its_code(folde
         overview = words(site)
         assert overview.startswith(f"Earlier results. Since then, {reason}.")
         assert "100.0% +66.7 vs best seed" in overview and "33.3% no challenger" in overview
+        assert f"Nothing has a present score: {reason}" in words(f"{site}/sql")
         assert "None yet" in words(f"{site}/?results=now")
         assert workspace.status()["changes"] == [reason]
 
@@ -46,6 +47,7 @@ def test_earlier_results_stay_readable_and_the_live_release_keeps_its_code(folde
         child = words(f"{site}/candidate?name=child")
         assert reason in child and "Accuracy on search 100.0% +66.7 vs parent" in child
         assert reason in words(f"{site}/trace?candidate=child")
+        assert reason in words(f"{site}/compare?candidate=child&other=ask")
         assert get(f"{site}/api/trace?candidate=child")[0] == get(f"{site}/?results=none")[0] == 404
 
         assert 'href="./release"' in get(site)[1]

@@ -31,16 +31,17 @@ def views_of(folder):
 
 
 def everything(connection):
-    """The rows of each table and view, those that the shipped views are made from too."""
-    names = [name for (name,) in connection.execute("show tables").fetchall()]
+    """All rows that DuckDB can reach: those of the tables that the shipped views are made from."""
+    views = {view.name for view in load_views()}
+    names = [name for (name,) in connection.execute("show tables").fetchall() if name not in views]
     return {name: str(connection.execute(f'select t::varchar from "{name}" t').fetchall()) for name in names}
 
 
-def test_every_view_answers_as_in_the_command_but_without_sealed_rows(history):
+def test_the_views_answer_as_in_the_command_but_without_sealed_rows(history):
     connection = views_of(history)
     confine(connection, "select 1")
     found = everything(connection)
-    assert found.keys() > {view.name for view in load_views()}
+    assert "search ticket" in found["~samples"]
     sealed = [sample for (sample,) in history.sql("select sample_id from samples where split = 'test'")]
     secrets = ("test ticket", "HIDDEN_TEST", *sealed)
     assert [(name, secret) for name, text in found.items() for secret in secrets if secret in text] == []
@@ -70,8 +71,7 @@ def test_text_that_may_be_a_sealed_row_or_a_rubric_is_left_out(folder):
     judged = {"split": "search", "kind": "judge", "output": "Too long.", "detail": '{"thinking": "SECRET"}'}
     store.append("steps", [dict.fromkeys(SCHEMAS["steps"].names) | judged])
     connection = views_of(folder)
-    parts = [name for (name,) in connection.execute("show tables").fetchall() if " part " in name]
-    assert parts and "SECRET" not in str([connection.execute(f'from "{name}"').fetchall() for name in parts])
+    assert "SECRET" not in str(everything(connection))
     assert connection.execute("select calls, input from requests").fetchall() == [(7, None)]
     assert connection.execute("select output from stored_steps").fetchall() == [("Too long.",)]
 

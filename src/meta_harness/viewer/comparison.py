@@ -14,19 +14,21 @@ from meta_harness.viewer.paging import Paging, Query
 from meta_harness.viewer.rendering import Context
 
 _CHANGES = ("fixed", "broke")
+# A bootstrap of fewer samples gives an interval that is far too narrow.
+_FEWEST_FOR_COST_INTERVALS = 10
 
 
 def compare(reader: Reader, query: Query) -> Context:
     """By default `candidate` is the leader, and `other` its parent, or else the best of the rest."""
     standings = {row["candidate"]: row for row in reader.candidates}
-    context = {"title": "Compare", "asked": query, "candidates": reader.candidates, "sides": None}
+    context: Context = {"title": "Compare", "asked": query, "candidates": reader.candidates, "sides": None}
     for given in filter(None, map(query.get, ("candidate", "other"))):
         reader.version(given)
     name = query.get("candidate") or next((each for each in standings if each != query.get("other")), None)
     rivals = [standings[name]["parent"], *standings] if name in standings else []
     other = query.get("other") or next((each for each in rivals if each in standings and each != name), None)
     context["names"] = [name, other]
-    if name not in standings or other not in standings or name == other:
+    if not (name and other and name != other and {name, other} <= standings.keys()):
         return context
     analysis, pair = reader.analysis, [name, other]
     tree_of = trees_by_version(analysis, reader.workspace.for_reading().layout)
@@ -64,6 +66,7 @@ def _paired(analysis: Analysis, objective: ObjectiveConfig, names: list[str]) ->
         "scores": [own.terms.value, other.terms.value],
         "change": change,
         "costs": costs,
+        "has_cost_intervals": sum(shared) >= _FEWEST_FOR_COST_INTERVALS,
         "cost_value": cost_value,
     }
 

@@ -135,6 +135,9 @@ class Reader:
             return [] if self.analysis.rows(tried, [name]) else [name]
         if page == "candidate":
             rows = [row for row in self.candidates if row["candidate"] == query.get("name")]
+        elif page == "compare":
+            names = query.get("candidate"), query.get("other")
+            rows = [row for row in self.candidates if row["candidate"] in names and row["is_earlier"]]
         elif page == "iteration":
             rows = [row for row in self.candidates if str(row["iteration"]) == query.get("number")]
         else:

@@ -24,7 +24,7 @@ def grid(reader: Reader, query: Query) -> Context:
     if show not in _FILTERS:
         raise InputError(f"`show` must be one of {', '.join(_FILTERS)}.")
     page = {"show": show, "size": paging.size, "skip": paging.skip}
-    context = {"title": "Samples", "asked": query, "words": words, "show": show, "filters": _FILTERS}
+    context: Context = {"title": "Samples", "asked": query, "words": words, "show": show, "filters": _FILTERS}
     if words:
         rows = reader.analysis.named("viewer_find", words=words, **page)
         context |= {"title": f"Samples with {' '.join(words)}", "excerpt": excerpt}

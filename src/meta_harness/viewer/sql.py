@@ -78,6 +78,7 @@ def sql(reader: Reader, query: Query) -> Context:
         "given": given,
         "statement": statement,
         "error": error,
+        "earlier": reader.for_page("overview", {}).earlier,
         "columns": None,
         "paging": paging,
         "limits": {"seconds": TIMEOUT_S, "memory_mb": MEMORY_MB, "chars": MAX_CHARS},
