@@ -1,17 +1,17 @@
--- A sample's trajectory as JSON Lines, from the files that hold $candidate. A trial's first line also says how it ended.
+-- A sample's trajectory as JSON Lines, from the files that hold $candidates. A trial's first line also says how it ended.
 with events as (
     -- A conversation is sent whole with each call, so showing each in full would grow with its square.
     select * replace (if(kind = 'model' and starts_with(input, earlier), '[…' || input[length(earlier):], input) as input)
     from (
         select *, lag(if(kind = 'model' and starts_with(input, '[{"role"'), input[:-2] || ',', null))
-            over (partition by dataset, sample_id, repeat, kind order by step) as earlier
+            over (partition by candidate, dataset, sample_id, repeat, kind order by step) as earlier
         from read_parquet($steps, hive_partitioning = false)
-        where candidate = $candidate
+        where candidate in $candidates::varchar[]
     )
 ),
 lines as (
     select
-        sample_id, dataset, repeat, step,
+        candidate, sample_id, dataset, repeat, step,
         json_merge_patch('{}', json_object(
             'step', coalesce(step, 0),
             'kind', coalesce(kind, 'result'),
@@ -28,9 +28,9 @@ lines as (
             'output_tokens', nullif(event.output_tokens, 0)
         )) as line
     from events as event
-    full join (from read_parquet($trials, hive_partitioning = false) where candidate = $candidate) as trial
-        using (dataset, sample_id, repeat)
+    full join (from read_parquet($trials, hive_partitioning = false) where candidate in $candidates::varchar[]) as trial
+        using (candidate, dataset, sample_id, repeat)
 )
-select sample_id, string_agg(line || chr(10), '' order by dataset, repeat, step) as text
+select candidate, sample_id, string_agg(line || chr(10), '' order by dataset, repeat, step) as text
 from lines
-group by sample_id
+group by candidate, sample_id

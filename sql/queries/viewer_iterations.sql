@@ -3,7 +3,7 @@ with paid as (
     select iteration, fsum(cost_usd) as cost_usd from charges group by iteration
 ),
 begun as (
-    select iteration, min("at") as first_step_at from proposer_steps where iteration > 0 group by iteration
+    select iteration, min("at") as first_step_at from stored('proposer_steps') where iteration > 0 group by iteration
 )
 select
     iteration,

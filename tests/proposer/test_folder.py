@@ -98,7 +98,6 @@ def test_older_candidates_share_files_and_show_the_same(folder, monkeypatch):
         store_history(run, "third", lambda n: n % 2, parent="child", iteration=2, limit=10)
         apart = shown(run)
         monkeypatch.setattr("meta_harness.proposer.folder.tables._BUNDLE", 3)
-        monkeypatch.setattr("meta_harness.proposer.folder.tables._BATCH_TOKENS", 1)
         shutil.rmtree(folder.root / "view/candidates")
         assert shown(run) == apart
         assert sorted(os.listdir(folder.root / "view/parquet/steps")) == ["+0000.parquet", "third.parquet"]
@@ -149,7 +148,7 @@ def test_a_nest_deeper_than_any_path_is_removed(tmp_path):
 
 
 def test_a_render_that_was_cut_short_heals(folder, monkeypatch):
-    def die(self, candidate, stem, path):
+    def die(self, candidate, writer, path):
         path.mkdir()
         (path / "half.jsonl").write_text("{")
         raise KeyboardInterrupt

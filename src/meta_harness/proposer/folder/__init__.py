@@ -1,6 +1,5 @@
 """The proposer's folder, `view/`: copies of the train and search history, and nothing of any other split."""
 
-import glob
 import json
 import os
 import shutil
@@ -245,7 +244,7 @@ class ProposerFolder:
             if not is_whole:
                 self._write_candidate(folder, row, linked, name in keys)
             if name in keys:
-                write = partial(self._trajectories, name, writer.stems[name])
+                write = partial(self._trajectories, name, writer)
                 trace_bytes += files.ensure(folder / "trajectory", keys[name], write)
             if not is_whole:
                 files.is_current(folder, key)
@@ -266,11 +265,8 @@ class ProposerFolder:
         for file, text in texts.items():
             self._files.text(folder / file, text)
 
-    def _trajectories(self, candidate: str, stem: str, folder: Path) -> None:
+    def _trajectories(self, candidate: str, writer: TableWriter, folder: Path) -> None:
         folder.mkdir()
-        files = {table: glob.escape(str(self.tables.file(table, stem))) for table in ("trials", "steps")}
-        query = named_query("folder_trajectories")
-        cursor = self.tables.connection.execute(query, files | {"candidate": candidate})
-        while rows := cursor.fetchmany(256):
-            for sample_id, text in rows:
-                (folder / f"{sample_id}.jsonl").write_bytes(text.encode())
+        for sample_id, text in writer.trajectories(candidate):
+            with open(f"{folder}/{sample_id}.jsonl", "wb") as file:
+                file.write(text.encode())

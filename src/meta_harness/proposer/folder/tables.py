@@ -98,8 +98,12 @@ class TableWriter:
         """For each candidate with trials, a digest of them."""
         newest = max((row["serial"] for row in states), default=0) // _BUNDLE
         bundles = {name: self.states[name]["serial"] // _BUNDLE for name in self.keys}
-        self.stems = {name: name if number == newest else f"+{number:04}" for name, number in bundles.items()}
+        self._stems = {name: name if n == newest else f"+{n:04}" for name, n in bundles.items()}
         """For each of those, the name of the files that hold its rows."""
+        self._members: dict[str, list[str]] = defaultdict(list)
+        for name in self.states:
+            self._members[self._stems.get(name, _UNTRIED)].append(name)
+        self._texts: dict[str, list[tuple[str, str]]] = {}
 
     def write(self, files: FileCache) -> None:
         make_folder(self._tables.folder, only=_ALL)
@@ -130,14 +134,26 @@ class TableWriter:
             names = edited if table == "earlier_scores" or settings.sees_traces else []
             whole(table, edited, partial(self._earlier, table, names))
 
+    def trajectories(self, candidate: str) -> list[tuple[str, str]]:
+        """Each sample's id and JSON Lines. The next candidates of its file are fetched along with it."""
+        if candidate not in self._texts:
+            members = self._members[stem := self._stems[candidate]]
+            names = next(self._by_tokens(members[members.index(candidate) :]))
+            self._texts = {name: [] for name in names}
+            files = {table: glob.escape(str(self._tables.file(table, stem))) for table in TRACES}
+            query, values = named_query("folder_trajectories"), {**files, "candidates": names}
+            for name, sample_id, text in self._tables.connection.execute(query, values).fetchall():
+                self._texts[name].append((sample_id, text))
+        return self._texts.pop(candidate)
+
+    def _by_tokens(self, names: list[str]) -> Iterator[list[str]]:
+        return batches(names, lambda name: self.states[name]["tokens"], _BATCH_TOKENS)
+
     def _state(self, names: Iterable[str]) -> str:
         return " ".join(self._digests[name] for name in names)
 
     def _write_by_candidate(self, files: FileCache) -> None:
-        file, shown = self._tables.file, tables_shown(self._settings)
-        members: dict[str, list[str]] = defaultdict(list)
-        for name in self.states:
-            members[self.stems.get(name, _UNTRIED)].append(name)
+        file, shown, members = self._tables.file, tables_shown(self._settings), self._members
         filled = [table for table in _BY_CANDIDATE if table in shown and self.keys]
         tables = dict.fromkeys(members, filled)
         tables[_UNTRIED] = [table for table in _BY_CANDIDATE if table == "candidates" or table not in filled]
@@ -191,7 +207,7 @@ class TableWriter:
         """In one or more parts. `derived` gives a table's rows for the whole batch that these are in."""
         if table == "steps":
             tried = [name for name in names if name in self.keys and self._settings.sees_traces]
-            for part in list(batches(tried, lambda name: self.states[name]["tokens"], _BATCH_TOKENS)) or [[]]:
+            for part in list(self._by_tokens(tried)) or [[]]:
                 yield self._fetch("folder_steps", candidates=part)
         else:
             rows = derived(table)
