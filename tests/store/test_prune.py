@@ -13,6 +13,7 @@ from meta_harness.pruning.machine import environments
 from meta_harness.pruning.plan import size_of
 from meta_harness.runtime.environment import cached_folder, environments_folder
 from meta_harness.store.compaction import compact_tables
+from meta_harness.store.history import read_branches
 from meta_harness.store.layout import BusyError
 from meta_harness.store.ledger import Charge, Ledger, User
 from meta_harness.store.reply_uses import UnneededReplies
@@ -40,7 +41,9 @@ def snapshot(folder):
         return [sorted(map(repr, analysis.rows(f"from {view}"))) for view in UNCHANGED]
 
 
-def test_it_frees_what_it_says_and_nobody_pays_again(folder, model):
+def test_it_frees_what_it_says_and_nobody_pays_again(folder, model, monkeypatch):
+    monkeypatch.setattr("meta_harness.pruning.history.FEWEST_PACKED", 1)
+    monkeypatch.setattr("meta_harness.workspace.LOCK_WAIT_S", 0)
     workspace = Workspace(folder.root)
 
     def night(train, word):
@@ -57,14 +60,14 @@ def test_it_frees_what_it_says_and_nobody_pays_again(folder, model):
     with folder.open() as run:
         run.analyze()
         compact_tables(run.results.store.generations)
-        with pytest.raises(BusyError), pytest.MonkeyPatch.context() as patch:
-            patch.setattr("meta_harness.workspace.LOCK_WAIT_S", 0)
+        with pytest.raises(BusyError):
             workspace.prune()
     before, files, size = snapshot(folder), contents(folder.root), size_of([folder.root / "store" / "tables"])
     kinds = json.loads(command(folder, "prune", "--dry-run", "--json"))["kinds"]
-    assert {each["kind"] for each in kinds} == {"catalogs", "old tables"}
+    assert {each["kind"] for each in kinds} == {"catalogs", "old tables", "loose git objects"}
     planned = workspace.prune(dry_run=True, keep_days=0)
     assert contents(folder.root) == files
+    commits = read_branches(workspace.layout.history, live=False)
     assert workspace.prune(keep_days=0) == planned
     freed = {kind.kind: kind for kind in planned.kinds}
     counts = {"traces": 13, "cached replies": 13, "rolled-back releases": 3, "proposer's copies": 1}
@@ -73,6 +76,7 @@ def test_it_frees_what_it_says_and_nobody_pays_again(folder, model):
     # The record of which files were replaced has grown by a line or two.
     assert shrunk == pytest.approx(freed["traces"].bytes + freed["old tables"].bytes, abs=200)
     assert snapshot(folder) == before
+    assert read_branches(workspace.layout.history, live=False) == commits
     assert "nothing to free" in command(folder, "prune", "--keep-days", 0)
 
     paid = len(model.requests)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from meta_harness.analysis.connection import Analysis
 from meta_harness.errors import InputError
 from meta_harness.evaluation.project import Project
-from meta_harness.pruning import files, machine, results
+from meta_harness.pruning import files, history, machine, results
 from meta_harness.pruning.plan import Freed, Removal
 from meta_harness.store.files import writing
 from meta_harness.store.generations import Generations, in_use
@@ -65,6 +65,7 @@ def prune(
                 files.indexes(layout, task),
                 files.frozen_copies(layout, since),
                 files.proposer_copies(layout, since),
+                history.loose_objects(layout),
                 machine.task_images(layout, since),
                 *([machine.environments(since)] if shared else []),
                 traces,
