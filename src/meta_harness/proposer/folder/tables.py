@@ -37,13 +37,15 @@ _BY_CANDIDATE = (*TRACES, "candidates", "metrics", "failure_groups", "confusions
 """These have a file for each recent candidate, so that a new candidate leaves the other files as they are."""
 # Older candidates share files, this many to each, since a query opens every file of its table.
 _BUNDLE = 32
+# A candidate with more keeps its own files, since a file's trials are in memory together.
+_MOST_BUNDLED_TRIALS = 2000
 # No candidate can have this name. Its file holds those with no trials, and gives an empty table its columns.
 _UNTRIED = "+untried"
 _SEED_ORIGINS = ("seed", "control")
 # Planning a query costs as much as running it on thousands of trials, so candidates share queries.
 _BATCH_TRIALS = 5000
 # Traces are far larger than trials, so fewer of them are in memory at once.
-_BATCH_TOKENS = 2_000_000
+_BATCH_TOKENS, _TOKENS_BESIDE_CALLS = 2_000_000, 200
 _GROUP_ROWS = 4096
 
 
@@ -97,8 +99,7 @@ class TableWriter:
         self.keys = {name: self._digests[name] for name, row in self.states.items() if row["trials"]}
         """For each candidate with trials, a digest of them."""
         newest = max((row["serial"] for row in states), default=0) // _BUNDLE
-        bundles = {name: self.states[name]["serial"] // _BUNDLE for name in self.keys}
-        self._stems = {name: name if n == newest else f"+{n:04}" for name, n in bundles.items()}
+        self._stems = {name: _stem(self.states[name], newest) for name in self.keys}
         """For each of those, the name of the files that hold its rows."""
         self._members: dict[str, list[str]] = defaultdict(list)
         for name in self.states:
@@ -147,7 +148,10 @@ class TableWriter:
         return self._texts.pop(candidate)
 
     def _by_tokens(self, names: list[str]) -> Iterator[list[str]]:
-        return batches(names, lambda name: self.states[name]["tokens"], _BATCH_TOKENS)
+        def tokens(name: str) -> int:
+            return int(self.states[name]["tokens"] + self.states[name]["trials"] * _TOKENS_BESIDE_CALLS)
+
+        return batches(names, tokens, _BATCH_TOKENS)
 
     def _state(self, names: Iterable[str]) -> str:
         return " ".join(self._digests[name] for name in names)
@@ -231,6 +235,14 @@ class TableWriter:
     @cached_property
     def _views(self) -> list[SqlView]:
         return load_views()
+
+
+def _stem(state: Row, newest: int) -> str:
+    """`newest` is the bundle that is still filling."""
+    bundle = state["serial"] // _BUNDLE
+    return (
+        state["candidate"] if bundle == newest or state["trials"] > _MOST_BUNDLED_TRIALS else f"+{bundle:04}"
+    )
 
 
 def batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
