@@ -17,7 +17,7 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
-from benchmarks.view import write_workspace
+from benchmarks.scripted import write_workspace
 from meta_harness.evaluation.baseline import snapshot
 from meta_harness.proposer import iteration
 from meta_harness.workspace import Workspace

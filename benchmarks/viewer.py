@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.view import long_history
+from benchmarks.scripted import long_history
 from meta_harness.viewer.report import write_report
 from tests.support.browser import chromium_page
 from tests.support.viewer import serving

@@ -1,17 +1,11 @@
-"""Times adding one candidate to a long history's view. The trials are scripted: no model is called.
-
-Run from the checkout: python -m benchmarks.view [CANDIDATES] [SAMPLES]
-"""
+"""A small workspace of 77 labels, and a history of scripted trials for it. No model is called."""
 
 import random
-import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from meta_harness.proposer.folder.summary import estimate_tokens
 from meta_harness.records import Candidate, Grade, Step, Tree, Trial
 from meta_harness.search import Search
 from meta_harness.store.trials import TrialWriter
@@ -71,26 +65,3 @@ def long_history(candidates: int, samples: int) -> Iterator[Search]:
             for number in range(candidates):
                 add_candidate(run, number)
             yield run
-
-
-def timed(title: str, run: Search) -> float:
-    wall, cpu = time.perf_counter(), time.process_time()
-    summary = run.analyze().summary
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    print(f"{title}: {wall:.2f} s, {cpu:.2f} s of CPU; summary of at most {estimate_tokens(summary)} tokens")
-    return wall
-
-
-def main(candidates: int = 100, samples: int = 1000) -> None:
-    with long_history(candidates, samples) as run:
-        whole = timed(f"{candidates} candidates of {samples} samples, from nothing", run)
-        timed("Nothing new", run)
-        added = []
-        for number in range(candidates, candidates + 3):
-            add_candidate(run, number)
-            added.append(timed("One more candidate", run))
-    print(f"Adding one takes {sorted(added)[1] / whole:.1%} of a whole render.")
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))

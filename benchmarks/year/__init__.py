@@ -1,0 +1,1 @@
+"""A year of the default schedule, with a scripted model and a scripted proposer."""
