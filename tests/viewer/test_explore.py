@@ -165,6 +165,15 @@ def test_an_extra_step_does_not_shift_the_others():
     ]
 
 
+def test_long_traces_that_share_no_step_are_still_paired_by_kind():
+    def trace(name, count):
+        blank = {"thinking": None, "output": None}
+        return [{**blank, "kind": ("model", "shell")[n % 2], "input": f"{name} {n}"} for n in range(count)]
+
+    pairs = align(trace("a", 700), trace("b", 701)[1:])
+    assert sum(bool(pair.own and pair.other) for pair in pairs) > 690
+
+
 async def test_a_wrong_address_gives_a_page_and_a_wrong_api_path_json(folder, monkeypatch):
     monkeypatch.delenv("META_HARNESS_TOKEN", raising=False)
     workspace, browser = Workspace(folder.root), {"Accept": "text/html"}

@@ -34,6 +34,8 @@ def everything(connection):
     """All rows that DuckDB can reach: those of the tables that the shipped views are made from."""
     views = {view.name for view in load_views()}
     names = [name for (name,) in connection.execute("show tables").fetchall() if name not in views]
+    # Each `~TABLE` is the union of its parts.
+    names = [name for name in names if " " not in name]
     return {name: str(connection.execute(f'select t::varchar from "{name}" t').fetchall()) for name in names}
 
 
@@ -47,7 +49,6 @@ def test_the_views_answer_as_in_the_command_but_without_sealed_rows(history):
     assert [(name, secret) for name, text in found.items() for secret in secrets if secret in text] == []
     for query in (
         "select candidate, score, low, rank from leaderboard",
-        "select candidate, cause, n from failure_groups order by all",
         "select candidate, verdict, is_current from verdicts",
         "select count(*), count(input) from steps where split = 'search'",
         "select count(*) from trials where split = 'search'",

@@ -19,7 +19,7 @@ from meta_harness.viewer.paging import NoPageError, Query
 from meta_harness.viewer.rendering import Context, address, body, document, keeping, policy, render
 from meta_harness.viewer.site import PAGES, build
 
-MAX_ADDRESS_BYTES = 9 * sql.MAX_CHARS
+MAX_ADDRESS_BYTES = 9 * sql.MAX_CHARS + 1000
 """Room for the longest query of the SQL page, at the nine bytes that a Chinese character takes."""
 _QUERIES_AT_ONCE = 2
 _POLL_S = 0.25

@@ -14,6 +14,7 @@ from meta_harness.viewer.paging import Paging, Query, required, whole_number
 from meta_harness.viewer.rendering import Context, fields, parts
 
 _STEPS = 40
+_MOST_PAIRS = 100_000
 _ALONE = "-"
 _content = itemgetter("kind", "input", "thinking", "output")
 # Keys of a step's detail that differ between any two runs.
@@ -104,7 +105,14 @@ def _aligned(steps: list[Row], others: list[Row], keys: Sequence[Callable[[Row],
     """Pairs the steps that agree on the first key, and tries the next keys on those between them."""
     if not (keys and steps and others):
         return [*(Pair(step, None) for step in steps), *(Pair(None, step) for step in others)]
-    matcher = SequenceMatcher(None, list(map(keys[0], steps)), list(map(keys[0], others)))
+    is_long = len(steps) * len(others) > _MOST_PAIRS
+    if is_long and len(keys) == 1:
+        half, other_half = len(steps) // 2, len(others) // 2
+        return _aligned(steps[:half], others[:other_half], keys) + _aligned(
+            steps[half:], others[other_half:], keys
+        )
+    # `autojunk` saves time by ignoring common keys, and of kinds there are no others.
+    matcher = SequenceMatcher(None, list(map(keys[0], steps)), list(map(keys[0], others)), autojunk=is_long)
     pairs: list[Pair] = []
     for tag, start, end, other_start, other_end in matcher.get_opcodes():
         run, other_run = steps[start:end], others[other_start:other_end]
