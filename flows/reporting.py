@@ -132,9 +132,18 @@ def publish_analysis(search: Search, summary: str, iteration: int) -> None:
             at = found.end()
         return " ".join([*parts, text(line[at:], 2000)]).strip()
 
-    page = _links({"Open the viewer": url(), "Samples": url("grid")})
-    page += f"What the proposer is told for iteration {iteration}.\n\n{outline(summary, inline)}"
-    run_status().publish("analysis", page, f"Findings for iteration {iteration}")
+    with _warn_on_failure():
+        parts = [f"What the proposer is told for iteration {iteration}, without the samples' text."]
+        for section in re.split(r"^(?=## )", summary, flags=re.MULTILINE):
+            heading = section.partition("\n")[0]
+            # Inputs stay in the workspace: others may read this server, and nothing is erased from it.
+            if heading.startswith("## Samples that"):
+                ids = re.findall(r"^- (\w\S*)", section, re.MULTILINE)
+                parts += [outline(heading), ", ".join(link(each, url("sample", id=each)) for each in ids)]
+            else:
+                parts.append(outline(heading if heading.startswith("## Imported") else section, inline))
+        page = _links({"Open the viewer": url(), "Samples": url("grid")}) + "\n\n".join(parts)
+        run_status().publish("analysis", page, f"Findings for iteration {iteration}")
 
 
 def report_page(search: Search, board: list[Row], url: Url) -> str:

@@ -15,6 +15,7 @@ from typing import Any
 from uuid import UUID
 
 from prefect import get_run_logger
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.context import FlowRunContext
@@ -56,7 +57,7 @@ class RunStatus(Observer):
 
     def __init__(self, workspace: Path) -> None:
         context = FlowRunContext.get()
-        assert context and context.flow_run and context.flow
+        assert context and context.flow_run and context.flow and isinstance(context.client, SyncPrefectClient)
         self.flow_name = context.flow.name
         self.workspace, self._run, self._client = workspace, context.flow_run, context.client
         self._log = get_run_logger()

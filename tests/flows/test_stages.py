@@ -40,5 +40,7 @@ def test_each_stage_runs_alone_and_a_broken_report_is_only_a_warning(
     for name in "report", "analysis":
         page = prefect_api.artifacts(runs[1])[f"workspace-{name}"]["data"]
         assert "wrong\\_label" in page and "(<http://viewer.test/trace?candidate=ask&sample=" in page
+        assert "about my" not in page
+    assert "(<http://viewer.test/sample?id=" in page
     assert runs[-1]["state_name"] == "Completed"
     eventually(lambda: "An artifact could not be made" in prefect_api.logs(runs[-1]))
