@@ -6,16 +6,21 @@ from pkgutil import resolve_name
 
 import pytest
 import yaml
+from aiohttp.test_utils import make_mocked_request
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from starlette.testclient import TestClient
 
 from meta_harness.core.config import load_config
-from meta_harness.core.config.search import ScheduleConfig
+from meta_harness.core.config.search import ScheduleConfig, ServeConfig
 from meta_harness.errors import InputError
 from meta_harness.flows.markdown import fenced, link, outline, table, text
+from meta_harness.flows.server import _guarded
 from meta_harness.flows.up import UpProcesses, deployments, prefect_yaml, running_api
+from meta_harness.serving.server import Access
 from meta_harness.store.layout import Layout
+from meta_harness.store.login import VIEWER_COOKIE, password, viewer_cookie
 from meta_harness.viewer.location import listed_viewer, viewer_url
 from meta_harness.workspace import Workspace
 from tests.support.workspaces import oracle
@@ -73,6 +78,20 @@ def test_links_lead_to_a_running_viewer_or_the_one_in_the_settings(folder):
         folder.configure(serve={"url": url})
         with pytest.raises(InputError, match="no login or query"):
             load_config(folder.root)
+
+
+def test_the_link_to_prefect_logs_a_browser_in_to_the_viewer_too(folder, monkeypatch):
+    layout = Layout(folder.root)
+    secret = password(layout)
+    monkeypatch.setenv(VIEWER_COOKIE, "=".join(viewer_cookie(secret)))
+    guarded, access = (
+        _guarded(None, ["testserver"], f"admin:{secret}"),
+        Access(ServeConfig(), "127.0.0.1", layout),
+    )
+    for token, is_trusted in ("wrong", False), (secret, True):
+        cookie = TestClient(guarded).get(f"/?token={token}").headers.get("set-cookie", "").partition(";")[0]
+        assert access.is_trusted(make_mocked_request("GET", "/", {"Cookie": cookie})) == is_trusted
+        assert secret not in cookie
 
 
 @pytest.mark.parametrize("option", ["--port", "--prefect-port"])
