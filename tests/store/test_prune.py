@@ -9,6 +9,7 @@ from contextlib import closing
 
 import pytest
 
+from meta_harness.pruning import prune
 from meta_harness.pruning.machine import environments
 from meta_harness.pruning.plan import size_of
 from meta_harness.runtime.environment import cached_folder, environments_folder
@@ -67,6 +68,10 @@ def test_it_frees_what_it_says_and_nobody_pays_again(folder, model, monkeypatch)
     assert {each["kind"] for each in kinds} == {"catalogs", "old tables", "loose git objects"}
     planned = workspace.prune(dry_run=True, keep_days=0)
     assert contents(folder.root) == files
+    with monkeypatch.context() as later:
+        later.setattr("meta_harness.pruning._DAY_S", 0)
+        by_default = prune(workspace, dry_run=True, scheduled=True)
+    assert {"traces", "cached replies", "rolled-back releases"}.isdisjoint(k.kind for k in by_default.kinds)
     commits = read_branches(workspace.layout.history, live=False)
     assert workspace.prune(keep_days=0) == planned
     freed = {kind.kind: kind for kind in planned.kinds}

@@ -44,12 +44,15 @@ def prune(
     """Needs the writer's lock, unless it is a `dry_run`. `shared` adds the user's cache of environments.
 
     A `scheduled` one leaves old generations of the tables their grace, for other programs that read them.
+    Unless `[store] keep_days` is set, it removes only what is built again when needed.
     """
     days = project.config.store.keep_days if keep_days is None else keep_days
     if not days >= 0:
         raise InputError("The days to keep must be 0 or more.")
     layout, generations = project.layout, Generations(project.layout.store)
     since = max(0.0, time.time() - days * _DAY_S)
+    is_asked = not scheduled or "keep_days" in project.config.store.model_fields_set
+    records_since = since if is_asked else 0.0
     with ExitStack() as stack:
         if not dry_run:
             stack.enter_context(writing(layout.store))
@@ -58,12 +61,12 @@ def prune(
         with in_use(generations.current), project.mirrored() as mirror:
             task, catalog = mirror.load()
             with Analysis(catalog) as analysis:
-                expired = results.Expired(layout, analysis, since)
+                expired = results.Expired(layout, analysis, records_since)
             traces = expired.traces()
             removals: list[Removal] = [
                 files.catalogs(project, task.scope),
                 files.indexes(layout, task),
-                files.frozen_copies(layout, since),
+                files.frozen_copies(layout, records_since),
                 files.proposer_copies(layout, since),
                 history.loose_objects(layout),
                 machine.task_images(layout, since),

@@ -236,7 +236,7 @@ class StoreConfig(Section):
     sync_s: float = Field(default=20, gt=0)
     """Seconds between the pushes of a flow that is running, and between the pulls and pushes of `serve`."""
     keep_days: float = Field(default=30, ge=0)
-    """Days that `prune` keeps traces and cached replies once they are superseded."""
+    """Days that `prune` keeps traces and cached replies once superseded. Unset, the schedule keeps all."""
 
 
 class ServeConfig(Section):
