@@ -16,9 +16,12 @@ from meta_harness.workspace import Workspace
 RUN = """
 import pathlib, sys
 from meta_harness.store.layout import Layout
+from meta_harness.store.ledger import Charge, Ledger
 from meta_harness.store.runs import record_run
 
-with record_run(Layout(pathlib.Path(sys.argv[1])), "search", "doomed") as run:
+layout = Layout(pathlib.Path(sys.argv[1]))
+with record_run(layout, "search", "doomed") as run, Ledger(layout.ledger) as ledger:
+    ledger.hold(Charge(0, "doomed", 7, "model", "ask", "search", "scripted", 10, 5, 0.25))
     run.count(7, 2, 3)
     run.begin("ask", 5, 12)
     run.enter("evaluate", "ask")
@@ -41,8 +44,8 @@ def test_a_run_is_running_until_it_is_killed(folder):
         said = status(folder)
         assert "Running: `search`" in said and "evaluating ask in iteration 7 (2 of 3 in this run)" in said
         process.kill()
-    ended = folder.sql("select state, stage, candidate, cause, ended_at > started_at from runs")
-    assert ended == [("failed", "evaluate", "ask", KILLED, True)]
+    ended = folder.sql("select state, stage, candidate, cause, ended_at > started_at, cost_usd from runs")
+    assert ended == [("failed", "evaluate", "ask", KILLED, True, 0.25)]
     assert KILLED in status(folder) and not list(layout.running.iterdir())
 
 

@@ -180,9 +180,20 @@ def _settle(layout: Layout, path: Path, state: dict[str, Any]) -> None:
         if event["state"] == "running":
             last_seen = max(path.stat().st_mtime_ns // 1000, event["at"] + 1)
             event |= {"state": "failed", "cause": KILLED, "at": last_seen}
+            _copy_charges(layout)
         # Under the name of the run's own last row, so that it has one end whoever stores it.
         _store(layout, event, path.stem)
     path.unlink()
+
+
+def _copy_charges(layout: Layout) -> None:
+    """So that what a killed run paid, or may have paid for its open calls, shows at once."""
+    from meta_harness.store.ledger import Ledger, LedgerError
+    from meta_harness.store.tables import Store
+
+    if layout.ledger.exists() and not layout.mirror:
+        with suppress(LedgerError), Ledger(layout.ledger) as ledger:
+            ledger.copy_charges(Store(layout.store))
 
 
 def _parsed(content: bytes) -> dict[str, Any]:

@@ -119,7 +119,7 @@ def _outdated_by(reader: Reader, look: Row | None) -> str | None:
 
 
 def _cost(reader: Reader, run_id: str | None) -> Cost:
-    """The tables get a run's charges some seconds after the ledger does. After a kill, with the next run."""
+    """The tables get a run's charges some seconds after the ledger does."""
     paid = {row["run_id"]: (row["usd"], row["tokens"]) for row in reader.named("viewer_paid", "charges")}
     run_id, usd, tokens = _in_ledger(reader.workspace.layout.ledger, run_id) or (run_id, 0, 0)
     paid[run_id] = run = max(paid.get(run_id, (0, 0)), (usd, int(tokens)), key=lambda spent: spent[::-1])
