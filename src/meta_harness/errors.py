@@ -49,7 +49,7 @@ class IncompleteError(MetaHarnessError):
 
 
 class StoppedError(IncompleteError):
-    """The work was interrupted or ran out of budget. Nothing is wrong, and running it again goes on."""
+    """Work is left that an iteration's budget could not pay for. Running it again goes on."""
 
     run_state = "stopped"
 

@@ -8,6 +8,10 @@ from meta_harness.store.ledger import Charge, Ledger
 from meta_harness.workspace import Workspace
 from tests.support.viewer import markup, serving
 
+CUT = """cells => cells
+    .filter(cell => cell.getBoundingClientRect().right > cell.closest(".card").getBoundingClientRect().right)
+    .map(cell => cell.textContent)"""
+
 
 @contextmanager
 def watched(page, origin):
@@ -28,6 +32,7 @@ def shows(page, *places):
     size = page.viewport_size
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.eval_on_selector_all("article:visible .card table:not(.grid, .result) td:visible", CUT) == []
     page.set_viewport_size(size)
 
 
@@ -77,7 +82,7 @@ def test_the_served_pages_and_the_report_keep_markup_as_text(browse, history, si
             "links => links.filter(a => !document.getElementById(a.getAttribute('href').slice(1))).length"
         )
         assert page.eval_on_selector_all("a[href]", dangling) == 0
-        assert page.locator("script").count() == 0
+        assert page.locator("script, form, a:not([href]), .pager .off").count() == 0
 
         backgrounds = set()
         for scheme in ("light", "dark"):

@@ -6,7 +6,7 @@ from meta_harness.analysis.connection import Analysis
 from meta_harness.analysis.scope import Scope, is_outdated
 
 UPGRADED = "meta-harness was upgraded, and now runs and grades trials differently"
-UNKNOWN = "the data, the model or a setting changed"
+UNKNOWN = "the data, the model, a setting or the version of meta-harness changed"
 _SENTENCES = {
     "version": UPGRADED,
     "scorer": "the scorer, or a file or setting that it uses, changed",

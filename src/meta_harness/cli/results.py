@@ -33,6 +33,7 @@ def status(root: Path, as_json: bool) -> None:
     """Show the last run, the leaderboard, what is pending, and the spend."""
     from meta_harness.analysis.formatting import (
         SCORE_HEADERS,
+        counted,
         dollars,
         goal,
         run_text,
@@ -60,19 +61,11 @@ def status(root: Path, as_json: bool) -> None:
         _say_skipped(totals["skipped_tasks"])
         return
     scored = [row for row in rows if row["score"] is not None]
-    say(f"Search split, {totals['n']} samples; score is {config.metric_name()}\n")
-    print_table(
-        [*SCORE_HEADERS, "iteration", ""],
-        [
-            [
-                *score_cells(row),
-                row["iteration"],
-                _remark(row),
-            ]
-            for index, row in enumerate(scored)
-            if index < _SHOWN or row["on_frontier"]
-        ],
-    )
+    say(f"Search split, {counted(totals['n'], 'sample')}; score is {config.metric_name()}")
+    if leaders := [row for index, row in enumerate(scored) if index < _SHOWN or row["on_frontier"]]:
+        say()
+        cells = [[*score_cells(row), row["iteration"], _remark(row)] for row in leaders]
+        print_table([*SCORE_HEADERS, "iteration", ""], cells)
     if sentence := goal(config.objective):
         say(f"\n{sentence}")
     print_pass_k(scored[:_SHOWN], config.search.repeats)

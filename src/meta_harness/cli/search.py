@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from meta_harness.cli.results import json_option
-from meta_harness.errors import BudgetExhaustedError, IncompleteError, StoppedError
+from meta_harness.errors import BudgetExhaustedError, IncompleteError
 from meta_harness.records import BASELINE
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def _search(root: Path, iterations: int | None, more: int | None) -> None:
         except KeyboardInterrupt:
             # The total, because repeating `--more` would count from wherever this run stopped.
             resume = f"{invocation(root)} search --iterations {plan.target}"
-            raise StoppedError(f"Interrupted. Finished work is kept; resume with: {resume}") from None
+            raise IncompleteError(f"Interrupted. Finished work is kept; resume with: {resume}") from None
         except (BudgetExhaustedError, IncompleteError):
             _print_summary(search, root)
             raise
@@ -189,7 +189,7 @@ def test(root: Path, names: tuple[str, ...], against: str | None, as_json: bool)
     The default finalists are up to three leaders of the search. The first is judged least strictly, and
     the first look less strictly than later ones, so test when the search is over.
     """
-    from meta_harness.analysis.formatting import interval, percent, wear_text
+    from meta_harness.analysis.formatting import counted, interval, percent, wear_text
     from meta_harness.cli.console import TerminalObserver, print_pass_k, print_table, say
     from meta_harness.workspace import Workspace
 
@@ -217,7 +217,7 @@ def test(root: Path, names: tuple[str, ...], against: str | None, as_json: bool)
     if look.finalists:
         say(
             f"\nGains are paired with {look.incumbent}; their intervals allow for "
-            f"{len(look.finalists)} finalist(s){' and repeated testing' * (look.number > 1)}.\n"
+            f"{counted(len(look.finalists), 'finalist')}{' and repeated testing' * (look.number > 1)}.\n"
             f"{wear_text(wear)}"
         )
     else:

@@ -8,6 +8,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from meta_harness.analysis.connection import Row
+from meta_harness.analysis.formatting import counted
 from meta_harness.core.config.search import ObjectiveConfig
 from meta_harness.errors import InputError
 from meta_harness.evaluation.costs import Measured, judge, measure
@@ -324,7 +325,7 @@ def _judge(
                 replace(other, terms=other.terms.padded(lost, right=True)),
             )
             if judge(objective, *worst, alpha)[0].verdict != objective.winning_verdict:
-                vetoes.append(f"the win depends on leaving out {lost} sample(s) in `set_aside`")
+                vetoes.append(f"the win depends on leaving out {counted(lost, 'sample')} in `set_aside`")
     floor = -objective.margin if objective.minimize else 0
     vetoes += [f"worse on {r['split']}" for r in rows[1:] if r["verdict"] == "worse" and r["low"] < floor]
     broken = results.analysis.named("broken_constraints", candidate=finalist.name, incumbent=incumbent.name)

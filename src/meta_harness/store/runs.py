@@ -213,8 +213,8 @@ def _store(layout: Layout, row: dict[str, Any], name: str | None) -> None:
 
 def _ending(error: BaseException, stage: str) -> tuple[str, str]:
     """The state and the cause. The viewer shows the cause, so it must not quote a sealed row."""
-    if not isinstance(error, Exception):
-        return "stopped", "Interrupted. Finished work is kept."
+    if not isinstance(error, Exception) or isinstance(error.__context__, KeyboardInterrupt):
+        return "stopped", "Interrupted. Finished work is kept, and running it again resumes."
     state = getattr(error, "run_state", "failed")
     if state == "failed" and not isinstance(error, ProviderRefusedError):
         if stage == "load" and isinstance(error, InputError):

@@ -87,7 +87,15 @@ def pareto(candidates: list[Row], metric: str = "cost_usd") -> dict[str, Any]:
         metric, key, scale = "tokens", "tokens", 1
     rows = [row | {"x": scale * row[key]} for row in rows if row[key] is not None]
     most = max((row["x"] for row in rows), default=0)
-    x = axis(0, most, _LEFT + 14, _RIGHT, least_step=1 if metric == "tokens" else 0.0001)
+    least = min((row["x"] for row in rows), default=0)
+    # From zero, unless that would push all the dots into one corner.
+    x = axis(
+        least if 0.6 * most < least < most else 0,
+        most,
+        _LEFT + 14,
+        _RIGHT,
+        least_step=1 if metric == "tokens" else 0.0001,
+    )
     leaders = sorted((row for row in rows if row["on_frontier"]), key=itemgetter("x", "score"))
     name = COST_NAMES[metric]
     caption = {"cost_usd": "dollars a 1,000 samples", "tokens": name, "calls": name}.get(metric, f"{name}, s")
@@ -151,7 +159,7 @@ def _place(rows: list[Row], leaders: list[Row], x: Axis, y: Axis) -> tuple[list[
         free = (
             place
             for place in places
-            if _LEFT <= place <= WIDTH - radius
+            if x.start <= place <= WIDTH - radius
             and all(math.dist((place, up), (dot.x, dot.y)) > radius + dot.radius + 0.5 for dot in dots)
         )
         if (place := next(free, None)) is None:

@@ -106,4 +106,8 @@ def verdicts(reader: Reader) -> list[Row]:
         score = scores.pop(row["candidate"], None)
         return row | {"score": score, "is_current": score is not None}
 
-    return list(map(completed, rows))
+    rows = list(map(completed, rows))
+    if reader.earlier and reader.earlier.scope.parts:
+        # The others may be later ones.
+        return [row for row in rows if row["is_in_scope"] or row["is_current"]]
+    return rows

@@ -114,7 +114,7 @@ def _outdated_by(reader: Reader, look: Row | None) -> str | None:
         return None
     if look["is_in_scope"]:
         return f"{look['candidate']} or {look['incumbent']} was edited"
-    earlier = reader.find_earlier(look["scope"])
+    earlier = reader.earlier or reader.find_earlier(look["scope"])
     return earlier.reason if earlier else UNKNOWN
 
 

@@ -148,7 +148,7 @@ class Reader:
         scope, workspace = earlier.scope, copy(self.workspace)
         analysis = self._stack.enter_context(Analysis(workspace.for_reading().catalog_of_scope(scope)))
         config = workspace.config
-        name = scope.parts.get("[model] name", "an earlier model")
+        name = scope.parts.get("[model] name", "the model of that time")
         workspace.config = config.model_copy(
             update={
                 "objective": scope.objective,
