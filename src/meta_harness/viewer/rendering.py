@@ -71,7 +71,7 @@ def policy(*, served: bool) -> str:
 
 def body(page: str, context: Context, workspace: Project, link: Link) -> Markup:
     """One page without the document around it, under a notice if its results are earlier ones."""
-    shared = {"config": workspace.config, "earlier": None, "results": None} | context
+    shared: Context = {"config": workspace.config, "earlier": None, "results": None} | context
     shared |= {"link": keeping(link, shared["results"]), "pictures": partial(_pictures, workspace.layout)}
     notice = render("earlier.html", **shared) if shared["earlier"] and page != "live" else Markup()
     return notice + render(f"{page}.html", **shared)
