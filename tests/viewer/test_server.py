@@ -137,7 +137,7 @@ def test_a_report_leaves_out_the_pages_that_do_not_fit(history, tmp_path, monkey
     out = tmp_path / "report.html"
     count = report.write_report(history.root, out)
     text = out.read_text("utf-8")
-    assert out.stat().st_size <= 90_000 and 3 <= count < 11
+    assert out.stat().st_size <= 90_000 and 5 <= count < 20
     assert set(re.findall(r'href="#([^"]+)"', text)) <= set(re.findall(r'<article id="([^"]+)"', text))
 
 

@@ -65,9 +65,6 @@ def _pages(reader: Reader) -> Iterator[_Page]:
     overview, grid = first[0][2], first[1][2]
     if overview["release"]:
         yield made("release")
-    # A cell of the grid whose trace is left out leads to its sample.
-    for row in grid["rows"]:
-        yield made("sample", id=row["sample_id"])
     live = overview["release"] or {}
     shown = [row for row in reader.candidates if not row["is_earlier"] or reader.earlier]
     shown.sort(key=lambda row: not (row["on_frontier"] or row["candidate"] == live.get("candidate")))
@@ -75,6 +72,9 @@ def _pages(reader: Reader) -> Iterator[_Page]:
     with reader.focus(shown):
         candidates = [made("candidate", name=row["candidate"]) for row in shown]
     yield from candidates
+    # A cell of the grid whose trace is left out leads to its sample.
+    for row in grid["rows"]:
+        yield made("sample", id=row["sample_id"])
     for row in reader.iterations[:_ITERATIONS]:
         yield made("iteration", number=row["iteration"])
     examples = [cause["example"] for cause in overview["causes"][:4]]
