@@ -17,7 +17,7 @@ def main():
     options = parser.parse_args()
     image = os.environ.get("META_HARNESS_TEST_IMAGE")
     parts = [["throughput"], ["scale", *(["--real", options.real] if options.real else [])]]
-    parts += [[name] for name in ("release", "iteration", "viewer", "corpus", "cluster")]
+    parts += [[name] for name in ("release", "iteration", "viewer", "corpus", "cluster", "erasure")]
     parts += [["year", "--labels", labels] for labels in "01"]
     parts += [["sandbox", image], ["shell", image]] if image else [["sandbox"]]
     parts += [["terminal", image]] if image and "META_HARNESS_HARBOR_PYTHON" in os.environ else []

@@ -35,6 +35,7 @@ _API = {
     "meta_harness.release.patch": ["Patch", "Branch"],
     "meta_harness.evaluation.drops": ["Drop"],
     "meta_harness.pruning": ["Pruned", "Freed"],
+    "meta_harness.erasure": ["Erased"],
     "meta_harness.gate": ["Gate"],
     "meta_harness.remote": ["pull", "lease", "Synced"],
     "meta_harness.release_check": ["check_release"],

@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 from asyncio import run, to_thread
 from contextlib import closing
+from unittest.mock import Mock
 
 import pyarrow as pa
 import pytest
@@ -14,10 +15,12 @@ from meta_harness import erasure, remote
 from meta_harness.erasure import history, plan
 from meta_harness.erasure.mentions import ERASED, Mentions, pieces
 from meta_harness.errors import InputError
+from meta_harness.flows import markdown
 from meta_harness.proposer.transcript import tool_step
 from meta_harness.serving.labels import Label, add_labels
 from meta_harness.store.compaction import compact_tables
 from meta_harness.store.releases import LiveState
+from meta_harness.store.remote.bucket import RemoteUnavailableError
 from meta_harness.store.repair import repair
 from meta_harness.store.tables import Store
 from meta_harness.workspace import Workspace
@@ -29,7 +32,7 @@ from tests.support.workspaces import Folder, harness, oracle, rows, write_rows
 
 ADDRESS = "zoë.quill@example.org"
 # In all that she wrote, and in what the model said of it. Nobody gives these to `erase`.
-MARKERS = ("quill@", "xylograph", "paraphrase", "customer-77")
+MARKERS = ("quill", "xylograph", "paraphrase", "customer-77")
 HERS = {
     "train": 'Hello,\nmy "xylograph" came in a torn parcel',
     "search": "The xylograph shop sent a wrong invoice",
@@ -86,7 +89,9 @@ def log_in_prefect(root):
     with closing(sqlite3.connect(root / "store/prefect/prefect.db")) as database, database:
         database.execute("pragma journal_mode = wal")
         database.execute("create table log (flow_run_id, message)")
-        database.executemany("insert into log values (1, ?)", [(f"Failed on {ADDRESS}",), ("Fine",)])
+        database.executemany(
+            "insert into log values (1, ?)", [(markdown.text(f"Failed on {ADDRESS}"),), ("Fine",)]
+        )
 
 
 def test_the_whole_circle_leaves_no_byte(tmp_path, model, scripted_proposer, monkeypatch):
@@ -207,7 +212,11 @@ def test_the_users_own_row_is_named_and_a_killed_erasure_is_finished(folder, tmp
     for words in ("a b", "Billing"):
         with pytest.raises(InputError, match=r"whole name|task's labels"):
             Workspace(folder.root).erase(words=words)
-    left = " ".join(Workspace(folder.root).erase(words=ADDRESS).left)
+    with monkeypatch.context() as patch:
+        patch.setattr("meta_harness.remote.erasing.remote_of", lambda _: "s3://team/tickets")
+        patch.setattr(remote, "_bucket", Mock(side_effect=RemoteUnavailableError("It does not answer.")))
+        left = " ".join(Workspace(folder.root).erase(words=ADDRESS).left)
+    assert "s3://team/tickets is not erased yet" in left
     assert (
         "search.csv has 1 row" in left and "quote them: ask.py, search.csv" in left and "Your `ask`" in left
     )
@@ -215,11 +224,11 @@ def test_the_users_own_row_is_named_and_a_killed_erasure_is_finished(folder, tmp
 
     write_rows(folder.root / "search.csv", rows("search", 3))
     folder.write("ask", "def solve(self, query):\n    return {'label': self.model(query)}")
-    steps = (plan, "rewrite_tables"), (history, "remove_old_commits"), (erasure, "_applied")
+    steps = (plan, "rewrite_tables"), (history, "remove_old_commits")
     for number, (module, name) in enumerate(steps):
         workspace = Workspace(shutil.copytree(folder.root, tmp_path / name))
         with monkeypatch.context() as patch, pytest.raises(KilledError):
-            patch.setattr(module, name, lambda *_, **__: (_ for _ in ()).throw(KilledError))
+            patch.setattr(module, name, Mock(side_effect=KilledError))
             workspace.erase(words=ADDRESS)
         assert workspace.erase(words=ADDRESS).left == () if number % 2 else erasure.finish(workspace.layout)
         assert holders(workspace.root, *MARKERS) == set() and not erasure.finish(workspace.layout)

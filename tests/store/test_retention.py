@@ -13,7 +13,7 @@ from meta_harness.serving.request_log import new_request_id
 from meta_harness.store.blobs import Blobs
 from meta_harness.store.compaction import compact_tables
 from meta_harness.store.generations import MERGED
-from meta_harness.store.ledger import Charge, Ledger
+from meta_harness.store.ledger import Charge, Ledger, User
 from meta_harness.store.tables import Store, microseconds
 from meta_harness.workspace import Workspace
 from tests.support.erasure import holders
@@ -34,6 +34,7 @@ def serve_earlier(workspace, days, text, *, has_buyer=True):
         entry = os.urandom(32), used | {"text": f"Re: {text}"}
         charge = Charge(at, "serve", 0, "model", "ask", "live", "m", 3, 2, 0.25)
         ledger.record(charge, entry, buyer=row["request_id"] if has_buyer else None)
+        ledger.lookup(entry[0], User("ask", "setup", "train" if text == "labelled" else "live"))
         ledger.copy_charges(store)
     return row["request_id"]
 
@@ -61,10 +62,9 @@ def test_old_requests_go_only_when_asked_and_labels_and_spend_stay(folder):
         folder.sql("select input from requests union all select input from request_steps") == [(young,)] * 2
     )
     with closing(sqlite3.connect(workspace.layout.ledger)) as cache:
-        assert [orjson.loads(reply)["text"] for (reply,) in cache.execute("select reply from replies")] == [
-            f"Re: {young}"
-        ]
-        assert cache.execute("select count(*) from buyers").fetchall() == [(0,)]
+        texts = {orjson.loads(reply)["text"] for (reply,) in cache.execute("select reply from replies")}
+        assert texts == {f"Re: {young}", "Re: labelled"}
+        assert cache.execute("select served_at from buyers").fetchall() == [(None,)]
     assert folder.sql("select sum(cost_usd) from spend") == [(1,)]
     assert workspace.label("billing", request_id=labelled)
 

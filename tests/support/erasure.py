@@ -4,7 +4,6 @@ import sqlite3
 import zlib
 from contextlib import closing, suppress
 
-import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 from dulwich.repo import Repo
@@ -44,8 +43,3 @@ def _logical(path):
                 "select name from sqlite_schema where type = 'table'"
             ).fetchall():
                 yield str(database.execute(f'select * from "{table}"').fetchall()).encode()
-    elif path.suffix == ".duckdb":
-        with duckdb.connect(path, read_only=True) as catalog:
-            yield str(
-                catalog.sql("select macro_definition from duckdb_functions() where not internal").fetchall()
-            ).encode()

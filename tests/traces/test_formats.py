@@ -171,3 +171,19 @@ def test_an_archive_needs_the_extra_a_header_and_a_modest_size(tmp_path, monkeyp
     if sys.version_info < (3, 14):
         monkeypatch.setitem(sys.modules, "backports.zstd", None)
         assert "[inspect]" in refusal(FIXTURES / "inspect.eval")
+
+
+def test_each_format_says_whose_a_trace_is(tmp_path):
+    named = [{"user": "a"}, {"metadata": {"user_id": 7}}, {"user": {"no": "identifier"}}]
+    chats = saved(tmp_path, *({"messages": [ASKED]} | each for each in named))
+    assert [each.person for each in traces(chats)] == ["a", "7", None]
+    rows = json.loads((FIXTURES / "langfuse/observations.json").read_text())["data"]
+    assert {each.person for each in traces(saved(tmp_path, *(row | {"userId": "b"} for row in rows)))} == {
+        "b"
+    }
+    attribute = '{"key": "enduser.id", "value": {"stringValue": "c"}}'
+    spans = re.sub(
+        r'"attributes": ?\[(?=\{)', rf"\g<0>{attribute},", (FIXTURES / "otel-messages.jsonl").read_text()
+    )
+    (tmp_path / "file").write_text(spans)
+    assert {each.person for each in traces(tmp_path / "file")} == {"c"}

@@ -6,6 +6,7 @@ move and the old objects go. Either step can be repeated after a kill.
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -36,7 +37,7 @@ def add_new_commits(folder: Path, redact: Callable[[bytes], bytes], mentions: Me
     new: dict[str, str] = read_index(folder / _NOTE)
     if not folder.exists():
         return new
-    with writable(folder) as repository:
+    with _after_any_kill(folder) as repository:
         store = repository.object_store
         objects: dict[ObjectID, ShaFile] = {}
         blobs: dict[ObjectID, ObjectID] = {}
@@ -81,7 +82,7 @@ def remove_old_commits(folder: Path) -> None:
     if not (note := folder / _NOTE).exists():
         return
     new = read_index(note)
-    with writable(folder) as repository:
+    with _after_any_kill(folder) as repository:
         for name, head in repository.refs.as_dict().items():
             if name != b"HEAD" and head.decode() in new:
                 repository.refs[Ref(name)] = ObjectID(new[head.decode()].encode())
@@ -92,6 +93,15 @@ def remove_old_commits(folder: Path) -> None:
             write_text(folder / "refs" / "heads" / name.decode(), f"{head.decode()}\n")
         (folder / "packed-refs").unlink(missing_ok=True)
         note.unlink()
+
+
+@contextmanager
+def _after_any_kill(folder: Path) -> Iterator[Repo]:
+    with writable(folder) as repository:
+        # Other writers are kept out, so any lock of git's was left by a killed one.
+        for lock in folder.rglob("*.lock"):
+            lock.unlink()
+        yield repository
 
 
 def _objects(folder: Path) -> Iterator[ShaFile]:

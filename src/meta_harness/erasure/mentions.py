@@ -14,6 +14,8 @@ ERASED = "[erased]"
 # A prompt may quote only a part of an input, so each piece of it is looked for. A shorter one is anybody's.
 _PIECE_CHARS, _LEAST_CHARS, _MOST_PIECES = 48, 20, 12
 _ESCAPE = re.compile(r"\\+(?:u([dD][89abAB]\w\w)\\+u([dD][c-fC-F]\w\w)|u([0-9a-fA-F]{4})|([nrt]))?")
+# Prefect's artifacts have a word joiner in each address, so that it is not made a link.
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")
 _BETWEEN = r"(?:\\+u[0-9a-f]{4}|\\+[nrt]|%40|[^a-z0-9])+"
 _PATTERNS_AT_ONCE = 40
 # Scripts that are written with spaces, in which a name can be a part of a longer one.
@@ -21,9 +23,11 @@ _LETTER = "0-9a-zà-ÿĀ-ԯ"
 
 
 def plain(text: str) -> str:
-    """Without case, escapes and extra spaces."""
+    """Without case, escapes, invisible marks and extra spaces."""
     text = _ESCAPE.sub(_unescaped, text) if "\\" in text else text
-    return " ".join(unicodedata.normalize("NFC", text).lower().replace("%40", "@").split())
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
+    return " ".join(text.lower().replace("%40", "@").split())
 
 
 def _unescaped(match: re.Match[str]) -> str:

@@ -37,7 +37,8 @@ class Plan:
         )
         self.releases = Releases(layout, traces.keys, erasure.frozen, self.redaction.lines)
         self._gone = (traces.samples.keys() | erasure.sample_ids) - erasure.kept_samples
-        self._rows = Rows(traces, self._mentions, self._gone, keeps_learning=self.releases.live_has_learned)
+        self._keeps_learning = self._is_learned_by_live(erasure)
+        self._rows = Rows(traces, self._mentions, self._gone, keeps_learning=self._keeps_learning)
         self._replies = Replies(layout.ledger)
         self._keys = self._find_replies()
         leaving = self._rows.leaving()
@@ -99,6 +100,17 @@ class Plan:
         }
         return {kind: count for kind, count in counts.items() if count}
 
+    def _is_learned_by_live(self, erasure: Erasure) -> bool:
+        """From a label, or from a row of the user's files."""
+        if not (live := self.releases.live):
+            return False
+        copy = live.workspace_path(self._layout)
+        return (
+            self.releases.live_has_learned
+            or any(self._traces.samples.get(each) == "train" for each in erasure.kept_samples)
+            or any(files.holds(path, self._mentions) for path in files.files_in(copy, [copy / "store"]))
+        )
+
     def _find_replies(self) -> set[bytes]:
         replies, traces = self._replies, self._traces
         keys = {
@@ -107,7 +119,7 @@ class Plan:
         }
         if self._mentions:
             keys |= replies.matching(self._mentions.mask)
-        if self.releases.live_has_learned:
+        if self._keeps_learning:
             # Through these it learns as it did when it was tested.
             train = [each for each, split in traces.samples.items() if split == "train"]
             keys -= replies.bought_by(["learn", *train]).keys()

@@ -57,7 +57,9 @@ class Rows:
             """What a model made of a train row while learning may tell of it in other words."""
             learning = pc.and_(pc.equal(rows["sample_id"], "learn"), pc.equal(rows["kind"], "model"))
             asked = pc.if_else(learning, rows["input"], None)
-            return any_of([of_sample(rows), mentions.mask(asked), pc.match_substring(asked, ERASED)])
+            # An earlier erasure of the person may have had to leave such steps, without their quotations.
+            left = [pc.match_substring(asked, ERASED)] if gone - traces.samples.keys() else []
+            return any_of([of_sample(rows), mentions.mask(asked), *left])
 
         def of_person(rows: pa.Table) -> Any:
             return any_of(each(rows) for each in (is_in("person", traces.people), of_request, of_import))

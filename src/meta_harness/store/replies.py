@@ -5,17 +5,21 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from itertools import compress
 from pathlib import Path
 
+import numpy as np
 import orjson
 import pyarrow as pa
 
-from meta_harness.store.ledger import LedgerError, explain
+from meta_harness.store.ledger import KEY_START_BYTES, SERVED_SPLIT, LedgerError, explain
 
 STEP_COLUMNS = ("cached", "input_tokens", "output_tokens", "duration_s", "output")
 """What `Replies.traced_in` reads."""
+_START = f"u{KEY_START_BYTES}"
 _A_TRANSACTION = 200
 _CHECKPOINT_S = 30.0
+_READ = {"replies": "key, reply", "buyers": "key, sample_id, served_at", "uses": "keys, split"}
 
 
 class Replies:
@@ -31,6 +35,23 @@ class Replies:
 
     def served_before(self, time_s: float) -> dict[bytes, str]:
         return self._buyers("served_at < ?", time_s)
+
+    def used_by_trials(self, keys: Iterable[bytes]) -> set[bytes]:
+        """Those that a trial or a release's learning has looked up too, as after a label."""
+        wanted = {key[:KEY_START_BYTES]: key for key in keys}
+        starts = np.frombuffer(b"".join(wanted), _START)
+        used = bytearray()
+        with self._open() as cache:
+            for (each,) in (
+                cache.execute("SELECT keys FROM uses WHERE split <> ?", (SERVED_SPLIT,)) if wanted else ()
+            ):
+                used += each
+        return set(compress(wanted.values(), np.isin(starts, np.frombuffer(used, _START))))
+
+    def keep(self, keys: Iterable[bytes]) -> None:
+        """They no longer count as a request's, and so do not expire. Erasure still finds them."""
+        with self._open() as cache, cache:
+            cache.executemany("UPDATE buyers SET served_at = NULL WHERE key = ?", ((key,) for key in keys))
 
     def traced_in(self, steps: Iterable[pa.Table]) -> set[bytes]:
         """Those that these steps paid for, where another machine or release 0.2.0 stored no buyer.
@@ -107,7 +128,7 @@ class Replies:
             with closing(sqlite3.connect(self._path if self._path.exists() else "", timeout=30)) as cache:
                 # Stand-ins for what an older cache lacks, so that reading it writes nothing.
                 names = {name for (name,) in cache.execute("SELECT name FROM sqlite_schema")}
-                for table, columns in (("replies", "key, reply"), ("buyers", "key, sample_id, served_at")):
+                for table, columns in _READ.items():
                     if table not in names:
                         cache.execute(f"CREATE TEMP TABLE {table} ({columns})")
                 yield cache

@@ -74,7 +74,7 @@ class UnneededReplies:
         if not bought:
             return
         keys = np.concatenate(list(bought.values())).astype(_KEY)
-        needed = np.isin(keys, np.frombuffer(kept, _KEY))
+        needed = np.isin(keys.astype(np.uint64), np.frombuffer(kept, _KEY).astype(np.uint64))
         ends = np.cumsum([len(each) for each in bought.values()])
         for (number, own), stay in zip(bought.items(), np.split(needed, ends[:-1]), strict=True):
             if not stay.all():

@@ -64,7 +64,9 @@ class Expired:
             "request_steps": Edit(is_of_old, ["request_id"]),
             "people": Edit(is_spent, ["at", "import_id", "input_key"]),
         }
-        self._keys = self._find_replies()
+        replies = self._find_replies()
+        self._needed = self._replies.used_by_trials(replies)
+        self._keys = sorted(replies - self._needed)
         self._blobs = self._find_blobs()
 
     def __bool__(self) -> bool:
@@ -77,6 +79,7 @@ class Expired:
 
     def remove(self) -> None:
         """The rows go last, since they lead to the rest: the next call finishes a killed one."""
+        self._replies.keep(self._needed)
         self._replies.remove(self._keys)
         for path in self._blobs:
             path.unlink(missing_ok=True)
@@ -87,14 +90,14 @@ class Expired:
         found = chosen_rows(self._generations, "labels", Edit(EVERY_ROW.chosen, ["input_key"]))
         return is_in("input_key", {key for rows in found for key in rows["input_key"].to_pylist()})
 
-    def _find_replies(self) -> list[bytes]:
+    def _find_replies(self) -> set[bytes]:
         bought, of_old = self._replies.served_before(self._before), self._edits["request_steps"]
         known = is_in("request_id", set(bought.values()))
         unknown = Edit(
             lambda rows: pc.and_not(of_old.chosen(rows), known(rows)), ["request_id", *STEP_COLUMNS]
         )
         steps = chosen_rows(self._generations, "request_steps", unknown) if self.requests else ()
-        return sorted({*bought, *self._replies.traced_in(steps)})
+        return {*bought, *self._replies.traced_in(steps)}
 
     def _find_blobs(self) -> list[Path]:
         named = files_named(self._generations, self._edits) if self.requests else set()
