@@ -57,9 +57,18 @@ def outage(monkeypatch):
     return down
 
 
-def share(folder, url):
-    folder.configure(store={"remote": url, "sync_s": 0.4}, model=PRICE)
+def share(folder, url, sync_s=0.4):
+    folder.configure(
+        store={"remote": url, "sync_s": sync_s}, model=PRICE | folder.settings["model"] | {"concurrency": 1}
+    )
     remote.push(folder.root)
+
+
+def use_own_python(app):
+    (app.app / ".venv/bin").mkdir(parents=True)
+    (app.app / ".venv/bin/python").symlink_to(sys.executable)
+    (app.app / ".git/info/exclude").write_text(".venv\n")
+    app.configure(app={"python": "../bot/.venv/bin/python"})
 
 
 def pulled(url, root):
@@ -70,7 +79,9 @@ def pulled(url, root):
 def test_a_run_pushes_as_it_goes_beside_anothers_news_and_when_interrupted(
     folder, model, remote_url, tmp_path, copies
 ):
-    share(folder, remote_url)
+    # Only its spending makes it push.
+    folder.configure(budget={"usd": 1}, model={"price": {"input": 1000, "output": 1000}, "max_tokens": 5})
+    share(folder, remote_url, sync_s=3600)
 
     def reply(prompt):
         if len(model.requests) == 5:
@@ -80,7 +91,7 @@ def test_a_run_pushes_as_it_goes_beside_anothers_news_and_when_interrupted(
             folder.evaluate("guess", GUESS)
             remote.push(folder.root)
         if len(model.requests) == 9:
-            eventually(lambda: pulled(remote_url, tmp_path / "evicted").sql("from charges").height >= 8, 30)
+            eventually(lambda: pulled(remote_url, tmp_path / "evicted").sql("from charges").height >= 6, 30)
         return oracle(prompt)
 
     model.reply = reply
@@ -98,7 +109,9 @@ def test_an_outage_loses_nothing(folder, model, remote_url, outage, copies, monk
     share(folder, remote_url)
     notes = Notes()
     outage.set()
-    threading.Timer(0.2, outage.clear).start()
+    threading.Thread(
+        target=lambda: eventually(lambda: "Trying again" in notes.text) and outage.clear()
+    ).start()
     with (
         pytest.raises(MetaHarnessError, match="is only in"),
         Workspace.shared(remote_url, notes) as workspace,
@@ -106,11 +119,10 @@ def test_an_outage_loses_nothing(folder, model, remote_url, outage, copies, monk
         outage.set()
         monkeypatch.setattr(sharing, "PATIENCE_S", 0.1)
         assert workspace.evaluate("ask.py").score == 1
-    assert "Trying again" in notes.text and notes.text.count("is pushed later") == 1
+    assert notes.text.count("is pushed later") == 1
     assert len(copies()) == 1
     outage.clear()
-    # The lease could not be given back either, and lasts for its term.
-    S3Bucket(remote_url).delete("lease.json")
+    # It could not give back the lease either, and the next run on this machine need not wait for that.
     with Workspace.shared(remote_url) as workspace:
         assert workspace.evaluate("ask").spent_usd == 0
         assert workspace.sql("from charges").height == len(model.requests)
@@ -143,6 +155,9 @@ def test_a_worker_gets_the_app_from_the_remote_or_from_git(app, model, remote_ur
         app.configure(app={"root": ".."})
         app.edit({".gitignore": "/evals/store/\n/evals/view/\n*.duckdb\n"})
         app.commit()
+    else:
+        # The worker lacks it, and installs what the app's files name.
+        use_own_python(app)
     share(app, url)
     app.baseline()
     remote.push(app.root)
@@ -199,9 +214,8 @@ def test_a_gate_shares_the_cache_and_leaves_a_night_alone(
 async def test_an_analyst_needs_no_key_that_writes_and_nothing_of_the_app(
     app, remote_url, s3_server, tmp_path, monkeypatch
 ):
-    (app.app / ".venv/bin").mkdir(parents=True)
-    (app.app / ".venv/bin/python").symlink_to(sys.executable)
-    app.configure(app={"python": "../bot/.venv/bin/python"}, store={"remote": remote_url})
+    use_own_python(app)
+    app.configure(store={"remote": remote_url})
     app.baseline()
     Workspace(app.root).promote("baseline")
     remote.push(app.root)

@@ -14,12 +14,12 @@ from tests.support.messages_server import KEY, MessagesServer, Turn, create, pro
 from tests.support.workspaces import harness
 
 SCORES = "select candidate, score from leaderboard"
+REBUILT = shutil.ignore_patterns("view", "shown", "scopes", "catalog.duckdb")
 
 
 def copy_of(folder, target):
     """Without file times, and without what is built again."""
-    rebuilt = shutil.ignore_patterns("view", "shown", "scopes", "catalog.duckdb")
-    return Workspace(shutil.copytree(folder.root, target, copy_function=shutil.copy, ignore=rebuilt))
+    return Workspace(shutil.copytree(folder.root, target, copy_function=shutil.copy, ignore=REBUILT))
 
 
 def test_a_reader_goes_by_the_last_runs_packages_and_a_run_by_its_own(tmp_path, model, monkeypatch):
@@ -43,6 +43,13 @@ def test_a_readers_own_image_hides_no_score(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(endpoint, "_image_ids", lambda names, _: [(name, "another") for name in names])
     assert laptop.sql(SCORES).rows() == [("ask", 1)]
     assert folder.sql(SCORES) == []
+
+    # The first machine pulls what a run with a newer image has stored.
+    monkeypatch.setattr(endpoint, "_image_ids", lambda names, _: [(name, "a third") for name in names])
+    laptop.evaluate("ask")
+    shutil.copytree(laptop.layout.store, folder.root / "store", dirs_exist_ok=True, ignore=REBUILT)
+    monkeypatch.setattr(endpoint, "_image_ids", lambda names, _: [(name, "another") for name in names])
+    assert folder.sql(SCORES) == [("ask", 1)]
 
 
 def test_a_proposer_goes_on_with_its_drafts_and_notes(folder, tmp_path, monkeypatch):

@@ -183,7 +183,9 @@ def open_evaluator(
         if loop.wait(task.domain.survey(observer, quick)) or project.rebuilt_images() != task.scope.images:
             task, catalog = project.load()
         if not quick:
-            record_installed(layout, app_environment(config, project.root), task.domain.packages)
+            record_installed(
+                layout, app_environment(config, project.root), task.domain.packages, task.scope.images
+            )
         # Trials may pull an image that was not there to be seen at the start.
         stack.callback(project.rebuilt_images)
         analysis = stack.enter_context(Analysis(catalog))

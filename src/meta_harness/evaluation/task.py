@@ -83,7 +83,9 @@ class Task:
 
 def app_environment(config: Config, root: Path) -> str | None:
     """What is installed for the app: here or, where a copy of the workspace is only read, at the last run."""
-    return config.app and (installed_elsewhere(root).get("app") or environment_identity(config.app, root))
+    if not config.app:
+        return None
+    return installed_elsewhere(root).get("app") or environment_identity(config.app, root)
 
 
 def _refuse_data_as_documents(config: Config, domain: Domain) -> None:

@@ -23,7 +23,9 @@ from meta_harness.evaluation.project import Project
 from meta_harness.records import digest
 from meta_harness.remote import Synced, lease, pull, push
 from meta_harness.store.layout import BusyError, Layout
-from meta_harness.store.remote.bucket import RemoteDeniedError, RemoteUnavailableError
+from meta_harness.store.ledger import Ledger
+from meta_harness.store.remote.bucket import RemoteDeniedError, RemoteUnavailableError, S3Bucket
+from meta_harness.store.remote.lease import end_lease
 from meta_harness.store.runs import settle_runs
 
 T = TypeVar("T")
@@ -31,6 +33,8 @@ T = TypeVar("T")
 PATIENCE_S = 900.0
 """How long a run waits for a remote that does not answer, before it starts and once it is done."""
 _BRIEF_PATIENCE_S = 20.0
+_POLL_S = 0.5
+_UNPUSHED_SHARE = 0.02
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0
 
 
@@ -52,11 +56,14 @@ def shared(
         yield Path(where)
         return
     with ExitStack() as stack:
+        for dead in _leftovers(url) if is_address(where) else ():
+            with suppress(MetaHarnessError, FileNotFoundError):
+                end_lease(S3Bucket(url), dead.has_work.read_text())
         turn = partial(lease, url, holder=holder, wait_s=wait_s, observer=observer)
         held = _patiently(lambda: stack.enter_context(turn()), observer)
         if is_address(where):
             _push_leftovers(url, observer)
-            copy = stack.enter_context(_temporary_copy(url, observer))
+            copy = stack.enter_context(_temporary_copy(url, held.token, observer))
             root = copy.root
         else:
             copy, root = None, Path(where)
@@ -65,7 +72,7 @@ def shared(
         send = partial(push, root, url, files=False)
         failure: BaseException | None = None
         try:
-            with _repeating(partial(_push_beside_run, root, url), load_config(root).store.sync_s, observer):
+            with _pushing(root, url, observer):
                 yield root
         except BaseException as error:
             failure = error
@@ -174,7 +181,7 @@ class _Copy:
         self.root = folder / "workspace" / url.rpartition("/")[2]
         self.lock = FileLock(folder / "lock", timeout=0)
         self.has_work = folder / "unpushed"
-        """Exists while the copy may hold what the remote lacks."""
+        """Exists while the copy may hold what the remote lacks, and has the token of its run's lease."""
 
     @staticmethod
     def prefix(url: str) -> str:
@@ -182,7 +189,7 @@ class _Copy:
 
 
 @contextmanager
-def _temporary_copy(url: str, observer: Observer) -> Iterator[_Copy]:
+def _temporary_copy(url: str, token: str, observer: Observer) -> Iterator[_Copy]:
     copy = _Copy(Path(tempfile.mkdtemp(prefix=_Copy.prefix(url))).resolve(), url)
     with copy.lock:
         try:
@@ -191,7 +198,7 @@ def _temporary_copy(url: str, observer: Observer) -> Iterator[_Copy]:
             project = Project(copy.root)
             _patiently(partial(fetch_app, project, observer), observer)
             _fetch_image(project)
-            copy.has_work.touch()
+            copy.has_work.write_text(token)
             yield copy
         finally:
             if not copy.has_work.exists():
@@ -209,32 +216,51 @@ def _fetch_image(project: Project) -> None:
             _ = Runtime(config.sandbox, project.root, (project.root,), 1, Observer(), config.app).sandbox
 
 
-def _push_beside_run(root: Path, url: str) -> None:
-    try:
-        push(root, url, files=False)
-    except BusyError:
-        # Another's candidates or release cannot be merged until the run ends. What was paid for can go now.
-        push(root, url, only_cache=True)
+@contextmanager
+def _pushing(root: Path, url: str, observer: Observer) -> Iterator[None]:
+    """Also pushes early after much spending, which bounds the dollars that an eviction can hide."""
+    config = load_config(root)
+    with Ledger(Layout(root).ledger) as ledger:
+        last = ledger.paid_beyond(0)[0]
+
+        def send() -> None:
+            nonlocal last
+            last = ledger.paid_beyond(last)[0]
+            try:
+                push(root, url, files=False)
+            except BusyError:
+                # Another's candidates or release cannot be merged beside the run. What was paid for can go.
+                push(root, url, only_cache=True)
+
+        def has_spent_much() -> bool:
+            return ledger.paid_beyond(last)[1] > _UNPUSHED_SHARE * config.budget.usd
+
+        with _repeating(send, config.store.sync_s, observer, sooner=has_spent_much):
+            yield
 
 
-def _push_leftovers(url: str, observer: Observer) -> None:
-    """Of runs on this machine that were killed, or could not push."""
+def _leftovers(url: str) -> Iterator[_Copy]:
+    """The copies of runs on this machine that were killed, or could not push. Each is locked in its turn."""
     for folder in Path(tempfile.gettempdir()).resolve().glob(f"{_Copy.prefix(url)}*"):
         copy = _Copy(folder, url)
         with suppress(Timeout, FileNotFoundError):
             # Others may write to the temporary folder.
-            if folder.is_symlink() or folder.stat().st_uid != os.getuid():
-                continue
-            with copy.lock:
-                try:
-                    if copy.has_work.exists():
-                        settle_runs(Layout(copy.root))
-                        _tell(_patiently(partial(push, copy.root, url, files=False), observer), observer)
-                        observer.note("Pushed what an earlier run had left on this machine.")
-                except MetaHarnessError as error:
-                    observer.note(f"An earlier run's work is still only in {copy.root}. {error}")
-                else:
-                    shutil.rmtree(folder, ignore_errors=True)
+            if not folder.is_symlink() and folder.stat().st_uid == os.getuid():
+                with copy.lock:
+                    yield copy
+
+
+def _push_leftovers(url: str, observer: Observer) -> None:
+    for copy in _leftovers(url):
+        try:
+            if copy.has_work.exists():
+                settle_runs(Layout(copy.root))
+                _tell(_patiently(partial(push, copy.root, url, files=False), observer), observer)
+                observer.note("Pushed what an earlier run had left on this machine.")
+        except MetaHarnessError as error:
+            observer.note(f"An earlier run's work is still only in {copy.root}. {error}")
+        else:
+            shutil.rmtree(copy.folder, ignore_errors=True)
 
 
 def _patiently(action: Callable[[], T], observer: Observer, patience_s: float | None = None) -> T:
@@ -257,16 +283,22 @@ def _patiently(action: Callable[[], T], observer: Observer, patience_s: float | 
 
 @contextmanager
 def _repeating(
-    action: Callable[[], object], every_s: float, observer: Observer, *, at_once: bool = False
+    action: Callable[[], object],
+    every_s: float,
+    observer: Observer,
+    *,
+    at_once: bool = False,
+    sooner: Callable[[], bool] = lambda: False,
 ) -> Iterator[None]:
     """In a thread, so that the remote never holds up or fails a trial. Each outage is noted once."""
     ended = threading.Event()
 
     def repeat() -> None:
-        is_failing, pause_s = False, 0 if at_once else every_s
-        while not ended.wait(pause_s):
-            pause_s = every_s
+        is_failing, due = False, time.monotonic() + every_s * (not at_once)
+        while not ended.wait(min(_POLL_S, max(0, due - time.monotonic()))):
             try:
+                if time.monotonic() < due and not sooner():
+                    continue
                 action()
             except Exception as error:
                 if not is_failing:
@@ -276,6 +308,7 @@ def _repeating(
                 if is_failing:
                     observer.note("The remote is up to date again.")
                 is_failing = False
+            due = time.monotonic() + every_s
 
     thread = threading.Thread(target=copy_context().run, args=[repeat], name="remote", daemon=True)
     thread.start()

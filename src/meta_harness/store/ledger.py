@@ -197,6 +197,11 @@ class Ledger:
         query = "SELECT id, at, (run_id = ?) * cost_usd FROM charges WHERE id > ? AND at > ? ORDER BY id"
         return self._run((query, (run_id, last, since)))
 
+    def paid_beyond(self, last: int) -> tuple[int, float]:
+        """The id of the newest charge, and the dollars of all after the id `last`."""
+        [(newest, usd)] = self._run(("SELECT max(id), total(cost_usd) FROM charges WHERE id > ?", (last,)))
+        return newest or last, usd
+
     def copy_charges(self, store: Store) -> None:
         """Copies what has been paid to Parquet."""
 

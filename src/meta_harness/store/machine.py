@@ -15,7 +15,7 @@ from meta_harness.store.layout import Layout
 
 
 def installed_elsewhere(root: Path) -> dict[str, Any]:
-    """The record, with the keys `app` and `packages`. Empty if the last run was in this very folder."""
+    """The record, by `app`, `packages` and `images`. Empty if the last run was in this very folder."""
     layout = Layout(root)
     record = read_index(layout.machine)
     return {} if read_index(_marker(layout)) == _mark(layout, record) else record
@@ -30,9 +30,11 @@ def begin_run_here(layout: Layout) -> None:
         write_text(marker, json.dumps(mark))
 
 
-def record_installed(layout: Layout, app: str | None, packages: dict[str, str]) -> None:
+def record_installed(
+    layout: Layout, app: str | None, packages: dict[str, str], images: dict[str, str]
+) -> None:
     """The file names no machine, so it changes only with what is installed. Needs the writer's lock."""
-    if read_index(layout.machine) != (record := {"app": app, "packages": packages}):
+    if read_index(layout.machine) != (record := {"app": app, "packages": packages, "images": images}):
         write_text(layout.machine, json.dumps(record, sort_keys=True))
         begin_run_here(layout)
 

@@ -34,13 +34,13 @@ class Lease:
     def __init__(self, bucket: Bucket, holder: str, term_s: float) -> None:
         self._bucket, self._term_s = bucket, term_s
         self.holder, self.lost = holder, False
-        self._token = secrets.token_hex(8)
+        self.token = secrets.token_hex(8)
 
     def take(self) -> str | None:
         """Returns who has it, if another does."""
         while True:
             record, version = self._read()
-            if record.token == self._token:
+            if record.token == self.token:
                 return None
             if record.until > time.time() and record.holder != self.holder:
                 return record.holder
@@ -49,7 +49,7 @@ class Lease:
 
     def renew(self, term_s: float) -> None:
         record, version = self._read()
-        if record.token == self._token:
+        if record.token == self.token:
             self._write(term_s, version)
         else:
             self.lost = True
@@ -63,7 +63,7 @@ class Lease:
             return _Record(), stored.version
 
     def _write(self, term_s: float, version: str) -> bool:
-        record = _Record(holder=self.holder, token=self._token, until=term_s and time.time() + term_s)
+        record = _Record(holder=self.holder, token=self.token, until=term_s and time.time() + term_s)
         return self._bucket.put(KEY, record.model_dump_json().encode(), over=version)
 
 
@@ -101,6 +101,13 @@ def hold_lease(
         # If this fails, the lease runs out by itself.
         with suppress(MetaHarnessError):
             lease.renew(0)
+
+
+def end_lease(bucket: Bucket, token: str) -> None:
+    """For a holder that is known to be dead. Does nothing if another has taken the lease since."""
+    lease = Lease(bucket, "", 0)
+    lease.token = token
+    lease.renew(0)
 
 
 def _this_process() -> str:
