@@ -1,5 +1,6 @@
 import asyncio
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -183,3 +184,10 @@ async def test_the_manuals_example_retrieves(open_session):
         await session.freeze(host)
         await session.solve("7", host)
     assert json.loads(host.output("retrieve"))[0]["text"] == "text 7"
+
+
+async def test_random_is_seeded_when_a_trial_is_the_first_to_import_it(open_session):
+    source = harness("def solve(self, query):\n    import random\n    return random.random()")
+    async with open_session(source) as session:
+        drawn = [(await session.solve("q", ScriptedHost(), seed)).output for seed in range(40)]
+    assert drawn == [random.Random(seed).random() for seed in range(40)]

@@ -11,6 +11,7 @@ _CAPABILITY_VERSION_3 = 0x20080522
 _PIDFD_OPEN = 434
 _SIGSET_BYTES = 128
 _libc = ctypes.CDLL(None, use_errno=True)
+_prctl, _waitpid = _libc.prctl, _libc.waitpid
 
 
 def call(function: str, *arguments: int | bytes | None) -> int:
@@ -28,7 +29,13 @@ def prctl(option: int, value: int) -> None:
 
 def adopt_orphans() -> None:
     """Makes this process the parent of its orphaned descendants."""
-    prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError("This process cannot adopt its descendants.")
+
+
+def has_children() -> bool:
+    """Without the exception of `os.waitpid`, which costs a new process more than the call does."""
+    return bool(_waitpid(-1, None, os.WNOHANG) >= 0)
 
 
 def drop_privileges() -> None:

@@ -2,7 +2,7 @@
 
 import json
 import os
-import threading
+from _thread import LockType, RLock, allocate_lock
 from typing import Any
 
 from meta_harness.harness import wire
@@ -31,22 +31,24 @@ class Link:
         self.trace = Trace()
         self.row = 0
         self._requests = 0
-        self._open(descriptor)
-
-    def _open(self, descriptor: int) -> None:
-        self.pid = os.getpid()
         self._descriptor = descriptor
-        self._lines = open(descriptor, "rb", closefd=False)  # noqa: SIM115 - as long-lived as the process
-        self._writing = threading.RLock()
-        self._arrival = threading.Condition(threading.Lock())
+        self.reset()
+
+    def reset(self) -> None:
+        """After a fork, forgets the parent's threads, steps and messages."""
+        self.pid = os.getpid()
+        self.trace.steps.clear()
+        self._lines = open(self._descriptor, "rb", closefd=False)  # noqa: SIM115 - as long-lived as the process
+        self._writing = RLock()
+        self._sorting = allocate_lock()
         self._reading = False
+        self._waiting: list[LockType] = []
         self._mail: dict[int, list[list[Any]]] = {}
 
     def move(self, descriptor: int) -> None:
-        """After a fork, leaves the parent's channel for this process's own."""
-        os.close(self._descriptor)
-        self.trace.steps.clear()
-        self._open(descriptor)
+        """After a fork of a process that has not used its link, takes a copy of another channel."""
+        self.pid = os.getpid()
+        os.dup2(descriptor, self._descriptor, False)
 
     def send(self, message: str, *fields: Any) -> None:
         """Sends a message, and with it the steps since the last one."""
@@ -59,27 +61,32 @@ class Link:
 
     def receive(self, key: int) -> list[Any]:
         """Waits for a job, or for the reply to a request. One waiting thread reads for them all."""
-        with self._arrival:
-            while key not in self._mail:
-                if self._reading:
-                    self._arrival.wait()
-                    continue
+        while True:
+            with self._sorting:
+                if key in self._mail:
+                    fields = self._mail[key].pop(0)
+                    if not self._mail[key]:
+                        del self._mail[key]
+                    return fields
+                if another_reads := self._reading:
+                    self._waiting.append(arrival := allocate_lock())
+                    arrival.acquire()
                 self._reading = True
-                self._arrival.release()
-                try:
-                    line = self._lines.readline() or os._exit(0)
-                finally:
-                    self._arrival.acquire()
-                    self._reading = False
-                    self._arrival.notify_all()
+            if another_reads:
+                arrival.acquire()
+                continue
+            try:
+                line = self._lines.readline() or os._exit(0)
                 address, *fields = _decode(line.decode())[0]
                 if address == key:
-                    return list(fields)
-                self._mail.setdefault(address, []).append(fields)
-            fields = self._mail[key].pop(0)
-            if not self._mail[key]:
-                del self._mail[key]
-            return fields
+                    return fields
+                with self._sorting:
+                    self._mail.setdefault(address, []).append(fields)
+            finally:
+                with self._sorting:
+                    self._reading = False
+                    while self._waiting:
+                        self._waiting.pop().release()
 
     def request(self, service: str, /, **arguments: Any) -> Any:
         if os.getpid() != self.pid:

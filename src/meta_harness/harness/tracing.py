@@ -167,7 +167,17 @@ def _shown(text: str, folder: str) -> str:
 def _without_runtime(stack: traceback.StackSummary) -> traceback.StackSummary:
     hidden = {
         f"meta_harness/harness/{name}.py"
-        for name in ("app", "boot", "entry", "link", "processes", "supervisor", "tracing", "worker")
+        for name in (
+            "app",
+            "boot",
+            "entry",
+            "link",
+            "processes",
+            "seeding",
+            "supervisor",
+            "tracing",
+            "worker",
+        )
     } | {"<string>"}
     return traceback.StackSummary.from_list([frame for frame in stack if frame.filename not in hidden])
 

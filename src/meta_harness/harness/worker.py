@@ -2,7 +2,6 @@
 
 import faulthandler
 import os
-import random
 import signal
 import socket
 import sys
@@ -11,7 +10,7 @@ import traceback
 from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
-from meta_harness.harness import processes, tracing, wire
+from meta_harness.harness import processes, seeding, tracing, wire
 from meta_harness.harness.base import BaseHarness, Example, connect
 from meta_harness.harness.boot import run_source
 from meta_harness.harness.link import Link, encode
@@ -28,8 +27,9 @@ class Worker:
         """`folder` holds the candidate's files, and is empty for a lone harness.py."""
         self._folder = folder
         self._link = Link(descriptor)
-        self._fork_server = processes.ForkServer(control, self._run_trial)
+        self._fork_server = processes.ForkServer(control, self._link, self._run_trial)
         self._module = sys.modules["harness"] = ModuleType("harness")
+        seeding.install()
         faulthandler.enable()
         signal.signal(signal.SIGUSR2, self._stop)
 
@@ -43,7 +43,7 @@ class Worker:
 
     def load(self, source: str, task: dict[str, Any]) -> dict[str, bool]:
         connect(self._link, task)
-        random.seed(0)
+        seeding.seed(0)
         if self._folder:
             sys.path.insert(0, self._folder)
         run_source(source, self._module, self._folder)
@@ -76,7 +76,7 @@ class Worker:
         self._report_state("freeze", before)
 
     def solve(self, query: Any, seed: int) -> Any:
-        random.seed(seed)
+        seeding.seed(seed)
         return self._harness.solve(query)
 
     def load_app(self, settings: dict[str, Any], variables: dict[str, str] | None) -> str | None:
@@ -84,12 +84,12 @@ class Worker:
         from meta_harness.harness.app import App
 
         sys.modules.pop("harness", None)
-        random.seed(0)
+        seeding.seed(0)
         self._app = App(settings, self._folder, self._link.request)
         return None if variables is None else self._app.load(variables)
 
     def solve_app(self, given: Any, seed: int, anew: bool, variables: dict[str, str]) -> Any:
-        random.seed(seed)
+        seeding.seed(seed)
         return self._app.solve(given, seed, anew, variables)
 
     def _report_state(self, name: str, before: dict[str, str]) -> None:
@@ -116,8 +116,7 @@ class Worker:
             os._exit(0)  # The harness forked, and its child came back here.
         self._link.send("done", result, failure)
 
-    def _run_trial(self, descriptor: int) -> None:
-        self._link.move(descriptor)
+    def _run_trial(self) -> None:
         job, *arguments = self._link.receive(wire.JOB)
         self._run(job, arguments)
 
