@@ -6,7 +6,7 @@ Each step runs in a process of its own, whose start is not timed. `source .ci/se
 import argparse
 import multiprocessing
 import os
-import resource
+import re
 import secrets
 import shutil
 import tempfile
@@ -34,12 +34,11 @@ def measure(command, root, url):
 
     for name in ("get", "put", "list", "delete"):
         setattr(S3Bucket, name, counted(getattr(S3Bucket, name)))
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     synced = getattr(remote, command)(root, url)
-    seconds, peak_mb = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    return (
-        f"{seconds:.1f} | {len(requests):,} | {synced.files:,} | {synced.bytes / 1e6:,.2f} | {peak_mb:,.0f}"
-    )
+    seconds = f"{time.perf_counter() - started:.1f} | {time.process_time() - used:.1f}"
+    peak_mb = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+    return f"{seconds} | {len(requests):,} | {synced.files:,} | {synced.bytes / 1e6:,.2f} | {peak_mb:,.0f}"
 
 
 def add_calls(root):
@@ -54,13 +53,13 @@ def add_calls(root):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workspaces", nargs="+", type=Path, help="such as those that benchmarks.year keeps")
+    parser.add_argument("workspaces", nargs="+", type=Path, help="they are copied, and stay as they are")
     with tempfile.TemporaryDirectory() as scratch, seaweedfs(Path(scratch)) as server:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             del os.environ[name]
         os.environ.update(server.env)
-        print("| Workspace | Step | Seconds | Requests | Files | MB | Peak memory, MB |")
-        print("|---|---|---|---|---|---|---|")
+        print("| Workspace | Step | Seconds | CPU seconds | Requests | Files | MB | Peak memory, MB |")
+        print("|---|---|---|---|---|---|---|---|")
         for number, source in enumerate(parser.parse_args().workspaces):
             first, second, url = Path(scratch, f"{number}-a"), Path(scratch, f"{number}-b"), server.new_url()
             built = shutil.ignore_patterns("view", "shown", "remote")

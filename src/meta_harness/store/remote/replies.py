@@ -28,7 +28,7 @@ CREATE INDEX shared_sent ON shared (sent_in) WHERE sent_in IS NOT NULL;
 CREATE INDEX shared_removed ON shared (removed) WHERE removed;
 CREATE TABLE shared_batches (batch TEXT PRIMARY KEY);
 CREATE TRIGGER reply_added AFTER INSERT ON replies BEGIN
-    INSERT INTO shared (key) VALUES (new.key) ON CONFLICT DO UPDATE SET removed = 0;
+    INSERT INTO shared (key) VALUES (new.key) ON CONFLICT DO UPDATE SET removed = 0 WHERE removed;
 END;
 CREATE TRIGGER reply_removed AFTER DELETE ON replies BEGIN
     UPDATE shared SET removed = 1 WHERE key = old.key;
@@ -54,21 +54,21 @@ class Replies:
 
     def take(self, batch: str, data: bytes) -> None:
         """The remote's reply wins, so that all caches come to agree. One that was removed here stays so."""
+        entries = sorted(_decode(data))
         with self._db:
-            for key, reply in _decode(data):
-                [(removed,)] = self._db.execute(
-                    "INSERT INTO shared (key, batch) VALUES (?1, ?2) ON CONFLICT DO UPDATE SET batch = ?2 "
-                    "RETURNING removed",
-                    (key, batch),
-                )
-                if not removed and key.startswith(_USE):
-                    self._add_use(key, reply)
-                elif not removed:
-                    self._db.execute(
-                        "INSERT INTO replies (key, reply) VALUES (?1, ?2) "
-                        "ON CONFLICT DO UPDATE SET reply = ?2 WHERE reply <> ?2",
-                        (key, reply),
-                    )
+            self._db.executemany(
+                "INSERT INTO shared (key, batch) VALUES (?1, ?2) ON CONFLICT DO UPDATE SET batch = ?2",
+                ((key, batch) for key, _ in entries),
+            )
+            removed = {key for (key,) in self._db.execute("SELECT key FROM shared WHERE removed")}
+            self._db.executemany(
+                "INSERT INTO replies (key, reply) VALUES (?1, ?2) "
+                "ON CONFLICT DO UPDATE SET reply = ?2 WHERE reply <> ?2",
+                (entry for entry in entries if not (entry[0] in removed or entry[0].startswith(_USE))),
+            )
+            for key, use in entries:
+                if key.startswith(_USE) and key not in removed:
+                    self._add_use(key, use)
             self._db.execute("INSERT OR IGNORE INTO shared_batches VALUES (?)", (batch,))
 
     def drop(self, batches: Iterable[str]) -> None:
@@ -171,7 +171,10 @@ class Replies:
 def open_replies(ledger: Ledger) -> Iterator[Replies]:
     try:
         with closing(sqlite3.connect(ledger.path, timeout=30)) as database:
+            # As in the ledger: a commit that a power cut loses is only done again.
+            database.execute("PRAGMA synchronous = NORMAL")
             database.execute("PRAGMA secure_delete = ON")
+            database.execute("PRAGMA cache_size = -32000")
             yield Replies(database)
     except sqlite3.Error as error:
         raise explain(ledger.path, error) from None

@@ -222,8 +222,9 @@ class Sync:
                     raise busy
 
             def fetch(path: str) -> Path:
-                download(self._bucket, [index.files[path]], incoming(self._layout), Observer())
-                return incoming(self._layout) / remote[path].sha256
+                if not (file := incoming(self._layout) / remote[path].sha256).exists():
+                    download(self._bucket, [index.files[path]], file.parent, Observer())
+                return file
 
             stack.enter_context(self._live_lock())
             if any(path.startswith(paths.HISTORY) for path in remote):
