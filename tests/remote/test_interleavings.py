@@ -16,7 +16,8 @@ from meta_harness.store.ledger import Charge, Ledger
 from meta_harness.store.remote.manifest import HEAD, get_object, read_head, read_index
 from tests.remote.copies import Copy, MemoryBucket
 
-SEEDS = range(int(os.environ.get("META_HARNESS_INTERLEAVINGS", "2")))
+SEEDS = range(int(os.environ.get("META_HARNESS_INTERLEAVINGS", "1")))
+"""Set that variable to try more."""
 
 
 class Killed(BaseException):

@@ -15,6 +15,7 @@ from meta_harness.errors import InputError
 from meta_harness.store.history import read_branches
 from meta_harness.store.layout import BusyError, Layout, writer_lock
 from meta_harness.store.login import password
+from meta_harness.store.releases import live_release
 from meta_harness.store.remote.bucket import RemoteDeniedError, RemoteUnavailableError, S3Bucket
 from meta_harness.store.remote.manifest import get_object
 from meta_harness.store.tables import Store
@@ -93,18 +94,19 @@ def test_a_copy_resumes_and_what_both_did_is_merged(folder, model, remote_url, t
     assert first.pull().notes == ()
 
     assert standing(other) == standing(folder.root)
-    for root in (folder.root, other):
-        assert column(root, "select iteration from iterations") == [1, 2]
-        assert column(root, "select look from looks order by look") == [1, 2]
-        assert column(root, "select candidate from verdicts") == ["recall"]
-        assert column(root, "select candidate from releases") == ["guess", "recall"]
-        assert Workspace(root).status()["live"] == "recall"
-        assert len(column(root, "from charges")) == paid == len(model.requests)
-        assert column(root, "select count(*) from trials group by candidate, split, sample_id") == [
-            1 for _ in column(root, "from trials")
-        ]
-        heads = {branch[-1].commit for branch in read_branches(Layout(root).history, live=False)}
-        assert heads == set(column(root, 'select "commit" from candidates'))
+    with first.analysis() as analysis:
+
+        def values(query):
+            return [row[0] for row in analysis.connection.execute(query).fetchall()]
+
+        assert values("select iteration from iterations") == values("select look from looks") == [1, 2]
+        assert values("select candidate from verdicts") == ["recall"]
+        assert values("select candidate from releases") == ["guess", "recall"]
+        assert len(values("from charges")) == paid == len(model.requests)
+        assert set(values("select count(*) from trials group by candidate, split, sample_id")) == {1}
+        heads = {branch[-1].commit for branch in read_branches(first.layout.history, live=False)}
+        assert heads == set(values('select "commit" from versions'))
+    assert live_release(second.layout).candidate == "recall"
     second.test("again", against="guess")
     assert column(other, "select alpha from verdicts where candidate = 'again'") < lenient
     assert len(model.requests) == paid
@@ -175,26 +177,25 @@ def test_an_app_and_data_outside_travel_without_their_secrets(tmp_path, model, r
     assert "Changed" not in (folder.app / "prompts/triage.txt").read_text()
 
 
-def test_a_killed_push_or_pull_leaves_both_sides_readable(pair, remote_url, tmp_path):
+def test_a_killed_push_or_pull_leaves_both_sides_readable(folder, remote_url, tmp_path):
     def kill(command, root, *place):
         done = subprocess.run([sys.executable, "-c", KILLED, command, root, remote_url, *place])
         assert done.returncode == -signal.SIGKILL
 
-    remote.push(pair.root, remote_url)
-    before = standing(pair.root)
-    pair.evaluate("ask")
-    Workspace(pair.root).promote("ask")
-    kill("push", pair.root, "remote.transfer", "put_object", "3")
+    remote.push(folder.root, remote_url)
+    folder.evaluate("ask")
+    Workspace(folder.root).promote("ask")
+    kill("push", folder.root, "remote.transfer", "put_object", "3")
     remote.pull(other := tmp_path / "other", remote_url)
-    assert standing(other) == before
+    assert standing(other) == []
 
-    remote.push(pair.root)
+    remote.push(folder.root)
     kill("pull", other, "generations:Generations", "switch", "1")
-    assert standing(other) == before
+    assert standing(other) == []
     kill("pull", other, "remote.state", "install", "2")
     with writer_lock(Layout(other)):
-        assert Workspace(other).status()["live"] == "ask"
-    assert standing(other) == standing(pair.root)
+        assert live_release(Layout(other)).candidate == "ask"
+    assert standing(other) == standing(folder.root)
     assert remote.pull(other).files == 0
 
 
