@@ -114,7 +114,7 @@ class ModelServer:
         self._active += 1
         self.peak = max(self.peak, self._active)
         try:
-            prompt = self._admit(dialect, body, request.headers)
+            prompt, respond = self._begin(request.path, body, request.headers)
             fault = self._next_fault()
             if self.latency_s:
                 await asyncio.sleep(self.latency_s)
@@ -122,13 +122,19 @@ class ModelServer:
             if isinstance(answer, Fault | int):
                 return await self._fail(request, dialect, answer)
             self.prompts.append(prompt)
-            payload = dialect.respond(body, prompt, answer, self.thinking)
+            payload = respond(answer)
             self.usages.append(payload.get("usage"))
             return web.json_response(payload)
         except Rejection as rejection:
             return await self._fail(request, dialect, Fault(*rejection.args))
         finally:
             self._active -= 1
+
+    def _begin(self, path, body, headers):
+        """The prompt, and a function from the answer to the response's payload."""
+        dialect = DIALECTS.get(path, Chat)
+        prompt = self._admit(dialect, body, headers)
+        return prompt, lambda answer: dialect.respond(body, prompt, answer, self.thinking)
 
     def _admit(self, dialect, body, headers):
         if self.api_key and headers.get("authorization") != f"Bearer {self.api_key}":
