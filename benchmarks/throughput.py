@@ -41,6 +41,16 @@ class Harness(BaseHarness):
         return query.rjust({size}, ".")
 """
 
+# The least that a process for each trial costs: no sandbox, model, cache or trace, and one forker a core.
+FORKS = """import gc, json, os, sys
+gc.freeze()
+for _ in range(int(sys.argv[1])):
+    if not os.fork():
+        json.loads(json.dumps({"prompt": "x" * 2048}))
+        os._exit(0)
+    os.wait()
+"""
+
 
 class Timing(NamedTuple):
     wall_s: float
@@ -106,6 +116,8 @@ def against_peers(scratch, options):
             peers[peer] = timed(command, root, server)
             assert abs(float(peers[peer].output.split()[-1]) - 0.25) < 0.02, peers[peer].output
             report(peer, options.samples, peers[peer])
+        forks = forking_alone(options.samples, root, server)
+        report("forking alone", options.samples, forks, ratios(peers, forks))
         last = variants(scratch, options, server, url, peers)
         # Ours has now evaluated twice, so Inspect does too.
         timed(command, root, server)
@@ -122,15 +134,23 @@ def against_peers(scratch, options):
     )
 
 
+def forking_alone(samples, root, server):
+    cores = len(os.sched_getaffinity(0))
+    script = f'for _ in $(seq {cores}); do "$0" -S -c "$1" {samples // cores} & done; wait'
+    return timed(["sh", "-c", script, sys.executable, FORKS], root, server)
+
+
+def ratios(peers, timing):
+    return ", ".join(f"{theirs.wall_s / timing.wall_s:.1f}x {peer}" for peer, theirs in peers.items())
+
+
 def variants(scratch, options, server, url, peers):
     for image in dict.fromkeys([options.image, None]):
         for provider in ("anthropic", "openai"):
             root = make_workspace(scratch, url, options.samples, provider, image)
             timing = ours(root, server)
-            ratios = ", ".join(
-                f"{theirs.wall_s / timing.wall_s:.1f}x {peer}" for peer, theirs in peers.items()
-            )
-            report(f"{provider}, {'docker' if image else 'local'}", options.samples, timing, ratios)
+            name = f"{provider}, {'docker' if image else 'local'}"
+            report(name, options.samples, timing, ratios(peers, timing))
     shutil.copy(root / "ask.py", root / "again.py")
     # So short a run feels every disturbance. Each has its own copy of the workspace, with its views built.
     copies = [shutil.copytree(root, f"{root}-{number}") for number in range(CACHED_RUNS)]
