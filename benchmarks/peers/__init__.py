@@ -10,7 +10,11 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-PACKAGES = {"dspy": ["dspy==3.5.1"], "inspect": ["inspect-ai==0.3.299", "openai", "pandas", "pyarrow"]}
+PACKAGES = {
+    "dspy": ["dspy==3.5.1"],
+    "inspect": ["inspect-ai==0.3.299", "openai", "pandas", "pyarrow"],
+    "litellm": ["litellm[proxy]==1.108.22"],
+}
 QUIET = {
     "DO_NOT_TRACK": "1",
     "HARBOR_TELEMETRY": "0",
