@@ -61,7 +61,7 @@ def check_common(body, fields, limit):
     require(body.keys() <= fields, f"Unrecognized request argument: {sorted(body.keys() - fields)}")
     require(body.get("model") and body.get("messages"), "model and messages are required")
     require(limit is None or (type(limit) is int and limit >= 1), "the token limit must be at least 1")
-    require(not body.get("stream"), "this server does not stream")
+    require(body.get("stream") or "stream_options" not in body, "stream_options: only with stream")
 
 
 def check_schema(schema):
@@ -100,6 +100,7 @@ class Chat:
         "reasoning_effort",
         "service_tier",
         "stream",
+        "stream_options",
         "logprobs",
     }
 
@@ -310,7 +311,7 @@ class Messages:
 
 class Responses(Chat):
     FIELDS = {"model", "input", "instructions", "max_output_tokens", "store", "include", "temperature"}
-    FIELDS |= {"tools", "tool_choice", "text", "reasoning"}
+    FIELDS |= {"tools", "tool_choice", "text", "reasoning", "stream"}
 
     @classmethod
     def read(cls, body, headers, thinking=None):

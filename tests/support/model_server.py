@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from tests.support.model_dialects import DIALECTS, Chat, Rejection, tokens_in
+from tests.support.model_streams import STREAMS, encode
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,14 @@ class Fault:
 
 
 DROP, GARBLE, HANG = Fault(0, "drop"), Fault(0, "garble"), Fault(0, "hang")
+
+
+@dataclass(frozen=True)
+class Midway:
+    """A fault after so many events of a stream. None ends it cleanly. HANG lasts until `resumed`."""
+
+    fault: Fault | None
+    after: int = 8
 
 
 class ModelServer:
@@ -68,6 +77,7 @@ class ModelServer:
         self.peak = self._active = 0
         self._random = random.Random(seed)
         self._errors = []
+        self.resumed = threading.Event()
 
     @property
     def anthropic_url(self):
@@ -118,12 +128,15 @@ class ModelServer:
             fault = self._next_fault()
             if self.latency_s:
                 await asyncio.sleep(self.latency_s)
+            midway, fault = (fault, None) if isinstance(fault, Midway) else (None, fault)
             answer = fault or self._ask(prompt)
             if isinstance(answer, Fault | int):
                 return await self._fail(request, dialect, answer)
             self.prompts.append(prompt)
             payload = respond(answer)
             self.usages.append(payload.get("usage"))
+            if body.get("stream"):
+                return await self._stream(request, dialect, STREAMS[request.path](payload, body), midway)
             return web.json_response(payload)
         except Rejection as rejection:
             return await self._fail(request, dialect, Fault(*rejection.args))
@@ -135,6 +148,27 @@ class ModelServer:
         dialect = DIALECTS.get(path, Chat)
         prompt = self._admit(dialect, body, headers)
         return prompt, lambda answer: dialect.respond(body, prompt, answer, self.thinking)
+
+    async def _stream(self, request, dialect, events, midway):
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+        await response.prepare(request)
+        for number, event in enumerate(events):
+            if midway and number == midway.after:
+                if midway.fault is not HANG:
+                    await self._break(request, response, dialect, midway.fault)
+                    break
+                while not self.resumed.is_set():
+                    await asyncio.sleep(0.005)
+            await response.write(encode(event))
+        return response
+
+    async def _break(self, request, response, dialect, fault):
+        # So that the events before it are read apart from it.
+        await asyncio.sleep(0.02)
+        if fault is DROP:
+            request.transport.abort()
+        elif fault:
+            await response.write(encode('{"choi' if fault is GARBLE else dialect.error(fault)))
 
     def _admit(self, dialect, body, headers):
         if self.api_key and headers.get("authorization") != f"Bearer {self.api_key}":

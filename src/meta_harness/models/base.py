@@ -5,7 +5,10 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from meta_harness.models.streams import Relay
 
 DEFAULT_MAX_TOKENS = 1024
 SMALLEST_WINDOW = 256
@@ -72,6 +75,8 @@ class ForwardedRequest(ModelRequest):
     """The most input beyond the body's text, such as images. None if only the context window bounds it."""
     file_bytes: int = 0
     """How much of the body is images and PDFs in base64, which are not counted as text."""
+    relay: "Relay | None" = None
+    """Where a provider may stream the reply to. It returns the whole reply all the same."""
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -125,6 +130,8 @@ class ModelReply:
     """Each token's text and the logarithm of its probability, where they were asked for."""
     confidence: float | None = None
     """The probability of the answer."""
+    pieces: Sequence[int] = field(default=(), compare=False)
+    """The lengths of the pieces in which its text was streamed, so that the cache can give the same."""
 
 
 class Provider(Protocol):

@@ -14,8 +14,9 @@ from meta_harness.models.base import ForwardedRequest, ModelReply, ModelRequest
 from meta_harness.models.client import ModelClient
 from meta_harness.models.dispatch import Completion
 from meta_harness.models.formats import json_text
-from meta_harness.models.forwarding import HttpCall, error_response, read_http
+from meta_harness.models.forwarding import HttpCall, error_response, read_http, stream_response
 from meta_harness.models.request import parse_request
+from meta_harness.models.streams import Relay, Send
 from meta_harness.records import Step
 
 _Draw = tuple[Hashable, int]
@@ -41,6 +42,8 @@ class Caller:
         self._sent: dict[_Draw, asyncio.Task[Completion]] = {}
         self._traced: set[_Draw] = set()
         self._abandoned: list[_Draw] = []
+        self._streams = True
+        self._unfinished: set[Relay] = set()
 
     async def model(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Answers `self.model`."""
@@ -60,7 +63,10 @@ class Caller:
         return answer | {name: value for name, value in rarer.items() if value is not None}
 
     async def http(self, request: dict[str, Any]) -> dict[str, Any]:
-        """Answers a program's own client. A fault that is not the program's is raised, never sent to it."""
+        """Answers a program's own client. A fault that is not the program's is raised, never sent to it.
+
+        With the request's `send`, a stream goes there as it comes, and the response has only its ending.
+        """
         match request:
             case {"method": str(), "path": str(), "headers": dict(headers), "body": str()} if all(
                 isinstance(value, str) for value in headers.values()
@@ -72,7 +78,10 @@ class Caller:
         call = None
         try:
             call = read_http(request, names)
-            return await self._answer(call) if isinstance(call, HttpCall) else call
+            if not isinstance(call, HttpCall):
+                return call
+            send = request.get("send")
+            return await self._answer(call, send if callable(send) and self._streams else None)
         except RequestError as error:
             if isinstance(error, NotConfiguredError):
                 self.refusal = self.refusal or str(error)
@@ -83,7 +92,7 @@ class Caller:
             return error_response(400, str(error), error.kind)
 
     async def settle(self) -> bool:
-        """Waits for the calls that the program gave up on, and returns whether there were any.
+        """Waits for the calls that the program gave up on. Returns whether it missed any of a reply.
 
         Raises the fault that held one up.
         """
@@ -91,11 +100,13 @@ class Caller:
         for result in await asyncio.gather(*waiting, return_exceptions=True):
             if isinstance(result, BaseException) and not isinstance(result, RequestError):
                 raise result
-        return bool(waiting)
+        return bool(waiting) or any(relay.has_begun for relay in self._unfinished)
 
     def restart(self) -> None:
-        """The program runs again from its start, and gets the same replies."""
+        """The program runs again from its start. It gets the same replies, whole, so that none breaks."""
         self.refusal = None
+        self._streams = False
+        self._unfinished.clear()
         self._draws.clear()
         self._traced.clear()
         self._abandoned.clear()
@@ -104,15 +115,16 @@ class Caller:
         for task in self._sent.values():
             task.cancel()
         self._sent.clear()
+        self._unfinished.clear()
         self._traced.clear()
         self._abandoned.clear()
 
-    async def _answer(self, call: HttpCall) -> dict[str, Any]:
+    async def _answer(self, call: HttpCall, send: Send | None) -> dict[str, Any]:
         table = self._table_for_app(call)
         client = self._clients[table]
         if call.is_estimated(client.config):
             return call.response(ModelReply("", 0, 0))
-        request = call.request(client, table)
+        request = call.request(client, table, send)
         self._files.add(call.reading.files)
         if not isinstance(request, ForwardedRequest):
             request = self._with_opaque(request)
@@ -120,6 +132,8 @@ class Caller:
         draw = self._draw_for(key, is_retry=call.is_retry)
         if draw not in self._sent:
             self._sent[draw] = _start(self._complete(table, request, draw[1]))
+        if relay := request.relay if isinstance(request, ForwardedRequest) else None:
+            self._unfinished.add(relay)
         try:
             # The call goes on when the client hangs up, and keeps its place in the queue for the retry.
             completion = await asyncio.shield(self._sent[draw])
@@ -132,7 +146,14 @@ class Caller:
             self._traced.add(draw)
             prompt, options = self._describe(table, request)
             self._trace(prompt, options | {"api": call.format.api}, completion)
-        return call.response(completion.reply, f"{key[:20]}{draw[1]}")
+        if not (relay and relay.has_begun):
+            return call.response(completion.reply, f"{key[:20]}{draw[1]}")
+        if relay.ending is None:
+            # The reply is that of a later attempt, so it waits for the client to ask again.
+            self._abandoned.append(draw)
+            return error_response(502, "The model's stream broke off.")
+        self._unfinished.remove(relay)
+        return stream_response(relay.ending.decode(errors="replace"))
 
     def _next_draw(self, key: Hashable) -> _Draw:
         """Asking the same again is a new draw, as voting needs."""

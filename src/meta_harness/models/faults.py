@@ -34,8 +34,8 @@ _MODERATED = re.compile(r"moderation|flagged", re.IGNORECASE)
 _KEY_ADVICE = "Check the key, and that `[model] api_key_env` names its variable; or your login at the cloud."
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _DETAIL_CHARACTERS = 500
-# Self-hosted servers take placeholder keys such as "none", which a reply may well contain.
-_REAL_KEY_LENGTH = 20
+REAL_KEY_LENGTH = 20
+"""Self-hosted servers take placeholder keys such as "none", which a reply may well contain."""
 _ERROR_STATUS = {
     "invalid_request_error": 400,
     "authentication_error": 401,
@@ -147,7 +147,7 @@ def read_response(
 ) -> dict[str, Any]:
     """The JSON of a successful response, without secrets. For any other, raises what `classify` gives."""
     for secret in secrets:
-        if len(secret) >= _REAL_KEY_LENGTH:
+        if len(secret) >= REAL_KEY_LENGTH:
             content = content.replace(secret.encode(), b"[hidden]")
     try:
         payload = load_json(content)

@@ -150,13 +150,13 @@ class Format(ABC):
     def write(self, reply: ModelReply, body: Json, reply_id: str) -> Json:
         """The payload for a reply that came in another format."""
 
-    def stream(self, payload: Json, body: Json) -> str:
-        """A whole payload as the server-sent events that add up to it."""
+    def stream(self, payload: Json, body: Json, sizes: Iterator[int]) -> str:
+        """A whole payload as the server-sent events that add up to it, with its texts cut to these sizes."""
         return "".join(
-            f"event: {event['type']}\ndata: {json_text(event)}\n\n" for event in self._events(payload)
+            f"event: {event['type']}\ndata: {json_text(event)}\n\n" for event in self._events(payload, sizes)
         )
 
-    def _events(self, payload: Json) -> Iterator[Json]:
+    def _events(self, payload: Json, sizes: Iterator[int]) -> Iterator[Json]:
         return iter(())
 
 
@@ -208,22 +208,24 @@ class ChatFormat(Format):
             },
         }
 
-    def stream(self, payload: Json, body: Json) -> str:
+    def stream(self, payload: Json, body: Json, sizes: Iterator[int]) -> str:
         common = _without(payload, "choices", "usage") | {"object": "chat.completion.chunk"}
         chunks: list[Json] = []
         for index, choice in enumerate(payload["choices"]):
-            delta = dict(choice["message"])
-            if calls := delta.get("tool_calls"):
-                delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(calls)]
-            # Clients join the parts of a stream, so no field may be in both.
-            said = _without(choice, "message") | {"index": index, "delta": delta, "finish_reason": None}
-            end: Json = {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
-            opening = {
-                "index": index,
-                "delta": {"role": delta.pop("role", "assistant")},
-                "finish_reason": None,
-            }
-            chunks += [{"choices": [each]} for each in (opening, said, end)]
+            message = choice["message"]
+            deltas = [{"role": message.get("role", "assistant")}, _without(message, "role", "tool_calls")]
+            if (text := message.get("content")) and isinstance(text, str):
+                deltas[1]["content"], *later = _cut(text, sizes)
+                deltas += [{"content": piece} for piece in later]
+            if calls := message.get("tool_calls"):
+                deltas.append({"tool_calls": [call | {"index": number} for number, call in enumerate(calls)]})
+            parts: list[Json] = [{"index": index, "delta": each, "finish_reason": None} for each in deltas]
+            # Clients join the parts of a stream, so no field may be in two.
+            parts[1] = _without(choice, "message") | parts[1]
+            parts.append(
+                {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
+            )
+            chunks += [{"choices": [each]} for each in parts]
         if (body.get("stream_options") or {}).get("include_usage"):
             chunks.append({"choices": [], "usage": payload.get("usage")})
         return "".join(f"data: {json_text(common | chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
@@ -281,7 +283,7 @@ class MessagesFormat(Format):
             "usage": {"input_tokens": reply.input_tokens, "output_tokens": reply.output_tokens},
         }
 
-    def _events(self, payload: Json) -> Iterator[Json]:
+    def _events(self, payload: Json, sizes: Iterator[int]) -> Iterator[Json]:
         ending = {
             key: payload[key] for key in ("stop_reason", "stop_sequence", "stop_details") if key in payload
         }
@@ -289,7 +291,7 @@ class MessagesFormat(Format):
         begun: Json = {"content": [], "usage": usage | {"output_tokens": 0}, **dict.fromkeys(ending)}
         yield {"type": "message_start", "message": payload | begun}
         for index, block in enumerate(payload["content"]):
-            empty, deltas = _block_deltas(block)
+            empty, deltas = _block_deltas(block, sizes)
             yield {"type": "content_block_start", "index": index, "content_block": block | empty}
             for delta in deltas:
                 yield {"type": "content_block_delta", "index": index, "delta": delta}
@@ -298,12 +300,12 @@ class MessagesFormat(Format):
         yield {"type": "message_stop"}
 
 
-def _block_deltas(block: Json) -> tuple[Json, list[Json]]:
+def _block_deltas(block: Json, sizes: Iterator[int]) -> tuple[Json, list[Json]]:
     """The fields that are empty when a block starts, and the deltas that fill them."""
     if block["type"] == "text":
         cited = [{"type": "citations_delta", "citation": each} for each in block.get("citations") or ()]
         empty: Json = {"text": "", "citations": []} if cited else {"text": ""}
-        return empty, [*cited, {"type": "text_delta", "text": block["text"]}]
+        return empty, [*cited, *({"type": "text_delta", "text": each} for each in _cut(block["text"], sizes))]
     if block["type"] == "thinking":
         keys = ("thinking", "signature")
         return dict.fromkeys(keys, ""), [{"type": f"{key}_delta", key: block.get(key, "")} for key in keys]
@@ -381,17 +383,19 @@ class ResponsesFormat(Format):
             },
         }
 
-    def _events(self, payload: Json) -> Iterator[Json]:
+    def _events(self, payload: Json, sizes: Iterator[int]) -> Iterator[Json]:
         begun: Json = {"response": payload | {"status": "in_progress", "output": [], "usage": None}}
         events: list[tuple[str, Json]] = [("created", begun), ("in_progress", begun)]
         for index, item in enumerate(payload["output"]):
-            events += [(name, {"output_index": index, **fields}) for name, fields in _item_events(item)]
+            events += [
+                (name, {"output_index": index, **fields}) for name, fields in _item_events(item, sizes)
+            ]
         events.append((payload.get("status") or "completed", {"response": payload}))
         for number, (name, fields) in enumerate(events):
             yield {"type": f"response.{name}", "sequence_number": number, **fields}
 
 
-def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
+def _item_events(item: Json, sizes: Iterator[int]) -> Iterator[tuple[str, Json]]:
     named = {"item_id": item.get("id")}
     if item["type"] == "message":
         yield "output_item.added", {"item": item | {"status": "in_progress", "content": []}}
@@ -400,7 +404,9 @@ def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
             key = "text" if kind == "output_text" else kind
             logged = place | {"logprobs": part.get("logprobs") or []}
             yield "content_part.added", place | {"part": part | {key: ""}}
-            yield f"{kind}.delta", logged | {"delta": part.get(key)}
+            first, *later = _cut(part["text"], sizes) if key == "text" else [part.get(key)]
+            yield f"{kind}.delta", logged | {"delta": first}
+            yield from ((f"{kind}.delta", place | {"logprobs": [], "delta": piece}) for piece in later)
             yield f"{kind}.done", logged | {key: part.get(key)}
             yield "content_part.done", place | {"part": part}
     elif item["type"] == "function_call":
@@ -448,6 +454,14 @@ FORMATS: dict[str, Format] = {
     "/messages/count_tokens": CountFormat(),
 }
 """By the path below `/v1`."""
+
+
+def _cut(text: str, sizes: Iterator[int]) -> list[str]:
+    """One piece at least. When the sizes run out, the rest is the last."""
+    pieces, start = [], 0
+    while start < len(text):
+        pieces.append(text[start : (start := start + next(sizes, len(text)))])
+    return pieces or [text]
 
 
 def _function(call: Json) -> Json:

@@ -1,7 +1,7 @@
 """Turns an HTTP request of a program's own client into a model's request, and the reply into a response.
 
 A body in the endpoint's own format is forwarded. Any other is translated, as far as text, files and tools go.
-Either way the endpoint is asked for a whole reply, so its usage is known and no stream can break halfway.
+Only a forwarded one is streamed as the model writes, since a translated reply is reworked once it is whole.
 """
 
 import re
@@ -22,6 +22,7 @@ from meta_harness.models.faults import load_json
 from meta_harness.models.formats import FORMATS, Format, Json, Reading, json_text
 from meta_harness.models.providers import provider_spec
 from meta_harness.models.request import parse_request
+from meta_harness.models.streams import Relay, Send
 
 _HEADERS = ("anthropic-beta", "anthropic-version", "openai-beta")
 # The paths of the clouds' own clients, which name the model.
@@ -61,11 +62,15 @@ class HttpCall:
     def model(self) -> str:
         return str(self.body["model"])
 
-    def request(self, client: ModelClient, table: str) -> ModelRequest:
-        """Raises NotConfiguredError for what this model cannot be asked."""
+    @property
+    def is_streamed(self) -> bool:
+        return bool(self.body.get("stream") and self.format.limit_fields)
+
+    def request(self, client: ModelClient, table: str, send: Send | None = None) -> ModelRequest:
+        """Raises NotConfiguredError for what this model cannot be asked. `send` gets a stream's events."""
         if _speaks(client.config, self.format.api):
             self._check_bounded(client.config, table)
-            return self._forwarded(client)
+            return self._forwarded(client, send)
         try:
             if self.reading.lost:
                 raise RequestError(f"It has {', '.join(dict.fromkeys(self.reading.lost))}.")
@@ -88,8 +93,9 @@ class HttpCall:
         """`reply_id` is for a translated reply. Frameworks take two messages with one id to be the same."""
         reply = replace(reply, text=self.reading.answer(reply.text))
         text = reply.raw or json_text(self.format.write(reply, self.body, reply_id))
-        if self.body.get("stream") and self.format.limit_fields:
-            return _response(200, self.format.stream(orjson.loads(text), self.body), "text/event-stream")
+        if self.is_streamed:
+            events = self.format.stream(orjson.loads(text), self.body, iter(reply.pieces))
+            return stream_response(events)
         return _response(200, text)
 
     def _limit(self) -> int | None:
@@ -113,7 +119,7 @@ class HttpCall:
             "effort": None if sets_effort else reading.effort,
         }
 
-    def _forwarded(self, client: ModelClient) -> ForwardedRequest:
+    def _forwarded(self, client: ModelClient, send: Send | None) -> ForwardedRequest:
         reading = self.reading
         body = {key: value for key, value in self.body.items() if key not in ("stream", "stream_options")}
         body["model"] = client.config.name
@@ -130,6 +136,7 @@ class HttpCall:
             replies=_count(body.get("n") or 1, _MOST_REPLIES),
             unseen_tokens=_unseen_tokens(body),
             file_bytes=reading.file_bytes,
+            relay=Relay(self.format.api, self.body, send) if send and self.is_streamed else None,
         )
         if not self.format.limit_fields:
             return replace(request, max_tokens=0)
@@ -197,6 +204,10 @@ def error_response(status: int, message: str, kind: str | None = None) -> Json:
     code = {"context_overflow": "context_length_exceeded", "filtered": "content_filter"}.get(kind or "", kind)
     error = {"type": "invalid_request_error", "message": message, "code": code}
     return _response(status, json_text({"type": "error", "error": error}))
+
+
+def stream_response(events: str) -> Json:
+    return _response(200, events, "text/event-stream")
 
 
 def _listing(path: str, names: list[str]) -> Json:

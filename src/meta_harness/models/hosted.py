@@ -5,6 +5,7 @@ It uses aiohttp directly, since the vendors' clients cost several times as much 
 
 import asyncio
 import logging
+import re
 import socket
 from dataclasses import replace
 from typing import Any
@@ -19,15 +20,17 @@ from meta_harness.models.attachments import attachments_of, encode_attachments
 from meta_harness.models.base import SMALLEST_WINDOW, ForwardedRequest, ModelReply, ModelRequest
 from meta_harness.models.dialect import REJECTIONS, Draft, Translator, count
 from meta_harness.models.endpoint import Post, base_url_of, is_private, open_access
-from meta_harness.models.faults import TransientError, read_response
+from meta_harness.models.faults import RejectedError, TransientError, read_response
 from meta_harness.models.providers import provider_spec
 from meta_harness.models.request import min_input_tokens, request_bytes
+from meta_harness.models.streams import Relay, UnreadableStreamError
 
 # Fewer than prose averages, so that an estimate errs toward spending less.
 _BYTES_A_TOKEN = 3
 _USUAL_WINDOWS = tuple(2**power for power in range(10, 21))
 _TURN_TOKENS = 16
 _OLLAMA_PORT = ":11434"
+_ABOUT_STREAMS = re.compile(r"\bstream|include_usage", re.IGNORECASE)
 
 MAX_REPLY_BYTES = 32 * 2**20
 _CONNECT_S = 10
@@ -44,6 +47,8 @@ class HostedProvider:
         self._is_ollama = _OLLAMA_PORT in self._translator.url
         self._fitting_tokens = SMALLEST_WINDOW
         self._has_warned = self._has_vision = False
+        # Bedrock streams Claude's replies in a binary format of its own.
+        self._streams = config.provider != "bedrock" or config.api == "chat"
 
     async def prepare(self) -> None:
         """The key was checked on construction, and there is nothing to fetch."""
@@ -53,6 +58,22 @@ class HostedProvider:
         await self._transport.close()
 
     async def complete(self, request: ModelRequest) -> ModelReply:
+        if not (relay := self._relay_of(request)):
+            return await self._complete(request)
+        try:
+            reply = await self._complete(request)
+        except BaseException:
+            relay.take_back()
+            raise
+        # Such an endpoint may count the tokens of a plain call, and without a count the worst is charged.
+        self._streams &= not (reply.estimated and relay.reader.is_whole)
+        return replace(reply, pieces=relay.reader.pieces) if relay.ending is not None else reply
+
+    def _relay_of(self, request: ModelRequest) -> Relay | None:
+        relay = request.relay if isinstance(request, ForwardedRequest) else None
+        return relay if relay and relay.is_open and self._streams else None
+
+    async def _complete(self, request: ModelRequest) -> ModelReply:
         if isinstance(request, ForwardedRequest) and not request.max_tokens:
             return await (self._embed if request.api == "embeddings" else self._count_tokens)(request)
         if attachments_of(request):
@@ -120,9 +141,36 @@ class HostedProvider:
         headers = request.headers if isinstance(request, ForwardedRequest) else None
         # A limit that the client chose is no fault of the settings.
         limit = 0 if isinstance(request, ForwardedRequest) and request.limit_fields else request.max_tokens
-        payload = await self._transport.post(draft.dialect.url, draft.body, limit, headers)
+        url, payload = draft.dialect.url, None
+        if relay := self._relay_of(request):
+            payload = await self._stream(url, draft.body, limit, headers, relay)
+        if payload is None:
+            payload = await self._transport.post(url, draft.body, limit, headers)
         self._is_ollama |= payload.get("system_fingerprint") == "fp_ollama"
         return payload
+
+    async def _stream(
+        self, url: str, body: dict[str, Any], limit: int, headers: dict[str, str] | None, relay: Relay
+    ) -> dict[str, Any] | None:
+        """None if the endpoint takes no request for a stream. That is never held against the client."""
+        try:
+            return await self._transport.post(url, body | relay.fields, limit, headers, relay=relay)
+        except UnreadableStreamError:
+            self._streams = False
+            raise
+        except (*REJECTIONS, TransientError) as error:
+            if relay.reader.has_output:
+                relay.is_open = False
+                if getattr(error, "kind", None) in ("filtered", "final", "timeout"):
+                    raise
+                # Whatever it says now, it took the request, and will bill for it.
+                raise TransientError(f"the stream failed: {error}", billed=True) from None
+            if isinstance(error, RejectedError | ProviderRefusedError) and _ABOUT_STREAMS.search(str(error)):
+                self._streams = False
+                return None
+            # The stream may be the cause all the same, so a second try goes without it.
+            relay.is_open &= not isinstance(error, RejectedError)
+            raise
 
     async def _was_cut(self, request: ModelRequest, read: int) -> bool:
         """Whether the server dropped the start of the prompt, of which it says it read `read` tokens.
@@ -184,6 +232,7 @@ class Transport:
         headers: dict[str, str] | None = None,
         *,
         optional: bool = False,
+        relay: Relay | None = None,
     ) -> dict[str, Any]:
         """If `optional`, an endpoint that has no such URL answers with an empty object."""
         access = self._access
@@ -191,7 +240,7 @@ class Transport:
         data = orjson.dumps(body)
         if access.blocks:
             headers |= await asyncio.to_thread(access.authorize, url, data)
-        response, content = await self._exchange(url, data, {"user-agent": "meta-harness"} | headers)
+        response, content = await self._exchange(url, data, {"user-agent": "meta-harness"} | headers, relay)
         if optional and response.status in (404, 405, 501):
             return {}
         return read_response(
@@ -204,7 +253,7 @@ class Transport:
             self._session = None
 
     async def _exchange(
-        self, url: str, data: bytes, headers: dict[str, str]
+        self, url: str, data: bytes, headers: dict[str, str], relay: Relay | None
     ) -> tuple[aiohttp.ClientResponse, bytes]:
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, socket_factory=_lasting_socket),
@@ -218,6 +267,8 @@ class Transport:
             async with self._session.post(
                 target, data=data, headers=headers, proxy=self._access.proxy, allow_redirects=False
             ) as response:
+                if relay and response.status == 200 and response.content_type == "text/event-stream":
+                    return response, await relay.read(response.content.iter_any(), self._access.secrets)
                 content = bytearray()
                 while chunk := await response.content.readany():
                     content += chunk

@@ -3,15 +3,16 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Self
+from contextlib import contextmanager, suppress
+from typing import Any, Self, cast
 
 import orjson
 from aiohttp import web
+from aiohttp.http import StreamWriter
 
 from meta_harness.errors import RequestError
 from meta_harness.harness.wire import CALLER_PREFIX, MAX_MESSAGE_BYTES
-from meta_harness.models.forwarding import error_response
+from meta_harness.models.forwarding import error_response, stream_response
 
 Handler = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 """From a request's `method`, `path`, `headers` and `body` to a response's `status`, `headers` and `body`."""
@@ -24,7 +25,7 @@ class GatewayServer:
     """A caller's key is made up here, so no program ever holds a real one."""
 
     def __init__(self) -> None:
-        self._handlers: dict[str, Handler] = {}
+        self._handlers: dict[str, tuple[Handler, bool]] = {}
         self._callers: dict[asyncio.BaseTransport, str] = {}
 
     async def __aenter__(self) -> Self:
@@ -41,10 +42,14 @@ class GatewayServer:
         await self._http.shutdown(0.01)
 
     @contextmanager
-    def caller(self, handler: Handler) -> Iterator[str]:
-        """Yields a key, whose requests go to the handler until the block ends."""
+    def caller(self, handler: Handler, *, streams: bool = False) -> Iterator[str]:
+        """Yields a key, whose requests go to the handler until the block ends.
+
+        If `streams`, each request also has `send`, which writes events ahead of the response. The response
+        then ends that stream, or breaks it if it is an error.
+        """
         key = f"sk-meta-harness-{secrets.token_hex(16)}"
-        self._handlers[key] = handler
+        self._handlers[key] = handler, streams
         try:
             yield key
         finally:
@@ -65,18 +70,49 @@ class GatewayServer:
         keys = [headers.pop(name, "").removeprefix("Bearer ") for name in _KEY_HEADERS]
         if request.transport in self._callers:
             keys = [self._callers[request.transport]]
-        handler = next((self._handlers[key] for key in keys if key in self._handlers), None)
+        handler, streams = next((self._handlers[key] for key in keys if key in self._handlers), (None, False))
         if handler is None:
             return _error(401, "Send the key that OPENAI_API_KEY or ANTHROPIC_API_KEY holds.")
+        stream = _Stream(request)
         try:
             body = await request.clone(client_max_size=MAX_MESSAGE_BYTES).read()
-            asked = {"method": request.method, "path": request.path_qs, "headers": headers}
+            asked: dict[str, Any] = {"method": request.method, "path": request.path_qs, "headers": headers}
+            if streams:
+                asked["send"] = stream.send
             answer = await handler({**asked, "body": body.decode(errors="replace")})
         except web.HTTPRequestEntityTooLarge:
             return _error(413, f"A request has at most {MAX_MESSAGE_BYTES:,} bytes.")
         except RequestError as error:
-            return _error(400, str(error), error.kind)
-        return _response(answer)
+            answer = error_response(400, str(error), error.kind)
+        return await stream.end(answer)
+
+
+class _Stream:
+    """A response that may begin before its handler returns."""
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self._request: web.BaseRequest | None = request
+        self._response: web.StreamResponse | None = None
+
+    async def send(self, events: bytes) -> None:
+        if (request := self._request) is not None:
+            with suppress(ConnectionError):
+                if self._response is None:
+                    self._response = web.StreamResponse(headers=stream_response("")["headers"])
+                    await self._response.prepare(request)
+                # A client that reads slowly must not hold up the model's call until that times out.
+                await cast(StreamWriter, request.writer).write(events, drain=False)
+
+    async def end(self, answer: dict[str, Any]) -> web.StreamResponse:
+        request, self._request = self._request, None
+        if self._response is None:
+            return _response(answer)
+        if answer["status"] == 200:
+            with suppress(ConnectionError):
+                await self._response.write_eof(answer["body"].encode())
+        elif request is not None and request.transport:
+            request.transport.abort()
+        return self._response
 
 
 class _Connection(asyncio.Protocol):

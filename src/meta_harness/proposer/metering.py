@@ -45,7 +45,7 @@ class MeteredRun:
             stack.enter_context(self._budget.capped(_SCOPE, self._usd))
             stack.push_async_callback(self._gateway.close)
             server = await stack.enter_async_context(GatewayServer())
-            key = stack.enter_context(server.caller(self._answer))
+            key = stack.enter_context(server.caller(self._answer, streams=True))
             self._stack = stack.pop_all()
         self.address = f"127.0.0.1:{server.port}"
         own = {self._settings.api_key_env: key} if self._settings.api_key_env else {}

@@ -107,7 +107,7 @@ class AppSession(HarnessSession):
 
     async def _execute(self, execution: Execution, job: Job) -> Outcome:
         if job[0] == "solve_app":
-            with self._server.caller(partial(execution.serve, "http")) as key:
+            with self._server.caller(partial(execution.serve, "http"), streams=True) as key:
                 return await execution.run((*job, self._variables(key)))
         self._importing = execution
         try:

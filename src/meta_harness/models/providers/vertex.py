@@ -32,7 +32,8 @@ class VertexAccess(CloudAccess):
         if not path.endswith("/messages"):
             return post._replace(url=f"{root}/endpoints/openapi{path}")
         name = quote(self._model["name"], safe="@")
-        return for_cloud(post)._replace(url=f"{root}/publishers/anthropic/models/{name}:rawPredict")
+        method = "streamRawPredict" if post.body.get("stream") else "rawPredict"
+        return for_cloud(post)._replace(url=f"{root}/publishers/anthropic/models/{name}:{method}")
 
     def _log_in(self) -> Callable[[str, bytes], dict[str, str]]:
         with needs_extra("vertex", "Vertex AI"):
