@@ -13,7 +13,8 @@ from prefect.context import FlowRunContext
 from prefect.settings import get_current_settings
 from pydantic import BaseModel, SecretStr
 
-from meta_harness.evaluation.cluster import Cluster, Launcher, keep_sandbox
+from meta_harness.evaluation.cluster import Cluster, Launcher
+from meta_harness.evaluation.cluster.actor import keep_sandbox
 from meta_harness.flows.embedded import flush_reports
 from meta_harness.models.endpoint import host_of, is_loopback
 

@@ -25,6 +25,7 @@ from meta_harness.core.observer import Observer
 from meta_harness.diagnosis import diagnose
 from meta_harness.errors import InputError
 from meta_harness.evaluation.project import Project
+from meta_harness.proposer.tools.shell import _install_numpy
 from meta_harness.records import Candidate, Tree
 from meta_harness.runtime import Runtime
 from meta_harness.runtime.check import run_check
@@ -386,3 +387,9 @@ async def test_a_script_finds_node_and_its_modules_and_cannot_change_them(runtim
     (tmp_path / "bot/package.json").write_text(files["package.json"])
     (tmp_path / "bot/node_modules/greeter.js").write_text("module.exports = 'hello'")
     assert await answer(node, files) == ["hello", False]
+
+
+def test_the_proposers_numpy_comes_from_pips_index(index, tmp_path):
+    write_wheel(tmp_path / "index", "numpy", "9.0")
+    folder = _install_numpy.__wrapped__("3.12.0", "x86_64-manylinux_2_28")
+    assert "VERSION = '9.0'" in (folder / "numpy.py").read_text()

@@ -17,6 +17,7 @@ from meta_harness.errors import (
     UnscoredError,
 )
 from meta_harness.evaluation import cluster
+from meta_harness.evaluation.cluster import actor
 from tests.support.apps import AppFolder
 from tests.support.prefect import eventually, gone
 from tests.support.trees import write_folder
@@ -208,15 +209,15 @@ def test_an_unfit_worker_is_named(spread, model, monkeypatch):
         run.evaluator.runner.runtime.sandbox.name = "docker"
         with pytest.raises(SandboxError, match=r"Worker tcp://127.* cannot give the `docker` sandbox"):
             run.loop.wait(run.evaluator.evaluate(run.results.resolve("ask.py")))
-    monkeypatch.setattr(cluster, "version", lambda _: "0.0.1")
-    cluster.fingerprint.cache_clear()
+    monkeypatch.setattr(actor, "version", lambda _: "0.0.1")
+    actor.fingerprint.cache_clear()
     try:
         with pytest.raises(
             MetaHarnessError, match=r"Worker tcp://127.* this machine has meta-harness 0\.0\.1"
         ):
             spread.evaluate("ask")
     finally:
-        cluster.fingerprint.cache_clear()
+        actor.fingerprint.cache_clear()
     assert not model.requests
 
 

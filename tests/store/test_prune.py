@@ -12,7 +12,7 @@ import pytest
 from meta_harness.pruning import prune
 from meta_harness.pruning.machine import environments
 from meta_harness.pruning.plan import size_of
-from meta_harness.runtime.environment import cached_folder, environments_folder
+from meta_harness.runtime.cache import cached_folder, environments_folder
 from meta_harness.store.compaction import compact_tables
 from meta_harness.store.history import read_branches
 from meta_harness.store.layout import BusyError

@@ -1,15 +1,11 @@
-"""What an app's files say that it needs, and how uv installs that.
+"""What an app's files say that it needs, and what uv is given to install that.
 
 The files are read as data. Nothing of the app is built or run here, since a proposal may have changed it.
 """
 
-import ast
 import configparser
-import os
 import posixpath
 import re
-import subprocess
-import sys
 import tempfile
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,14 +18,19 @@ import tomli_w
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
-from packaging.version import Version
-from platformdirs import user_config_path
-from uv import find_uv_bin
 
 from meta_harness.core.config.task import AppConfig
 from meta_harness.errors import InputError
 from meta_harness.inputs.app import is_editable
 from meta_harness.records import Tree
+from meta_harness.runtime.installer import uv_failure
+from meta_harness.runtime.project_formats import (
+    direct_requirement,
+    from_poetry,
+    from_setup_cfg,
+    from_setup_py,
+    poetry_pins,
+)
 
 OTHER_WAY = "Or set `[app] python` to an interpreter that has the app's dependencies."
 
@@ -42,7 +43,6 @@ _INCLUDE = re.compile(r"(-r|-c|--requirement|--constraint)[\s=]*(\S+)")
 _FOLDER = re.compile(r"(?:(?:-e|--editable)[\s=]*(?!\S*\+)|(?=\.))(?:file:)?([^\s\[;]+)(?:\[(.*)\])?.*")
 _VERSION = re.compile(r"""^(?:__version__\b.*?=|Version:)\s*["']?(\d[\w.+!-]*)""", re.MULTILINE)
 _VERSION_FILES = ("PKG-INFO", "__init__.py", "__version__.py", "__about__.py", "_version.py", "version.py")
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+@|(?<=\w)\?[^\s`)]+")
 
 
 @contextmanager
@@ -189,9 +189,7 @@ class Dependencies:
         return "0.0.0"
 
     def _uv(self, folder: Path, *arguments: str) -> None:
-        done = run_uv(arguments, folder, _pip_settings(folder))
-        if done.returncode:
-            said = _CREDENTIALS.sub("", done.stderr).replace(f"{folder}/", "").strip()[-3000:]
+        if said := uv_failure(arguments, folder):
             raise InputError(
                 f"The app's dependencies could not be installed from {', '.join(self.sources)}:\n{said}\n"
                 f"Mend that, and run again. {OTHER_WAY}"
@@ -239,9 +237,9 @@ class Dependencies:
         tool = whole.get("tool", {})
         project: dict[str, Any] = {"source": f"{folder}pyproject.toml", "groups": {}}
         if poetry := tool.get("poetry"):
-            project |= _from_poetry(poetry)
+            project |= from_poetry(poetry)
         for path, parse in zip(
-            _below(folder, "setup.cfg", "setup.py"), (_from_cfg, _from_setup), strict=True
+            _below(folder, "setup.cfg", "setup.py"), (from_setup_cfg, from_setup_py), strict=True
         ):
             if path in self.tree.files and "project" not in whole and not is_editable(self.app, path):
                 with suppress(SyntaxError, ValueError, configparser.Error):
@@ -343,7 +341,7 @@ class Dependencies:
                 self._add_list(path, self._lines)
         if locked := self._toml(f"{folder}poetry.lock").get("package"):
             self.sources.insert(0, f"{folder}poetry.lock")
-            self._constraints += _poetry_pins(locked)
+            self._constraints += poetry_pins(locked)
         # Many projects leave it to whoever runs their tests.
         if self.testing and "pytest" in map(posixpath.basename, self.app.check):
             self._lines.append("pytest")
@@ -389,165 +387,11 @@ class Dependencies:
                         if source.get("workspace"):
                             self._add_project(self._member(wanted.name), sorted(wanted.extras), seen)
                             continue
-                        line = _direct(wanted.name, source) or line
+                        line = direct_requirement(wanted.name, source) or line
                 if line.startswith("./"):
                     line = f"./{posixpath.relpath(folder or '.', self._folder or '.')}/{line[2:]}"
                 self._add_line(line, self._lines, seen)
 
 
-def install_alone(requirement: str, target: Path) -> None:
-    """One package's files, without its dependencies."""
-    with tempfile.TemporaryDirectory(prefix="meta-harness-") as name:
-        options = ["--quiet", "--no-deps", "--python", sys.executable, "--target", str(target)]
-        done = run_uv(["pip", "install", *options, requirement], Path(name), _pip_settings(Path(name)))
-    if done.returncode:
-        said = _CREDENTIALS.sub("", done.stderr).strip()[-3000:]
-        raise InputError(f"{requirement} could not be downloaded:\n{said}\nMend that, and run again.")
-
-
-def run_uv(
-    arguments: Sequence[str], folder: Path, variables: Mapping[str, str]
-) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        [find_uv_bin(), "--color=never", "--no-progress", "--no-python-downloads", *arguments],
-        cwd=folder,
-        env={**os.environ, **variables},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
-
-
-def _pip_settings(folder: Path) -> dict[str, str]:
-    """Gives uv the indexes that pip uses, as its system-wide settings. Any others of its own come first."""
-    if Path("/etc/uv/uv.toml").exists():
-        return {}
-    parser = configparser.RawConfigParser(strict=False)
-    files = [Path("/etc/xdg/pip/pip.conf"), Path("/etc/pip.conf"), Path.home() / ".pip/pip.conf"]
-    files += [Path.home() / ".config/pip/pip.conf", user_config_path("pip") / "pip.conf"]
-    with suppress(configparser.Error):
-        if (named := os.environ.get("PIP_CONFIG_FILE", "")) != os.devnull:
-            parser.read([*map(str, files), named])
-    settings: dict[str, Any] = {}
-    for key in ("index-url", "extra-index-url", "find-links"):
-        text = parser.get("install", key, fallback=parser.get("global", key, fallback=""))
-        places = os.environ.get(f"PIP_{key.upper().replace('-', '_')}", text).split()
-        # pip passes over a folder that is missing, and uv does not.
-        if found := [
-            at for at in places if at.startswith("http") or os.path.exists(at.removeprefix("file://"))
-        ]:
-            settings[key] = found[0] if key == "index-url" else found
-    if "extra-index-url" in settings:
-        # pip looks for a version on every index. Where uv has a private one, any other could then stand in.
-        user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "uv/uv.toml")
-        own = (folder / "uv.toml", folder / "pyproject.toml", user)
-        is_named = any(
-            re.search(r"(?m)^[\[\w.-]*index(\]|(-url)? *=)", path.read_text("utf-8"))
-            for path in own
-            if path.exists()
-        )
-        if is_named or any(name.startswith("UV_") and "INDEX" in name for name in os.environ):
-            del settings["extra-index-url"]
-        else:
-            settings["index-strategy"] = "unsafe-first-match"
-    (folder / ".settings/uv").mkdir(parents=True, exist_ok=True)
-    (folder / ".settings/uv/uv.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
-    return {"XDG_CONFIG_DIRS": f"{os.environ.get('XDG_CONFIG_DIRS') or '/etc/xdg'}:{folder}/.settings"}
-
-
 def _below(folder: str, *names: str) -> list[str]:
     return [folder + name for name in names]
-
-
-def _direct(name: str, source: Mapping[str, Any]) -> str | None:
-    """The requirement for a source that is no index, which uv and Poetry write alike."""
-    if "git" in source:
-        revision = source.get("rev") or source.get("tag") or source.get("branch")
-        inside = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
-        return f"{name} @ git+{source['git']}{f'@{revision}' if revision else ''}{inside}"
-    return f"./{source['path']}" if "path" in source else source.get("url") and f"{name} @ {source['url']}"
-
-
-def _from_poetry(poetry: dict[str, Any]) -> dict[str, Any]:
-    def lines(table: Mapping[str, Any]) -> Iterator[str]:
-        for name, entries in table.items():
-            for entry in entries if isinstance(entries, list) else [entries]:
-                given = {"version": entry} if isinstance(entry, str) else entry
-                if name == "python" or given.get("optional"):
-                    continue
-                extras = f"[{','.join(given['extras'])}]" if given.get("extras") else ""
-                bounds = re.findall(r"([<>=!]+)([\d.]+)", _poetry_range(given.get("python", "*")))
-                markers = [f"python_version {sign} '{version}'" for sign, version in bounds]
-                markers += [f"({given['markers']})"] if "markers" in given else []
-                markers += [f"sys_platform == '{given['platform']}'"] if "platform" in given else []
-                line = _direct(name + extras, given) or name + extras + _poetry_range(
-                    given.get("version", "*")
-                )
-                yield line + (f" ; {' and '.join(markers)}" if markers else "")
-
-    groups = {name: group.get("dependencies", {}) for name, group in poetry.get("group", {}).items()}
-    groups["dev"] = groups.get("dev", {}) | poetry.get("dev-dependencies", {})
-    needs = poetry.get("dependencies", {})
-    indexes = [f"--extra-index-url {each['url']}" for each in poetry.get("source", ()) if "url" in each]
-    return {key: poetry[key] for key in ("name", "version", "scripts") if key in poetry} | {
-        "requires-python": _poetry_range(needs.get("python", "*")),
-        "dependencies": [*indexes, *lines(needs)],
-        "groups": {name: list(lines(table)) for name, table in groups.items() if table},
-    }
-
-
-def _poetry_range(text: str) -> str:
-    """Poetry's constraint as a standard specifier. Alternatives have none, and allow any version."""
-    specifiers = []
-    for sign, version in re.findall(r"([\^~<>=!]*)\s*(\d[^\s,]*)", "" if "|" in text else text):
-        if sign in ("^", "~"):
-            numbers = [int(number) for number in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])]
-            first = next((at for at, number in enumerate(numbers) if number), len(numbers) - 1)
-            at = first if sign == "^" else min(1, len(numbers) - 1)
-            specifiers += [f">={version}", "<" + ".".join(map(str, [*numbers[:at], numbers[at] + 1]))]
-        else:
-            specifiers.append(("==" if sign in ("", "=") else sign) + version)
-    return ",".join(specifiers)
-
-
-def _poetry_pins(packages: list[dict[str, Any]]) -> Iterator[str]:
-    """One that is locked in several versions, for several Pythons, may be any of them."""
-    versions: dict[str, list[str]] = {}
-    for package in packages:
-        if package.get("source", {}).get("type", "legacy") == "legacy":
-            versions.setdefault(package["name"], []).append(package["version"])
-    for name, found in versions.items():
-        low, high = min(found, key=Version), max(found, key=Version)
-        yield f"{name}=={low}" if low == high else f"{name}>={low},<={high}"
-
-
-def _from_cfg(text: str) -> dict[str, Any]:
-    parser = configparser.RawConfigParser(inline_comment_prefixes=("#",))
-    parser.read_string(text)
-    values = {name: dict(section) for name, section in parser.items()}
-    options, about = values.get("options", {}), values.get("metadata", {})
-    extras = values.get("options.extras_require", {})
-    return {
-        "name": about.get("name"),
-        "version": about.get("version", "")[:1].isdigit() and about["version"],
-        "requires-python": options.get("python_requires"),
-        "dependencies": re.findall(r"(?m)^(?!file:).+$", options.get("install_requires", "")),
-        "optional-dependencies": {name: re.findall(r".+", lines) for name, lines in extras.items()},
-    }
-
-
-def _from_setup(text: str) -> dict[str, Any]:
-    """The arguments of `setup` that are written out, there or in a constant."""
-    nodes = list(ast.walk(ast.parse(text)))
-    constants = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
-    keys = {"name": "name", "version": "version", "python_requires": "requires-python"}
-    keys |= {"install_requires": "dependencies", "extras_require": "optional-dependencies"}
-    found = {}
-    for call in nodes:
-        if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("setup"):
-            for keyword in call.keywords:
-                with suppress(ValueError, KeyError):
-                    value = constants.get(ast.unparse(keyword.value), keyword.value)
-                    found[keys[keyword.arg or ""]] = ast.literal_eval(value)
-    return found

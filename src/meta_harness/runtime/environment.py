@@ -12,14 +12,11 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-
-from filelock import FileLock
-from platformdirs import user_cache_path
 
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.core.config.task import AppConfig
@@ -27,7 +24,9 @@ from meta_harness.core.observer import Observer
 from meta_harness.errors import InputError
 from meta_harness.inputs.app import app_root
 from meta_harness.records import Tree, digest
-from meta_harness.runtime.dependencies import OTHER_WAY, Dependencies, run_uv
+from meta_harness.runtime.cache import cached_folder
+from meta_harness.runtime.dependencies import OTHER_WAY, Dependencies
+from meta_harness.runtime.installer import run_uv
 from meta_harness.runtime.interpreter import (
     Interpreter,
     console_scripts,
@@ -38,11 +37,8 @@ from meta_harness.runtime.interpreter import (
 )
 from meta_harness.sandbox import Command, Sandbox
 from meta_harness.store.files import write_text
-from meta_harness.store.generations import in_use
 from meta_harness.store.layout import Layout
 
-_FORMAT = 1
-_HELD: dict[Path, ExitStack] = {}
 _FORKS_FROM = (3, 11)
 _PYTHON = re.compile(r"python[\d.]*")
 _RUNNERS = ("uv", "poetry", "pdm", "pipenv", "hatch")
@@ -464,47 +460,3 @@ def _write(folder: Path, files: Mapping[str, str], programs: Mapping[str, str]) 
             (folder / name).chmod(0o755)
     for name, target in programs.items():
         (folder / "bin" / name).symlink_to(target)
-
-
-def cached_folder(name: str, build: Callable[[Path], None]) -> Path:
-    """A folder that is built once, and is whole if it exists. `prune` leaves it while this process lives."""
-    folder = environments_folder() / name
-    while not _hold(folder):
-        _build_folder(folder, build)
-    return folder
-
-
-def environments_folder() -> Path:
-    return user_cache_path("meta-harness").resolve() / f"environments-v{_FORMAT}"
-
-
-def _hold(folder: Path) -> bool:
-    """Whether it exists. If so, its time becomes that of this use."""
-    with ExitStack() as stack:
-        stack.enter_context(in_use(folder))
-        if not folder.exists():
-            return False
-        with suppress(OSError):
-            os.utime(folder)
-        if folder not in _HELD:
-            _HELD[folder] = stack.pop_all()
-    return True
-
-
-def _build_folder(folder: Path, build: Callable[[Path], None]) -> None:
-    staging = folder.with_suffix(".partial")
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                shutil.rmtree(staging, ignore_errors=True)
-                staging.mkdir()
-                try:
-                    build(staging)
-                    staging.rename(folder)
-                finally:
-                    shutil.rmtree(staging, ignore_errors=True)
-    except OSError as error:
-        raise InputError(
-            f"The app's environment could not be written: {error}. Make room, or set XDG_CACHE_HOME."
-        ) from error

@@ -86,7 +86,7 @@ def create_example(root: Path, description: str, paid: bool) -> Created:
 
 def create_mini_example(root: Path, description: str, paid: bool) -> Created:
     """Takes the prompts from the package itself, so that the baseline is that agent as it is published."""
-    from meta_harness.runtime.dependencies import install_alone
+    from meta_harness.runtime.installer import install_alone
 
     with tempfile.TemporaryDirectory(prefix="meta-harness-") as scratch:
         (agent := Path(scratch, "agent")).mkdir()

@@ -4,15 +4,13 @@ import asyncio
 import json
 import shlex
 import shutil
-import sys
 import sysconfig
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from subprocess import CalledProcessError
 from typing import Any, Self
 
 import click
@@ -24,8 +22,8 @@ from meta_harness.models.server import GatewayServer
 from meta_harness.proposer.tools.capture import capture
 from meta_harness.proposer.tools.commands import COMMANDS
 from meta_harness.records import digest
-from meta_harness.runtime.dependencies import run_uv
-from meta_harness.runtime.environment import cached_folder
+from meta_harness.runtime.cache import cached_folder
+from meta_harness.runtime.installer import install_alone
 from meta_harness.runtime.interpreter import in_image
 from meta_harness.sandbox import Command, Sandbox
 
@@ -146,15 +144,11 @@ def _numpy_folders(sandbox: Sandbox) -> list[Path]:
 @cache
 def _install_numpy(release: str, platform: str) -> Path | None:
     """None if it cannot be had, as with no network. The shell is of use without it."""
-
-    def install(target: Path) -> None:
-        options = ["--python", sys.executable, "--python-version", release, "--python-platform", platform]
-        arguments = ["pip", "install", "--only-binary=:all:", "--target", str(target), *options, "numpy"]
-        run_uv(arguments, target, {}).check_returncode()
-
+    options = ["--only-binary=:all:", "--python-version", release, "--python-platform", platform]
+    install = partial(install_alone, "numpy", options=options)
     try:
         return cached_folder(f"numpy-{digest(release, platform)}", install)
-    except (CalledProcessError, InputError):
+    except InputError:
         return None
 
 
