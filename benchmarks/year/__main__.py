@@ -158,14 +158,11 @@ def reading(root):
 def next_night(root, labels):
     """Runs in a process of its own, as a scheduled search does. An iteration's figures are a mean."""
     workspace, marks = Workspace(root), []
-
-    paid, [(last,)] = (
-        "select count(*), total(cost_usd) from charges",
-        ledger_rows(root, "select max(id) from charges"),
-    )
+    [(last,)] = ledger_rows(root, "select max(id) from charges")
+    paid = f"select count(*), total(cost_usd) from charges where id > {last}"
 
     def mark(_=None):
-        marks.append((*clocks(), *ledger_rows(root, f"{paid} where id > {last}")[0]))
+        marks.append((*clocks(), *ledger_rows(root, paid)[0]))
 
     with real.scripted_model(real.port_of(root)):
         real.send_labels(root, [f"after {workspace.status()['iterations']}"], labels)

@@ -138,6 +138,7 @@ def create(root: Path, port):
         "model": model | {"price": {"input": 1, "output": 5}},
         "sandbox": {"kind": "local"},
         "search": {"seeds": ["seed.py"]},
+        "store": {"keep_days": 30},
     }
     (root / "meta-harness.toml").write_text(tomli_w.dumps(settings))
 
