@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from meta_harness.models.streams import Relay
@@ -21,6 +21,22 @@ ABOUT_SCHEMA = re.compile(
 OPTIONS = ("schema", "temperature", "effort", "confidence")
 """The fields of a request that not every model takes."""
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+class Place(NamedTuple):
+    """A point in a body's prompt, as `marks.Prompt` numbers it. With no `offset`, the end of the block."""
+
+    turn: int
+    block: int
+    offset: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Marks:
+    """Where the provider is to read or write its prompt cache, and where texts are divided for that."""
+
+    breakpoints: tuple[Place, ...] = ()
+    cuts: tuple[Place, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +63,8 @@ class ModelRequest:
     effort: str | None = None
     confidence: bool | None = None
     """Asks for the probabilities of the reply's tokens."""
+    marks: Marks | None = None
+    """No part of its identity. None leaves caching to the dialect and the provider."""
 
     @property
     def options(self) -> dict[str, Any]:

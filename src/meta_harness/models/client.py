@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 
@@ -24,6 +24,9 @@ from meta_harness.models.dispatch import Call, Completion, Dispatcher, cost_of
 from meta_harness.models.prices import Pricing, pricing_of
 from meta_harness.models.thinking import Calls, ThinkingPolicy, split_thinking
 from meta_harness.store.ledger import Ledger, User
+
+if TYPE_CHECKING:
+    from meta_harness.models.prefixes import Prefixes
 
 _CHECK = ModelRequest(({"role": "user", "content": "Say yes."},), max_tokens=16)
 
@@ -48,6 +51,7 @@ class ModelClient:
             for limit in (config.max_tokens, DEFAULT_MAX_TOKENS)
         }
         self._dispatcher: Dispatcher | None = None
+        self.prefixes: Prefixes | None = None
         self._preparing = asyncio.Lock()
         self._closed = False
         self._in_flight: dict[object, tuple[Call, asyncio.Task[Completion]]] = {}
@@ -189,6 +193,10 @@ class ModelClient:
             if self.preflight and call.role != "check":
                 await self.preflight()
             dispatcher = self._dispatcher or await self._ready()
+            if self.prefixes:
+                return await self.prefixes.send(
+                    request, call, lambda marked: dispatcher.send(marked, call, key)
+                )
             return await dispatcher.send(request, call, key)
         finally:
             del self._in_flight[name]
@@ -201,12 +209,21 @@ class ModelClient:
                 self._provider = self._provider or _open_provider(self.config, self.pricing)
                 dispatcher = Dispatcher(self.config, self._provider, self.pricing, self._budget)
                 await self._provider.prepare()
+                self.prefixes = _open_prefixes(self.config, self.pricing, self._provider)
                 self._dispatcher = dispatcher
             return self._dispatcher
 
 
 def _closed() -> ProviderUnavailableError:
     return ProviderUnavailableError("The run ended before this call was answered. Run again to go on.")
+
+
+def _open_prefixes(config: ModelConfig, pricing: Pricing, provider: Provider) -> "Prefixes | None":
+    if not (translator := getattr(provider, "translator", None)):
+        return None
+    from meta_harness.models.prefixes import Prefixes
+
+    return Prefixes(config, pricing, translator)
 
 
 def _open_provider(config: ModelConfig, pricing: Pricing) -> Provider:

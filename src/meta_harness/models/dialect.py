@@ -20,6 +20,7 @@ from meta_harness.models.base import (
 )
 from meta_harness.models.endpoint import base_url_of
 from meta_harness.models.faults import NEEDS_RESPONSES, RejectedError, TransientError, load_json
+from meta_harness.models.marks import Prompt, hide_caching
 from meta_harness.models.providers import provider_spec
 from meta_harness.models.thinking import has_marker
 
@@ -119,6 +120,8 @@ class Draft(NamedTuple):
     body: dict[str, Any]
     enforces_schema: bool
     ignored: tuple[str, ...] = ()
+    unmarked: "Draft | None" = None
+    """The same without the request's `marks`, if the body has them."""
 
 
 class Translator:
@@ -136,6 +139,7 @@ class Translator:
         self._dialects = list(self._by_api.values())
         default, last = self._dialects[0], self._dialects[-1]
         self.url = default.url
+        self.takes_marks = True
         self._by_use_of_tools = {False: default, True: default if default.takes_tools else last}
         # By value, so that what one candidate asks for cannot affect another candidate.
         self._unenforceable: set[str] = set()
@@ -146,7 +150,15 @@ class Translator:
         draft: Draft | ModelReply = self.draft(request)
         while isinstance(draft, Draft):
             try:
-                payload = await post(draft)
+                try:
+                    payload = await post(draft)
+                except (RejectedError, ProviderRefusedError):
+                    if not draft.unmarked:
+                        raise
+                    # A proxy may refuse marks in any words, so only a call without them can tell.
+                    draft = draft.unmarked
+                    payload = await post(draft)
+                    self.takes_marks = False
             except REJECTIONS as error:
                 draft = self.retry(draft, error)
             else:
@@ -154,6 +166,13 @@ class Translator:
         return draft
 
     def draft(self, request: ModelRequest) -> Draft:
+        draft = self._unmarked(request)
+        if not (request.marks and self.takes_marks):
+            return draft
+        prompt = Prompt(draft.body, draft.dialect.path, is_ours=not isinstance(request, ForwardedRequest))
+        return draft._replace(body=prompt.marked(request.marks), unmarked=draft)
+
+    def _unmarked(self, request: ModelRequest) -> Draft:
         if isinstance(request, ForwardedRequest):
             own = self._by_api[request.api]
             return Draft(request, own, own.forward(request), False)
@@ -178,6 +197,8 @@ class Translator:
                 f"the reply was not in the format of {draft.dialect.url}", billed=True
             ) from None
         if isinstance(draft.request, ForwardedRequest):
+            if draft.unmarked:
+                hide_caching(payload)
             return replace(reply, opaque=None, raw=json.dumps(payload, ensure_ascii=False), logprobs=())
         return replace(reply, ignored=draft.ignored) if draft.ignored else reply
 

@@ -36,7 +36,7 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """`cost_usd` is what the reply costs at today's price. If `cached`, nothing was paid for it this time."""
+    """`cost_usd` is the reply's `cost_of`. If `cached`, nothing was paid for it this time."""
 
     reply: ModelReply
     cost_usd: float
@@ -44,6 +44,11 @@ class Completion:
 
 
 def cost_of(reply: ModelReply, pricing: Pricing) -> float:
+    """Today's list price, by which candidates are compared: no discount that depends on other calls."""
+    return pricing.cost_usd(reply.input_tokens, reply.output_tokens)
+
+
+def paid_for(reply: ModelReply, pricing: Pricing) -> float:
     cached = reply.cache_read_tokens, reply.cache_write_tokens, reply.cache_write_1h_tokens
     return pricing.cost_usd(reply.input_tokens, reply.output_tokens, *cached)
 
@@ -174,7 +179,7 @@ class Dispatcher:
             if reply.estimated and hold.capped:
                 hold.forfeit(entry)
             else:
-                hold.settle(reply.input_tokens, reply.output_tokens, completion.cost_usd, entry)
+                hold.settle(reply.input_tokens, reply.output_tokens, paid_for(reply, self._pricing), entry)
         self._excess = (
             max(self._excess[0], 2 * (reply.input_tokens - limits[0])),
             max(self._excess[1], 2 * (reply.output_tokens - limits[1])),

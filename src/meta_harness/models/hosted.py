@@ -39,12 +39,12 @@ _CONNECT_S = 10
 class HostedProvider:
     def __init__(self, config: ModelConfig, *, free: bool = True) -> None:
         self.config = config
-        self._translator = Translator(config.model_dump())
+        self.translator = Translator(config.model_dump())
         self._transport = Transport(config)
         # The check for a cut prompt is a call that no budget sees, so only the user's own server gets it.
-        self._may_cut = is_private(self._translator.url) and not provider_spec(config.provider).cloud
+        self._may_cut = is_private(self.translator.url) and not provider_spec(config.provider).cloud
         self._is_free = free
-        self._is_ollama = _OLLAMA_PORT in self._translator.url
+        self._is_ollama = _OLLAMA_PORT in self.translator.url
         self._fitting_tokens = SMALLEST_WINDOW
         self._has_warned = self._has_vision = False
         # Bedrock streams Claude's replies in a binary format of its own.
@@ -78,7 +78,7 @@ class HostedProvider:
             return await (self._embed if request.api == "embeddings" else self._count_tokens)(request)
         if attachments_of(request):
             await asyncio.to_thread(encode_attachments, request)
-        reply = await self._translator.send(request, self._post)
+        reply = await self.translator.send(request, self._post)
         has_files = attachments_of(request) or (isinstance(request, ForwardedRequest) and request.file_bytes)
         if has_files and self._is_ollama and not self._has_vision:
             await self._require_vision()
@@ -107,7 +107,7 @@ class HostedProvider:
 
     async def _require_vision(self) -> None:
         """Ollama drops the images of a prompt for a model without vision, and answers all the same."""
-        url = f"{self._translator.url.rpartition('/v1/')[0]}/api/show"
+        url = f"{self.translator.url.rpartition('/v1/')[0]}/api/show"
         shown = await self._transport.post(url, {"model": self.config.name}, 0, optional=True)
         if "vision" not in shown.get("capabilities", ["vision"]):
             raise ProviderRefusedError(
@@ -132,7 +132,7 @@ class HostedProvider:
 
     async def _count_tokens(self, request: ForwardedRequest) -> ModelReply:
         """Free of charge. The reply is empty where a compatible server does not count."""
-        url = f"{self._translator.url}/count_tokens"
+        url = f"{self.translator.url}/count_tokens"
         payload = await self._transport.post(url, request.body, 0, request.headers, optional=True)
         return ModelReply("", 0, 0, raw=orjson.dumps(payload).decode() if payload else None)
 
@@ -211,7 +211,7 @@ class HostedProvider:
     async def _count(self, request: ModelRequest) -> int:
         """The prompt's tokens as the server reports them; 0 if it turns the prompt down."""
         try:
-            return (await self._translator.send(request, self._post)).input_tokens
+            return (await self.translator.send(request, self._post)).input_tokens
         except REJECTIONS:
             return 0
 

@@ -32,6 +32,7 @@ _RUNTIME = (
         "core/chats.py",
         "core/media.py",
         "models/attachments.py",
+        "models/marks.py",
         "models/structured.py",
         "inputs/atif/write.py",
     ),

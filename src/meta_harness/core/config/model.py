@@ -125,6 +125,8 @@ class ModelConfig(Section):
     """Further fields of every request, such as `temperature`."""
     price: Price | None = None
     """Overrides the price list."""
+    prompt_cache: bool = True
+    """Has the provider cache the starts that prompts share, which lowers the bill."""
     timeout_s: float = Field(default=600, gt=0)
     """Seconds to wait for one reply before trying again."""
     outage_s: float = Field(default=60, gt=0)

@@ -18,7 +18,7 @@ from meta_harness.errors import (
 )
 from meta_harness.models.base import ModelReply
 from meta_harness.models.client import ModelClient
-from meta_harness.models.dispatch import Completion
+from meta_harness.models.dispatch import paid_for
 from meta_harness.models.gateway import advice_for
 from meta_harness.proposer.agent.conversation import Conversation
 from meta_harness.proposer.context import ProposerContext, needs_repair, repair_request
@@ -193,7 +193,7 @@ class Agent:
                     raise (CapReachedError("max_usd") if error.scope == _ROLE else error) from None
                 tokens = max(tokens // 2, _SHORTEST_USEFUL_REPLY)
             else:
-                self._record(completion)
+                self._record(completion.reply)
                 return completion.reply
 
     def _way_around(self, error: RequestError | ProviderRefusedError) -> str:
@@ -213,8 +213,7 @@ class Agent:
         failure = ProviderRefusedError if is_refusal or not state.conversation.replies else ProposerError
         raise failure(f"The proposer's call failed. {advice_for(_ROLE, error)}") from None
 
-    def _record(self, completion: Completion) -> None:
-        reply = completion.reply
+    def _record(self, reply: ModelReply) -> None:
         detail: dict[str, object] = {
             "model": self._settings.model,
             "stop_reason": reply.stop_reason,
@@ -224,7 +223,7 @@ class Agent:
         }
         detail |= {"ignored": reply.ignored} if reply.ignored else {}
         detail |= {"stop_details": json.loads(reply.stop_details)} if reply.stop_details else {}
-        usage = reply.input_tokens, reply.output_tokens, completion.cost_usd
+        usage = reply.input_tokens, reply.output_tokens, paid_for(reply, self._client.pricing)
         self._context.record(Step("model", None, None, reply.latency_s, *usage, detail=json.dumps(detail)))
         for kind, text in (("thinking", reply.thinking), ("text", reply.text)):
             if text:
