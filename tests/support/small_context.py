@@ -57,6 +57,9 @@ class SmallContext:
     def instructions(self):
         return render(self.config, self.root, self.domain)
 
+    def save_work(self):
+        pass
+
     def record(self, step):
         self.steps.append(step)
 
