@@ -8,6 +8,7 @@ import pytest
 
 from meta_harness.models import prefixes
 from meta_harness.models.caller import Caller
+from meta_harness.models.request import parse_request
 from meta_harness.store.ledger import SERVED_SPLIT
 from tests.support.billing import TARIFFS, unmarked
 from tests.support.billing_server import BillingServer
@@ -218,6 +219,17 @@ async def test_an_app_is_cached_unseen_unless_it_has_marks(model, echo_server, h
     assert echo_server.charges[-1].read and (echo_server.requests == sent) == has_own
     assert list(map(unmarked, echo_server.requests)) == list(map(unmarked, sent))
     assert (usage["input_tokens"] == echo_server.charges[-1].input_tokens) != has_own
+
+
+async def test_a_batch_is_marked_where_many_of_its_calls_agree(model):
+    client = await model()
+    texts = [prose(0) + prose(1 + n // 2) + str(n) for n in range(10)] + [prose(99)]
+    requests = [
+        parse_request({"messages": [{"role": "user", "content": text}]}, client.config) for text in texts
+    ]
+    *marks, alone = [request.marks for request in await client.prefixes.for_batch(requests)]
+    [[place]] = {each.breakpoints for each in marks}
+    assert 0.95 < place.offset / len(prose(0)) <= 1 and not alone.breakpoints
 
 
 async def test_any_text_arrives_unchanged(model, echo_server):

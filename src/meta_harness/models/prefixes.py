@@ -11,9 +11,10 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple
 
 import orjson
@@ -58,6 +59,7 @@ _LEAST_STEP, _STEPS_TO_DOUBLE, _REACH = 128, 64, 1024
 _LINE_END = re.compile(r"\n+")
 _MOST_PREFIXES = 50_000
 _MOST_SIGHTINGS, _MOST_TURNS = 8, 3
+_MOST_MARKS = 4
 _LOOPS_ON_TRUST = 32
 _MOST_MISSES, _PAUSE_S = 32, 3600
 
@@ -99,14 +101,20 @@ class _Stop(NamedTuple):
     place: Place
 
 
-class Prefixes:
-    """Sends one model's calls with their marks. With `in_batches`, calls run later and in any order."""
+class _Reading(NamedTuple):
+    draft: Draft
+    prompt: Prompt
+    stops: list[_Stop]
+    needs_marks: bool
+    """If not, the provider caches every prompt by itself, at no charge."""
 
-    def __init__(
-        self, config: ModelConfig, pricing: Pricing, translator: Translator, *, in_batches: bool = False
-    ) -> None:
+
+class Prefixes:
+    """Gives one model's calls their marks."""
+
+    def __init__(self, config: ModelConfig, pricing: Pricing, translator: Translator) -> None:
         self.now: Callable[[], float] = time.monotonic
-        self._config, self._translator, self._in_batches = config, translator, in_batches
+        self._config, self._translator = config, translator
         plain = pricing.cost_usd(1000, 0)
         self._saving = plain - pricing.cost_usd(1000, 0, cache_read_tokens=1000)
         self._premium = pricing.cost_usd(1000, 0, cache_write_tokens=1000) - plain
@@ -124,27 +132,20 @@ class Prefixes:
     async def send(
         self, request: ModelRequest, call: Call, send: Callable[[ModelRequest], Awaitable[Completion]]
     ) -> Completion:
-        if not self._may_gain(request):
+        """Sends the request with its marks, once any call that is writing its prefix has done so."""
+        if not (reading := await self._read(request)):
             return await send(request)
-        if attachments_of(request):
-            await asyncio.to_thread(encode_attachments, request)
-        draft = self._translator.draft(request)
-        if not (read := self._read(draft)):
-            return await send(request)
-        prompt, stops = read
-        needs_marks = self._is_claude if prompt.is_anthropic else self._is_new_gpt
-        if not (stops and self._config.prompt_cache) or self.now() < self._paused_until:
-            return await send(replace(request, marks=Marks()) if needs_marks else request)
+        draft, prompt, stops, needs_marks = reading
         # A served request has a person waiting for it.
         source = await self._source(stops, may_wait=call.split != SERVED_SPLIT)
         new = [stop for stop in stops if stop.size > (source.size if source else 0)]
         if needs_marks:
-            new = self._worth_writing(stops, new, source, call, _trust(draft, prompt))
+            new = new and self._worth_writing(stops, new, source, call, _trust(draft, prompt))
             request = replace(request, marks=self._marks(request, prompt, source, new))
         done, expires = asyncio.Event(), self.now() + self._lifetime_s
         new = [stop for stop in new if not stop.prefix.writing]
         for stop in new:
-            stop.prefix.cached_until, stop.prefix.writing = expires, None if self._in_batches else done
+            stop.prefix.cached_until, stop.prefix.writing = expires, done
         if source:
             source.prefix.cached_until = expires
         try:
@@ -161,6 +162,17 @@ class Prefixes:
             self._learn(completion.reply, source, new)
         return completion
 
+    async def for_batch(self, requests: Sequence[ModelRequest]) -> list[ModelRequest]:
+        """The requests, marked at what many of them share.
+
+        Only some calls of a batch find what another wrote, and the next batch comes too late for any.
+        """
+        readings = [await self._read(request) for request in requests]
+        return [
+            replace(request, marks=_common(reading.stops)) if reading and reading.needs_marks else request
+            for request, reading in zip(requests, readings, strict=True)
+        ]
+
     def _may_gain(self, request: ModelRequest) -> bool:
         if self._is_users or not (request.max_tokens and self._translator.takes_marks):
             return False
@@ -170,9 +182,14 @@ class Prefixes:
         has_files = attachments_of(request) or (isinstance(request, ForwardedRequest) and request.file_bytes)
         return self._saving > 0 and bool(is_long or has_files)
 
-    def _read(self, draft: Draft) -> tuple[Prompt, list[_Stop]] | None:
-        """Counts a sighting of each of the prompt's prefixes. None for an app's body that is to be left."""
-        body, is_ours = draft.body, not isinstance(draft.request, ForwardedRequest)
+    async def _read(self, request: ModelRequest) -> _Reading | None:
+        """Counts a sighting of each of the prompt's prefixes. None if the request is to be left as it is."""
+        if not self._may_gain(request):
+            return None
+        if attachments_of(request):
+            await asyncio.to_thread(encode_attachments, request)
+        draft = self._translator.draft(request)
+        body, is_ours = draft.body, not isinstance(request, ForwardedRequest)
         if not is_ours and (_OWN_MARKS.search(orjson.dumps(body)) or any(map(body.get, _STORED_INPUT))):
             return None
         try:
@@ -184,7 +201,10 @@ class Prefixes:
         now = self.now()
         if len(self._young) > _MOST_PREFIXES:
             self._young, self._old = {}, self._young
-        return prompt, [_Stop(self._sight(key, now), size, place) for key, size, place in found]
+        if now < self._paused_until or not self._config.prompt_cache:
+            found = []
+        stops = [_Stop(self._sight(key, now), size, place) for key, size, place in found]
+        return _Reading(draft, prompt, stops, self._is_claude if prompt.is_anthropic else self._is_new_gpt)
 
     def _sight(self, key: int, now: float) -> _Prefix:
         prefix = self._young.get(key) or self._old.get(key)
@@ -227,11 +247,9 @@ class Prefixes:
                 if self._pays(stop, source, min(sightings, _MOST_SIGHTINGS), on_trust=sightings > 2):
                     chosen.append(stop)
                     break
-        whole, turn = stops[-1], min(sum(stop.prefix.was_whole for stop in stops), _MOST_TURNS)
+        whole, turn = new[-1], min(sum(stop.prefix.was_whole for stop in stops), _MOST_TURNS)
         whole.prefix.was_whole = True
-        # A conversation's next batch comes too late to read what this one wrote.
-        is_open = bool(new) and whole not in chosen and not self._in_batches
-        if is_open and (whole.prefix.sightings == 1 or trust == math.inf):
+        if whole not in chosen and (whole.prefix.sightings == 1 or trust == math.inf):
             kind = call.candidate, call.role, turn
             chosen += [whole] * self._pays(whole, chosen[0] if chosen else source, kind, trust)
         return chosen
@@ -248,7 +266,7 @@ class Prefixes:
         for stop in new:
             stop.prefix.cuts = cuts = (*cuts, stop.place) if stop.place.offset else cuts
         places = [stop.place for stop in (source, *new) if stop]
-        if isinstance(request, AgentRequest) and not prompt.is_anthropic:
+        if places and isinstance(request, AgentRequest) and not prompt.is_anthropic:
             # For the agent's next conversation. The other dialect marks its instructions by itself.
             places.append(Place(SYSTEM + 1, 0, None))
         return Marks(tuple(places), cuts)
@@ -278,6 +296,16 @@ def _trust(draft: Draft, prompt: Prompt) -> float:
     return _LOOPS_ON_TRUST * (
         "cache_control" in draft.body if prompt.is_anthropic else bool(draft.request.tools)
     )
+
+
+def _common(stops: list[_Stop]) -> Marks:
+    common = [stop for stop in stops if stop.prefix.sightings >= _MOST_SIGHTINGS]
+    ends: list[_Stop] = []
+    for _, same in groupby(common, lambda stop: stop.prefix.sightings):
+        *_, end = same
+        ends += [end] * _is_gain(end, ends[-1] if ends else None)
+    places = tuple(end.place for end in ends[:_MOST_MARKS])
+    return Marks(places, tuple(place for place in places if place.offset))
 
 
 def _is_gain(stop: _Stop, before: _Stop | None) -> bool:
