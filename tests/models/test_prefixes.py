@@ -221,6 +221,22 @@ async def test_an_app_is_cached_unseen_unless_it_has_marks(model, echo_server, h
     assert (usage["input_tokens"] == echo_server.charges[-1].input_tokens) != has_own
 
 
+async def test_an_apps_stream_shows_no_caching(model, echo_server):
+    caller, events = Caller({"model": await model()}, lambda step: None), []
+
+    async def send(data):
+        events.extend(json.loads(line[6:]) for line in data.splitlines() if line.startswith(b"data: "))
+
+    for n in range(4):
+        events.clear()
+        body = {"model": CLAUDE, "max_tokens": 9, "system": prose(0), "stream": True}
+        body["messages"] = [{"role": "user", "content": f"Text {n}"}]
+        request = {"method": "POST", "path": "/v1/messages", "headers": {}, "body": json.dumps(body)}
+        await caller.http(request | {"send": send})
+    assert echo_server.charges[-1].read
+    assert events[0]["message"]["usage"]["input_tokens"] == echo_server.charges[-1].input_tokens
+
+
 async def test_a_batch_is_marked_where_many_of_its_calls_agree(model):
     client = await model()
     texts = [prose(0) + prose(1 + n // 2) + str(n) for n in range(10)] + [prose(99)]

@@ -143,6 +143,7 @@ class HostedProvider:
         limit = 0 if isinstance(request, ForwardedRequest) and request.limit_fields else request.max_tokens
         url, payload = draft.dialect.url, None
         if relay := self._relay_of(request):
+            relay.hides_caching = bool(draft.unmarked)
             payload = await self._stream(url, draft.body, limit, headers, relay)
         if payload is None:
             payload = await self._transport.post(url, draft.body, limit, headers)

@@ -111,10 +111,11 @@ def text_in(block: Json) -> str | None:
 
 def hide_caching(payload: Json) -> None:
     """Makes a reply read as it would have without our marks, since apps size their context by its usage."""
-    if isinstance(usage := payload.get("usage"), dict) and isinstance(usage.get("input_tokens"), int):
+    if isinstance(usage := payload.get("usage"), dict):
         for field in ("cache_read_input_tokens", "cache_creation_input_tokens"):
             if isinstance(usage.get(field), int):
-                usage["input_tokens"] += usage[field]
+                if isinstance(usage.get("input_tokens"), int):
+                    usage["input_tokens"] += usage[field]
                 usage[field] = 0
         if isinstance(usage.get("cache_creation"), dict):
             usage["cache_creation"] = dict.fromkeys(usage["cache_creation"], 0)

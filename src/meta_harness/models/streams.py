@@ -10,6 +10,7 @@ import orjson
 from pydantic_core import from_json
 
 from meta_harness.models.faults import REAL_KEY_LENGTH, TransientError, load_json
+from meta_harness.models.marks import hide_caching
 
 Json = dict[str, Any]
 Send = Callable[[bytes], Awaitable[None]]
@@ -40,6 +41,8 @@ class Relay:
         """Whether the client has got any event."""
         self.ending: bytes | None = None
         """What completes the client's stream, if the attempt that began it came to its end."""
+        self.hides_caching = False
+        """Whether the attempt has marks that the client did not set."""
         self._kind, self._send = _READERS[api], send
         self._wants_usage = bool((body.get("stream_options") or {}).get("include_usage"))
         self.reader = self._kind()
@@ -97,6 +100,8 @@ class Relay:
             # Clients that did not ask for the usage count on a choice in each chunk.
             if event.get("choices") == [] and not (self._wants_usage and event.get("usage")):
                 return piece
+            if self.hides_caching and event.keys() & {"message", "usage", "response"} and "type" in event:
+                block = _without_caching(data)
         held.append(block)
         return piece
 
@@ -119,6 +124,13 @@ def _data(block: bytes) -> bytes:
     if block.startswith(b"data: ") and b"\n" not in block:
         return block[6:]
     return b"\n".join(line[5:].strip() for line in block.split(b"\n") if line.startswith(b"data:"))
+
+
+def _without_caching(data: bytes) -> bytes:
+    event = load_json(data)
+    told = event.get("message") or event.get("response")
+    hide_caching(told if isinstance(told, dict) else event)
+    return b"event: %b\ndata: %b" % (event["type"].encode(), orjson.dumps(event))
 
 
 def _joined(blocks: list[bytes]) -> bytes:
