@@ -9,6 +9,7 @@ import tempfile
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from types import NoneType
@@ -20,6 +21,7 @@ from pydantic.fields import FieldInfo
 
 from meta_harness.cli import cli
 from meta_harness.core.config import CONFIG_NAME, Config
+from meta_harness.core.config.model import Section
 from meta_harness.workspace import Workspace
 
 _NOTICE = "<!-- Written by docs/generate.py. Change the source, then run `make docs`. -->"
@@ -95,7 +97,7 @@ def _subtables(model: type[BaseModel], prefix: str, shown: dict[type[BaseModel],
             path = f"{prefix}{name}.NAME" if origin is dict else f"{prefix}{name}"
             yield f"## `[[{path}]]`" if origin is tuple else f"## `[{path}]`"
             if shown.setdefault(section, path) != path:
-                yield f"{field.description or ''} Takes the keys of `[{shown[section]}]`.".strip()
+                yield f"{_described(model).get(name, '')} Takes the keys of `[{shown[section]}]`.".strip()
                 continue
             yield " ".join((section.__doc__ or "").split())
             keys = section.model_fields
@@ -104,7 +106,7 @@ def _subtables(model: type[BaseModel], prefix: str, shown: dict[type[BaseModel],
             ):
                 yield f"Takes these keys of `[{shown[wider]}]`: {', '.join(f'`{key}`' for key in keys)}."
                 continue
-            yield "\n".join(_setting(key, setting) for key, setting in keys.items())
+            yield "\n".join(_setting(key, each, _described(section)[key]) for key, each in keys.items())
             yield from _subtables(section, f"{path}.", shown)
 
 
@@ -114,7 +116,20 @@ def _section_in(annotation: Any) -> type[BaseModel] | None:
     return next(filter(None, map(_section_in, get_args(annotation))), None)
 
 
-def _setting(key: str, field: FieldInfo) -> str:
+@cache
+def _described(model: type[BaseModel]) -> dict[str, str]:
+    """The docstring under each field. Pydantic can read these too, but would at each command's start."""
+    sections = [each for each in reversed(model.__mro__) if issubclass(each, Section)]
+    bodies = [ast.parse(inspect.getsource(each)).body[0].body for each in sections]
+    return {
+        field.target.id: inspect.cleandoc(after.value.value)
+        for body in bodies
+        for field, after in pairwise(body)
+        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
+    }
+
+
+def _setting(key: str, field: FieldInfo, description: str) -> str:
     default = None if field.is_required() else field.get_default(call_default_factory=True)
     has_default = default is not None and not isinstance(default, BaseModel)
     takes = ["required"] if field.is_required() else []
@@ -125,7 +140,7 @@ def _setting(key: str, field: FieldInfo) -> str:
     takes += [f"{_BOUNDS[name]} {value:,}" for name, value in bounds.items() if name[0] == "l" or value > 1]
     shown = f"{key} = {json.dumps(default)}" if has_default else key
     remark = f" ({', '.join(takes)})" if takes else ""
-    return f"- `{shown}`{remark}: {field.description}"
+    return f"- `{shown}`{remark}: {description}"
 
 
 def _kind(annotation: Any) -> str:

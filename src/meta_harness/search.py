@@ -1,6 +1,9 @@
 """The steps of a search, and when it stops. Every decision follows from the store alone."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from meta_harness.analysis.connection import RANKING_VIEWS, Row
 from meta_harness.analysis.formatting import result_line
@@ -8,20 +11,16 @@ from meta_harness.analysis.lookup import with_pass_k
 from meta_harness.core.event_loop import EventLoop
 from meta_harness.core.observer import Observers
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError, StoppedError
-from meta_harness.evaluation.baseline import require_working_baseline
 from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.evaluation.project import Project
-from meta_harness.evaluation.racing import race_for
-from meta_harness.evaluation.sealed import Look, sealed_test
 from meta_harness.evaluation.set_aside import TooManyFailuresError
-from meta_harness.evaluation.transfer import transfer
-from meta_harness.proposer import iteration as proposer
-from meta_harness.proposer.checks.checker import require_passing_baseline
-from meta_harness.proposer.folder import ProposerFolder
-from meta_harness.proposer.merge import try_merge
 from meta_harness.records import BASELINE
 from meta_harness.store.releases import live_release
 from meta_harness.store.runs import Run
+
+if TYPE_CHECKING:
+    from meta_harness.evaluation.sealed import Look
+    from meta_harness.proposer.folder import ProposerFolder
 
 _FAILURES_IN_A_ROW = 3
 
@@ -36,7 +35,7 @@ class Search:
         self.project, self.evaluator, self.loop, self.observer = project, evaluator, loop, observer
         self.results, self.budget = evaluator.results, evaluator.runner.gateway.budget
 
-    def plan(self, iterations: int | None = None, more: int | None = None) -> "Plan":
+    def plan(self, iterations: int | None = None, more: int | None = None) -> Plan:
         return Plan(self, iterations, more)
 
     def pending(self) -> list[str]:
@@ -50,6 +49,8 @@ class Search:
 
     def evaluate(self, name: str) -> None:
         """Scores it on the search split. Only proposals are raced: seeds and your own files are baselines."""
+        from meta_harness.evaluation.racing import race_for
+
         results, candidate = self.results, self.results.candidate(name)
         if results.is_dropped(name):
             self.observer.note(result_line(results.analysis, name))
@@ -87,6 +88,8 @@ class Search:
 
     def merge(self) -> list[str]:
         """Once after each iteration, merges two candidates. Returns the result if it passed the checks."""
+        from meta_harness.proposer.merge import try_merge
+
         if not (name := self.loop.wait(try_merge(self.evaluator))):
             return []
         row = self.results.registered()[name]
@@ -97,8 +100,7 @@ class Search:
 
     def begin_single_iteration(self, evaluate_pending: Callable[[], object]) -> int:
         """For a proposal outside a plan. Evaluates first if nothing has a score to give the proposer."""
-        proposer.prepare(self.evaluator)
-        self.loop.wait(require_passing_baseline(self.evaluator))
+        self.prepare_proposer()
         if not self.results.analysis.named("best"):
             evaluate_pending()
         iteration = self.next_iteration()
@@ -106,16 +108,31 @@ class Search:
         self.run.count(iteration, 1, 1)
         return iteration
 
+    def prepare_proposer(self) -> None:
+        """Raises what would keep any proposal from being made or accepted."""
+        from meta_harness.proposer import iteration as proposer
+        from meta_harness.proposer.checks.checker import require_passing_baseline
+
+        proposer.prepare(self.evaluator)
+        self.loop.wait(require_passing_baseline(self.evaluator))
+
     def next_iteration(self) -> int:
+        from meta_harness.proposer import iteration as proposer
+
         return proposer.next_iteration(self.results)
 
     def analyze(self) -> ProposerFolder:
         """The findings, with the history behind them, as the proposer is to see them."""
+        from meta_harness.proposer import iteration as proposer
+
         self.run.enter("analyze")
         return proposer.analyze(self.evaluator)
 
     def propose(self, findings: ProposerFolder, iteration: int, target: int) -> list[str]:
         """One turn of the proposer. Returns the candidates that passed the checks."""
+        from meta_harness.evaluation.baseline import require_working_baseline
+        from meta_harness.proposer import iteration as proposer
+
         self.run.enter("propose")
         require_working_baseline(self.results)
         kind, preflight = self.project.config.proposer.kind, self.evaluator.runner.model.preflight
@@ -165,6 +182,8 @@ class Search:
         self, names: Sequence[str] = (), against: str | None = None, *, nightly: bool = False
     ) -> tuple[Look, list[Row]]:
         """One look at the sealed split, and a row for each candidate and split."""
+        from meta_harness.evaluation.sealed import sealed_test
+
         if self.project.config.app and not names:
             # If the app has changed, who leads is known only once the leaders are scored with the changes.
             self.evaluate_pending()
@@ -174,6 +193,8 @@ class Search:
         return look, with_pass_k(analysis, analysis.named("look", look_id=look.look_id))
 
     def transfer(self, names: Sequence[str] = (), models: Sequence[str] = ()) -> list[Row]:
+        from meta_harness.evaluation.transfer import transfer
+
         self.run.enter("transfer")
         return self.loop.wait(transfer(self.project, self.evaluator, names, models))
 
@@ -192,7 +213,7 @@ class Plan:
         self._search, self._results = search, search.results
         results = search.results
         self._adding = more is not None
-        self._first = proposer.next_iteration(results)
+        self._first = search.next_iteration()
         self._done = len(results.analysis.rows("select iteration from iterations where status <> 'failed'"))
         if more is not None:
             iterations = self._done + more
@@ -201,11 +222,12 @@ class Plan:
 
     def check(self) -> None:
         """Raises what would fail every iteration, before the seeds are paid for."""
+        from meta_harness.proposer import iteration as proposer
+
         search, task = self._search, self._results.task
         models = {"model": task.config.model}
         if self.remaining:
-            proposer.prepare(search.evaluator)
-            search.loop.wait(require_passing_baseline(search.evaluator))
+            search.prepare_proposer()
             search.loop.wait(search.evaluator.runner.prepare())
             if model := proposer.configured(task).model():
                 models["proposer"] = model
@@ -226,7 +248,7 @@ class Plan:
             return None
         if self._results.task.config.app:
             self._require_running_app()
-        iteration = proposer.next_iteration(self._results)
+        iteration = self._search.next_iteration()
         self._search.budget.check_time()
         self._search.budget.begin_iteration(iteration)
         self._search.run.count(iteration, len(own) + 1, self.remaining)

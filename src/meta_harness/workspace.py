@@ -17,6 +17,7 @@ from meta_harness.analysis.lookup import with_pass_k
 from meta_harness.analysis.scope import is_outdated
 from meta_harness.core.observer import Observer, Observers, default_observer
 from meta_harness.evaluation.project import Project
+from meta_harness.store.damage import find_damage
 from meta_harness.store.layout import LOCK_WAIT_S, writer_lock
 from meta_harness.store.releases import Release, live_release
 from meta_harness.store.runs import Run, new_run_id, record_run
@@ -122,8 +123,7 @@ class Workspace(Project):
 
     def evaluate(self, harness: str | os.PathLike[str]) -> Evaluation:
         """Scores a file, or a candidate by name, on the search split. Stored trials are not done again."""
-        with self.open(command="eval") as search:
-            row = search.score(os.fspath(harness))
+        row = score(self, os.fspath(harness))
         return Evaluation(**{field.name: row[field.name] for field in fields(Evaluation)})
 
     def search(self, iterations: int | None = None, more: int | None = None) -> SearchResult:
@@ -302,13 +302,15 @@ class Workspace(Project):
         from meta_harness.erasure import finish
         from meta_harness.evaluation.evaluator import open_evaluator
         from meta_harness.search import Search
-        from meta_harness.store.repair import repair
 
         project, observer = Project(self.root), Observers(self.observer)
         layout, run_id = project.layout, run_id or new_run_id()
         with EventLoop() as loop, writer_lock(layout, LOCK_WAIT_S):
-            for note in repair(layout):
-                observer.note(note)
+            if find_damage(layout):
+                from meta_harness.store.repair import repair
+
+                for note in repair(layout):
+                    observer.note(note)
             if finish(layout, locked=True):
                 observer.note("An erasure that was begun earlier, or elsewhere, is now finished.")
             with (
@@ -318,6 +320,18 @@ class Workspace(Project):
             ):
                 run.enter("check")
                 yield Search(project, opened, loop, observer, run)
+
+
+def score(workspace: Workspace, harness: str) -> Row:
+    """What `eval --json` prints. An unchanged candidate takes no lock, and is no run."""
+    from meta_harness.erasure.record import unapplied
+    from meta_harness.evaluation.unchanged import stored_result
+
+    project = Project(workspace.root)
+    if not unapplied(project.layout) and (row := stored_result(project, harness)):
+        return row
+    with workspace.open(command="eval") as search:
+        return search.score(harness)
 
 
 def _scored_before_upgrade(analysis: Analysis, names: list[str]) -> bool:

@@ -1,13 +1,19 @@
 """`Workspace`, as a script uses it."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from meta_harness import Workspace
+from meta_harness.domains.classification import Classification
 from meta_harness.errors import InputError
+from meta_harness.evaluation.project import Project
 from meta_harness.release import NotBetterError
+from meta_harness.store.layout import writer_lock
+from tests.support.workspaces import harness
 
 GUESS = "def solve(self, query):\n    return {'label': 'billing'}"
 
@@ -67,3 +73,33 @@ def test_duckdb_shows_no_progress_bar_in_an_interactive_session(folder):
     code = f"""import duckdb, meta_harness
 print(duckdb.connect().sql("{query}").fetchall()[0][0], meta_harness.Workspace().sql("{query}").item())"""
     assert subprocess.check_output([sys.executable, "-c", code], cwd=folder.root, text=True) == "True False\n"
+
+
+def test_an_unchanged_candidate_runs_nothing_and_any_change_runs_it_again(folder, monkeypatch):
+    workspace = Workspace(folder.root)
+    first = workspace.evaluate("ask.py")
+    with writer_lock(workspace.layout), monkeypatch.context() as patch:
+        patch.delattr(Project, "datasets")
+        assert workspace.evaluate("ask.py") == workspace.evaluate("ask") == first
+
+    # The same text in another place is followed there from now on.
+    (folder.root / "other").mkdir()
+    moved = shutil.copy(folder.root / "ask.py", folder.root / "other")
+    assert workspace.evaluate(moved) == first
+    Path(moved).write_text(harness(GUESS))
+    assert workspace.status()["candidates"][0]["status"] == "pending"
+    assert workspace.evaluate(moved).score == pytest.approx(1 / 3)
+
+    monkeypatch.setattr(Classification, "identity", lambda _: "another version of the scorer")
+    workspace.evaluate(moved)
+    assert workspace.sql("select distinct setup from stored_trials").height == 2
+
+
+def test_a_harness_is_scored_without_the_libraries_of_other_work(folder):
+    script = "import sys, meta_harness; meta_harness.Workspace().evaluate('ask.py'); print(*sys.modules)"
+    first, again = (
+        set(subprocess.check_output([sys.executable, "-c", script], cwd=folder.root, text=True).split())
+        for _ in range(2)
+    )
+    assert not first & {"aiohttp.web", "pyarrow.compute", "prefect", "meta_harness.proposer"}
+    assert not again & {"aiohttp", "pyarrow", "polars", "numpy", "asyncio"}

@@ -1,6 +1,10 @@
-"""The terminal's progress bars."""
+"""The terminal's progress bars and tables."""
 
-from meta_harness.cli.console import TerminalObserver
+import random
+
+from rich.cells import cell_len
+
+from meta_harness.cli.console import TerminalObserver, print_table
 
 
 def test_a_bar_goes_on_after_one_within_it_ends(monkeypatch, capsys):
@@ -28,3 +32,25 @@ def test_a_log_gets_a_line_of_progress_a_minute(monkeypatch, capsys):
         now += 20
         observer.advance()
     assert capsys.readouterr().err.splitlines() == ["draft: 5 of 40", "draft: 8 of 40"]
+
+
+def test_a_table_fits_the_screen_and_loses_no_character(capsys):
+    draw = random.Random(0)
+    for _ in range(40):
+        columns = draw.randint(1, 30)
+        rows = [
+            ["".join(draw.choices("ab  \n\t[文", k=draw.choice([0, 3, 90]))) for _ in range(columns)]
+            for _ in range(3)
+        ]
+        print_table(rows[0], rows[1:])
+        shown = capsys.readouterr().out
+        assert len(widths := set(map(cell_len, shown.splitlines()))) == 1 and max(widths) <= 200
+        assert all(shown.count(each) == "".join(map("".join, rows)).count(each) for each in "ab[文")
+    print_table(["name", "two\nlines"], [["文", 0.5], [None, "\x1b"]])
+    assert capsys.readouterr().out.splitlines() == [
+        "       two  ",
+        "name   lines",
+        "────────────",
+        "文     0.5  ",
+        "       \\x1b ",
+    ]

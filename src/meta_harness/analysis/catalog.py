@@ -23,7 +23,6 @@ from meta_harness.errors import MetaHarnessError
 from meta_harness.records import digest
 from meta_harness.store.files import atomic
 from meta_harness.store.generations import Generations
-from meta_harness.store.schema import SCHEMAS
 
 _BASIC = ("samples", "trials", "stored_steps", "versions", "metrics", "scores", "charges")
 _SOURCE = re.compile(r"\b(?:from|join) (\w+)")
@@ -164,6 +163,8 @@ def build_catalog(path: Path, store: Path, scope: Scope, public: Path | None = N
 
 def _define(connection: duckdb.DuckDBPyConnection, macros: dict[str, str]) -> None:
     """Binding every view takes far longer than copying them, so they are kept in the user's cache."""
+    from meta_harness.store.schema import SCHEMAS  # PyArrow is slow to import.
+
     key = digest(sql_digest(), duckdb.__version__, str(SCHEMAS), _STORED, list(macros))
     template = user_cache_path("meta-harness") / "views" / f"{key}.duckdb"
     try:

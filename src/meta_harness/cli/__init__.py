@@ -1,6 +1,7 @@
 """The `meta-harness` command. Each command imports what it needs when it runs, so that it starts quickly."""
 
 import gc
+import os
 import signal
 import sys
 from pathlib import Path
@@ -63,6 +64,10 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
+    # Pydantic would search every installed package for plug-ins, and import them.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    # NumPy starts a thread for each core, which spins for 2**N cycles before it sleeps. The default is 28.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     gc.set_threshold(50_000)  # At the default of 700 objects, collecting slows imports and evaluations.
     try:
         cli(prog_name="meta-harness")

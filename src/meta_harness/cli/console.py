@@ -6,18 +6,18 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from rich import box
+from rich.cells import cell_len, chop_cells
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
-from rich.text import Text
 
 from meta_harness.core.observer import Observer
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_WORD = re.compile(r" *[^ ]+ *")
+_GAP = "   "
 _WIDTH_WHEN_PIPED = 200
 _QUIET_WHEN_PIPED_S = 60
 
@@ -60,12 +60,53 @@ def print_pass_k(rows: Sequence[dict[str, Any]], repeats: int) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for header in headers:
-        table.add_column(Text(printable(header)), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(_cell(value))) for value in row))
-    console().print(table)
+    """Rich's own tables take a second for a few thousand cells."""
+    screen = console()
+    head, *body = cells = [
+        [printable(_cell(value)).expandtabs().split("\n") for value in row] for row in (headers, *rows)
+    ]
+    wanted = [
+        max(cell_len(line) for cell in each for line in cell) for each in zip_longest(*cells, fillvalue=[""])
+    ]
+    widths = _fitted(wanted, screen.width - len(_GAP) * (len(wanted) - 1))
+    rule = ("-" if screen.options.ascii_only else "─") * len(_GAP.join(" " * width for width in widths))
+    screen.out(*_lines(head, widths, at_bottom=True), sep="\n", style="bold")
+    screen.out(rule, *(line for row in body for line in _lines(row, widths)), sep="\n")
+
+
+def _fitted(wanted: list[int], room: int) -> list[int]:
+    """The widest columns give way, down to the width of one wide character."""
+    widths = list(wanted)
+    for done, at in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
+        widths[at] = min(wanted[at], max(2, room // (len(wanted) - done)))
+        room -= widths[at]
+    return widths
+
+
+def _lines(row: list[list[str]], widths: list[int], *, at_bottom: bool = False) -> list[str]:
+    columns = [
+        [piece + " " * (width - cell_len(piece)) for line in cell for piece in _wrapped(line, width)]
+        for cell, width in zip([*row, *[[""]] * len(widths)], widths, strict=False)
+    ]
+    height = max(map(len, columns), default=0)
+    for column, width in zip(columns, widths, strict=True):
+        at = 0 if at_bottom else height
+        column[at:at] = [" " * width] * (height - len(column))
+    return [_GAP.join(pieces) for pieces in zip(*columns, strict=True)]
+
+
+def _wrapped(line: str, width: int) -> list[str]:
+    """Breaks between words, and inside those that are too long. `textwrap` knows no wide characters."""
+    if cell_len(line) <= width:
+        return [line]
+    pieces = [""]
+    for word in _WORD.findall(line):
+        if cell_len(pieces[-1] + (bare := word.rstrip(" "))) <= width:
+            pieces[-1] += word
+        else:
+            pieces[-1:] = filter(None, [pieces[-1], *chop_cells(bare, width)])
+            pieces[-1] += word[len(bare) :]
+    return [piece.rstrip(" ") for piece in pieces]
 
 
 def print_source(text: str, language: str) -> None:
@@ -88,6 +129,8 @@ class TerminalObserver(Observer):
     """Notes and progress, on standard error: a bar on a terminal, and elsewhere a line a minute."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
         self._clock, self._noted_at = clock, clock()
         self._console = console(stderr=True)
         columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()

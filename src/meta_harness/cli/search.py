@@ -30,10 +30,9 @@ def evaluate_command(root: Path, harness: str, as_json: bool) -> None:
     """
     from meta_harness.analysis.formatting import describe_result
     from meta_harness.cli.console import TerminalObserver, say
-    from meta_harness.workspace import Workspace
+    from meta_harness.workspace import Workspace, score
 
-    with Workspace(root, TerminalObserver()).open(command="eval") as search:
-        result = search.score(harness)
+    result = score(Workspace(root, TerminalObserver()), harness)
     if as_json:
         click.echo(json.dumps(result))
     else:

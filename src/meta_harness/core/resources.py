@@ -1,8 +1,11 @@
 """What installed packages provide: our own files, DuckDB connections for our SQL, and plug-ins."""
 
+import sys
+import threading
 from abc import ABCMeta
+from contextlib import suppress
 from functools import cache
-from importlib.resources import files
+from importlib import import_module
 from inspect import isabstract
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,13 +32,28 @@ def connect_duckdb(**config: Any) -> "DuckDBPyConnection":
 
 def resource(*parts: str) -> Path:
     """A path under the package, such as `resource("sql", "views")`."""
-    return Path(str(files("meta_harness").joinpath(*parts)))
+    return Path(__file__).parents[1].joinpath(*parts)
 
 
 @cache
 def sql_digest() -> str:
     """Changes with any shipped SQL, so that what another release derived is derived again."""
     return digest([path.read_text("utf-8") for path in sorted(resource("sql").rglob("*.sql"))])
+
+
+def preload(*modules: str) -> None:
+    """Imports libraries on another thread, while this one waits for DuckDB, the disk or a sandbox.
+
+    Whoever needs one imports it as usual, and so gets any error.
+    """
+
+    def load() -> None:
+        for name in modules:
+            with suppress(Exception):
+                import_module(name)
+
+    if not sys.modules.keys() >= set(modules):
+        threading.Thread(target=load, name="preload").start()
 
 
 def load_plugin(entry: "EntryPoint", base: ABCMeta) -> Any:

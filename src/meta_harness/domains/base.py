@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from functools import cached_property
-from importlib.metadata import entry_points
+from importlib.metadata import distribution, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
@@ -219,7 +219,10 @@ class Domain(ABC):
 
 
 def load_domain(root: Path, config: Config) -> Domain:
-    found = entry_points(group=ENTRY_POINT_GROUP)
+    # Our own first, since reading every installed package's entry points is slow.
+    found = distribution("meta-harness-flows").entry_points.select(group=ENTRY_POINT_GROUP)
+    if config.task.domain not in found.names:
+        found = entry_points(group=ENTRY_POINT_GROUP)
     if config.task.domain not in found.names:
         raise InputError(
             f"There is no domain `{config.task.domain}`. Set [task] domain to one of: "

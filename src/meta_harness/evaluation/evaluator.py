@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from meta_harness.analysis.connection import Analysis
 from meta_harness.core.event_loop import EventLoop
 from meta_harness.core.observer import Observer
-from meta_harness.evaluation.baseline import register_baseline
+from meta_harness.core.resources import preload
 from meta_harness.evaluation.labels import join_labels
 from meta_harness.evaluation.project import Project
 from meta_harness.evaluation.results import Results
@@ -24,7 +24,6 @@ from meta_harness.models.budget import Budget, Use
 from meta_harness.models.gateway import Gateway, with_cloud_variables
 from meta_harness.records import Candidate, Grade, Sample, Trial
 from meta_harness.runtime import Runtime
-from meta_harness.runtime.check import run_check
 from meta_harness.store.ledger import Ledger
 from meta_harness.store.machine import begin_run_here, record_installed
 from meta_harness.store.trials import TrialWriter
@@ -183,6 +182,8 @@ def open_evaluator(
         if loop.wait(task.domain.survey(observer, quick)) or project.rebuilt_images() != task.scope.images:
             task, catalog = project.load()
         if not quick:
+            if config.model.provider != "local":
+                preload("aiohttp", *["genai_prices.data"] * (config.model.price is None))
             record_installed(
                 layout, app_environment(config, project.root), task.domain.packages, task.scope.images
             )
@@ -210,6 +211,9 @@ def open_evaluator(
         runner = Runner(task, runtime, gateway, layout.corpora, observer)
         stack.callback(lambda: loop.wait(_close(runner)))
         if config.app:
+            from meta_harness.evaluation.baseline import register_baseline
+            from meta_harness.runtime.check import run_check
+
             register_baseline(results, lambda tree: loop.wait(run_check(runtime, tree)), observer)
 
         cluster = None

@@ -146,7 +146,12 @@ class Project:
         if self.config.custom.own_scorer:
             with Analysis(catalog) as analysis:
                 check_measured(self.config.objective, analysis)
-        pointer = {"stamp": stamp, "files": files, "catalog": catalog.name}
+        pointer = {
+            "stamp": stamp,
+            "files": files,
+            "catalog": catalog.name,
+            "scorer": digest(self.domain.identity()),
+        }
         self._publish(catalog, pointer | {"images": images, "rebuilt": task.scope.images})
         return task, catalog
 
@@ -169,7 +174,8 @@ class Project:
         key = digest(self._tables(), scope.sealed_id, scope.skipped, sql_digest())
         return self.layout.scopes / f"{key}.duckdb"
 
-    def _catalog(self) -> Path:
+    def unchanged_catalog(self) -> Path | None:
+        """The views as the last command left them, unless the data or the settings have changed since."""
         pointer = read_index(self._pointer)
         if pointer.keys() >= _POINTER_KEYS and self.layout.catalog.exists():
             self.layout.ensure()
@@ -180,10 +186,14 @@ class Project:
                 and pointer["rebuilt"] == rebuilt_images(self.layout, pointer["images"], _READER_WAIT_S)
             ):
                 return catalog
-        return self.load(_READER_WAIT_S)[1]
+        return None
+
+    def is_graded_as_before(self) -> bool:
+        """Whether the scorer is that of those views. An installed package can change it, and no file."""
+        return bool(read_index(self._pointer).get("scorer") == digest(self.domain.identity()))
 
     def _open(self) -> Analysis:
-        catalog = self._catalog()
+        catalog = self.unchanged_catalog() or self.load(_READER_WAIT_S)[1]
         with suppress(MetaHarnessError):
             if (analysis := Analysis(catalog)).generation.exists():
                 return analysis

@@ -1,6 +1,5 @@
 """A task's stored results, for the workspace's one writer: SQL to read them, and ways to add to them."""
 
-import os
 import secrets
 import time
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from meta_harness.analysis.connection import RANKING_VIEWS, Analysis, Row
 from meta_harness.analysis.lookup import find_candidate, stored_trees
 from meta_harness.errors import InputError
-from meta_harness.evaluation.sources import follow, hidden_paths, is_gone, is_harness, name_of, read_harness
+from meta_harness.evaluation.sources import follow, hidden_paths, locate, read_harness, seed_paths
 from meta_harness.evaluation.task import Task
 from meta_harness.records import BASELINE, Candidate, Sample, Step, Tree
 from meta_harness.store.history import Base, commit_candidate
@@ -58,7 +57,7 @@ class Results:
         """Registers the configured seeds that are new or edited, and returns them all."""
         if self.task.config.app:
             return [self.candidate(BASELINE)]
-        return self._register_files(list(self._seed_paths().values()), "seed")
+        return self._register_files(list(seed_paths(self.task.domain).values()), "seed")
 
     def resolve(self, reference: str) -> Candidate:
         """A file or folder, which is registered; or the name of a candidate or of a bundled seed.
@@ -77,24 +76,10 @@ class Results:
     def _resolve(self, reference: str) -> Candidate:
         if self.task.config.app:
             return self._named(reference)
-        seeds, known, bundled = self._seed_paths(), self.registered(), self.task.domain.seeds()
-        # A folder that only shares a candidate's name, such as its export, must not replace it.
-        # It does once the candidate's own file is gone, as when NAME.py has become NAME/harness.py.
-        is_name = reference in {*seeds, *bundled} or (
-            reference in known and not is_gone(self.layout, reference)
-        )
-        places = (self.task.root / reference, Path(reference))
-        path = next(filter(os.path.isfile if is_name else is_harness, places), None) or seeds.get(reference)
+        path = locate(self.layout, self.task.domain, self.registered(), reference)
         if path is None:
-            if reference in known:
-                return self._named(reference)
-            if reference not in bundled:
-                if any(map(os.path.isdir, places)):
-                    raise InputError(f"The folder `{reference}` has no harness.py. Add one, or name a file.")
-                names = ", ".join(list(dict.fromkeys([*bundled, *known]))[:20])
-                raise InputError(f"`{reference}` is neither a file nor a candidate. Known names: {names}.")
-            path = bundled[reference]
-        is_seed = path.resolve() in {seed.resolve() for seed in seeds.values()}
+            return self._named(reference)
+        is_seed = path.resolve() in {seed.resolve() for seed in seed_paths(self.task.domain).values()}
         return self._register_files([path], "seed" if is_seed else "user")[0]
 
     def eliminate(self, candidate: Candidate, reason: str) -> None:
@@ -138,14 +123,6 @@ class Results:
                 f"`export patch {name}` gives those of its changes that the app lacks."
             )
         return self.as_candidate(known[name])
-
-    def _seed_paths(self) -> dict[str, Path]:
-        task, bundled = self.task, self.task.domain.seeds()
-        paths = [bundled.get(seed) or task.root / seed for seed in task.config.search.seeds or bundled]
-        named = {name_of(path): path for path in paths}
-        if len(named) < len(paths):
-            raise InputError("Two of [search] seeds have the same name. Rename one.")
-        return named
 
     def _register_files(self, paths: list[Path], origin: str) -> list[Candidate]:
         hidden = partial(hidden_paths, self.task.root, self.task.config, self.task.domain)

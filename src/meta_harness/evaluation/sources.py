@@ -54,6 +54,33 @@ def name_of(path: Path) -> str:
     return Path(os.path.abspath(path)).name if os.path.isdir(path) else path.stem
 
 
+def seed_paths(domain: "Domain") -> dict[str, Path]:
+    bundled = domain.seeds()
+    paths = [bundled.get(seed) or domain.root / seed for seed in domain.config.search.seeds or bundled]
+    named = {name_of(path): path for path in paths}
+    if len(named) < len(paths):
+        raise InputError("Two of [search] seeds have the same name. Rename one.")
+    return named
+
+
+def locate(layout: Layout, domain: "Domain", known: Collection[str], reference: str) -> Path | None:
+    """The file or folder that a user means. None for one of the `known` candidates, as it is stored."""
+    seeds, bundled = seed_paths(domain), domain.seeds()
+    # A folder that only shares a candidate's name, such as its export, must not replace it.
+    # It does once the candidate's own file is gone, as when NAME.py has become NAME/harness.py.
+    is_name = reference in {*seeds, *bundled} or (reference in known and not is_gone(layout, reference))
+    places = (domain.root / reference, Path(reference))
+    path = next(filter(os.path.isfile if is_name else is_harness, places), None) or seeds.get(reference)
+    if path or reference in known:
+        return path
+    if reference not in bundled:
+        if any(map(os.path.isdir, places)):
+            raise InputError(f"The folder `{reference}` has no harness.py. Add one, or name a file.")
+        names = ", ".join(list(dict.fromkeys([*bundled, *known]))[:20])
+        raise InputError(f"`{reference}` is neither a file nor a candidate. Known names: {names}.")
+    return bundled[reference]
+
+
 def read_harness(path: Path, origin: str, hidden: Hidden) -> Candidate:
     """Its name is the file's stem or the folder's name, and its hypothesis the docstring's first line."""
     is_folder = os.path.isdir(path)
@@ -132,15 +159,18 @@ def _refuse_hidden(path: str, hidden: set[str]) -> None:
 def follow(layout: Layout, paths: list[Path]) -> None:
     """Notes the file or folder behind each name. One inside the workspace moves with it. Needs the lock."""
     before = read_index(layout.sources)
-    files = dict(before)
-    for given in paths:
-        whole = Path(os.path.abspath(given)) if given.name in ("", "..") else given
-        path = whole.parent.resolve() / whole.name
-        files[name_of(path)] = str(
-            path.relative_to(layout.root) if path.is_relative_to(layout.root) else path
-        )
-    if files != before:
+    if (files := before | dict(_entry(layout, path) for path in paths)) != before:
         write_text(layout.sources, json.dumps(files))
+
+
+def is_followed(layout: Layout, path: Path) -> bool:
+    return _entry(layout, path) in read_index(layout.sources).items()
+
+
+def _entry(layout: Layout, given: Path) -> tuple[str, str]:
+    whole = Path(os.path.abspath(given)) if given.name in ("", "..") else given
+    path = whole.parent.resolve() / whole.name
+    return name_of(path), str(path.relative_to(layout.root) if path.is_relative_to(layout.root) else path)
 
 
 def is_gone(layout: Layout, name: str) -> bool:

@@ -12,7 +12,6 @@ from meta_harness.errors import InputError
 from meta_harness.inputs.corpus.entries import corpus_files, corpus_identity, file_digests
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import SETUP_PREFIX, Sample, digest
-from meta_harness.runtime.environment import environment_identity
 from meta_harness.store.machine import installed_elsewhere
 
 _APP_KEYS = {"entry", "command", "prompt", "hosts", "env"}
@@ -85,6 +84,8 @@ def app_environment(config: Config, root: Path) -> str | None:
     """What is installed for the app: here or, where a copy of the workspace is only read, at the last run."""
     if not config.app:
         return None
+    from meta_harness.runtime.environment import environment_identity
+
     return installed_elsewhere(root).get("app") or environment_identity(config.app, root)
 
 

@@ -24,10 +24,8 @@ from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.models.caller import Caller, call_step, describe
 from meta_harness.models.gateway import Gateway
 from meta_harness.models.request import parse_request
-from meta_harness.models.server import answer_tools, is_for_tools
 from meta_harness.records import BASELINE, Candidate, Grade, Outcome, Sample, SolveLimits, Step, Trial
 from meta_harness.runtime import Runtime
-from meta_harness.runtime.app import app_redactor
 from meta_harness.store.blobs import Blobs
 from meta_harness.store.layout import Layout
 
@@ -367,6 +365,8 @@ class Attempt:
         duration_s = time.monotonic() - self._started
         steps = list(self.steps)
         if app := self._runner.task.config.app:
+            from meta_harness.runtime.app import app_redactor
+
             # It may have put a password into a prompt or its result, as in a tool's error message.
             redact = app_redactor(app)
             steps = list(map(redact.step, steps))
@@ -381,6 +381,8 @@ class Attempt:
         return Trial(self._sample, self.repeat, grade, steps, _retrieved(steps, known), *times)
 
     async def _http(self, request: dict[str, Any]) -> Any:
+        from meta_harness.models.server import answer_tools, is_for_tools
+
         if is_for_tools(request):
             own = self.services.get("tools")
             schemas = await own({}) if own else self._runner.task.domain.tools()

@@ -1,16 +1,20 @@
 """Confinement for untrusted code: what every sandbox offers, and how one is chosen."""
 
-import asyncio
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
+
+if TYPE_CHECKING:
+    import asyncio
 
 MAX_TASKS = 1024
 """Processes and threads in one sandbox."""

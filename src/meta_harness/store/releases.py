@@ -3,12 +3,10 @@
 import json
 import time
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
-
-from filelock import FileLock
 
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.records import Candidate, File, Tree
@@ -167,8 +165,10 @@ def _save(layout: Layout, stack: Iterable[Release], event: dict[str, Any] | None
     write_text(layout.live, json.dumps({"stack": [asdict(each) for each in stack], "event": event}))
 
 
-def _switching(layout: Layout) -> FileLock:
+def _switching(layout: Layout) -> AbstractContextManager[object]:
     """Not the writer's lock, which a search holds for hours."""
+    from filelock import FileLock
+
     layout.ensure()
     return FileLock(layout.live.with_suffix(".lock"))
 

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from hashlib import sha256
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
+from typing import TYPE_CHECKING
 
 from meta_harness.core.config.task import CorpusConfig
 from meta_harness.core.extras import needs_extra
 from meta_harness.core.media import PDFIUM
 from meta_harness.errors import InputError
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 from meta_harness.records import digest, is_ignored
 from meta_harness.store.files import write_text, writing
 
@@ -44,6 +46,8 @@ class DocumentFolder:
                 f"The folder of documents {self.path} holds the workspace, whose data candidates must not "
                 "read. Keep the documents in a folder of their own."
             )
+        from pathspec import GitIgnoreSpec
+
         excluded = GitIgnoreSpec.from_lines(config.exclude or ())
         try:
             found = sorted(_walk(self.path, "", excluded, ()))
@@ -136,7 +140,7 @@ class DocumentFolder:
         return "\n\n".join(filter(None, texts)).replace("\x02", "")
 
 
-def _walk(folder: Path, prefix: str, excluded: GitIgnoreSpec, above: tuple[Path, ...]) -> Iterator[str]:
+def _walk(folder: Path, prefix: str, excluded: "GitIgnoreSpec", above: tuple[Path, ...]) -> Iterator[str]:
     """Follows links, except to a folder above. Hidden files are left out."""
     above = (*above, folder.resolve())
     for entry in list(os.scandir(folder)):
