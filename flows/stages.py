@@ -1,5 +1,6 @@
 """The three stages as tasks, and as flows that run one alone."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +13,12 @@ from meta_harness.search import Search
 from meta_harness.viewer.location import viewer_url
 
 
-@step("evaluate", "evaluate {candidate}")
-def evaluate_candidate(search: Search, candidate: str) -> None:
-    search.evaluate(candidate)
-    run_status().part_done()
-    run_status().log(viewer_url(search.project, "candidate", name=candidate))
+@step("evaluate", "evaluate {title}")
+def evaluate_candidates(search: Search, names: Sequence[str], title: str) -> None:
+    search.evaluate(*names)
+    for name in names:
+        run_status().part_done()
+        run_status().log(viewer_url(search.project, "candidate", name=name))
 
 
 @step("analyze", "analyze for iteration {iteration}")
@@ -34,7 +36,7 @@ def propose_candidates(search: Search, findings: ProposerFolder, iteration: int,
 
 
 def evaluate_pending(search: Search) -> None:
-    if stop := search.evaluate_pending(partial(evaluate_candidate, search)):
+    if stop := search.evaluate_pending(lambda *names: evaluate_candidates(search, names, ", ".join(names))):
         announce_budget(search.budget, stop)
 
 
@@ -49,7 +51,8 @@ def evaluate(workspace: str | Path = "", candidate: Name = None) -> None:
     with open_search(workspace) as (search, reporter):
         run_status().stage("evaluating", parts=1 if candidate else len(search.pending()))
         if candidate:
-            evaluate_candidate(search, search.results.resolve(candidate).name)
+            name = search.results.resolve(candidate).name
+            evaluate_candidates(search, [name], name)
         else:
             evaluate_pending(search)
         run_status().result(*reporter.standing())

@@ -58,6 +58,10 @@ class ProposerError(MetaHarnessError):
     """The proposer failed in this iteration. It is recorded, and the search goes on."""
 
 
+class DeferredError(Exception):
+    """A call waits for a batch. Its trial ends unscored, and runs again once the reply is cached."""
+
+
 class RequestError(Exception):
     """A request to the host failed through the candidate's own fault. Raised again inside the harness."""
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from meta_harness.analysis.connection import RANKING_VIEWS, Row
@@ -14,7 +16,7 @@ from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessErr
 from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.evaluation.project import Project
 from meta_harness.evaluation.set_aside import TooManyFailuresError
-from meta_harness.records import BASELINE
+from meta_harness.records import BASELINE, Candidate
 from meta_harness.store.releases import live_release
 from meta_harness.store.runs import Run
 
@@ -47,8 +49,23 @@ class Search:
         others = [row["candidate"] for row in rows if row["origin"] != "seed"]
         return [name for name in seeds if name in waiting] + others
 
-    def evaluate(self, name: str) -> None:
-        """Scores it on the search split. Only proposals are raced: seeds and your own files are baselines."""
+    def groups(self, names: Sequence[str]) -> list[Sequence[str]]:
+        """What to pass to each `evaluate`. Candidates share batches, but a race needs the baselines first."""
+        if not self.evaluator.uses_batches:
+            return [[name] for name in names]
+        return [
+            list(group) for _, group in groupby(names, lambda n: self._is_raced(self.results.candidate(n)))
+        ]
+
+    def evaluate(self, *names: str) -> None:
+        """Scores them on the search split."""
+        self.loop.wait(self.evaluator.together([partial(self._evaluate, name) for name in names]))
+
+    def _is_raced(self, candidate: Candidate) -> bool:
+        """Only proposals are: seeds and your own files are baselines."""
+        return self.results.task.config.search.racing and candidate.origin not in ("seed", "user")
+
+    async def _evaluate(self, name: str) -> None:
         from meta_harness.evaluation.racing import race_for
 
         results, candidate = self.results, self.results.candidate(name)
@@ -56,11 +73,9 @@ class Search:
             self.observer.note(result_line(results.analysis, name))
             return
         self.run.enter("evaluate", name)
-        raced = results.task.config.search.racing and candidate.origin not in ("seed", "user")
         try:
-            self.loop.wait(
-                self.evaluator.evaluate(candidate, race=race_for(results, candidate) if raced else None)
-            )
+            race = race_for(results, candidate) if self._is_raced(candidate) else None
+            await self.evaluator.evaluate(candidate, race=race)
         except TooManyFailuresError as error:
             # If a seed fails on samples that no candidate was ever scored on, the task is at fault.
             if candidate.origin == "seed" and not error.contested:
@@ -72,11 +87,13 @@ class Search:
             line = result_line(results.analysis, name)
         self.observer.note(line)
 
-    def evaluate_pending(self, evaluate: Callable[[str], None] | None = None) -> BudgetExhaustedError | None:
+    def evaluate_pending(self, evaluate: Callable[..., None] | None = None) -> BudgetExhaustedError | None:
         """What an iteration's budget cannot pay for waits for the next. Returns that stop, if any."""
         try:
-            for name in self.pending():
-                (evaluate or self.evaluate)(name)
+            for names in self.groups(self.pending()):
+                (evaluate or self.evaluate)(*names)
+            if self.evaluator.waves:
+                self.evaluate()  # An earlier run's batches, if nothing was pending.
             for name in self.merge():
                 (evaluate or self.evaluate)(name)
         except BudgetExhaustedError as error:

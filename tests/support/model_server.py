@@ -102,13 +102,17 @@ class ModelServer:
         if self._errors:
             raise AssertionError("the server's `reply` function failed") from self._errors[0]
 
-    async def _start(self):
+    def _application(self):
         app = web.Application(client_max_size=32 * 2**20)
         app.router.add_post("/v1/chat/completions", self._handle)
         app.router.add_post("/v1/messages", self._handle)
         app.router.add_post("/v1/responses", self._handle)
         app.router.add_post("/v1/embeddings", self._handle)
         app.router.add_post("/v1/messages/count_tokens", self._handle)
+        return app
+
+    async def _start(self):
+        app = self._application()
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.05, handler_cancellation=True)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=2048).start()

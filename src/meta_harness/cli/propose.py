@@ -105,8 +105,8 @@ def submit(root: Path, evaluate: bool) -> None:
         for name in result.candidates:
             say(f"{name}: accepted.")
         for step in (search.pending, search.merge) if evaluate and result.candidates else ():
-            for name in step():
-                search.evaluate(name)
+            for names in search.groups(step()):
+                search.evaluate(*names)
         search.analyze()
     if result.rejected:
         raise MetaHarnessError(

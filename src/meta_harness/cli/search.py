@@ -98,8 +98,8 @@ def _search(root: Path, iterations: int | None, more: int | None) -> None:
 
 def _run_flow(search: "Search", iterations: int | None, more: int | None) -> None:
     """Evaluates what is pending until Prefect is ready, then goes on as a flow."""
-    # A cluster's tasks belong to the flow, so its evaluations wait for that.
-    waiting = [] if search.evaluator.cluster else search.pending()
+    # A cluster's tasks belong to the flow, and so do hours of waiting for batches.
+    waiting = [] if search.evaluator.cluster or search.evaluator.waves else search.pending()
     # The terminal shows the observer's notes; Prefect's log goes to its server only.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     from meta_harness.flows.embedded import prefect_server

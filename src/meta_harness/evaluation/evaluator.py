@@ -1,10 +1,11 @@
 """Scores a candidate on a split, doing only the trials that are not stored yet."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING
 
 from meta_harness.analysis.connection import Analysis
@@ -31,6 +32,7 @@ from meta_harness.store.trials import TrialWriter
 if TYPE_CHECKING:
     from meta_harness.evaluation.cluster import Cluster
     from meta_harness.evaluation.racing import FrontierRace
+    from meta_harness.evaluation.waves import Job, Waves
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,27 @@ class Evaluator:
     results: Results
     cluster: "Cluster | None" = None
     """Where `evaluate` runs its trials, if not here."""
+    waves: "Waves | None" = None
+    """If a model has `batches`, or an earlier run left one open."""
+
+    @property
+    def uses_batches(self) -> bool:
+        return bool(self.waves and self.waves.takes(self.runner.task))
+
+    async def together(self, jobs: Sequence["Job"]) -> None:
+        """Runs calls of `evaluate` in order. With batches they take turns instead, and share each wave."""
+        if self.waves:
+            await self.waves.run(jobs)
+        else:
+            for job in jobs:
+                await job()
 
     async def evaluate(
         self, candidate: Candidate, split: str = "search", race: "FrontierRace | None" = None
     ) -> None:
         """Ends with it fully scored, eliminated or dropped, or raises with every finished trial stored."""
+        if self.waves and not self.waves.is_running:
+            return await self.together([partial(self.evaluate, candidate, split, race)])
         results, observer = self.results, self.runner.observer
         remember_open_splits(results.layout, results.task)
         stages = race.stages if race else [results.scored_samples(split)]
@@ -66,36 +84,48 @@ class Evaluator:
             writer.flush()
             self.store_charges()
 
+        async def wait() -> bool:
+            assert self.waves
+            flush()
+            observer.end()
+            try:
+                return await self.waves.wait()
+            finally:
+                observer.begin(title, total - left, total)
+
         def keep(trial: Trial) -> None:
+            nonlocal left
             # Learning is redone on each resume, but stored once.
             if (trial.sample.dataset, trial.sample.sample_id, trial.repeat) not in done:
                 writer.add(trial)
             if trial.sample.split == split:
+                left -= 1
                 observer.advance()
             if writer.due:
                 writer.begin_flush()
                 self.store_charges()
 
-        total = sum(map(len, stages)) * len(repeats)
+        total, left = sum(map(len, stages)) * len(repeats), sum(map(len, plan))
         title = candidate.name if split == "search" else f"{candidate.name} on {split}"
-        observer.begin(title, total - sum(map(len, plan)), total)
+        observer.begin(title, total - left, total)
         try:
             runner = self.runner
             if self.cluster and any(plan):
                 await runner.prepare()
                 runner = runner.variant(runtime=self.cluster)
-            async with self.scheduler(runner, candidate, keep) as scheduler:
-                for stage, work in enumerate(plan):
-                    if race and stage and results.is_dropped(candidate.name):
-                        return
-                    failures = await scheduler.run(work)
+            ends = race.checkpoints() if race and self.uses_batches else range(len(plan))
+            async with self.scheduler(runner, candidate, keep, wait=wait) as scheduler:
+                for before, stage in pairwise([-1, *ends]):
+                    if race and before >= 0 and results.is_dropped(candidate.name):
+                        return None
+                    failures = await scheduler.run(list(chain(*plan[before + 1 : stage + 1])))
                     flush()
                     for part, failed in (("train", scheduler.skipped), (split, failures)):
                         if failed:
                             set_aside(results, candidate, part, failed, observer)
                     if race and any(plan[stage + 1 :]) and (reason := race.verdict(stage)):
                         results.eliminate(candidate, reason)
-                        return
+                        return None
         finally:
             observer.end()
             flush()
@@ -132,11 +162,16 @@ class Evaluator:
         keep: Callable[[Trial], None],
         train_rows: int | None = None,
         unscored: KeepUnscored | None = None,
+        wait: Callable[[], Awaitable[bool]] | None = None,
     ) -> TrialScheduler:
-        """`unscored` takes the steps of attempts that end in an exception, in place of the store."""
+        """`unscored` takes the steps of attempts that end in an exception, in place of the store.
+
+        Only with `wait`, as in `Waves.wait`, are calls batched.
+        """
         if not unscored and runner.task.domain.keeps_unscored:
             unscored = partial(self.results.add_unscored, candidate)
-        return TrialScheduler(
+        make = self.waves.scheduler(wait) if self.waves and wait and self.uses_batches else TrialScheduler
+        return make(
             runner,
             candidate,
             keep,
@@ -224,7 +259,15 @@ def open_evaluator(
 
             cluster = Cluster(config.cluster, runtime, task.domain.concurrency, observer)
             stack.callback(cluster.close)
-        yield Evaluator(runner, results, cluster)
+
+        waves = None
+        models = (*config.all_models().values(), *config.transfer.values(), *task.domain.judges)
+        if any(model.batches for model in models) or any(layout.batches.glob("*.json")):
+            from meta_harness.evaluation.waves import Waves
+
+            waves = Waves(runner, layout, models)
+            stack.callback(lambda: loop.wait(waves.close()))
+        yield Evaluator(runner, results, cluster, waves)
 
 
 def stored_use(analysis: Analysis, run_id: str | None) -> list[Use]:

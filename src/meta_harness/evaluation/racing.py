@@ -1,6 +1,7 @@
 """Evaluates a proposal on growing subsets, and drops it once finishing is not worth its cost."""
 
 import math
+from bisect import bisect_left
 from itertools import pairwise
 
 import numpy as np
@@ -25,6 +26,7 @@ from meta_harness.records import Candidate
 HISTORY_FOR_EASE = 10
 _MISSED_SAVING = 0.02
 _SURE = 0.001
+_FIRST_CHECKPOINT = 30
 _SAVED = {"cost_usd": "money", "tokens": "tokens", "calls": "calls"}
 
 
@@ -76,6 +78,13 @@ class FrontierRace:
         self._bounds = (
             results.analysis.rows("from constraints") if results.task.config.objective.constraints else []
         )
+
+    def checkpoints(self) -> list[int]:
+        """The stages to stop after, where each stop costs a wait for a batch: at most two, and the last."""
+        n = self._ends[-1]
+        sizes = [_FIRST_CHECKPOINT] * (n >= 2 * _FIRST_CHECKPOINT)
+        sizes += [round(math.sqrt(_FIRST_CHECKPOINT * n))] * (n > 8 * _FIRST_CHECKPOINT)
+        return sorted({*(bisect_left(self._ends, size) for size in sizes), len(self._ends) - 1})
 
     def verdict(self, stage: int) -> str | None:
         n = self._ends[stage]

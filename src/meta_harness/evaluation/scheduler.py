@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from meta_harness.errors import (
     BudgetExhaustedError,
+    DeferredError,
     IncompleteError,
     InputError,
     MetaHarnessError,
@@ -223,7 +224,9 @@ class TrialScheduler:
                 pending.append((sample, repeat))
                 continue
             try:
-                trial = await self._harnesses[sample.dataset].trial(sample, repeat)
+                trial = await self._trial(sample, repeat)
+            except DeferredError:
+                continue
             except _OUTSIDE_FAULTS as error:
                 self._errors[sample.sample_id, repeat] = error.with_traceback(None)
                 self._failures_in_a_row += 1
@@ -232,6 +235,10 @@ class TrialScheduler:
                 self._failures_in_a_row = 0
                 self._scored = (sample, repeat) if trial.grade.status == "ok" else self._scored
                 self._keep(trial)
+
+    async def _trial(self, sample: Sample, repeat: int) -> Trial:
+        """Whoever overrides it and raises DeferredError must run that trial again."""
+        return await self._harnesses[sample.dataset].trial(sample, repeat)
 
     def _incomplete(self, state: str, cause: Exception) -> MetaHarnessError:
         if isinstance(cause, InputError):

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 
@@ -76,9 +77,10 @@ async def sealed_test(
         "test",
         *sorted({s for d in results.task.datasets.values() for s in d.splits if s.startswith("ood:")}),
     ]
-    for candidate in (incumbent, *finalists):
-        for split in splits:
-            await evaluator.evaluate(candidate, split)
+    everyone = (incumbent, *finalists)
+    await evaluator.together(
+        [partial(evaluator.evaluate, each, split) for each in everyone for split in splits]
+    )
     look, alphas = _same_as_earlier(results, look, incumbent, finalists) or (
         look,
         _levels(results, look, incumbent, nightly),

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.core.config import CONFIG_NAME
@@ -33,16 +34,20 @@ async def transfer(
     await runner.prepare()
     runner.gateway.check_before_spending(tables | results.task.judges())
     rows = [_row(results, None, candidate) for candidate in candidates]
+
+    async def score(other: Evaluator, name: str, candidate: Candidate) -> None:
+        await other.evaluate(candidate)
+        rows.append(_row(other.results, name, candidate))
+        origin = {"scope": results.task.scope.id, "setups": list(other.runner.task.scope.setups.values())}
+        stored = {**rows[-1], **origin, "version": candidate.version, "at": microseconds(time.time())}
+        results.store.append("transfers", [stored])
+
     for name, task in tasks.items():
         runner.observer.note(f"Scoring under {name} ({task.config.model.name})")
-        origin = {"scope": results.task.scope.id, "setups": list(task.scope.setups.values())}
         with Analysis(project.catalog_of(task)) as analysis:
-            other = Evaluator(runner.variant(task=task), Results(task, results.layout, analysis))
-            for candidate in candidates:
-                await other.evaluate(candidate)
-                rows.append(_row(other.results, name, candidate))
-                stored = {**rows[-1], **origin, "version": candidate.version, "at": microseconds(time.time())}
-                results.store.append("transfers", [stored])
+            scored = Results(task, results.layout, analysis)
+            other = Evaluator(runner.variant(task=task), scored, waves=evaluator.waves)
+            await other.together([partial(score, other, name, candidate) for candidate in candidates])
     return [row for c in candidates for row in rows if row["candidate"] == c.name and row["n"] is not None]
 
 

@@ -21,6 +21,7 @@ from meta_harness.evaluation.files import file_access, files_in, store_files
 from meta_harness.evaluation.latency import Stopwatch
 from meta_harness.evaluation.task import Task
 from meta_harness.inputs.datasets.load import Dataset
+from meta_harness.models.batches.replay import Replay
 from meta_harness.models.caller import Caller, call_step, describe
 from meta_harness.models.gateway import Gateway
 from meta_harness.models.request import parse_request
@@ -37,6 +38,7 @@ KeepUnscored = Callable[[Sample, int, Sequence[Step]], None]
 """Takes the sample, repeat and steps of an attempt that ended in an exception."""
 
 _MOST_RERUNS = 3
+_WITHOUT_EFFECTS = ("model", "http", "corpus", "documents", "embed", "file")
 
 
 class Runner:
@@ -172,9 +174,9 @@ class TrainedHarness:
             self._tracebacks = [step for step in whole.steps if step.kind == "traceback"]
         return [*trials, whole]
 
-    async def trial(self, sample: Sample, repeat: int) -> Trial:
-        """Raises where a fault is not the candidate's."""
-        attempt = Attempt(self, sample, repeat)
+    async def trial(self, sample: Sample, repeat: int, replay: Replay | None = None) -> Trial:
+        """Raises where a fault is not the candidate's, and with `replay` where a call waits for a batch."""
+        attempt = Attempt(self, sample, repeat, replay)
         if self._failure:
             attempt.steps += self._tracebacks
             return attempt.finish(failed(self._failure), self._labels)
@@ -211,7 +213,10 @@ def _example(sample: Sample, prediction: str | None) -> dict[str, Any]:
 class Attempt:
     """The host's side of a trial, or of learning: answers the harness's requests, and traces them."""
 
-    def __init__(self, harness: TrainedHarness, sample: Sample, repeat: int) -> None:
+    def __init__(
+        self, harness: TrainedHarness, sample: Sample, repeat: int, replay: Replay | None = None
+    ) -> None:
+        self._replay = replay
         self.steps: list[Step] = []
         self.resets: list[Callable[[], None]] = []
         self._terms: dict[str, Any] = {
@@ -219,6 +224,7 @@ class Attempt:
             "setup": harness.runner.task.scope.setups.get(sample.dataset),
             "split": sample.split,
             "sample_id": sample.sample_id,
+            "replay": replay,
         }
         self._is_timed = harness.runner.task.config.objective.is_timed and sample.split in ("search", "test")
         self._stopwatch = Stopwatch(overlap=self._is_timed)
@@ -288,8 +294,9 @@ class Attempt:
         self._stopwatch.finished(outcome.own_s)
         if self._is_timed and self._stopwatch.latency_s is None:
             raise InputError(
-                "[objective] names a latency, but an earlier version of meta-harness cached these replies "
-                "without their times. To pay for them again and time them, move store/calls.sqlite aside. "
+                "[objective] names a latency, but a batch or an earlier version of meta-harness cached these "
+                "replies without their times. To pay for them again and time them, move store/calls.sqlite "
+                "aside. "
                 "Or take the latency out of [objective]."
             )
         refusal = self._caller.refusal
@@ -324,6 +331,13 @@ class Attempt:
     async def call(self, service: str, arguments: dict[str, Any]) -> Any:
         if service not in self.services:
             raise RequestError(f"This domain has no `{service}`; it offers {', '.join(self.services)}.")
+        # An environment is built anew for each run, so its tools may be called again.
+        if (
+            self._replay
+            and service not in _WITHOUT_EFFECTS
+            and not self._runner.task.config.custom.environment
+        ):
+            self._replay.before_side_effect()
         return await self._stopwatch.serve(service, partial(self.services[service], arguments))
 
     def file_paths(self) -> dict[str, str]:

@@ -148,6 +148,8 @@ class ModelReply:
     """Each token's text and the logarithm of its probability, where they were asked for."""
     confidence: float | None = None
     """The probability of the answer."""
+    batch: str | None = field(default=None, compare=False)
+    """Our name of the batch that bought it. Its `latency_s` is then 0."""
     pieces: Sequence[int] = field(default=(), compare=False)
     """The lengths of the pieces in which its text was streamed, so that the cache can give the same."""
 

@@ -1,6 +1,7 @@
 """Caps on dollars, tokens and time. Each call reserves its worst case first, so none can pass a cap."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
@@ -14,6 +15,8 @@ from meta_harness.store.ledger import Charge, Ledger
 from meta_harness.store.runs import new_run_id
 
 ROUNDING_USD = 1e-12
+# The rest of a cap on time is for cancelling batches and making their calls one by one.
+_BATCHES_SHARE = 0.75
 
 
 @dataclass(slots=True, eq=False)
@@ -29,17 +32,24 @@ class _Account:
     started: float
     role: str | None = None
     """If given, only calls in this role count."""
+    committed_usd: float = 0.0
+    committed_tokens: int = 0
+    """The worst case of open batches, which counts as spent."""
 
     def remaining_s(self) -> float | None:
         return None if self.cap_s is None else max(0.0, self.started + self.cap_s - time.monotonic())
 
     def passed_cap(self, usd: float, tokens: int) -> str | None:
         """The cap that this much more would pass, if any."""
-        if usd and self.cap_usd is not None and self.usd + usd > self.cap_usd + ROUNDING_USD:
+        if usd and usd > self.room_usd() + ROUNDING_USD:
             return "usd"
-        if tokens and self.cap_tokens is not None and self.tokens + tokens > self.cap_tokens:
-            return "tokens"
-        return None
+        return "tokens" if tokens and tokens > self.room_tokens() else None
+
+    def room_usd(self) -> float:
+        return math.inf if self.cap_usd is None else self.cap_usd - self.usd - self.committed_usd
+
+    def room_tokens(self) -> float:
+        return math.inf if self.cap_tokens is None else self.cap_tokens - self.tokens - self.committed_tokens
 
     def exhausted(self, cap: str, usd: float = 0, tokens: int = 0) -> BudgetExhaustedError:
         if cap == "usd":
@@ -50,6 +60,10 @@ class _Account:
             )
         else:
             state = f"its {self.cap_s:g} seconds are over"
+        if cap != "time_s" and self.committed_tokens:
+            state += (
+                f", while open batches hold ${self.committed_usd:.4f} and {self.committed_tokens:,} tokens"
+            )
         span, setting = ("run", cap) if self.scope == "search" else ("iteration", f"iteration_{cap}")
         return BudgetExhaustedError(
             f"The {span}'s budget is reached: {state}. All that was paid for is kept. "
@@ -79,6 +93,7 @@ class Budget:
         self.iteration = 0
         self._config = config
         self.ledger = ledger
+        self._commitments: dict[str, tuple[float, int]] = {}
         self._accounts = [self._open("search", None, config.usd, config.tokens, config.time_s)]
         self._reservations = 0
         self._reserved_usd = 0.0
@@ -122,6 +137,25 @@ class Budget:
         return min(
             (left for each in self._accounts if (left := each.remaining_s()) is not None), default=None
         )
+
+    def batches_left_s(self) -> float:
+        """Seconds until batches give way to ordinary calls."""
+        ends = [each.started + _BATCHES_SHARE * each.cap_s for each in self._accounts if each.cap_s]
+        return max(0.0, min([self._accounts[0].started + self._config.batches_s, *ends]) - time.monotonic())
+
+    def room(self) -> tuple[float, float]:
+        """The dollars and tokens that a batch may take at most."""
+        usd = min(account.room_usd() for account in self._accounts) - self._reserved_usd
+        return usd, min(account.room_tokens() for account in self._accounts) - self._reserved_tokens
+
+    def commit(self, batch: str, usd: float, tokens: int) -> None:
+        """Counts a batch's worst case as spent, by the run and by this iteration, until it is set to 0."""
+        self._commitments.pop(batch, None)
+        if usd or tokens:
+            self._commitments[batch] = usd, tokens
+        for account in self._accounts:
+            account.committed_usd = sum(usd for usd, _ in self._commitments.values())
+            account.committed_tokens = sum(tokens for _, tokens in self._commitments.values())
 
     def check_time(self) -> None:
         """Raises BudgetExhaustedError once a cap on time has passed."""
@@ -167,9 +201,10 @@ class Budget:
     def _hold(self, worst: Charge) -> int:
         return self.ledger.hold(worst)
 
-    def _charge(
+    def charge(
         self, charge: Charge, entry: tuple[bytes, ModelReply] | None, hold: int | None, buyer: str | None
     ) -> None:
+        """As `Ledger.record`, and counts it against the caps."""
         # Counted before it is stored: the money is spent even if the write fails.
         for account in self._accounts if charge.iteration == self.iteration else self._accounts[:1]:
             if account.role in (None, charge.role):
@@ -231,7 +266,7 @@ class Hold:
         charge = worst._replace(
             at=time.time(), input_tokens=input_tokens, output_tokens=output_tokens, cost_usd=cost_usd
         )
-        self._budget._charge(charge, entry, self._stored, self._buyer)
+        self._budget.charge(charge, entry, self._stored, self._buyer)
 
     def forfeit(self, entry: tuple[bytes, ModelReply] | None = None) -> None:
         """Charges the whole reservation for a call whose use is not known."""

@@ -19,6 +19,7 @@ from meta_harness.models.base import (
     ModelRequest,
     Provider,
 )
+from meta_harness.models.batches.replay import Replay
 from meta_harness.models.budget import Budget
 from meta_harness.models.dispatch import Call, Completion, Dispatcher, cost_of
 from meta_harness.models.prices import Pricing, pricing_of
@@ -66,7 +67,7 @@ class ModelClient:
 
     async def prepare(self) -> None:
         """Checks key and price and fetches a local model, with no call. The first miss does so too."""
-        await self._ready()
+        await self.ready()
 
     async def check(self) -> None:
         """Makes one small call, past the cache. Raises if the model does not answer it."""
@@ -89,21 +90,23 @@ class ModelClient:
         fresh: bool = False,
         role: str = "model",
         pay: Callable[[], None] | None = None,
+        replay: Replay | None = None,
     ) -> Completion:
         """Answers from the cache, from an identical call in flight, or from the model.
 
         Calls that differ in `repeat` or `draw` get replies of their own; a `fresh` one neither reads nor
         writes the cache. Only RequestError is the candidate's fault. Cancelling loses no paid reply.
         `pay` is called before each request that goes to the model, and may raise to prevent it.
+        With `replay`, such a request may be put off for a batch, which raises DeferredError.
         """
         fresh, user = fresh or role in self.uncached_roles, User(candidate, setup, split)
 
         def cached(asked: ModelRequest, limit: int) -> Completion | None:
-            return None if fresh else self._look_up(self._key(asked, repeat, draw, limit), user)
+            return None if fresh else self._look_up(self._key(asked, repeat, draw, limit), user, replay)
 
         def send(asked: ModelRequest) -> Awaitable[Completion]:
             key = None if fresh else self._key(asked, repeat, draw, self.config.max_tokens)
-            return self._fetch(asked, key, Call(candidate, split, role, sample_id), user, pay)
+            return self._fetch(asked, key, Call(candidate, split, role, sample_id), user, pay, replay)
 
         def probe(asked: ModelRequest) -> Awaitable[Completion]:
             return self._fetch(
@@ -123,14 +126,14 @@ class ModelClient:
             self._identities[limit] + orjson.dumps((request.identity, repeat, draw))
         ).digest()
 
-    def _look_up(self, key: bytes, user: User | None) -> Completion | None:
+    def _look_up(self, key: bytes, user: User | None, replay: Replay | None = None) -> Completion | None:
         stored = self._ledger.lookup(key, user)
         if stored is None:
             return None
         for field in ("tool_calls", "ignored", "logprobs"):
             stored[field] = tuple(stored.get(field, ()))
         reply = ModelReply(**stored)
-        return Completion(reply, cost_of(reply, self.pricing), True)
+        return Completion(reply, cost_of(reply, self.pricing), not (replay and replay.claims(key)))
 
     async def _fetch(
         self,
@@ -139,10 +142,14 @@ class ModelClient:
         call: Call,
         user: User | None = None,
         pay: Callable[[], None] | None = None,
+        replay: Replay | None = None,
     ) -> Completion:
         """The reply as the provider gave it."""
-        if key and (completion := self._look_up(key, user)):
+        if key and (completion := self._look_up(key, user, replay)):
             return completion
+        if key and replay and key not in self._in_flight:
+            await replay.defer(key, self, request, call)
+            return await self._fetch(request, key, call, user, pay)
         name = key or object()
         joined = name in self._in_flight
         if not joined:
@@ -192,7 +199,7 @@ class ModelClient:
         try:
             if self.preflight and call.role != "check":
                 await self.preflight()
-            dispatcher = self._dispatcher or await self._ready()
+            dispatcher = self._dispatcher or await self.ready()
             if self.prefixes:
                 return await self.prefixes.send(
                     request, call, lambda marked: dispatcher.send(marked, call, key)
@@ -201,7 +208,7 @@ class ModelClient:
         finally:
             del self._in_flight[name]
 
-    async def _ready(self) -> Dispatcher:
+    async def ready(self) -> Dispatcher:
         async with self._preparing:
             if self._closed:
                 raise _closed()

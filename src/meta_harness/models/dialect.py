@@ -132,12 +132,12 @@ class Translator:
 
     def __init__(self, model: Mapping[str, Any]) -> None:
         spec = provider_spec(model["provider"])
-        self._by_api = {
+        self.dialects = {
             api: spec.dialects[api](model["name"], base_url_of(model), model["settings"])
             for api in ([model["api"]] if model.get("api") else spec.dialects)
         }
-        self._dialects = list(self._by_api.values())
-        default, last = self._dialects[0], self._dialects[-1]
+        self._in_order = list(self.dialects.values())
+        default, last = self._in_order[0], self._in_order[-1]
         self.url = default.url
         self.takes_marks = True
         self._by_use_of_tools = {False: default, True: default if default.takes_tools else last}
@@ -174,7 +174,7 @@ class Translator:
 
     def _unmarked(self, request: ModelRequest) -> Draft:
         if isinstance(request, ForwardedRequest):
-            own = self._by_api[request.api]
+            own = self.dialects[request.api]
             return Draft(request, own, own.forward(request), False)
         schema = output_schema(request)
         enforce = bool(schema) and not (self._unenforceable and repr(schema) in self._unenforceable)
@@ -218,8 +218,8 @@ class Translator:
             if draft.dialect.adapt({"max_tokens": 0} if "max_tokens" in draft.body else {}, complaint):
                 return self.draft(request)
         elif isinstance(error, RejectedError):
-            if NEEDS_RESPONSES.search(complaint) and draft.dialect is not self._dialects[-1]:
-                self._by_use_of_tools[bool(request.tools)] = self._dialects[-1]
+            if NEEDS_RESPONSES.search(complaint) and draft.dialect is not self._in_order[-1]:
+                self._by_use_of_tools[bool(request.tools)] = self._in_order[-1]
                 return self.draft(request)
             if self._drop_option(draft, complaint) or draft.dialect.adapt(draft.body, complaint):
                 return self.draft(request)

@@ -110,6 +110,11 @@ class Dispatcher:
         except (ProviderRefusedError, LedgerError) as error:
             raise self.halt(error) from None
 
+    def most_tokens(self, request: ModelRequest) -> tuple[int, int]:
+        """Of input and of output. Raises RequestError for a prompt that cannot fit the model."""
+        limits = self._billable(request)
+        return limits[0] + self._excess[0], limits[1] + self._excess[1]
+
     async def _retry(self, request: ModelRequest, call: Call, key: bytes | None) -> Completion:
         backoff, started, number = Backoff(self._config.outage_s), None, None
         while True:

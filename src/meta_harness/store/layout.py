@@ -95,6 +95,11 @@ class Layout:
         return self.store / "calls.sqlite"
 
     @property
+    def batches(self) -> Path:
+        """A file for each batch of calls that is open at a provider."""
+        return self.store / "batches"
+
+    @property
     def sources(self) -> Path:
         return self.store / "sources.json"
 

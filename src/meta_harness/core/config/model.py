@@ -125,6 +125,9 @@ class ModelConfig(Section):
     """Overrides the price list."""
     prompt_cache: bool = True
     """Has the provider cache the starts that prompts share, which lowers the bill."""
+    batches: bool = False
+    """For `anthropic` and `openai`: evaluate through [batches](costs.md#batches), at half the price and in
+    hours. They are not eligible for zero data retention."""
     timeout_s: float = Field(default=600, gt=0)
     """Seconds to wait for one reply before trying again."""
     outage_s: float = Field(default=60, gt=0)
@@ -143,6 +146,8 @@ class ModelConfig(Section):
             if getattr(self, key) and self.provider not in providers:
                 listed = " or ".join(f'"{provider}"' for provider in providers)
                 raise ValueError(f"`{key}` has no effect unless `provider` is {listed}")
+        if self.batches and self.provider not in ("anthropic", "openai"):
+            raise ValueError('`batches` works only where `provider` is "anthropic" or "openai"')
         if absent := [f"`{key}`" for key in _NEEDED_KEYS.get(self.provider, ()) if not getattr(self, key)]:
             raise ValueError(f'provider "{self.provider}" needs {" and ".join(absent)}')
         if self.api == "responses" and self.region:
@@ -185,6 +190,9 @@ class BudgetConfig(Section):
     """Tokens an iteration."""
     iteration_time_s: float | None = Field(default=None, gt=0)
     """Seconds an iteration."""
+    batches_s: float = Field(default=8 * 3600, gt=0)
+    """With `[model] batches`: seconds into a run, and at most three quarters of a cap on time, after which
+    batches are cancelled and ordinary calls are made."""
 
 
 class ProposerConfig(Section):

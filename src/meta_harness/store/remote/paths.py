@@ -16,6 +16,7 @@ FILES, OUTSIDE, GONE = "files/", "outside/", "gone/"
 BLOBS, HISTORY, FROZEN, LIVE = "store/blobs/", "store/history.git/", "store/frozen/", "store/live.json"
 
 STORE_PATTERNS = (
+    "batches/*.json",
     "blobs/??/*",
     "history.git/HEAD",
     "history.git/packed-refs",
