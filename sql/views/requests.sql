@@ -11,6 +11,6 @@ select
     calls,
     input_tokens,
     output_tokens,
-    cost_usd,
+    cost_usd,  -- at list price; `charges` has what was paid
     duration_s
 from stored('requests')

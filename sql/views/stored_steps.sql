@@ -15,7 +15,7 @@ select
     duration_s,
     input_tokens,
     output_tokens,
-    cost_usd,
+    cost_usd,  -- at list price; `charges` has what was paid
     cached,  -- whether the call cache answered
     trial_id
 from stored('steps')

@@ -1,9 +1,11 @@
 """What a search is likely to cost, found without calling a model."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from os.path import commonprefix
 from typing import Any
 
-from meta_harness.core.config.model import ModelConfig
+from meta_harness.core.config.model import AGENT_KINDS, ModelConfig
 from meta_harness.core.media import names_in
 from meta_harness.evaluation.labels import waiting_labels
 from meta_harness.evaluation.results import Results
@@ -11,24 +13,33 @@ from meta_harness.evaluation.scheduler import TrialScheduler
 from meta_harness.evaluation.trial import Runner
 from meta_harness.models.attachments import PAGE_TOKENS, attachment_tokens
 from meta_harness.models.base import ForwardedRequest, ModelReply, ModelRequest
+from meta_harness.models.budget import Budget
 from meta_harness.models.client import ModelClient
 from meta_harness.models.dispatch import Completion, cost_of
 from meta_harness.models.gateway import Gateway
+from meta_harness.models.prefixes import least_cached_tokens
+from meta_harness.models.prices import Pricing, pricing_of
 from meta_harness.models.request import request_bytes
 from meta_harness.models.thinking import prompt_of
 from meta_harness.proposer.iteration import configured
 from meta_harness.records import Candidate
 from meta_harness.search import Plan, Search
+from meta_harness.store.ledger import Ledger
 
 _PROBED_SAMPLES = 8
 # Plain English is near the first; code, numbers and other scripts are nearer the second.
 _MOST_BYTES_A_TOKEN = 5
 _FEWEST_BYTES_A_TOKEN = 2.5
+_BATCH_SHARE = 0.5
+# Assumed, not measured: the replies and final tokens of an agent that only glances and writes.
+_SHORT_CONVERSATION = 8, 20_000
+_SHORT_REPLY_TOKENS, _LONG_REPLY_TOKENS = 400, 4000
+_RECENT_ITERATIONS, _SPREAD = 5, 2
 
 
 @dataclass(frozen=True)
 class Item:
-    """One line of the estimate. Low has short replies and early eliminations; high has neither."""
+    """One line of the estimate. Only low has short replies, cached prefixes and early eliminations."""
 
     what: str
     low_usd: float
@@ -39,13 +50,30 @@ class Item:
 class Meter(ModelClient):
     """Sizes requests instead of sending them. Each reply is a placeholder, and counted at its longest."""
 
-    least_usd = 0.0
-    most_usd = 0.0
+    def __init__(self, config: ModelConfig, ledger: Ledger, budget: Budget) -> None:
+        super().__init__(config, ledger, budget)
+        self._prompts: list[bytes] = []
+        self._asked: set[tuple[int, int]] = set()
+        self._most_usd = 0.0
+
+    def take(self) -> tuple[float, float]:
+        """The least and the most that the calls since the last time would cost."""
+        prompts, most_usd = sorted(self._prompts), self._most_usd
+        self._prompts, self._most_usd = [], 0.0
+        # In sorted order, a prompt shares the most with one beside it.
+        shared = [0, *(len(commonprefix(pair)) for pair in pairwise(prompts)), 0]  # noqa: RUF071
+        least_usd = sum(map(self._least_usd, prompts, map(max, pairwise(shared))))
+        return least_usd * _least_share(self.config), most_usd
+
+    def _least_usd(self, prompt: bytes, shared: int) -> float:
+        is_cached = shared / _FEWEST_BYTES_A_TOKEN >= least_cached_tokens(self.config.name)
+        read = shared * (is_cached and self.config.prompt_cache) // _MOST_BYTES_A_TOKEN
+        return self.pricing.cost_usd(len(prompt) // _MOST_BYTES_A_TOKEN, 1, read)
 
     async def prepare(self) -> None:
         pass
 
-    async def complete(self, request: ModelRequest, **_: Any) -> Completion:
+    async def complete(self, request: ModelRequest, *, draw: int = 0, **_: Any) -> Completion:
         tokens = round(request_bytes(request) / _FEWEST_BYTES_A_TOKEN)
         tokens += attachment_tokens(request, self.config.name)
         answer, stop_reason = (request.choices[0], "end") if request.choices else ("?", "length")
@@ -58,12 +86,17 @@ class Meter(ModelClient):
             # Keeps a tool loop going to its last turn, and runs no tool.
             call = {"id": f"call_{len(request.messages)}", "name": "no such tool", "arguments": {}}
             reply = replace(reply, stop_reason="tool_use", tool_calls=(call,))
-        if request.messages[-1]["role"] != "tool":
-            self.least_usd += self.pricing.cost_usd(
-                len(prompt_of(request).encode()) // _MOST_BYTES_A_TOKEN, 1
-            )
-        self.most_usd += cost_of(reply, self.pricing)
+        # The call cache answers what another seed has asked.
+        prompt = prompt_of(request).encode()
+        if request.messages[-1]["role"] != "tool" and (hash(prompt), draw) not in self._asked:
+            self._asked.add((hash(prompt), draw))
+            self._prompts.append(prompt)
+        self._most_usd += cost_of(reply, self.pricing)
         return Completion(reply, 0.0, False)
+
+
+def _least_share(model: ModelConfig) -> float:
+    return _BATCH_SHARE if getattr(model, "batches", False) else 1
 
 
 class _MeteredGateway(Gateway):
@@ -76,10 +109,13 @@ def estimate(search: Search, plan: Plan) -> list[Item]:
     runner = real.variant(gateway=_MeteredGateway(real.gateway.ledger, search.budget))
     samples = results.task.samples("search")
     trials = len(samples) * results.task.config.search.repeats
-    board = results.analysis.rows("select cost_usd from leaderboard")
+    board = results.analysis.named("listed_and_paid")
     # A trial's cost leaves out its judge's, which is nothing for an answer that was judged before.
     judge_usd = _judge_usd(results)
-    whole = [(row["cost_usd"] * trials, (row["cost_usd"] + judge_usd) * trials) for row in board]
+    whole = [
+        (min(row["cost_usd"] * trials, row["paid_usd"]), (row["cost_usd"] + judge_usd) * trials)
+        for row in board
+    ]
     items = []
     for name in search.pending():
         if results.task.domain.open_ended:
@@ -103,6 +139,9 @@ def estimate(search: Search, plan: Plan) -> list[Item]:
         if config.search.merge and config.proposer.history:
             high = plan.remaining * max(costs[1] for costs in whole)
             items.append(Item(f"evaluate up to {plan.remaining} merges", 0, high, "the dearest so far"))
+        if config.proposer.kind != "rules" and (call_usd := max(costs[1] for costs in whole) / trials):
+            high = plan.remaining * min(config.limits.lab_calls * call_usd, config.budget.usd)
+            items.append(Item("the proposer's experiments", 0, high, "`lab_calls`, at the dearest so far"))
         items.append(_proposer(results, plan.remaining))
     return items
 
@@ -123,10 +162,8 @@ async def _probe(runner: Runner, candidate: Candidate, trials: int) -> tuple[flo
     meters = {model for model in runner.models.values() if isinstance(model, Meter)}
 
     def take() -> tuple[float, float]:
-        counted = sum(meter.least_usd for meter in meters), sum(meter.most_usd for meter in meters)
-        for meter in meters:
-            meter.least_usd = meter.most_usd = 0.0
-        return counted
+        least, most = zip(*(meter.take() for meter in meters), strict=True)
+        return sum(least), sum(most)
 
     probed = samples[:: max(1, len(samples) // _PROBED_SAMPLES)]
     async with TrialScheduler(runner, candidate, lambda _: None) as scheduler:
@@ -138,12 +175,26 @@ async def _probe(runner: Runner, candidate: Candidate, trials: int) -> tuple[flo
 
 
 def _proposer(results: Results, iterations: int) -> Item:
-    max_usd = configured(results.task).max_usd()
-    what = f"{iterations} iterations of `{results.task.config.proposer.kind}`"
+    config, max_usd = results.task.config.proposer, configured(results.task).max_usd()
+    what = f"{iterations} iterations of `{config.kind}`"
     if not max_usd:
         return Item(what, 0, 0, "free" if max_usd == 0 else "its own spend is not metered")
-    paid = results.analysis.rows(
-        "select sum(cost_usd) / count(distinct iteration) as usd from spend where role = 'proposer'"
-    )[0]["usd"]
-    basis = "its cap" if paid is None else "earlier iterations, and its cap"
-    return Item(what, iterations * min(paid or 0, max_usd), iterations * max_usd, basis)
+    query = "select iteration, fsum(cost_usd) as usd from spend where role = 'proposer' group by 1 order by 1"
+    if paid := [row["usd"] for row in results.analysis.rows(query)[-_RECENT_ITERATIONS:]]:
+        low, high, basis = min(paid) / _SPREAD, max(paid) * _SPREAD, "its recent iterations"
+    elif config.kind in AGENT_KINDS:
+        pricing, longest = pricing_of(config.agent_model()), (config.max_turns, config.context_tokens)
+        low = _conversation_usd(pricing, *_SHORT_CONVERSATION, _SHORT_REPLY_TOKENS)
+        high = config.parallel * _conversation_usd(pricing, *longest, _LONG_REPLY_TOKENS)
+        basis = "a short conversation, and " + ("its cap" if high >= max_usd else "the longest")
+    else:
+        low, high, basis = 0, max_usd, "its cap"
+    return Item(what, iterations * min(low, max_usd), iterations * min(high, max_usd), basis)
+
+
+def _conversation_usd(pricing: Pricing, replies: int, tokens: int, reply_tokens: int) -> float:
+    """For a conversation that grows evenly to `tokens`, and is cached from each turn to the next."""
+    step = tokens // replies
+    return sum(
+        pricing.cost_usd((turn + 1) * step, reply_tokens, turn * step, step) for turn in range(replies)
+    )
