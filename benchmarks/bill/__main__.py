@@ -1,6 +1,6 @@
 """The bill of a default five-iteration search, against that of 0.2.0 on the same billing server.
 
-    python -m benchmarks.bill DATA [--tasks banking77 lawbench gsm8k] [--model claude-haiku-5-5]
+    python -m benchmarks.bill DATA [--tasks TASK...] [--model claude-haiku-5-5] [--no-batches]
 
 DATA has a folder for each task. The model and the proposer are scripted. 0.2.0 is taken from this repository.
 """
@@ -18,7 +18,7 @@ import tomli_w
 from benchmarks.bill.tasks import SIZES, TASK_SETTINGS, Model, Proposer, write_task
 from meta_harness.estimate import estimate
 from meta_harness.workspace import Workspace
-from tests.support.billing_server import BillingServer
+from tests.support.batch_server import BatchServer
 
 RELEASE = "9720039"
 PROPOSER = "claude-opus-5-6"
@@ -44,7 +44,7 @@ with open("outcome.json", "w") as file:
 """
 
 
-class Server(BillingServer):
+class Server(BatchServer):
     def __init__(self, task, rows):
         super().__init__(Model(task, rows), latency_s=0.02)
         self._proposer = Proposer(task)
@@ -130,6 +130,12 @@ def main(options, scratch):
         release = measure(scratch / f"{task}-release", options, task, search_release)
         report("0.2.0", release, release)
         report("now", measure(scratch / f"{task}-now", options, task, search_now), release)
+        if not options.no_batches:
+            report(
+                "batches",
+                measure(scratch / f"{task}-batches", options, task, search_now, batches=True),
+                release,
+            )
 
 
 if __name__ == "__main__":
@@ -137,5 +143,6 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--tasks", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--model", default="claude-haiku-5-5")
+    parser.add_argument("--no-batches", action="store_true")
     with tempfile.TemporaryDirectory() as folder:
         main(parser.parse_args(), Path(folder))

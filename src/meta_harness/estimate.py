@@ -63,7 +63,7 @@ class Meter(ModelClient):
         # In sorted order, a prompt shares the most with one beside it.
         shared = [0, *(len(commonprefix(pair)) for pair in pairwise(prompts)), 0]  # noqa: RUF071
         least_usd = sum(map(self._least_usd, prompts, map(max, pairwise(shared))))
-        return least_usd * _least_share(self.config), most_usd
+        return least_usd, most_usd
 
     def _least_usd(self, prompt: bytes, shared: int) -> float:
         is_cached = shared / _FEWEST_BYTES_A_TOKEN >= least_cached_tokens(self.config.name)
@@ -95,10 +95,6 @@ class Meter(ModelClient):
         return Completion(reply, 0.0, False)
 
 
-def _least_share(model: ModelConfig) -> float:
-    return _BATCH_SHARE if getattr(model, "batches", False) else 1
-
-
 class _MeteredGateway(Gateway):
     def _open(self, model: ModelConfig) -> ModelClient:
         return Meter(model, self.ledger, self.budget)
@@ -122,7 +118,9 @@ def estimate(search: Search, plan: Plan) -> list[Item]:
             whole.append((0, results.task.config.budget.usd))
             basis = "the budget: an agent's cost is unknown until it has run"
         else:
-            whole.append(search.loop.wait(_probe(runner, results.candidate(name), trials)))
+            low, high = search.loop.wait(_probe(runner, results.candidate(name), trials))
+            # A deadline may make any call an ordinary one, so batches lower only the low end.
+            whole.append((low * (_BATCH_SHARE if search.evaluator.uses_batches else 1), high))
             basis = "the size of its requests"
         items.append(Item(f"evaluate {name}", *whole[-1], basis))
     if board and (labels := len(waiting_labels(search.project, results.analysis))):

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import NamedTuple, Self
 
+from meta_harness.core.media import names_in
 from meta_harness.errors import (
     BudgetExhaustedError,
     DeferredError,
@@ -28,6 +29,7 @@ Control = tuple[Candidate, Sample, int]
 _FINISH_AFTER_BUDGET_S = 2.0
 _FAILURES_IN_A_ROW = 10
 _MOST_SKIPPED_ROWS = 3
+_SHARED_START_CHARS = 1024
 _OUTSIDE_FAULTS = (ProviderUnavailableError, UnscoredError)
 _OUTSIDE_ROLES = {"judge", "user"}
 
@@ -89,7 +91,7 @@ class TrialScheduler:
         Raises IncompleteError if the control fails too, or InputError if the workspace's own code does.
         """
         await self.learn(sample for sample, _ in work)
-        pending, before = await self._pass(work), None
+        pending, before = await self._pass(_related_together(work)), None
         while pending:
             await self._check_control(pending)
             if len(pending) == before:
@@ -250,3 +252,20 @@ class TrialScheduler:
             f"The evaluation of {self._candidate.name} is incomplete: {state}, because {reason}. "
             f"Nothing was scored as wrong; run the command again to retry only those. Last error: {cause}"
         )
+
+
+def _related_together(work: Sequence[Work]) -> list[Work]:
+    """Samples that begin with the same document follow the first of them, while the provider has it cached.
+
+    A race is judged only between whole stages, so the order within one changes no verdict.
+    """
+    firsts: dict[int, int] = {}
+
+    def place(numbered: tuple[int, Work]) -> int:
+        text = numbered[1][0].input
+        start = (
+            text[:_SHARED_START_CHARS] if len(text) > _SHARED_START_CHARS else next(iter(names_in(text)), "")
+        )
+        return firsts.setdefault(hash(start), numbered[0]) if start else numbered[0]
+
+    return [each for _, each in sorted(enumerate(work), key=place)]
