@@ -17,6 +17,7 @@ from meta_harness.analysis.lookup import with_pass_k
 from meta_harness.analysis.scope import is_outdated
 from meta_harness.core.observer import Observer, Observers, default_observer
 from meta_harness.evaluation.project import Project
+from meta_harness.store.batches import open_batches
 from meta_harness.store.damage import find_damage
 from meta_harness.store.layout import LOCK_WAIT_S, writer_lock
 from meta_harness.store.releases import Release, live_release
@@ -282,6 +283,16 @@ class Workspace(Project):
                 "candidates": candidates,
                 "upgraded": bool(pending) and _scored_before_upgrade(analysis, pending),
                 "runs": [_with_iso_times(row) for row in analysis.named("notable_runs")],
+                "open_batches": [
+                    {
+                        "batch": each.id,
+                        "model": each.model.get("name"),
+                        "calls": len(each.calls),
+                        "most_usd": each.worst_usd,
+                    }
+                    for each in open_batches(self.layout.batches)
+                    if not each.is_collected
+                ],
                 "changes": earlier.changes if earlier else [],
                 "wear": analysis.named("wear")[0],
                 "set_aside": analysis.rows("from set_aside order by split, sample_id"),

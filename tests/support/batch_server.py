@@ -162,7 +162,7 @@ class BatchServer(BillingServer):
         batch = self._batch(request)
         require(batch.has_ended, "A batch in progress cannot be deleted.")
         del self.batches[batch.id]
-        return {"id": batch.id, "type": "message_batch_deleted"}
+        return {"id": batch.id, "message_batch_id": batch.id, "type": "message_batch_deleted"}
 
     async def _results(self, request):
         batch = self._batch(request)

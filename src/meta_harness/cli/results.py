@@ -54,6 +54,9 @@ def status(root: Path, as_json: bool) -> None:
     say(f"{config.task.domain} with {config.model.name}; proposer {config.proposer.kind}", style="bold")
     for run in totals["runs"]:
         say(run_text(run), style="red" if run["state"] == "failed" else "")
+    for batch in totals["open_batches"]:
+        calls = f"{counted(batch['calls'], 'call')} to {batch['model']}"
+        say(f"Open batch {batch['batch'] or '(no id yet)'}: {calls}, at most {dollars(batch['most_usd'])}.")
     if totals["live"]:
         say(f"Live: {totals['live']} (release {totals['release_id']})")
     if not rows:

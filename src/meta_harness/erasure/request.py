@@ -16,6 +16,7 @@ from meta_harness.errors import InputError
 from meta_harness.evaluation.project import Project
 from meta_harness.inputs.corpus.entries import corpus_files
 from meta_harness.records import Sample, input_key
+from meta_harness.store.batches import open_batches
 from meta_harness.store.compaction import is_in
 from meta_harness.store.people import person_of
 from meta_harness.store.releases import live_release
@@ -96,6 +97,12 @@ class Request:
             yield f"Their traces were imported from {_listed(paths)}. Delete them there too."
         if saved := sorted(path.name for path in project.root.glob("catalog-*.duckdb")):
             yield f"Tables that you saved in {_listed(saved)} were not searched. Check them yourself."
+        for batch in open_batches(project.layout.batches):
+            if any(call.sample_id in self.erasure.sample_ids for call in batch.calls):
+                yield (
+                    f"The batch {batch} has their input at the provider, and its replies are yet to be "
+                    f"stored. `search --iterations 0` collects and deletes it. Run that, {_AGAIN}."
+                )
         yield from self._spared
         if live and (self.plan.releases.live_has_learned or live.frozen in self._frozen):
             yield (

@@ -10,7 +10,13 @@ from functools import partial
 from typing import Any
 
 from meta_harness.core.config.model import ModelConfig
-from meta_harness.errors import BudgetExhaustedError, DeferredError, ProviderUnavailableError, UnscoredError
+from meta_harness.errors import (
+    BudgetExhaustedError,
+    DeferredError,
+    MetaHarnessError,
+    ProviderUnavailableError,
+    UnscoredError,
+)
 from meta_harness.evaluation.scheduler import TrialScheduler, Work
 from meta_harness.evaluation.task import Task
 from meta_harness.evaluation.trial import Runner
@@ -61,8 +67,12 @@ class Waves:
 
     async def run(self, jobs: Sequence[Job]) -> None:
         await self._queue.resume(cancel=not self._is_on)
-        for start in range(0, len(jobs), _MOST_JOBS):
-            await self._run(jobs[start : start + _MOST_JOBS])
+        try:
+            for start in range(0, len(jobs), _MOST_JOBS):
+                await self._run(jobs[start : start + _MOST_JOBS])
+        except MetaHarnessError:
+            await self._queue.delete_collected()
+            raise
         await self._queue.delete_collected()
 
     async def wait(self) -> bool:

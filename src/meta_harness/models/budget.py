@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from meta_harness.core.config.model import BudgetConfig
@@ -32,9 +32,16 @@ class _Account:
     started: float
     role: str | None = None
     """If given, only calls in this role count."""
+    batches: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """The worst case of each open batch, in dollars and tokens, which counts as spent."""
     committed_usd: float = 0.0
     committed_tokens: int = 0
-    """The worst case of open batches, which counts as spent."""
+
+    def commit(self, batch: str, worst: tuple[float, int] | None) -> None:
+        self.batches.pop(batch, None)
+        self.batches |= {batch: worst} if worst else {}
+        self.committed_usd = sum(usd for usd, _ in self.batches.values())
+        self.committed_tokens = sum(tokens for _, tokens in self.batches.values())
 
     def remaining_s(self) -> float | None:
         return None if self.cap_s is None else max(0.0, self.started + self.cap_s - time.monotonic())
@@ -93,7 +100,6 @@ class Budget:
         self.iteration = 0
         self._config = config
         self.ledger = ledger
-        self._commitments: dict[str, tuple[float, int]] = {}
         self._accounts = [self._open("search", None, config.usd, config.tokens, config.time_s)]
         self._reservations = 0
         self._reserved_usd = 0.0
@@ -149,13 +155,13 @@ class Budget:
         return usd, min(account.room_tokens() for account in self._accounts) - self._reserved_tokens
 
     def commit(self, batch: str, usd: float, tokens: int) -> None:
-        """Counts a batch's worst case as spent, by the run and by this iteration, until it is set to 0."""
-        self._commitments.pop(batch, None)
-        if usd or tokens:
-            self._commitments[batch] = usd, tokens
+        """Counts a batch's worst case as spent, under the caps that apply now, until `release`."""
         for account in self._accounts:
-            account.committed_usd = sum(usd for usd, _ in self._commitments.values())
-            account.committed_tokens = sum(tokens for _, tokens in self._commitments.values())
+            account.commit(batch, (usd, tokens))
+
+    def release(self, batch: str) -> None:
+        for account in self._accounts:
+            account.commit(batch, None)
 
     def check_time(self) -> None:
         """Raises BudgetExhaustedError once a cap on time has passed."""

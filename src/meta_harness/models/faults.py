@@ -146,9 +146,7 @@ def read_response(
     proxy: str | None,
 ) -> dict[str, Any]:
     """The JSON of a successful response, without secrets. For any other, raises what `classify` gives."""
-    for secret in secrets:
-        if len(secret) >= REAL_KEY_LENGTH:
-            content = content.replace(secret.encode(), b"[hidden]")
+    content = without_secrets(content, secrets)
     try:
         payload = load_json(content)
     except ValueError:
@@ -163,6 +161,13 @@ def read_response(
     if status == 200 and isinstance(fault, TransientError) and fault.kind != "rate_limit":
         fault.billed = True
     raise fault
+
+
+def without_secrets(content: bytes, secrets: Collection[str]) -> bytes:
+    for secret in secrets:
+        if len(secret) >= REAL_KEY_LENGTH:
+            content = content.replace(secret.encode(), b"[hidden]")
+    return content
 
 
 def redact(text: str, secrets: Collection[str], proxy: str | None) -> str:

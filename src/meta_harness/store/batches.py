@@ -41,6 +41,16 @@ class OpenBatch:
     calls: list[BatchedCall]
     id: str | None = None
     """The provider's. None until it has answered, when the batch may exist all the same."""
+    cancelled_at: float | None = None
+    is_collected: bool = False
+    """Its replies are cached and charged, and it only remains to be deleted."""
+
+    def __str__(self) -> str:
+        return f"{self.id or self.name} ({len(self.calls):,} calls to {self.model.get('name')})"
+
+    @property
+    def worst_usd(self) -> float:
+        return 0.0 if self.is_collected else sum(call.cost_usd for call in self.calls)
 
     def save(self, folder: Path) -> None:
         with writing(folder):

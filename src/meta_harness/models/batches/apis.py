@@ -13,7 +13,13 @@ import orjson
 
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.models.endpoint import Post, base_url_of, open_access
-from meta_harness.models.faults import RejectedError, TransientError, load_json, read_response
+from meta_harness.models.faults import (
+    RejectedError,
+    TransientError,
+    load_json,
+    read_response,
+    without_secrets,
+)
 from meta_harness.models.providers import provider_spec
 from meta_harness.store.batches import OpenBatch
 
@@ -77,6 +83,13 @@ class BatchApi(ABC):
     @abstractmethod
     def _read_result(self, line: dict[str, Any]) -> Any: ...
 
+    async def check(self) -> None:
+        """Raises unless the endpoint lists batches, without which a lost one could not be found."""
+        with suppress(ValueError, TypeError):
+            if isinstance((await self._json("GET", f"{self._batches}?limit=1")).get("data"), list):
+                return
+        raise MissingError("it does not answer as that API does")
+
     async def state(self, batch_id: str) -> State:
         return self._read_state(await self._json("GET", self._path(batch_id)))
 
@@ -89,9 +102,7 @@ class BatchApi(ABC):
         for path in state.results:
             async with self._request("GET", path) as response:
                 async for line in _lines(response.content):
-                    for secret in self._access.secrets:
-                        line = line.replace(secret.encode(), b"[hidden]") if len(secret) >= 20 else line
-                    result = load_json(line)
+                    result = load_json(without_secrets(line, self._access.secrets))
                     yield result["custom_id"], self._read_result(result)
 
     async def delete(self, state: State) -> None:

@@ -5,15 +5,15 @@ import os
 import secrets
 import tempfile
 import time
-from collections import Counter, deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import orjson
+from pydantic import ValidationError
 
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.core.observer import Observer
@@ -45,12 +45,12 @@ _CALLS_IN_MEMORY, _BYTES_IN_MEMORY = 256, 16 * 2**20
 # What a batch adds to each body, at most.
 _LINE_BYTES = 128
 _MOST_FAILURES = 3
-_POLL_S = (0.1, 60.0)
+_POLL_S, _POLL_GROWTH = (0.1, 60.0), 1.3
 # OpenAI takes up to ten minutes to cancel.
 _CANCEL_S = 900.0
 # Neither provider keeps results for longer.
 _KEPT_S = 31 * 86_400
-_REFUSALS = (ProviderRefusedError, RejectedError, RequestError, MissingError, InputError)
+_REFUSALS = (ProviderRefusedError, RejectedError, RequestError, MissingError, InputError, ValidationError)
 
 
 class _Queued(NamedTuple):
@@ -84,8 +84,9 @@ class BatchQueue:
 
     def __init__(self, folder: Path, budget: Budget, observer: Observer) -> None:
         self._folder, self._budget, self._observer = folder, budget, observer
-        self._watched = [SentBatch(record, folder, budget) for record in open_batches(folder)]
-        self._collected: list[SentBatch] = []
+        earlier = [SentBatch(record, folder, budget) for record in open_batches(folder)]
+        self._watched = [batch for batch in earlier if not batch.record.is_collected]
+        self._collected = [batch for batch in earlier if batch.record.is_collected]
         self._lanes: dict[tuple[ModelClient, str, bytes], _Lane] = {}
         self._keys: set[bytes] = set()
         self._unwritten: dict[bytes, Asked] = {}
@@ -137,6 +138,8 @@ class BatchQueue:
         self._keys.clear()
         self._warming.clear()
         self._unwritten, self._unwritten_bytes = {}, 0
+        # The limits that were learned stay, unless they ended in failure.
+        self._lanes = {name: lane for name, lane in self._lanes.items() if lane.failures < _MOST_FAILURES}
         for lane in self._lanes.values():
             lane.queued.clear()
             lane.sent.clear()
@@ -162,8 +165,8 @@ class BatchQueue:
         if self._watched:
             self._observer.note(
                 f"Still open at the provider: {_listed(self._watched)}, for at most "
-                f"${sum(batch.worst_usd for batch in self._watched):.4f}. Run again to collect the replies, "
-                "or with `[model] batches = false` to cancel."
+                f"${sum(batch.record.worst_usd for batch in self._watched):.4f}. "
+                "Run again to collect the replies, or with `[model] batches = false` to cancel."
             )
         for batch in (*self._watched, *self._collected):
             await batch.close()
@@ -222,37 +225,38 @@ class BatchQueue:
         return self._lanes[name]
 
     async def _wait(self, *, cancel: bool = False) -> None:
-        started = time.monotonic()
         await self._fill()
         while self._watched:
-            with self._progress() as shown:
-                watched = list(self._watched)
-                while watched == self._watched:
-                    left_s = 0 if cancel else self._budget.batches_left_s()
-                    for batch in watched:
-                        await self._poll(batch, cancel=not left_s)
-                    if watched == self._watched:
-                        for _ in range(sum(batch.state.done for batch in watched) - shown["done"]):
-                            shown["done"] += 1
-                            self._observer.advance()
-                        self._budget.check_time()
-                        pause_s = min(max(_POLL_S[0], (time.monotonic() - started) / 4), _POLL_S[1])
-                        await asyncio.sleep(min(pause_s, left_s or self._budget.remaining_s() or pause_s))
-                        started = time.monotonic() if 0 < left_s <= pause_s else started
+            models = ", ".join(dict.fromkeys(batch.model for batch in self._watched))
+            which = "a batch" if len(self._watched) == 1 else f"{len(self._watched)} batches"
+            total = sum(len(batch.record.calls) for batch in self._watched)
+            self._observer.begin(
+                f"Waiting for {which} of {models} until {self._deadline()} at most", 0, total
+            )
+            try:
+                await self._wait_for_one(cancel=cancel)
+            finally:
+                self._observer.end()
             await self._fill()
 
-    @contextmanager
-    def _progress(self) -> Iterator[Counter[str]]:
-        batches = self._watched
-        which = "a batch" if len(batches) == 1 else f"{len(batches)} batches"
-        models = ", ".join(dict.fromkeys(batch.model for batch in batches))
-        until = time.strftime("%H:%M %Z", time.localtime(time.time() + self._budget.batches_left_s()))
-        total = sum(len(batch.record.calls) for batch in batches)
-        self._observer.begin(f"Waiting for {which} of {models}, until {until} at most", 0, total)
-        try:
-            yield Counter()
-        finally:
-            self._observer.end()
+    async def _wait_for_one(self, *, cancel: bool) -> None:
+        """Polls ever more seldom, and anew from the deadline, until a batch is no longer watched."""
+        batches, pause_s, shown = list(self._watched), _POLL_S[0], 0
+        while True:
+            left_s = 0 if cancel else self._budget.batches_left_s()
+            for batch in batches:
+                await self._poll(batch, cancel=not left_s)
+            if batches != self._watched:
+                return
+            while shown < sum(batch.state.done for batch in batches):
+                shown += 1
+                self._observer.advance()
+            self._budget.check_time()
+            await asyncio.sleep(min(pause_s, left_s or self._budget.remaining_s() or pause_s))
+            pause_s = _POLL_S[0] if 0 < left_s <= pause_s else min(_POLL_GROWTH * pause_s, _POLL_S[1])
+
+    def _deadline(self) -> str:
+        return time.strftime("%H:%M %Z", time.localtime(time.time() + self._budget.batches_left_s()))
 
     async def _fill(self) -> None:
         """Sends all that the budget and the provider have room for."""
@@ -281,21 +285,30 @@ class BatchQueue:
         batch = SentBatch(record, self._folder, self._budget)
         bodies = (os.pread(self._spool.fileno(), each.size, each.offset) for each in part)
         lane.sent[batch] = [lane.queued.popleft() for _ in part]
-        with writing(self._folder), tempfile.TemporaryFile(dir=self._folder.parent) as content:
-            content.writelines(batch.api.encode(record, bodies))
-            content.seek(0)
-            self._watched.append(batch)
-            try:
+        try:
+            await batch.api.check()
+            with writing(self._folder), tempfile.TemporaryFile(dir=self._folder.parent) as content:
+                content.writelines(batch.api.encode(record, bodies))
+                content.seek(0)
+                self._watched.append(batch)
                 await batch.create(content, lane.headers)
-            except (TransientError, NoRoomError, *_REFUSALS, *GARBLED) as error:
+        except (TransientError, NoRoomError, *_REFUSALS, *GARBLED) as error:
+            if batch in self._watched:
                 if isinstance(error, GARBLED) or (isinstance(error, TransientError) and error.billed):
                     return  # It may exist, which polling finds out.
                 self._watched.remove(batch)
-                batch.forget()
+            batch.forget()
+            self._turned_down(batch, error)
+            if isinstance(error, TransientError | NoRoomError):
+                await asyncio.sleep(min(lane.config.outage_s / _MOST_FAILURES, self._budget.batches_left_s()))
+        else:
+            self._observer.note(
+                f"Sent batch {batch} for at most ${record.worst_usd:.4f}. "
+                f"Waiting until {self._deadline()} at most."
+            )
+        finally:
+            if batch not in self._watched:
                 await batch.close()
-                self._turned_down(batch, error)
-                return
-        self._observer.note(f"Sent batch {batch}, for at most ${batch.worst_usd:.4f}.")
 
     def _turned_down(self, batch: SentBatch, fault: Exception) -> None:
         """Queues its calls again, unless the endpoint will never take them."""
@@ -305,36 +318,37 @@ class BatchQueue:
         part = lane.sent.pop(batch)
         lane.queued.extendleft(reversed(part))
         if isinstance(fault, NoRoomError):
-            if not lane.sent:
-                lane.most_bytes = sum(each.size + _LINE_BYTES for each in part) // 2
             lane.one_at_a_time = True
-            is_final = len(part) < 2 * FEWEST_CALLS and not lane.sent
-        else:
+            # Beside others of ours, its own size may not be the cause.
+            if not lane.sent and len(part) >= 2 * FEWEST_CALLS:
+                lane.most_bytes = sum(each.size + _LINE_BYTES for each in part[: len(part) // 2])
+            elif not lane.sent:
+                lane.failures += 1
+        elif isinstance(fault, TransientError):
             lane.failures += 1
-            is_final = not isinstance(fault, TransientError)
-        if is_final and lane.config not in self._refused:
+        elif lane.config not in self._refused:
             self._refused.append(lane.config)
             self._observer.note(
                 f"The endpoint of {batch.model} takes no batch ({fault}), "
                 "so its calls are made at the ordinary price."
             )
-        elif lane.failures == _MOST_FAILURES:
-            self._observer.note(f"No batch could be sent ({fault}), so these calls are made one by one.")
+        if lane.failures == _MOST_FAILURES:
+            self._observer.note(f"No batch could be sent ({fault}), so this wave is at the ordinary price.")
 
     async def _poll(self, batch: SentBatch, *, cancel: bool) -> None:
-        if cancel and not batch.cancelled_at:
-            batch.cancelled_at = time.monotonic()
         problem: object = "it has not ended since it was cancelled"
         try:
-            if await batch.poll():
+            if await batch.poll(cancel=cancel):
                 self._ended(batch)
                 return
-        except (TransientError, *GARBLED) as error:
-            problem = error
         except _REFUSALS as error:
             await self._leave(batch, error)
             return
-        if batch.cancelled_at and time.monotonic() - batch.cancelled_at > _CANCEL_S:
+        except (TransientError, *GARBLED) as error:
+            problem, batch.failed_polls = error, batch.failed_polls + 1
+            if batch.failed_polls == _MOST_FAILURES:
+                self._observer.note(f"There is no news of batch {batch} ({error}). Still waiting.")
+        if batch.record.cancelled_at and time.time() - batch.record.cancelled_at > _CANCEL_S:
             await self._leave(batch, problem)
 
     def _ended(self, batch: SentBatch) -> None:
@@ -349,7 +363,7 @@ class BatchQueue:
                 "cost is counted as spent, and the calls are made again."
             )
         elif missing:
-            how = "was cancelled" if batch.cancelled_at else "ended"
+            how = "was cancelled" if batch.record.cancelled_at else "ended"
             self._observer.note(f"Batch {batch} {how} with {missing:,} unanswered, which are asked again.")
         for lane in self._lanes.values():
             lane.sent.pop(batch, None)
@@ -359,15 +373,14 @@ class BatchQueue:
         self._watched.remove(batch)
         for lane in self._lanes.values():
             lane.sent.pop(batch, None)
-        with suppress(*GARBLED):
-            await batch.close()
+        await batch.close()
         if time.time() - batch.record.sent_at > _KEPT_S:
             batch.write_off()
             batch.forget()
             return
         self._observer.note(
-            f"Batch {batch} cannot be collected now ({problem}). The budget keeps ${batch.worst_usd:.4f} "
-            "aside for it, its calls are made again, and the next run looks for it."
+            f"Batch {batch} cannot be collected now ({problem}). Its calls are made again, the budget keeps "
+            f"${batch.record.worst_usd:.4f} aside for it, and the next run looks for it."
         )
 
 

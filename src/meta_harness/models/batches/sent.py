@@ -1,7 +1,7 @@
 """One batch, from its record to its deletion at the provider. Any step may be repeated after a kill."""
 
 import time
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -42,16 +42,17 @@ class SentBatch:
         self.answered = 0
         self.is_lost = False
         """Its results were gone, so its worst case was charged."""
-        self.cancelled_at: float | None = None
-        self.worst_usd = sum(call.cost_usd for call in record.calls)
+        self.failed_polls = 0
         self._folder, self._budget = folder, budget
-        self._unsettled = {custom_id(record, number): call for number, call in enumerate(record.calls)}
+        calls = () if record.is_collected else record.calls
+        self._unsettled = {custom_id(record, number): call for number, call in enumerate(calls)}
         self._has_cancelled = False
         tokens = sum(call.input_tokens + call.output_tokens for call in record.calls)
-        budget.commit(record.name, self.worst_usd, tokens)
+        if not record.is_collected:
+            budget.commit(record.name, record.worst_usd, tokens)
 
     def __str__(self) -> str:
-        return f"{self.record.id or self.record.name} ({len(self.record.calls):,} calls to {self.model})"
+        return str(self.record)
 
     @property
     def model(self) -> str:
@@ -70,29 +71,32 @@ class SentBatch:
         self.record.id = await self.api.create(self.record, content, headers)
         self.record.save(self._folder)
 
-    async def poll(self) -> bool:
-        """Whether it is over, its replies cached and charged. Cancels it once `cancelled_at` is set."""
+    async def poll(self, *, cancel: bool) -> bool:
+        """Whether it is over, with its replies cached and charged."""
         record = self.record
+        if cancel and not record.cancelled_at:
+            record.cancelled_at = time.time()
+            record.save(self._folder)
         if record.id is None:
             record.id = await self.api.find(record)
             if record.id is None:
                 if time.time() - record.sent_at < _LISTED_AFTER_S:
                     return False
                 self.state = State(True, 0, TransientError("it never reached the provider"))
-                self._budget.commit(record.name, 0, 0)
+                self._budget.release(record.name)
                 return True
             record.save(self._folder)
         try:
             self.state = await self.api.state(record.id)
             if not self.state.has_ended:
-                if self.cancelled_at and not self._has_cancelled:
+                if record.cancelled_at and not self._has_cancelled:
                     await self.api.cancel(record.id)
                     self._has_cancelled = True
                 return False
             await self._collect()
         except MissingError:
             self.write_off()
-        self._budget.commit(record.name, 0, 0)
+        self._budget.release(record.name)
         return True
 
     def write_off(self) -> None:
@@ -104,12 +108,17 @@ class SentBatch:
         self._unsettled.clear()
 
     async def delete(self) -> None:
-        await self.api.delete(self.state)
+        self.record.is_collected = True
+        self.record.save(self._folder)
+        with suppress(MissingError):
+            if self.record.id and not self.state.has_ended:
+                self.state = await self.api.state(self.record.id)
+            await self.api.delete(self.state)
         self.forget()
 
     def forget(self) -> None:
         self.record.remove(self._folder)
-        self._budget.commit(self.record.name, 0, 0)
+        self._budget.release(self.record.name)
 
     async def close(self) -> None:
         if "api" in vars(self):
