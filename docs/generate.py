@@ -55,7 +55,7 @@ _COMMON = 3
 # Views that mostly serve other views. They get one line each.
 _INTERMEDIATE = re.compile(
     "earlier_.*|stored_.*|carryover|rescoring|trial_totals|constraints|coverage|dataset_metrics|label_outcomes|metric_terms|pairs|parents"
-    "|scored_samples|scorer_measures|standings|statuses|tallies|unscored_steps|versions"
+    "|scored_ids|scored_samples|scorer_measures|standings|statuses|tallies|unscored_steps|versions"
 )
 
 

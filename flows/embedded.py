@@ -1,12 +1,7 @@
 """The Prefect server that flows report to: one that the user chose, the workspace's `up`, or our own."""
 
-import atexit
 import os
-import secrets
-import socket
-import tempfile
 import threading
-import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -27,11 +22,11 @@ from prefect.settings.sources import (
 )
 
 from meta_harness.errors import MetaHarnessError
-from meta_harness.flows.up import bypass_proxies, running_api, start_child
+from meta_harness.flows.server_process import EmbeddedServer
+from meta_harness.flows.up import bypass_proxies, running_api
 from meta_harness.store.layout import Layout
 from meta_harness.store.login import USER, password
 
-_START_TIMEOUT_S = 300
 _FLUSH_S = 10
 
 _ignoring_files: ContextVar[bool] = ContextVar("ignoring_files", default=False)
@@ -90,7 +85,7 @@ def prefect_server(layout: Layout) -> Iterator[Future[None]]:
             ready.set_result(None)
             yield ready
         else:
-            server = _EmbeddedServer.shared()
+            server = EmbeddedServer.shared(get_current_settings().home)
             with _logged_in(server.url, server.password):
                 yield server.ready
 
@@ -118,61 +113,6 @@ def _logged_in(url: str, secret: str) -> Iterator[None]:
     bypass_proxies()
     with temporary_settings({"api.url": url, "api.auth_string": f"{USER}:{secret}", "api.key": None}):
         yield
-
-
-class _EmbeddedServer:
-    """Has no UI, and a password that only this process knows. It ends when this process does."""
-
-    _lock = threading.Lock()
-    _running: "_EmbeddedServer | None" = None
-
-    @classmethod
-    def shared(cls) -> "_EmbeddedServer":
-        """One for all the flows of a process, since it is slow to start."""
-        with cls._lock:
-            if cls._running is None or cls._running._process.poll() is not None:
-                cls._running = cls()
-            return cls._running
-
-    def __init__(self) -> None:
-        self.password = secrets.token_hex(24)
-        self.ready: Future[None] = Future()
-        home = get_current_settings().home.absolute()
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        env = os.environ | {
-            "PREFECT_HOME": str(home),
-            "PREFECT_SERVER_API_AUTH_STRING": f"{USER}:{self.password}",
-        }
-        if not env.get("PREFECT_PROFILE"):
-            # The active profile could name another server's database, which this one would migrate.
-            env["PREFECT_PROFILES_PATH"] = os.devnull
-        bypass_proxies()
-        with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
-            self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-            self._log = stack.enter_context(tempfile.TemporaryFile())
-            options = {"stdout": self._log, "stderr": self._log, "env": env, "cwd": home}
-            self._process = stack.enter_context(
-                start_child(
-                    "meta_harness.flows.server", listener.fileno(), pass_fds=[listener.fileno()], **options
-                )
-            )
-            atexit.register(stack.pop_all().close)
-        threading.Thread(target=self._await_health, daemon=True).start()
-
-    def _await_health(self) -> None:
-        # The socket listens already, so this request waits until the server is up, and fails if it exits.
-        try:
-            urllib.request.urlopen(f"{self.url}/health", timeout=_START_TIMEOUT_S).close()
-        except OSError as error:
-            output = b"" if self._log.closed else os.pread(self._log.fileno(), 100_000, 0)[-2000:]
-            self.ready.set_exception(
-                MetaHarnessError(
-                    f"The embedded Prefect server did not start ({error}). Set PREFECT_HOME to an empty "
-                    f"folder, or PREFECT_API_URL to a server.\n{output.decode(errors='replace')}"
-                )
-            )
-        else:
-            self.ready.set_result(None)
 
 
 def _check(url: str) -> None:

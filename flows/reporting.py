@@ -45,6 +45,7 @@ class Reporter:
         self._search, self._status, self._url = search, run_status(), partial(viewer_url, search.project)
         self._statuses: dict[str, str] = {}
         self._first_leader = ""
+        self._failures: dict[str, list[Row]] = {}
         # An earlier run may have left its last iteration's candidates pending.
         self._since = max(1, search.next_iteration() - 1)
         with _warn_on_failure():
@@ -65,14 +66,20 @@ class Reporter:
             return f"The seed {name} leads with {score} on the search split.", f"seed leads: {score}"
         return f"{name} is the new leader, with {score} on the search split.", f"new leader: {score}"
 
-    def update(self) -> None:
+    def update(self, *, last: bool = False) -> None:
+        """A leader's failures are slow to group, and are grouped again only for the `last` report."""
         with _warn_on_failure():
             self._publish_hypotheses()
         with _warn_on_failure():
             if board := self._search.results.analysis.rows("from leaderboard"):
                 self._announce_if_best(board)
-                lines = f"{percent(board[0]['score'])} leads:", board[0]["candidate"]
-                self._status.publish("report", report_page(self._search, board, self._url), *lines)
+                name = board[0]["candidate"]
+                if last or name not in self._failures:
+                    self._failures = {
+                        name: self._search.results.analysis.named("summary_failures", candidate=name)
+                    }
+                page = report_page(self._search, board, self._failures[name], self._url)
+                self._status.publish("report", page, f"{percent(board[0]['score'])} leads:", name)
 
     def _leader(self) -> Row | None:
         query = "select candidate, score, origin from leaderboard where feasible order by rank limit 1"
@@ -146,8 +153,8 @@ def publish_analysis(search: Search, summary: str, iteration: int) -> None:
         run_status().publish("analysis", page, f"Findings for iteration {iteration}")
 
 
-def report_page(search: Search, board: list[Row], url: Url) -> str:
-    """From the rows of `leaderboard`, of which there is at least one."""
+def report_page(search: Search, board: list[Row], groups: list[Row], url: Url) -> str:
+    """From the rows of `leaderboard`, of which there is at least one, and the leader's `summary_failures`."""
     leader, totals = board[0], search.results.analysis.named("totals")[0]
     name = leader["candidate"]
     chart = b64encode(progress_svg(search.results.analysis).encode()).decode()
@@ -161,7 +168,7 @@ def report_page(search: Search, board: list[Row], url: Url) -> str:
         rows.append([link(label, url("candidate", name=row["candidate"])), score, price])
     shown = f"The first {_LEADERS} of {len(board)}, by" if len(board) > _LEADERS else "By"
     failures = []
-    for group in search.results.analysis.named("summary_failures", candidate=name)[:_GROUPS]:
+    for group in groups[:_GROUPS]:
         trace = url("trace", candidate=name, sample=group["sample_ids"][0], repeat=group["repeats"][0])
         cause = ": ".join(filter(None, [group["cause"], group["signature"]]))
         failures.append(

@@ -142,7 +142,7 @@ def reporting(search: Search) -> Iterator[Reporter]:
 
             stack.enter_context(spread(search.evaluator.cluster))
         reporter = Reporter(search)
-        stack.callback(reporter.update)
+        stack.callback(reporter.update, last=True)
         yield reporter
 
 

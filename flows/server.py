@@ -4,6 +4,7 @@ It does not start without a login, `USER:PASSWORD` in `PREFECT_SERVER_API_AUTH_S
 """
 
 import asyncio
+import gc
 import hmac
 import os
 import signal
@@ -33,6 +34,8 @@ def main(listener: socket.socket, full: bool) -> None:
     hosts = [f"{name}:{port}" for name in ("127.0.0.1", "localhost")]
     login = os.environ["PREFECT_SERVER_API_AUTH_STRING"]
     _configure(full)
+    # Collecting would take a fifth of the start, and nearly all that is made by then stays.
+    gc.disable()
     import uvicorn
     from filelock import FileLock
     from prefect.server.api import background_workers
@@ -54,6 +57,9 @@ def main(listener: socket.socket, full: bool) -> None:
     async def serve() -> None:
         with FileLock(get_current_settings().home / "meta-harness-migration.lock"):
             await provide_database_interface().create_db()
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
         if not server.should_exit:
             await server.serve([listener])
 
@@ -66,6 +72,8 @@ def _configure(full: bool) -> None:
         PREFECT_UI_ENABLED=str(full),
         PREFECT_API_DATABASE_MIGRATE_ON_START="false",
         PREFECT_API_BLOCKS_REGISTER_ON_START=str(full),
+        # Prefect would import every integration to see whether it can skip what is turned off.
+        PREFECT_MEMOIZE_BLOCK_AUTO_REGISTRATION=str(full),
     )
     if full:
         os.environ.update(

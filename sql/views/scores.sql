@@ -38,7 +38,7 @@ select
     score,  -- the objective's metric
     low,
     high,
-    (select count(*) from scored_samples where split = 'search') as n,  -- samples in the search split
+    (select count(*) from scored_ids where split = 'search') as n,  -- samples in the search split
     tokens,  -- tokens a sample
     cost_usd,  -- dollars a sample, when not cached
     calls,  -- model calls a sample

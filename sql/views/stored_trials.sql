@@ -9,10 +9,10 @@ select
     -- whether the present data and model made it, with whichever source
     list_contains(current_setups(), setup)
         and repeat < repeats()
-        and (sample_id = 'learn' or sample_id in (select sample_id from scored_samples)) as is_comparable,
+        and (sample_id = 'learn' or sample_id in (select sample_id from scored_ids)) as is_comparable,
     -- whether the present source, data and model made it
     (candidate, version) in (select (candidate, version) from versions where is_current)
         and list_contains(current_setups(), setup)
         and repeat < repeats()
-        and (sample_id = 'learn' or sample_id in (select sample_id from scored_samples)) as is_current
+        and (sample_id = 'learn' or sample_id in (select sample_id from scored_ids)) as is_current
 from stored('trials')

@@ -16,7 +16,7 @@ with summed as (
     group by candidate, dataset, split
 ),
 needed as (
-    select split, count(*) as n from scored_samples group by split
+    select split, count(*) as n from scored_ids group by split
 )
 select
     candidate,

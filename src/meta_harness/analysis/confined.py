@@ -6,7 +6,7 @@ from meta_harness.core.worker import Worker
 from meta_harness.errors import RequestError
 
 MAX_QUERY_CHARS = 100_000
-_ENV = {"PYTHONUTF8": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
+_ENV = {"PYTHONUTF8": "1", "ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"}
 
 
 async def run_confined(module: str, query: str, timeout_s: float, memory_mb: int, **arguments: Any) -> Any:

@@ -22,7 +22,7 @@ from meta_harness.store.generations import in_use
 Parameters = Mapping[str, Any] | Sequence[Any] | None
 Row = dict[str, Any]
 
-RANKING_VIEWS = ("versions", "parents", "trial_totals", "scores")
+RANKING_VIEWS = ("scored_ids", "versions", "parents", "trial_totals", "scores")
 """The small views that cost most of any ranking, each after those that it reads."""
 
 
@@ -143,6 +143,7 @@ _TABLE_BYTES = 32_000_000
 _SCORE_TABLES = {"candidates", "trials", "unscored_steps"}
 # For `RANKING_VIEWS` and two more: the views whose readers need it, and the tables that it is made from.
 _VIEWS = {
+    "scored_ids": (r"\w+", {"unscored_steps"}),
     "versions": (r"\w+", {"candidates"}),
     "parents": (r"\w+", {"candidates"}),
     "trial_totals": ("coverage|statuses|candidates|scores|leaderboard|frontier", _SCORE_TABLES),

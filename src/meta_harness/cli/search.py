@@ -79,9 +79,12 @@ def demo(root: Path, folder: Path) -> None:
 
 def _search(root: Path, iterations: int | None, more: int | None) -> None:
     from meta_harness.cli.console import TerminalObserver, invocation
+    from meta_harness.flows.server_process import start_early
     from meta_harness.workspace import Workspace
 
-    with Workspace(root, TerminalObserver()).open(command="search", labels=True) as search:
+    workspace = Workspace(root, TerminalObserver())
+    start_early(workspace.layout)
+    with workspace.open(command="search", labels=True) as search:
         plan = search.plan(iterations, more)
         plan.check()
         try:

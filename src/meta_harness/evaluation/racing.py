@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 
 import numpy as np
@@ -88,11 +89,23 @@ class FrontierRace:
 
     def verdict(self, stage: int) -> str | None:
         n = self._ends[stage]
-        ratio = self._cost_ratio(n)
-        if nearly_free(1 - n / len(self._ids), ratio):
-            return None
-        reason = self._beaten(stage, ratio) or self._infeasible(n)
+        with self._own_trials():
+            ratio = self._cost_ratio(n)
+            if nearly_free(1 - n / len(self._ids), ratio):
+                return None
+            reason = self._beaten(stage, ratio) or self._infeasible(n)
         return reason and f"after {n} of {len(self._ids)} samples, {reason}"
+
+    def _own_trials(self) -> AbstractContextManager[None]:
+        """Finds the race's trials once for all of a verdict's queries."""
+        objective = self._results.task.config.objective
+        # Which of a scorer's measures exist depends on every candidate's trials.
+        if objective.metric != "accuracy" or objective.constraints:
+            return nullcontext()
+        source = "select * exclude (input, target, prediction, error, feedback) from catalog.trials"
+        return self._results.analysis.snapshot(
+            "trials", source=source, candidate=[self._name, *self._rivals], split=["search"]
+        )
 
     def _cost_ratio(self, n: int) -> float:
         config = self._results.task.config

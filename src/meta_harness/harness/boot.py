@@ -2,17 +2,22 @@
 
 import json
 import linecache
+import marshal
 import os
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import CodeType, ModuleType
+
+PYTHON = f"{sys.implementation.cache_tag} {sys.version_info.releaselevel}\n".encode()
+"""The same for Pythons that can run each other's bytecode."""
 
 
 class Importer:
-    """Imports modules from sources held in memory."""
+    """Imports modules from sources held in memory. The host's bytecode spares compiling them, if it fits."""
 
-    def __init__(self, sources: dict[str, str]) -> None:
+    def __init__(self, sources: dict[str, str], bytecode: bytearray) -> None:
         self._sources = sources
+        self._codes = marshal.loads(bytecode[len(PYTHON) :]) if bytecode.startswith(PYTHON) else {}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in self._sources:
@@ -23,15 +28,20 @@ class Importer:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        run_source(self._sources[module.__name__], module)
+        code = self._codes.pop(module.__name__, None)
+        run_source(self._sources[module.__name__], module, code=code and marshal.loads(code))
 
 
-def run_source(source: str, module: ModuleType, folder: str = "") -> None:
+def file_name(module: str) -> str:
+    return module.replace(".", "/") + ".py"
+
+
+def run_source(source: str, module: ModuleType, folder: str = "", code: CodeType | None = None) -> None:
     """Runs the source as the module, so that tracebacks can quote it. Its `__file__` is in `folder`."""
-    filename = module.__name__.replace(".", "/") + ".py"
+    filename = file_name(module.__name__)
     module.__file__ = os.path.join(folder, filename)
     linecache.cache[filename] = (len(source), None, [f"{line}\n" for line in source.split("\n")], filename)
-    exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
+    exec(code or compile(source, filename, "exec", dont_inherit=True), vars(module))
 
 
 def read_block() -> bytearray:
@@ -47,7 +57,7 @@ def _read(count: int) -> bytearray:
 
 
 if __name__ == "__main__":
-    sys.meta_path.insert(0, Importer(json.loads(read_block())))
+    sys.meta_path.insert(0, Importer(json.loads(read_block()), read_block()))
     from meta_harness.harness.supervisor import main
 
     main()

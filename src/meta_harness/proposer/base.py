@@ -47,8 +47,10 @@ class Proposer(ABC):
 
 
 def load_proposer(root: Path, config: Config) -> Proposer:
-    known = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)} | BUILT_IN
-    if (kind := config.proposer.kind) not in known:
+    kind, known = config.proposer.kind, BUILT_IN
+    if kind not in known:
+        known = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)} | BUILT_IN
+    if kind not in known:
         raise InputError(
             f"There is no proposer `{kind}`. Set [proposer] kind to one of: {', '.join(sorted(known))}."
         )

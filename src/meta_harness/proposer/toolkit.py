@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Collection, Iterator
+from functools import cache
 from importlib import import_module
 
 from meta_harness.core.resources import resource
@@ -22,6 +23,11 @@ def signatures(module: str, without: Collection[str] = ()) -> str:
 
     `without` names the classes, functions, members and keyword-only parameters to leave out.
     """
+    return _signatures(module, frozenset(without))
+
+
+@cache
+def _signatures(module: str, without: frozenset[str]) -> str:
     lines = []
     for node in ast.parse(source(module)).body:
         if isinstance(node, ast.FunctionDef) and _is_shown(node.name, without):

@@ -3,18 +3,23 @@
 import asyncio
 import contextlib
 import functools
+import marshal
 import struct
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib.resources import files
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import CodeType
 from typing import Any, Protocol
 
 import orjson
 
+from meta_harness.core.resources import resource
 from meta_harness.errors import SandboxError
 from meta_harness.harness import wire
+from meta_harness.harness.boot import PYTHON, file_name
 from meta_harness.records import Tree
 from meta_harness.sandbox import Command, Process, Sandbox
 
@@ -235,13 +240,22 @@ class Pipe:
 
 @functools.cache
 def _package() -> tuple[str, bytes]:
-    """The first program's source, and the sources that it reads."""
-    sources = {"meta_harness": ""}
-    for file in files("meta_harness.harness").iterdir():
-        if file.name.endswith(".py"):
-            name = f"meta_harness.harness.{file.name.removesuffix('.py')}".removesuffix(".__init__")
-            sources[name] = file.read_text(encoding="utf-8")
-    return sources["meta_harness.harness.boot"], _block(orjson.dumps(sources))
+    """The first program's source, and the sources and the bytecode that it reads."""
+    sources, codes = {"meta_harness": ""}, {}
+    for file in resource("harness").glob("*.py"):
+        name = f"meta_harness.harness.{file.stem}".removesuffix(".__init__")
+        sources[name] = file.read_text(encoding="utf-8")
+        # From Python's own cache. Under -O that lacks the assertions.
+        if not sys.flags.optimize and (code := SourceFileLoader(name, str(file)).get_code(name)):
+            codes[name] = marshal.dumps(_renamed(code, file_name(name)))
+    blocks = orjson.dumps(sources), PYTHON + marshal.dumps(codes)
+    return sources["meta_harness.harness.boot"], b"".join(map(_block, blocks))
+
+
+def _renamed(code: CodeType, file: str) -> CodeType:
+    """Tracebacks are stored, and must name no path of the host."""
+    inner = (_renamed(each, file) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_filename=file, co_consts=tuple(inner))
 
 
 def _pack(tree: Tree) -> bytes:
