@@ -28,7 +28,7 @@ class Stopwatch:
 
     @property
     def latency_s(self) -> float | None:
-        """None if a reply came from a batch, or from a cache that did not keep its time."""
+        """None if a reply came from a cache that did not keep its time."""
         return None if self._untimed else self._finished_s + self._waited_s
 
     async def serve(self, service: str, answer: Callable[[], Awaitable[Any]]) -> Any:
@@ -48,7 +48,7 @@ class Stopwatch:
     def called(self, step: Step) -> None:
         """Takes the step of a model call, from within `serve`."""
         _CALLS.get([]).append(step)
-        self._untimed |= bool(step.cached or step.input_tokens) and not step.duration_s
+        self._untimed |= step.cached and not step.duration_s
 
     def finished(self, own_s: float) -> None:
         """Ends one piece of work in the sandbox."""

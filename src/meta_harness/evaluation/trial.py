@@ -391,7 +391,9 @@ class Attempt:
                 error=grade.error and redact(grade.error),
                 feedback=grade.feedback and redact(grade.feedback),
             )
-        times = self._started_at, duration_s, self._stopwatch.latency_s
+        # A batch does not time its calls.
+        latency_s = None if self._replay and self._replay.has_waited else self._stopwatch.latency_s
+        times = self._started_at, duration_s, latency_s
         return Trial(self._sample, self.repeat, grade, steps, _retrieved(steps, known), *times)
 
     async def _http(self, request: dict[str, Any]) -> Any:

@@ -43,6 +43,10 @@ class Replay:
         self._awaited: tuple[bytes, ...] = ()
         self._bought: tuple[bytes, ...] = ()
 
+    @property
+    def has_waited(self) -> bool:
+        return bool(self._bought)
+
     def wait_for(self, keys: tuple[bytes, ...]) -> None:
         """Ends a run whose calls are queued under these keys."""
         self._awaited, self._bought, self.has_advanced = keys, self._bought + keys, False
