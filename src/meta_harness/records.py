@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import orjson
 
@@ -34,33 +34,60 @@ LazyText = str | Callable[[], str]
 """A text, or a function that fetches it."""
 
 
-class _Input:
+def fetch(text: LazyText) -> str:
+    return text if isinstance(text, str) else text()
+
+
+class _Text:
     """A field that is given a `LazyText`, and reads as a text."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._slot = f"lazy_{name}"
 
     def __get__(self, sample: "Sample", _: type | None = None) -> str:
         # On the class this raises AttributeError, which tells `dataclass` that there is no default.
-        text: LazyText = sample._input  # type: ignore[attr-defined]
-        return text if isinstance(text, str) else text()
+        return fetch(getattr(sample, self._slot))
 
     def __set__(self, sample: "Sample", text: LazyText) -> None:
-        object.__setattr__(sample, "_input", text)
+        object.__setattr__(sample, self._slot, text)
+
+
+class _Targets:
+    """A field that reads as the target alone if it is given None."""
+
+    def __get__(self, sample: "Sample", _: type | None = None) -> tuple[str, ...]:
+        targets: tuple[str, ...] | None = sample._targets  # type: ignore[attr-defined]
+        return (sample.target,) if targets is None else targets
+
+    def __set__(self, sample: "Sample", targets: tuple[str, ...] | None) -> None:
+        object.__setattr__(sample, "_targets", targets)
 
 
 @dataclass(frozen=True)
 class Sample:
     """One row of a dataset. `targets` holds each right label; `target` is the same as one text.
 
-    The `input` of a large file's row is on disk, and is read at each use.
+    The `input` and `target` of a large file's row are on disk, and are read at each use.
     """
 
-    __slots__ = ("_input", "dataset", "sample_id", "split", "target", "targets")
+    __slots__ = ("_targets", "dataset", "lazy_input", "lazy_target", "sample_id", "split")
 
     sample_id: str
     dataset: str
     split: str
-    input: _Input = _Input()
-    target: str  # type: ignore[misc]
-    targets: tuple[str, ...]  # type: ignore[misc]
+    input: _Text = _Text()
+    target: _Text = _Text()
+    targets: _Targets = _Targets()
+
+    if TYPE_CHECKING:
+        lazy_input: ClassVar[LazyText]
+        lazy_target: ClassVar[LazyText]
+
+    def with_target(
+        self, target: LazyText, targets: tuple[str, ...] | None = None, sample_id: str | None = None
+    ) -> "Sample":
+        """As `replace`, which would bring the input into memory."""
+        return Sample(sample_id or self.sample_id, self.dataset, self.split, self.lazy_input, target, targets)
 
     def __reduce__(self) -> tuple[type["Sample"], tuple[Any, ...]]:
         return Sample, astuple(self)

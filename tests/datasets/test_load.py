@@ -1,3 +1,4 @@
+import json
 import pickle
 import re
 import tempfile
@@ -10,10 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meta_harness.core.config.task import DatasetConfig
+from meta_harness.core.config.task import DatasetConfig, ReadingConfig
+from meta_harness.domains.custom.rows import read_whole_rows
 from meta_harness.errors import InputError
-from meta_harness.inputs.datasets import table
+from meta_harness.evaluation.project import Project
+from meta_harness.inputs.datasets import json_lists, table
 from meta_harness.inputs.datasets.load import load_dataset
+from meta_harness.inputs.datasets.read import read_table
 
 
 @pytest.fixture
@@ -112,7 +116,7 @@ def test_inputs_on_disk_are_the_inputs_in_memory(texts):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         Path(folder, "a.csv").write_text("text,label\n" + "".join(f"{text},y\n" for text in texts), "utf-8")
         held = load_dataset(Path(folder), "main", DatasetConfig(search="a.csv"))
-        patch.setattr("meta_harness.inputs.datasets.load.IN_MEMORY_CHARS", 200)
+        patch.setattr("meta_harness.inputs.datasets.spool.IN_MEMORY_CHARS", 200)
         patch.setattr(table, "FIRST_PART_ROWS", 2)
         spooled = load_dataset(Path(folder), "main", DatasetConfig(search="a.csv"))
     samples = spooled.splits["search"]
@@ -122,19 +126,64 @@ def test_inputs_on_disk_are_the_inputs_in_memory(texts):
     assert replace(samples[-1], target="z").input == texts[-1]
 
 
-@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
-def test_a_large_file_is_never_in_memory_whole(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr("meta_harness.inputs.datasets.load.IN_MEMORY_CHARS", 100_000)
+@pytest.mark.parametrize(
+    ("domain", "suffix"), [("classification", "csv"), ("custom", "jsonl"), ("math", "json")]
+)
+def test_a_large_file_is_never_in_memory_whole(tmp_path, monkeypatch, domain, suffix):
+    monkeypatch.setattr("meta_harness.inputs.datasets.spool.IN_MEMORY_CHARS", 100_000)
     monkeypatch.setattr(table, "_PART_BYTES", 100_000)
     monkeypatch.setattr(table, "FIRST_PART_ROWS", 10)
-    frame = pl.DataFrame({"text": [f"{n} {'word ' * 1000}." for n in range(4000)], "label": "y"})
-    path = tmp_path / f"a.{suffix}"
-    (frame.write_csv if suffix == "csv" else frame.write_ndjson)(path)
+    monkeypatch.setattr(json_lists, "CHUNK_CHARS", 50_000)
+    texts = [f"{n} {'word' * 2500}." for n in range(1000)]
+    labels = [f"{text} So \\boxed{{1}}." for text in texts] if domain != "classification" else "y"
+    frame, path = pl.DataFrame({"text": texts, "label": labels}), tmp_path / f"a.{suffix}"
+    getattr(frame, f"write_{suffix.replace('jsonl', 'ndjson')}")(path)
+    (tmp_path / "meta-harness.toml").write_text(f'[task]\ndomain = "{domain}"\nsearch = "{path.name}"\n')
+    project = Project(tmp_path)
+    assert project.domain.name == domain
     tracemalloc.start()
     try:
-        data = load_dataset(tmp_path, "main", DatasetConfig(search=path.name))
+        samples = project.read_task().samples("search")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert peak < path.stat().st_size / 3
-    assert [sample.input for sample in data.splits["search"]] == frame["text"].to_list()
+    assert [sample.input for sample in samples] == texts
+    assert samples[-1].targets == ({"classification": "y", "custom": labels[-1], "math": "1"}[domain],)
+
+
+_VALUES = st.recursive(
+    st.text('a"\\]},é ', max_size=5) | st.integers(-(2**62), 2**62) | st.floats() | st.none(),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+    max_leaves=3,
+)
+_ROWS = st.lists(st.fixed_dictionaries({"text": _VALUES}, optional={"label": _VALUES}), max_size=4)
+
+
+@given(
+    _ROWS | st.dictionaries(st.sampled_from(["data", "dev", "text"]), _ROWS | _VALUES),
+    st.integers(1, 30),
+    st.sampled_from(["", "\n", "\n[]", ","]),
+)
+def test_json_in_chunks_reads_as_json_read_whole(document, chunk, ending):
+    def read(path):
+        try:
+            found = read_table(path, DatasetConfig(search="a.json").for_split("search"))
+        except InputError as error:
+            return str(error)
+        return [(column.name, column.to_list()) for column in found.columns], found.numbers, found.unit
+
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        (path := Path(folder, "a.json")).write_text(json.dumps(document, indent=chunk % 2 or None) + ending)
+        whole = read(path)
+        patch.setattr(json_lists, "CHUNK_CHARS", chunk)
+        assert read(path) == whole
+
+
+def test_a_column_that_comes_late_is_in_every_row_of_the_custom_domain(tmp_path, monkeypatch):
+    rows = [{"text": str(n), "label": "y"} for n in range(20)] + [{"text": "x", "label": "y", "late": 1}]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    whole = read_whole_rows(path, ReadingConfig()).frame
+    monkeypatch.setattr(table, "FIRST_PART_ROWS", 10)
+    assert read_whole_rows(path, ReadingConfig()).frame.equals(whole)
+    assert '"late":""' in whole["cell"][0]

@@ -15,6 +15,9 @@ _LATEX = (
     r"(\\[A-Za-z]+)|([_^](?:\{[A-Za-z0-9+-]{1,12}\}|[A-Za-z0-9]))|([-+=<>!|/])"
     r"|((?:[A-Za-z0-9]|[^\x00-\x7f])+)"
 )
+_ASCII_WORDS = "".join(
+    char.lower() if char.isalnum() or char == "_" else " " for char in map(chr, range(128))
+)
 _LAYOUT = {r"\left", r"\right", r"\displaystyle", r"\quad", r"\qquad", r"\text", r"\mathrm"}
 _SYNONYMS = {r"\dfrac": r"\frac", r"\tfrac": r"\frac", r"\leq": r"\le", r"\geq": r"\ge", r"\neq": r"\ne"}
 
@@ -22,7 +25,7 @@ _SYNONYMS = {r"\dfrac": r"\frac", r"\tfrac": r"\frac", r"\leq": r"\le", r"\geq":
 def words(text: str) -> list[str]:
     """Case-folded words. Chinese, Japanese and Korean become overlapping pairs of characters."""
     if text.isascii():
-        return re.findall(r"\w+", text.lower())
+        return text.translate(_ASCII_WORDS).split()
     terms: list[str] = []
     for cjk, word in re.findall(_RUN, unicodedata.normalize("NFKC", text).casefold()):
         if len(cjk) > 1:

@@ -27,10 +27,11 @@ from meta_harness.errors import InputError, SandboxError, UnscoredError
 from meta_harness.harness.conversation import messages_of
 from meta_harness.harness.labels import normalize
 from meta_harness.inputs.datasets.load import Dataset, load_dataset, split_files
-from meta_harness.records import MAIN_DATASET, Grade, Outcome, Sample, Step
+from meta_harness.inputs.datasets.spool import Spool
+from meta_harness.records import MAIN_DATASET, Grade, LazyText, Outcome, Sample, Step, fetch
 
 if TYPE_CHECKING:
-    from meta_harness.inputs.datasets.read import Rows
+    from meta_harness.inputs.datasets.read import Rows, Shrink
 
 _UNSCORED = Grade("ok", feedback="Not scored: the row has only an input and a label.")
 
@@ -67,8 +68,8 @@ class Custom(Domain):
             raise InputError(f"[custom] `scorer` is one of {', '.join(names)}, or FILE.py:FUNCTION.")
         if not self.built_in:
             self.free_feedback = "feedback" if self.settings.own_scorer else "judge_reason"
-        self._columns: dict[str, dict[str, str]] = {}
-        """Each whole row, by sample id."""
+        self._rows: dict[str, LazyText] = {}
+        """By sample id, JSON that has the whole row under `columns`."""
         self._header: _Header | None = None
         self._sources = Sources(root, self.settings, database_files(root, self.settings))
         hidden = [root, *self.files()]
@@ -141,17 +142,22 @@ class Custom(Domain):
 
         readings: dict[Path, ReadingConfig] = {}
 
-        def read(path: Path, reading: ReadingConfig) -> "Rows":
-            rows = read_whole_rows(path, reading)
+        def read(path: Path, reading: ReadingConfig, shrink: "Shrink") -> "Rows":
+            def take(rows: "Rows") -> "Rows":
+                has_scenarios = self.settings.environment or self.conversational
+                return shrink(with_scenarios(rows, self.settings) if has_scenarios else rows)
+
+            rows = read_whole_rows(path, reading, shrink=take)
             readings[path] = rows.config
-            return (
-                with_scenarios(rows, self.settings)
-                if self.settings.environment or self.conversational
-                else rows
-            )
+            return rows
 
         dataset = load_dataset(self.root, name, table, categorical=False, read=read)
-        splits = {split: list(map(self._unpack, samples)) for split, samples in dataset.splits.items()}
+        splits, labels = dataset.splits, Spool()
+        for samples in splits.values():
+            for at, sample in enumerate(samples):
+                self._rows[sample.sample_id] = sample.lazy_target
+                label = orjson.loads(sample.target)["label"]
+                samples[at] = sample.with_target(labels.keep(label), None if label else ())
         for split, file in split_files(table).items():
             for sample in splits[split] if split != "train" else ():
                 if problem := self._row_problem(sample, input_names(readings[self.root / file])):
@@ -164,18 +170,23 @@ class Custom(Domain):
                     self.settings.user, self.root / file, readings[self.root / file], splits[split]
                 )
         if name == MAIN_DATASET:
-            columns = self._columns[splits["search"][0].sample_id]
+            columns = self._columns(splits["search"][0])
             self._header = _Header.of(columns, readings[self.root / table.search])
-        return replace(dataset, splits=splits)
+        return dataset
+
+    def _columns(self, sample: Sample) -> dict[str, str]:
+        """Empty for a row that has only an input and a label."""
+        row = self._rows.get(sample.sample_id)
+        return orjson.loads(fetch(row))["columns"] if row else {}
 
     def can_grade(self, sample: Sample) -> bool:
-        has_columns = not self.settings.own_scorer or sample.sample_id in self._columns
+        has_columns = not self.settings.own_scorer or sample.sample_id in self._rows
         return has_columns and not self._row_problem(sample)
 
     def _row_problem(self, sample: Sample, inputs: Collection[str] = ()) -> str | None:
         if (problem := label_problem(sample.target, self.settings)) or not self._checker:
             return problem
-        columns = self._columns.get(sample.sample_id, {})
+        columns = self._columns(sample)
         if not columns and self.missing_columns():
             return "it has only an input and a label"
         return self._checker.row_problem(Case(sample.input, sample.target or None, columns), inputs)
@@ -183,29 +194,28 @@ class Custom(Domain):
     def _check_user(
         self, user: UserConfig, path: Path, reading: ReadingConfig, samples: list[Sample]
     ) -> None:
-        rows = [self._columns[sample.sample_id] for sample in samples]
-        header = _Header.of(rows[0], reading)
+        header = _Header.of(first := self._columns(samples[0]), reading)
         for column in filter(None, (user.instructions, user.turns)):
             if column in (*header.inputs.values(), header.label):
                 raise InputError(
                     f"{path}: `{column}` is the user's, so it cannot be an input or the label, which "
                     "candidates see. Set `input` to the column of the user's first message."
                 )
-            if column not in rows[0]:
+            if column not in first:
                 raise InputError(
-                    f"{path} has no column `{column}`, which [custom.user] names. "
-                    f"It has {', '.join(rows[0])}."
+                    f"{path} has no column `{column}`, which [custom.user] names. It has {', '.join(first)}."
                 )
-        for sample, row in zip(samples, rows, strict=True):
-            if problem := row_problem(row, user):
+        for sample in samples:
+            if problem := row_problem(self._columns(sample), user):
                 raise InputError(f"{path}: the row {sample.input[:60]!r} is no conversation: {problem}.")
 
     def labelled(self, sample: Sample, replaced: Sample | None = None) -> Sample:
         if problem := label_problem(sample.target, self.settings):
             raise InputError(f"The scorer `{self.settings.scorer}` cannot grade by this label: {problem}.")
         if (header := self._header) and (replaced or not self.missing_columns()):
-            row = self._columns[replaced.sample_id] if replaced else self._cells(sample.input, header)
-            self._columns[sample.sample_id] = row | ({header.label: sample.target} if header.label else {})
+            row = self._columns(replaced) if replaced else self._cells(sample.input, header)
+            row |= {header.label: sample.target} if header.label else {}
+            self._rows[sample.sample_id] = orjson.dumps({"columns": row}).decode()
         return sample
 
     def source_cell(self, sample: Sample) -> str:
@@ -216,7 +226,7 @@ class Custom(Domain):
                 f"[corpus] source is {name!r}, but besides the input and the label the rows have "
                 f"{', '.join(map(repr, header.others)) or 'no column'}."
             )
-        row = self._columns.get(sample.sample_id, {})
+        row = self._columns(sample)
         return next((cell for column, cell in row.items() if normalize(column) == normalize(name)), "")
 
     def missing_columns(self) -> list[str]:
@@ -269,7 +279,7 @@ class Custom(Domain):
             return await attempt.solve(query)
 
     async def run_trial(self, sample: Sample, dataset: Dataset, attempt: Attempt) -> Grade:
-        columns = self._columns.get(sample.sample_id, {})
+        columns = self._columns(sample)
         case = Case(sample.input, sample.target or None, columns, files=attempt.file_paths())
         episode = await self._episode(attempt)
         if not self.settings.environment:
@@ -295,7 +305,7 @@ class Custom(Domain):
             return Grade("invalid_output", error=f"the answer is over {MAX_ANSWER_CHARS:,} characters")
         if sample.split == "train" and self._row_problem(sample):
             return Grade("ok", prediction=prediction)
-        if self.settings.own_scorer and sample.sample_id not in self._columns:
+        if self.settings.own_scorer and sample.sample_id not in self._rows:
             return replace(_UNSCORED, prediction=prediction)
         case = replace(case, tool_calls=tool_calls(attempt.steps))
         if not self.built_in:
@@ -359,11 +369,6 @@ class Custom(Domain):
         await pool.start()
         await pool.close()
         return pool.schemas
-
-    def _unpack(self, sample: Sample) -> Sample:
-        row = orjson.loads(sample.target)
-        self._columns[sample.sample_id] = row["columns"]
-        return replace(sample, target=row["label"], targets=(row["label"],) if row["label"] else ())
 
 
 def _input_cells(text: str, columns: dict[str, str]) -> dict[str, str]:

@@ -1,7 +1,8 @@
-"""Reads a file's rows whole, since a scorer sees every column and a label is optional."""
+"""Reads each row of a file with all its columns, since a scorer sees them. A label is optional."""
 
 from collections import Counter
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import orjson
@@ -10,26 +11,39 @@ import polars as pl
 from meta_harness.core.config.task import CustomConfig, ReadingConfig
 from meta_harness.errors import InputError
 from meta_harness.harness.labels import fold, normalize
-from meta_harness.inputs.datasets.columns import choose_inputs, input_names, is_positional
-from meta_harness.inputs.datasets.read import Rows, input_frame, read_table, with_chat_columns
-from meta_harness.inputs.datasets.table import MAX_CELL_CHARS
+from meta_harness.inputs.datasets.columns import choose_inputs, has_columns, input_names, is_positional
+from meta_harness.inputs.datasets.read import (
+    Rows,
+    Shrink,
+    input_frame,
+    no_rows,
+    read_even_parts,
+    with_chat_columns,
+)
+from meta_harness.inputs.datasets.table import MAX_CELL_CHARS, whole
 from meta_harness.records import digest
 
 _BOOKKEEPING = ("id", "index", "split")
 
 
-def read_whole_rows(path: Path, config: ReadingConfig, *, skip_incomplete: bool = False) -> Rows:
+def read_whole_rows(
+    path: Path, config: ReadingConfig, *, skip_incomplete: bool = False, shrink: Shrink = lambda rows: rows
+) -> Rows:
     """Each `cell` is JSON of the label and all columns, so that a sample's identity covers them."""
     if config.label_separator or config.label_prefix:
         raise InputError(
             "The custom domain keeps labels whole. Leave out `label_separator` and `label_prefix`."
         )
     config = with_chat_columns(path, config)
-    # `read_table` finds the header by the input and label columns. Without a label, it gets the input twice.
-    stand_in = config.label or next(iter(input_names(config)), None)
-    table = read_table(path, config.model_copy(update={"label": stand_in}))
+    # The readers find the header by the input and label columns. Without a label, they get the input twice.
+    finding = config.model_copy(update={"label": config.label or next(iter(input_names(config)), None)})
+    parts = read_even_parts(path, finding)
+    table = next(parts)
+    if not has_columns([column.name for column in table.columns], finding):
+        # A guess at the columns needs all their values.
+        table = whole([table, *parts])
     if not table.columns:
-        return Rows(pl.DataFrame(schema={"number": int, "input": str, "cell": str}), {}, config, "row", ())
+        return shrink(no_rows(config))
     inputs, label = choose_inputs(path, table.columns, config)
     if label is not None and is_positional(label.name) and not any(map(is_positional, input_names(config))):
         # A file with no header takes the names that the dataset's other files have.
@@ -39,8 +53,7 @@ def read_whole_rows(path: Path, config: ReadingConfig, *, skip_incomplete: bool 
             table, columns=[each.alias(known.get(each.name) or each.name) for each in table.columns]
         )
         inputs, label = choose_inputs(path, table.columns, config)
-    named = [column for column in table.columns if column.name.strip()]
-    names = [column.name.strip() for column in named]
+    names = [column.name.strip() for column in table.columns if column.name.strip()]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{path} has several columns named {repeated[0]!r}. Rename all but one.")
     label_name = None if label is None else label.name.strip()
@@ -50,13 +63,21 @@ def read_whole_rows(path: Path, config: ReadingConfig, *, skip_incomplete: bool 
             "label": config.label or label_name,
         }
     )
-    records = (dict(zip(names, row, strict=True)) for row in zip(*named, strict=True))
-    cells = pl.Series("cell", [_cell(record, label_name) for record in records], pl.String)
-    frame = input_frame(table, inputs, cells, config)
-    frame = frame.filter(pl.col("cell") != _cell({name: name for name in names}, label_name))
-    where = f"{path}, {table.unit}"
-    if (long := frame.filter(pl.col("cell").str.len_chars() > MAX_CELL_CHARS)).height:
-        raise InputError(f"{where} {long['number'][0]}: over {MAX_CELL_CHARS:,} characters. Shorten it.")
+    where, frames = f"{path}, {table.unit}", []
+    targets: dict[str, tuple[str, ...]] = {}
+    for part in chain([table], parts):
+        columns = {column.name: column for column in part.columns}
+        named = [column for name, column in columns.items() if name.strip()]
+        records = (dict(zip(names, row, strict=True)) for row in zip(*named, strict=True))
+        cells = pl.Series("cell", [_cell(record, label_name) for record in records], pl.String)
+        frame = input_frame(part, [columns[each.name] for each in inputs], cells, config)
+        frame = frame.filter(pl.col("cell") != _cell({name: name for name in names}, label_name))
+        if (long := frame.filter(pl.col("cell").str.len_chars() > MAX_CELL_CHARS)).height:
+            raise InputError(f"{where} {long['number'][0]}: over {MAX_CELL_CHARS:,} characters. Shorten it.")
+        rows = shrink(Rows(frame, {cell: (cell,) for cell in frame["cell"]}, config, table.unit, ()))
+        frames.append(rows.frame)
+        targets |= rows.targets
+    frame = pl.concat(frames)
     notes = []
     if (empty := frame.filter("blank")).height:
         problem = f"{where} {empty['number'][0]}: the input is empty ({empty.height:,} in all)"
@@ -64,7 +85,8 @@ def read_whole_rows(path: Path, config: ReadingConfig, *, skip_incomplete: bool 
             raise InputError(f"{problem}. Fill it in or remove the row (`init --skip-incomplete` does).")
         notes.append(f"{problem}; left out.")
         frame = frame.filter(~pl.col("blank"))
-    return Rows(frame, {cell: (cell,) for cell in frame["cell"]}, config, table.unit, tuple(notes))
+    targets = {cell: targets[cell] for cell in frame["cell"]}
+    return replace(rows, frame=frame, targets=targets, notes=tuple(notes))
 
 
 def with_scenarios(rows: Rows, settings: CustomConfig) -> Rows:

@@ -12,10 +12,13 @@ from meta_harness.domains.math import notation
 from meta_harness.harness.answers import boxes, stated_value
 from meta_harness.harness.labels import normalize
 from meta_harness.inputs.datasets.load import Dataset, load_dataset
+from meta_harness.inputs.datasets.spool import Spool
 from meta_harness.records import Sample, digest
 
 if TYPE_CHECKING:
     import polars as pl
+
+    from meta_harness.inputs.datasets.read import Rows
 
 _PROSE = re.compile(r"(?<![\\a-zA-Z])(?:[a-zA-Z]{2,},? ){5}|[\u4e00-\u9fff]{8}")
 _MARK = re.compile(r"(?:^####|\banswer is\b:?|\banswer\*{0,2}:)(.*)", re.IGNORECASE)
@@ -103,11 +106,12 @@ def _is_formula(text: str) -> bool:
 
 def with_label(path: Path, reading: Reading) -> Reading:
     """The settings with the answer's column named, if it has a customary name."""
-    from meta_harness.inputs.datasets.read import read_table
+    from meta_harness.inputs.datasets.read import read_even_parts
 
     if reading.label:
         return reading
-    names = {normalize(column.name): column.name.strip() for column in read_table(path, reading).columns}
+    columns = next(read_even_parts(path, reading)).columns
+    names = {normalize(column.name): column.name.strip() for column in columns}
     label = next((names[name] for name in map(normalize, ANSWER_COLUMNS) if name in names), None)
     return reading.model_copy(update={"label": label})
 
@@ -116,14 +120,20 @@ def side_columns(path: Path, reading: ReadingConfig, rows: "pl.DataFrame") -> "p
     """The `SIDE_COLUMNS`, other than the input and the label, of rows that were read from the file."""
     import polars as pl
 
-    from meta_harness.inputs.datasets.columns import input_names
-    from meta_harness.inputs.datasets.read import read_table
-
-    table = read_table(path, reading)
-    wanted = set(SIDE_COLUMNS) - {normalize(name) for name in (*input_names(reading), reading.label or "")}
-    found = {normalize(each.name): each for each in table.columns if normalize(each.name) in wanted}
-    sides = pl.DataFrame({"number": pl.Series(table.numbers, dtype=pl.Int64), **found})
+    sides = pl.concat(_side_parts(path, reading))
     return rows.select("number").join(sides, on="number", how="left", maintain_order="left").drop("number")
+
+
+def _side_parts(path: Path, reading: ReadingConfig) -> Iterator["pl.DataFrame"]:
+    import polars as pl
+
+    from meta_harness.inputs.datasets.columns import input_names
+    from meta_harness.inputs.datasets.read import read_even_parts
+
+    wanted = set(SIDE_COLUMNS) - {normalize(name) for name in (*input_names(reading), reading.label or "")}
+    for part in read_even_parts(path, reading):
+        found = {normalize(each.name): each for each in part.columns if normalize(each.name) in wanted}
+        yield pl.DataFrame({"number": pl.Series(part.numbers, dtype=pl.Int64), **found})
 
 
 def load_problems(root: Path, name: str, table: DatasetConfig) -> tuple[Dataset, dict[str, dict[str, str]]]:
@@ -146,23 +156,34 @@ def load_problems(root: Path, name: str, table: DatasetConfig) -> tuple[Dataset,
 
 def _graded(sample: Sample) -> Sample:
     answer = read_cell(sample.target).answer
-    return replace(sample, target=answer, targets=(answer,))
+    return sample.with_target(answer)
 
 
 def _train(
     path: Path, reading: ReadingConfig, samples: list[Sample]
 ) -> Iterator[tuple[Sample, dict[str, str]]]:
+    import polars as pl
+
     from meta_harness.inputs.datasets.read import read_rows
 
-    rows = read_rows(path, reading, categorical=False)
-    sides = side_columns(path, rows.config, rows.frame).to_dict(as_series=False)
+    def numbers_only(rows: "Rows") -> "Rows":
+        frame = rows.frame.drop("input", "^part.*$")
+        return replace(rows, frame=frame.with_columns(cell=pl.lit("")), targets={"": ()})
+
+    rows = read_rows(path, reading, categorical=False, shrink=numbers_only)
+    is_read = pl.col("number").is_in(rows.frame["number"].implode())
+    sides = (row for part in _side_parts(path, rows.config) for row in part.filter(is_read).to_dicts())
     copies: Counter[str] = Counter()
-    for at, sample in enumerate(samples):
-        fields = {name: cells[at] for name, cells in sides.items()}
+    # Few rows differ in their metadata, so rows share it.
+    shared: dict[tuple[str, ...], dict[str, str]] = {}
+    spool = Spool()
+    for sample, fields in zip(samples, sides, strict=True):
+        del fields["number"]
         answer, solution = read_cell(sample.target)
         solution = first_solution(fields.pop("solution", "")) or solution
         target = as_text(Solved(answer, solution))
         identity = digest(sample.dataset, "train", sample.input, target, fields, length=12)
         copies[identity] += 1
         identity += f"-{copies[identity]}" if copies[identity] > 1 else ""
-        yield replace(sample, sample_id=identity, target=target, targets=(answer,)), fields
+        fields = shared.setdefault(tuple(fields.values()), fields)
+        yield sample.with_target(spool.keep(target), (answer,), identity), fields

@@ -1,19 +1,26 @@
 """What a corpus is made from: its files, its identity, and which entries repeat a held-out input."""
 
 import hashlib
+import sqlite3
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import closing
 from fractions import Fraction
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import orjson
+
 from meta_harness.core.config.task import CorpusConfig, ReadingConfig
-from meta_harness.errors import InputError
+from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.harness.text import words
 from meta_harness.inputs.corpus import folder as folders
 from meta_harness.inputs.datasets.load import Dataset
-from meta_harness.records import digest
+from meta_harness.inputs.datasets.spool import Spool
+from meta_harness.records import LazyText, digest, fetch
 
 FORMAT = 1
 """Raised whenever the same files would give other documents, or other scores."""
@@ -44,24 +51,45 @@ def corpus_files(root: Path, config: CorpusConfig) -> list[Path]:
     return [*(root / file for file in config.files), *documents, *model]
 
 
-def held_out(datasets: Iterable[Dataset]) -> Iterator[str]:
+def held_out(datasets: Iterable[Dataset]) -> list[LazyText]:
     """Every input that a candidate is scored on."""
-    for dataset in datasets:
-        for split, samples in dataset.splits.items():
-            if split != "train":
-                yield from (sample.input for sample in samples)
+    splits = (samples for each in datasets for split, samples in each.splits.items() if split != "train")
+    return [sample.lazy_input for samples in splits for sample in samples]
 
 
 def corpus_identity(root: Path, config: CorpusConfig, datasets: Iterable[Dataset], cleaned: bool) -> str:
     """A digest of all that decides search results, other than the train split and the domain."""
-    avoided = sorted(set(held_out(datasets))) if cleaned else None
     settings = config.model_dump(exclude={"files", "folder", "exclude", "source", "solved"})
-    parts = [FORMAT, settings, file_digests(corpus_files(root, config)), avoided]
-    if config.folder:
-        parts += [folders.FORMAT, list(folders.DocumentFolder(root, config).files)]
+    before = [FORMAT, settings, file_digests(corpus_files(root, config))]
+    after = [folders.FORMAT, list(folders.DocumentFolder(root, config).files)] if config.folder else []
+    if not cleaned:
+        return digest(*before, None, *after)
+    avoided = held_out(datasets)
     # Added only if there are any, so that corpora without them keep their identity and stored results.
-    instructions = Instructions(map(words, avoided or ()))
-    return digest(*parts, *instructions.openings, *instructions.endings)
+    instructions = Instructions(avoided)
+    return _digest_around(before, _sorted(avoided), [*after, *instructions.openings, *instructions.endings])
+
+
+def _sorted(texts: Iterable[LazyText]) -> Iterator[str]:
+    """The distinct ones in order. SQLite sorts on disk what does not fit in a few megabytes."""
+    try:
+        with closing(sqlite3.connect("")) as database:
+            database.execute("create table texts (data blob)")
+            database.executemany("insert into texts values (?)", ((fetch(each).encode(),) for each in texts))
+            for (data,) in database.execute("select data from texts group by data order by data"):
+                yield data.decode()
+    except sqlite3.OperationalError as error:
+        raise MetaHarnessError(f"Could not sort the inputs: {error}. Free some space in TMPDIR.") from None
+
+
+def _digest_around(before: list[Any], texts: Iterable[str], after: list[Any]) -> str:
+    """`digest(*before, list(texts), *after)`, with one of the texts in memory at a time."""
+    dumps = partial(orjson.dumps, option=orjson.OPT_SORT_KEYS)
+    hashed = hashlib.sha256(dumps([*before, []]).removesuffix(b"]]"))
+    for at, text in enumerate(texts):
+        hashed.update(b"," * bool(at) + dumps(text))
+    hashed.update(dumps([[], *after]).removeprefix(b"[["))
+    return hashed.hexdigest()[: len(digest())]
 
 
 def file_digests(paths: Iterable[Path]) -> list[str]:
@@ -103,10 +131,18 @@ def read_entries(path: Path, config: CorpusConfig) -> Iterator[Entry]:
 class Instructions:
     """Openings and endings that many inputs share. They are ignored when looking for repeated texts."""
 
-    def __init__(self, inputs: Iterable[list[str]]) -> None:
-        distinct = set(map(tuple, inputs))
-        self.openings = _shared_openings(distinct)
-        self.endings = [terms[::-1] for terms in _shared_openings({terms[::-1] for terms in distinct})]
+    def __init__(self, inputs: Iterable[LazyText]) -> None:
+        distinct: dict[int, LazyText] = {}
+        starts, ends = array("q"), array("q")
+        for text in inputs:
+            terms = tuple(words(fetch(text)))
+            if (key := hash(terms)) not in distinct:
+                distinct[key] = text
+                starts.append(hash(terms[:_INSTRUCTION_WORDS]))
+                ends.append(hash(terms[-_INSTRUCTION_WORDS:]))
+        texts = list(distinct.values())
+        self.openings = _shared_openings(texts, starts, 1)
+        self.endings = [terms[::-1] for terms in _shared_openings(texts, ends, -1)]
 
     def strip(self, terms: list[str]) -> list[str]:
         """The words between the shared opening and ending, or all words if none would be left."""
@@ -115,45 +151,58 @@ class Instructions:
         return terms[start:end] or terms
 
 
-def _shared_openings(texts: Set[tuple[str, ...]]) -> list[list[str]]:
-    """Openings shared by all texts, or by a tenth and at least five. Fewer may be parts of one problem."""
-    groups = defaultdict(list)
-    for terms in texts:
-        groups[terms[:_INSTRUCTION_WORDS]].append(terms)
-    least = max(2, min(len(texts), 5), len(texts) / 10)
-    return sorted(_common_start(group) for group in groups.values() if len(group) >= least)
+def _shared_openings(texts: Sequence[LazyText], groups: Sequence[int], step: int) -> list[list[str]]:
+    """Openings shared by all texts, or by a tenth and at least five. Fewer may be parts of one problem.
 
-
-def _common_start(texts: list[tuple[str, ...]]) -> list[str]:
-    columns = zip(*texts, strict=False)
-    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+    Texts that start alike have the same number in `groups`. With a `step` of -1 they are read backwards.
+    """
+    sizes, least = Counter(groups), max(2, min(len(texts), 5), len(texts) / 10)
+    shared: dict[int, list[str]] = {}
+    for text, group in zip(texts, groups, strict=True):
+        if sizes[group] >= least:
+            terms = words(fetch(text))[::step]
+            pairs = zip(shared.get(group, terms), terms, strict=False)
+            shared[group] = [term for term, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+    return sorted(shared.values())
 
 
 class HeldOut:
-    """Inputs that no document may repeat. Texts are compared as their `words`, without case or marks."""
+    """Inputs that no document may repeat. Texts are compared as their `words`, without case or marks.
 
-    def __init__(self, inputs: Iterable[str]) -> None:
-        self._prefixes: set[str] = set()
-        distinct: set[frozenset[str]] = set()
-        texts = {text: words(text) for text in inputs}
-        self._instructions = Instructions(texts.values())
-        for text, whole in texts.items():
+    Of many inputs, only hashes and an index of their rarest words are in memory.
+    """
+
+    def __init__(self, inputs: Iterable[LazyText]) -> None:
+        texts = list(inputs)
+        self._instructions = Instructions(texts)
+        self._prefixes: set[int] = set()
+        self._sets: list[LazyText] = []
+        """The distinct words of each input, with spaces between them."""
+        self._sizes = array("I")
+        counts: Counter[str] = Counter()
+        distinct, spool = set(), Spool()
+        for text in map(fetch, texts):
+            whole = words(text)
+            stripped = self._instructions.strip(whole)
             # The whole input is indexed too, for a copy whose instruction is worded a little differently.
-            for terms in (whole, self._instructions.strip(whole)):
-                self._prefixes.add(prefix(text, terms))
-                distinct.add(frozenset(terms))
-        counts = Counter(term for terms in distinct for term in terms)
+            for terms in (whole, stripped) if len(stripped) < len(whole) else (whole,):
+                self._prefixes.add(hash(prefix(text, terms)))
+                if terms and (key := hash(unique := frozenset(terms))) not in distinct:
+                    distinct.add(key)
+                    counts.update(unique)
+                    self._sets.append(spool.keep(" ".join(unique)))
+                    self._sizes.append(len(unique))
         self._rank = {term: at for at, term in enumerate(sorted(counts, key=lambda t: (counts[t], t)))}
-        self._sets = [frozenset(map(self._rank.__getitem__, terms)) for terms in distinct if terms]
-        self._by_rare_term: dict[int, list[int]] = defaultdict(list)
-        for number, ranks in enumerate(self._sets):
-            for rank in sorted(ranks)[: _rare_count(len(ranks))]:
+        self._by_rare_term: dict[int, array[int]] = defaultdict(partial(array, "I"))
+        for number, each in enumerate(self._sets):
+            ranks = sorted(map(self._rank.__getitem__, fetch(each).split(" ")))
+            for rank in ranks[: _rare_count(len(ranks))]:
                 self._by_rare_term[rank].append(number)
 
     def repeated_by(self, text: str) -> bool:
         """Whether the text starts as an input does, or their sets of words have a Jaccard index of 0.8 up."""
         terms = self._instructions.strip(words(text))
-        return prefix(text, terms) in self._prefixes or self._is_near(set(terms))
+        return hash(prefix(text, terms)) in self._prefixes or self._is_near(set(terms))
 
     def _is_near(self, terms: Set[str]) -> bool:
         # Prefix filtering: with all terms in one order, two such sets share a term among the first few of
@@ -164,10 +213,10 @@ class HeldOut:
             return False
         ranks = sorted(map(self._rank.__getitem__, known))
         for number in {number for rank in ranks[:places] for number in self._by_rare_term.get(rank, ())}:
-            other = self._sets[number]
-            if _SHARED * len(terms) <= _OF * len(other) and _SHARED * len(other) <= _OF * len(known):
-                shared = len(other.intersection(ranks))
-                if _OF * shared >= _SHARED * (len(terms) + len(other) - shared):
+            size = self._sizes[number]
+            if _SHARED * len(terms) <= _OF * size and _SHARED * size <= _OF * len(known):
+                shared = len(known.intersection(fetch(self._sets[number]).split(" ")))
+                if _OF * shared >= _SHARED * (len(terms) + size - shared):
                     return True
         return False
 

@@ -14,10 +14,11 @@ import zipfile
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, count, islice
 from pathlib import Path, PurePath
-from typing import Any, TypeGuard
+from typing import Any, TextIO, TypeGuard
 
 import fastexcel
 import orjson
@@ -36,6 +37,7 @@ from meta_harness.inputs.datasets.columns import (
     width,
 )
 from meta_harness.inputs.datasets.files import from_parquet
+from meta_harness.inputs.datasets.json_lists import list_items, outline
 from meta_harness.inputs.datasets.table import (
     MAX_CELL_CHARS,
     MAX_CELLS,
@@ -44,6 +46,7 @@ from meta_harness.inputs.datasets.table import (
     as_text,
     check_size,
     choose_table,
+    first_part_rows,
     in_parts,
     split_tables,
 )
@@ -105,12 +108,18 @@ def read_text(path: Path, encoding: str | None) -> str:
 def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
     """The same text a line at a time, each with its own ending."""
     try:
-        with _open(path) as binary, io.TextIOWrapper(binary, _codec(path, encoding), newline="") as file:
+        with _open_text(path, encoding) as file:
             yield file.readline().lstrip("\ufeff")
             yield from file
     except (LookupError, UnicodeError) as error:
         read_text(path, encoding)  # Raises the same error, with its line number.
         raise InputError(f"{path} cannot be read as text: {error}.") from None
+
+
+@contextmanager
+def _open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    with _open(path) as binary, io.TextIOWrapper(binary, _codec(path, encoding), newline="") as file:
+        yield file
 
 
 def _codec(path: Path, encoding: str | None) -> str:
@@ -174,8 +183,10 @@ def _is_bare(lines: _Lines) -> bool:
 
 
 def read_json(path: Path, config: ReadingConfig) -> Iterator[Table]:
-    """Reads either form under either suffix, as exports mix them up. A single document is read whole."""
+    """Reads either form under either suffix, as exports mix them up."""
     is_json = format_of(path) == ".json"
+    if (streamed := _streamed(path, config)) is not None:
+        return _parts(path, enumerate(streamed, 1), config, "record")
     numbered = enumerate(read_lines(path, config.encoding), 1)
     lines = ((number, line) for number, line in numbered if line and not line.isspace())
     head = list(islice(lines, 2))
@@ -193,6 +204,29 @@ def read_json(path: Path, config: ReadingConfig) -> Iterator[Table]:
             records = [document] if is_record else _records(path, document, config)
             return _parts(path, enumerate(records, 1), config, "record")
     return _parts(path, _parsed(path, chain(head, lines)), config, "line")
+
+
+def _streamed(path: Path, config: ReadingConfig) -> Iterator[Any] | None:
+    """The rows of a large document, if they stand in it as a list. Any other document is read whole."""
+
+    def rows(key: str | None) -> Iterator[Any]:
+        with _open_text(path, config.encoding) as file:
+            try:
+                yield from list_items(file, key)
+            except ValueError:
+                raise InputError(f"{path} changed while it was read. Run the command again.") from None
+
+    document = None
+    with suppress(LookupError, UnicodeError), _open_text(path, config.encoding) as file:
+        document = outline(file)
+    if _holds(document, dict | list):
+        return rows(None)
+    if isinstance(document, dict) and format_of(path) == ".json":
+        lists = [key for key, value in document.items() if _holds(value, dict)]
+        # Beside a list of objects, no other list's length plays a part in the choice.
+        chosen = _records(path, document, config) if lists else None
+        return next((rows(key) for key in lists if document[key] is chosen), None)
+    return None
 
 
 def _is_record(document: dict[str, Any], config: ReadingConfig) -> bool:
@@ -316,7 +350,13 @@ def read_parquet(path: Path, config: ReadingConfig) -> Iterator[Table]:
         with path.open("rb") as binary, pq.ParquetFile(binary, buffer_size=2**20, pre_buffer=False) as file:
             schema = file.schema_arrow
             check_size(path, rows=file.metadata.num_rows, columns=len(schema))
-            batches = file.iter_batches(_PARQUET_ROWS) if file.metadata.num_rows else [schema.empty_table()]
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            size, rows = sum(group.total_byte_size for group in groups), file.metadata.num_rows
+            batches = (
+                file.iter_batches(first_part_rows(_PARQUET_ROWS, rows, size))
+                if rows
+                else [schema.empty_table()]
+            )
             classes = _class_names(schema.metadata) if config.is_for_init else {}
             first = 1
             for batch in batches:

@@ -1,12 +1,8 @@
 """A dataset's files as samples. Test rows that a search has seen are left out."""
 
-import os
-import tempfile
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,19 +10,15 @@ from meta_harness.core.config.task import DatasetConfig, ReadingConfig
 from meta_harness.core.media import Files
 from meta_harness.errors import InputError
 from meta_harness.harness.labels import normalize
-from meta_harness.records import OPEN_SPLITS, LazyText, Sample, digest
-from meta_harness.store.files import read_index, writing
+from meta_harness.inputs.datasets.spool import Spool
+from meta_harness.records import OPEN_SPLITS, LazyText, Sample, digest, fetch
+from meta_harness.store.files import read_index
 from meta_harness.store.layout import Layout
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from meta_harness.inputs.datasets.read import Rows
-
-IN_MEMORY_CHARS = 8_000_000
-"""A file's inputs stay in memory up to this many characters."""
-# A shorter text takes no more memory than a reference to the file would.
-_SHORT_CHARS = 100
+    from meta_harness.inputs.datasets.read import Rows, Shrink
 
 
 @dataclass(frozen=True)
@@ -63,7 +55,7 @@ def load_dataset(
     *,
     categorical: bool = True,
     cleans_train: bool = False,
-    read: "Callable[[Path, ReadingConfig], Rows] | None" = None,
+    read: "Callable[[Path, ReadingConfig, Shrink], Rows] | None" = None,
 ) -> Dataset:
     """Reads every split. Raises InputError naming the file, the row and the cause.
 
@@ -91,15 +83,14 @@ def load_dataset(
     train_keys: list[pl.Series] = []
     structured = None
     for split, file in split_files(config).items():
-        inputs, reading = _Inputs(), reading.for_split(split)
+        texts, reading = _Texts(categorical), reading.for_split(split)
         if read:
-            rows = read(root / file, reading)
-            rows = replace(rows, frame=inputs.take(rows.frame))
+            rows = read(root / file, reading, texts.take)
         else:
-            rows = read_rows(root / file, reading, categorical=categorical, shrink=inputs.take)
+            rows = read_rows(root / file, reading, categorical=categorical, shrink=texts.take)
         reading, structured = rows.config, is_structured(root / file, rows, structured)
         known, targets = _unify(rows, spellings) if categorical else ({}, rows.targets)
-        frame = with_meanings(rows, categorical=categorical)
+        frame = with_meanings(rows, categorical=True) if categorical else rows.frame
         notes += inspect(file, split, rows, frame, seen)
         frame = frame.filter(~is_seen(seen))
         if split in OPEN_SPLITS:
@@ -119,9 +110,9 @@ def load_dataset(
                     root / file, {each for cell in frame["cell"].unique() for each in targets[cell]}, labels
                 )
             notes += unknown_labels(file, rows.unit, frame, targets, labels)
-        splits[split] = _samples(name, split, frame, inputs.texts, targets)
-    several = any(len(sample.targets) > 1 for split in OPEN_SPLITS for sample in splits[split])
-    multi_label = categorical and (several or config.label_separator is not None)
+        splits[split] = _samples(name, split, frame, texts, targets)
+    several = (len(sample.targets) > 1 for split in OPEN_SPLITS for sample in splits[split])
+    multi_label = categorical and (any(several) or config.label_separator is not None)
     notes += joined_labels(labels)
     columns = input_names(reading)
     dataset = Dataset(
@@ -130,20 +121,29 @@ def load_dataset(
     return replace(dataset, files=files if files.sources or files.cells else None)
 
 
-class _Inputs:
-    """One file's inputs, taken out of its frame."""
+class _Texts:
+    """One file's inputs, and its labels unless they are categories, taken out of its rows."""
 
-    def __init__(self) -> None:
-        self.texts: list[LazyText] = []
-        self._text_file = _TextFile()
+    def __init__(self, categorical: bool) -> None:
+        self.inputs: list[LazyText] = []
+        self.labels: list[LazyText] = []
+        self._categorical = categorical
+        self._spool = Spool()
 
-    def take(self, frame: "pl.DataFrame") -> "pl.DataFrame":
-        """Replaces the frame's inputs with `key` and `at`, an index into `texts`."""
+    def take(self, rows: "Rows") -> "Rows":
+        """Leaves `key` for the input, `meaning` for a label taken, and `at`, an index into the lists."""
+        import polars as pl
+
         from meta_harness.inputs.datasets.split import keyed
 
-        small = keyed(frame).drop("input", "^part.*$").with_row_index("at", len(self.texts))
-        self.texts += self._text_file.keep(frame["input"].to_list())
-        return small
+        small = keyed(rows.frame).drop("input", "^part.*$").with_row_index("at", len(self.inputs))
+        self.inputs += map(self._spool.keep, rows.frame["input"].to_list())
+        if self._categorical:
+            return replace(rows, frame=small)
+        labels = ["".join(rows.targets[cell]) for cell in small["cell"].to_list()]
+        self.labels += map(self._spool.keep, labels)
+        small = small.with_columns(meaning=pl.Series(labels, dtype=pl.String).hash(), cell=pl.lit(""))
+        return replace(rows, frame=small, targets={"": ()})
 
 
 def _spell(counts: Iterable[tuple[str, int]]) -> dict[str, str]:
@@ -175,59 +175,19 @@ def split_files(config: DatasetConfig) -> dict[str, str]:
 
 
 def _samples(
-    name: str, split: str, frame: "pl.DataFrame", texts: list[LazyText], targets: dict[str, tuple[str, ...]]
+    name: str, split: str, frame: "pl.DataFrame", texts: _Texts, targets: dict[str, tuple[str, ...]]
 ) -> list[Sample]:
     cells = {cell: ("; ".join(labels), labels, sorted(labels)) for cell, labels in targets.items()}
     occurrences: dict[str, int] = {}
     samples = []
     for at, cell in zip(frame["at"].to_list(), frame["cell"].to_list(), strict=True):
-        target, labels, ordered = cells[cell]
-        text = texts[at]
-        identity = digest(name, split, text if isinstance(text, str) else text(), ordered, length=12)
+        text = texts.inputs[at]
+        target, labels, ordered = (
+            (texts.labels[at], None, [fetch(texts.labels[at])]) if texts.labels else cells[cell]
+        )
+        identity = digest(name, split, fetch(text), ordered, length=12)
         count = occurrences[identity] = occurrences.get(identity, 0) + 1
         samples.append(
             Sample(f"{identity}-{count}" if count > 1 else identity, name, split, text, target, labels)
         )
     return samples
-
-
-class _TextFile:
-    """Keeps a large dataset's inputs out of memory, in a temporary file that lasts while any is in use."""
-
-    def __init__(self) -> None:
-        self._room = IN_MEMORY_CHARS
-        self._size = 0
-
-    def keep(self, texts: list[str]) -> list[LazyText]:
-        self._room -= sum(map(len, texts))
-        if self._room >= 0:
-            return list(texts)
-        kept: list[LazyText] = []
-        data = bytearray()
-        for text in texts:
-            if len(text) <= _SHORT_CHARS:
-                kept.append(text)
-            else:
-                start = len(data)
-                data += text.encode()
-                kept.append(_TextOnDisk(self, self._size + start, len(data) - start))
-        with writing(Path(tempfile.gettempdir())), open(self.descriptor, "ab", closefd=False) as file:
-            self._size += file.write(data)
-        return kept
-
-    @cached_property
-    def descriptor(self) -> int:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-        weakref.finalize(self, os.close, descriptor)
-        return descriptor
-
-
-@dataclass(slots=True)
-class _TextOnDisk:
-    file: _TextFile
-    start: int
-    size: int
-
-    def __call__(self) -> str:
-        return os.pread(self.file.descriptor, self.size, self.start).decode()

@@ -1,8 +1,9 @@
 """One file of any format, as checked inputs and labels."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import chain
 from pathlib import Path
@@ -17,7 +18,7 @@ from meta_harness.harness.labels import normalize
 from meta_harness.inputs.datasets.columns import choose_columns, has_columns, input_names, is_label_name
 from meta_harness.inputs.datasets.files import with_references
 from meta_harness.inputs.datasets.folders import read_folder
-from meta_harness.inputs.datasets.formats import READERS, check_packed, format_of
+from meta_harness.inputs.datasets.formats import READERS, check_packed, format_of, read_json
 from meta_harness.inputs.datasets.nested import chat_settings, with_nested, with_replies
 from meta_harness.inputs.datasets.table import (
     MAX_CELL_CHARS,
@@ -27,6 +28,7 @@ from meta_harness.inputs.datasets.table import (
     as_list,
     as_text,
     whole,
+    widened,
 )
 
 
@@ -47,18 +49,23 @@ class Rows:
     notes: tuple[str, ...]
 
 
+Shrink = Callable[[Rows], Rows]
+"""Gets each part of a file as it is read, and may take the long texts out of it."""
+
+
+def no_rows(config: ReadingConfig) -> Rows:
+    return Rows(pl.DataFrame(schema={"number": int, "input": str, "cell": str}), {}, config, "row", ())
+
+
 def read_rows(
     path: Path,
     config: ReadingConfig,
     *,
     categorical: bool = True,
     skip_incomplete: bool = False,
-    shrink: Callable[[pl.DataFrame], pl.DataFrame] = lambda frame: frame,
+    shrink: Shrink = lambda rows: rows,
 ) -> Rows:
-    """Raises InputError naming the file, the row and the cause. A file with no rows is no error.
-
-    `shrink` gets each part of the frame as it is read, and may take the inputs out of it.
-    """
+    """Raises InputError naming the file, the row and the cause. A file with no rows is no error."""
     config = with_chat_columns(path, config)
     parts = _read_parts(path, config)
     table = next(parts)
@@ -66,9 +73,7 @@ def read_rows(
         # A guess at the columns needs all their values.
         table = whole([table, *parts])
     if not table.columns:
-        return Rows(
-            shrink(pl.DataFrame(schema={"number": int, "input": str, "cell": str})), {}, config, "row", ()
-        )
+        return shrink(no_rows(config))
     inputs, label = choose_columns(path, table.columns, config)
     names = tuple(column.name.strip() for column in inputs)
     given, config = (
@@ -79,24 +84,26 @@ def read_rows(
     )
     where = f"{path}, {table.unit}"
     frames = []
+    targets: dict[str, tuple[str, ...]] = {}
     for part in chain([table], parts):
         frame = input_frame(part, *choose_columns(path, part.columns, given), config)
         long = frame.filter(pl.any_horizontal(pl.col("input", "cell").str.len_chars() > MAX_CELL_CHARS))
         if long.height:
             raise InputError(f"{where} {long['number'][0]}: over {MAX_CELL_CHARS:,} characters. Shorten it.")
-        frames.append(shrink(frame))
-    frame = pl.concat(frames)
-    targets = {}
-    for number, cell in (
-        frame.select("number", "cell").unique("cell", keep="first", maintain_order=True).rows()
-    ):
-        try:
-            targets[cell] = _targets(cell, config, categorical)
-        except ValueError as error:
-            raise InputError(f"{where} {number}: {error}") from None
-    notes = []
-    unlabelled = [cell for cell, found in targets.items() if not found]
-    for name, empty in (("input", pl.col("blank")), ("label", pl.col("cell").is_in(unlabelled))):
+        found = {}
+        for number, cell in (
+            frame.select("number", "cell").unique("cell", keep="first", maintain_order=True).rows()
+        ):
+            try:
+                found[cell] = targets.get(cell) or _targets(cell, config, categorical)
+            except ValueError as error:
+                raise InputError(f"{where} {number}: {error}") from None
+        unlabelled = pl.col("cell").is_in([cell for cell, labels in found.items() if not labels])
+        rows = shrink(Rows(frame.with_columns(unlabelled=unlabelled), found, config, table.unit, ()))
+        frames.append(rows.frame)
+        targets |= rows.targets
+    frame, notes = pl.concat(frames), []
+    for name, empty in (("input", pl.col("blank")), ("label", pl.col("unlabelled"))):
         if (numbers := frame.filter(empty)["number"]).is_empty():
             continue
         problem = f"{where} {numbers[0]}: the {name} is empty"
@@ -105,13 +112,24 @@ def read_rows(
             raise InputError(f"{problem}. Fill it in or remove the row (`init --skip-incomplete` does).")
         notes.append(f"{problem}; left out.")
         frame = frame.filter(~empty)
-    return Rows(
-        frame, {cell: targets[cell] for cell in frame["cell"].unique()}, config, table.unit, tuple(notes)
-    )
+    targets = {cell: targets[cell] for cell in frame["cell"].unique()}
+    return replace(rows, frame=frame.drop("unlabelled"), targets=targets, notes=tuple(notes))
 
 
 def read_table(path: Path, config: ReadingConfig) -> Table:
     return whole(_read_parts(path, config))
+
+
+def read_even_parts(path: Path, config: ReadingConfig) -> Iterator[Table]:
+    """The parts of `read_table`, each with all its columns."""
+    parts = _read_parts(path, config)
+    # Only in JSON, and in shards, can a later row bring a new column.
+    if not (path.is_dir() or READERS.get(format_of(path)) is read_json):
+        return parts
+    first = next(parts)
+    if not (last := deque(parts, maxlen=1)):
+        return iter([first])
+    return (widened(part, last[0]) for part in _read_parts(path, config))
 
 
 def tables_in(path: Path, config: ReadingConfig) -> Sequence[str]:

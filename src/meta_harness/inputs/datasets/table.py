@@ -23,6 +23,8 @@ MAX_CELLS = 50_000_000
 MAX_CELL_CHARS = 1_000_000
 FIRST_PART_ROWS = 500
 _PART_BYTES = 4_000_000
+_FIRST_PART_BYTES = 16_000_000
+_PROBE_ROWS = 8
 _PART_CELLS = 100_000
 
 SPLIT_NAMES = {
@@ -78,7 +80,9 @@ def choose_table(path: Path, kind: str, names: Sequence[str], config: ReadingCon
 
 def in_parts(path: Path, rows: Iterator[Row], build: Callable[[list[Row]], Table]) -> Iterator[Table]:
     """At least one table, each of a few megabytes. Raises InputError once they are past a limit."""
-    count, total = FIRST_PART_ROWS, 0
+    probe = list(islice(rows, _PROBE_ROWS))
+    count, total = first_part_rows(FIRST_PART_ROWS, len(probe), _size(build(probe))), 0
+    rows = chain(probe, rows)
     while True:
         batch = list(islice(rows, count))
         part = build(batch)
@@ -87,8 +91,19 @@ def in_parts(path: Path, rows: Iterator[Row], build: Callable[[list[Row]], Table
         yield part
         if len(batch) < count:
             return
-        size = sum(column.estimated_size() for column in part.columns)
-        count = 1 + int(min(count * _PART_BYTES / (size or 1), _PART_CELLS / (len(part.columns) or 1)))
+        count = 1 + int(min(count * _PART_BYTES / (_size(part) or 1), _PART_CELLS / (len(part.columns) or 1)))
+
+
+def first_part_rows(most: int, rows: int, size: float) -> int:
+    """Guesses about a file come from its first part, so that has `most` rows unless they are very long.
+
+    `rows` of them take `size` bytes.
+    """
+    return min(most, max(_PROBE_ROWS, int(rows * _FIRST_PART_BYTES / (size or 1))))
+
+
+def _size(table: Table) -> float:
+    return sum(column.estimated_size() for column in table.columns)
 
 
 def whole(parts: Iterable[Table]) -> Table:
@@ -113,6 +128,12 @@ def whole(parts: Iterable[Table]) -> Table:
         for name in last.values
     }
     return Table(columns, list(chain.from_iterable(part.numbers for part in tables)), last.unit, values)
+
+
+def widened(part: Table, last: Table) -> Table:
+    """With the further columns of a later part, as it would be in `whole`."""
+    columns = [column.clear() for column in last.columns]
+    return whole([part, Table(columns, [], last.unit, dict.fromkeys(last.values, ()))])
 
 
 def as_text(value: Any) -> str:
