@@ -27,7 +27,10 @@ _GENERATED = """
 _SECRET = """
     .env .env.* .env-* .env_* .envrc *.env .flaskenv .dev.vars .netrc _netrc .npmrc .yarnrc.yml .pypirc
     .pgpass .my.cnf .htpasswd .git-credentials .dockercfg .s3cfg .boto .vault-token .*_history .secrets
-    .ssh .aws .azure .gnupg .kube .docker kubeconfig id_rsa id_dsa id_ecdsa id_ed25519
+    .ssh .aws .azure .gnupg .kube .docker kubeconfig id_rsa id_dsa id_ecdsa id_ed25519 id_*_sk
+    .pip pip.conf .yarnrc .composer .gem .m2 **/.bundle/config .terraformrc .terraform.d .sentryclirc
+    .databrickscfg .modal.toml .pg_service.conf .authinfo .gitconfig .wgetrc .curlrc .rclone.conf rclone.conf
+    **/.config/gh **/.config/gcloud **/.claude/settings.local.json
     *.key *.p12 *.pfx *.p8 *.ppk *.jks *.keystore *.kdbx *.keytab *.tfstate *.tfstate.* *.tfvars *.secret
 """
 # A folder or module of such a name is often code that reads secrets, and holds none.
