@@ -178,12 +178,14 @@ class Workspace(Project):
         """Frees what no result, release or lineage needs. Raises BusyError if another command is writing.
 
         `keep_days` replaces `[store] keep_days`. `shared` adds the unused environments of all your apps.
+        A workspace that has a remote pulls first.
         """
-        from meta_harness.pruning import prune
+        from meta_harness.pruning import catch_up, prune
 
+        doubt = None if dry_run else catch_up(self.layout)
         project = Project(self.root)
         with nullcontext() if dry_run else writer_lock(project.layout, LOCK_WAIT_S):
-            return prune(project, dry_run=dry_run, keep_days=keep_days, shared=shared)
+            return prune(project, dry_run=dry_run, keep_days=keep_days, shared=shared, doubt=doubt)
 
     def label(
         self,
@@ -213,11 +215,11 @@ class Workspace(Project):
 
         `person` is the identifier that was sent with their requests. Raises BusyError during a search.
         """
+        from meta_harness.erasure.request import Subject
         from meta_harness.remote.erasing import erase_everywhere
 
-        return erase_everywhere(
-            Project(self.root), [] if person is None else [person], request_ids, words, dry_run=dry_run
-        )
+        subject = Subject([] if person is None else [person], request_ids, words)
+        return erase_everywhere(Project(self.root), subject, dry_run=dry_run)
 
     def export_patch(self, name: str, *, merge: bool = True) -> Patch:
         """A candidate's changes to the app, merged into its working tree, as a diff for `git apply`.

@@ -11,9 +11,11 @@ from click.testing import CliRunner
 
 from meta_harness import Workspace, remote
 from meta_harness.cli import cli
+from meta_harness.domains.terminal.load import folder_digest
 from meta_harness.errors import InputError
 from meta_harness.store.history import read_branches
 from meta_harness.store.layout import BusyError, Layout, writer_lock
+from meta_harness.store.ledger import Charge, Ledger, User
 from meta_harness.store.login import password
 from meta_harness.store.releases import live_release
 from meta_harness.store.remote.bucket import RemoteDeniedError, RemoteUnavailableError, S3Bucket
@@ -21,6 +23,7 @@ from meta_harness.store.remote.manifest import get_object
 from meta_harness.store.tables import Store
 from tests.support.apps import AppFolder
 from tests.support.releases import GUESS, RECALL
+from tests.support.terminal import Yard
 from tests.support.workspaces import ANY_LATENCY, harness
 
 # Runs a command, and dies by SIGKILL when a function is called for the so-manyth time.
@@ -150,11 +153,38 @@ def test_edits_of_files_are_merged_or_kept_apart(folder, remote_url, tmp_path):
     assert b"test ticket" not in stored_bytes(remote_url)
 
 
+def test_a_terminal_task_keeps_its_empty_folders(tmp_path, model, remote_url):
+    yard = Yard(tmp_path / "yard", model.url, "base")
+    yard.task("one")
+    task, copy = yard.root / "search/one", tmp_path / "copy/search/one"
+    for change in ((task / "data").mkdir, (task / "data/raw").mkdir, (task / "data/raw").rmdir):
+        change()
+        remote.push(yard.root, remote_url), remote.pull(tmp_path / "copy", remote_url)
+        assert folder_digest(copy) == folder_digest(task)
+
+
+def test_prune_deletes_no_record_while_the_copy_may_be_stale(folder, remote_url, tmp_path, monkeypatch):
+    remote.push(folder.root, remote_url)
+    remote.pull(other := tmp_path / "other", remote_url)
+    for root, name in ((folder.root, "main"), (other, "other")):
+        with Ledger(Layout(root).ledger) as ledger:
+            ledger.lookup(key := b"the same reply", User(name, "setup", "test" if root == other else "draft"))
+            ledger.record(Charge(0, name, 0, "model", name, None, "m", 1, 1, 1.0), (key, {"text": "paid"}))
+    remote.push(other)
+    assert "cached replies" in str(Workspace(folder.root).prune(keep_days=0, dry_run=True))
+    with monkeypatch.context() as patch:
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+        said = run(folder.root, "prune", "--keep-days", "0").output
+    assert "other copies may need them" in said and "cached replies" not in said
+    assert "cached replies" not in str(Workspace(folder.root).prune(keep_days=0))
+
+
 def test_an_app_and_data_outside_travel_without_their_secrets(tmp_path, model, remote_url):
     folder = AppFolder(tmp_path, model.url)
     (folder.root / "search.csv").rename(data := tmp_path / "search.csv")
     folder.configure(task={"search": str(data)}, app={"env": {"DATABASE": "postgres://me:hunter22@db/x"}})
-    folder.edit({".env": "hunter22", ".aws/credentials": "hunter22", ".npmrc": "hunter22"})
+    private = ".env .env.local .aws/credentials .npmrc .netrc .pypirc .pip/pip.conf web/.config/gh/hosts.yml"
+    folder.edit(dict.fromkeys(private.split(), "hunter22"))
     with pytest.raises(InputError, match=r"`app\.env\.DATABASE` .* holds a key") as refused:
         remote.push(folder.root, remote_url)
     assert "hunter22" not in str(refused.value)

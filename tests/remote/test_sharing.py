@@ -204,10 +204,10 @@ def test_a_gate_shares_the_cache_and_leaves_a_night_alone(
     assert (pulled(remote_url, tmp_path / "later").root / "store/outside/up1" / PROMPT).read_text() == (
         app.app / PROMPT
     ).read_text()
+    assert Workspace(tmp_path / "later").sql("from charges").height == len(model.requests)
     for name, value in s3_server.read_only.items():
         monkeypatch.setenv(name, value)
-    assert job("third", "Name the team.\n")[0] == []
-    asked, notes = job("fourth", "Pick a team.\n")
+    asked, notes = job("third", "Pick a team.\n")
     assert len(asked) == 4 and "These keys only read" in notes
 
 
@@ -234,7 +234,10 @@ async def test_an_analyst_needs_no_key_that_writes_and_nothing_of_the_app(
         assert (await Client(url, session).predict("a parcel"))[0] == 404
 
 
-async def test_a_server_gets_releases_and_its_labels_reach_the_search(folder, remote_url, tmp_path, outage):
+async def test_a_server_gets_releases_and_its_labels_reach_the_search(
+    folder, remote_url, tmp_path, outage, monkeypatch
+):
+    monkeypatch.setattr("meta_harness.release.handover.FLUSH_AFTER_S", 0)
     folder.configure(model=PRICE)
     folder.evaluate("guess", GUESS)
     folder.evaluate("recall", RECALL)
@@ -253,8 +256,10 @@ async def test_a_server_gets_releases_and_its_labels_reach_the_search(folder, re
                 await asyncio.sleep(0.1)
         outage.set()
         assert (await client.label(request_id=first["request_id"], label="shipping"))[0] == 200
-        assert (await client.predict("a parcel"))[0] == 200
-        outage.clear()
+        assert (await client.predict("a parcel", headers={"X-Person": "ann"}))[0] == 200
+        for is_complete in (False, True):
+            assert (await client.send("POST", "/erase", json={"person": "ann"}))[1]["complete"] == is_complete
+            outage.clear()
     with Workspace.shared(remote_url) as workspace, workspace.open(labels=True):
         assert (
             workspace.sql("select target from samples where input = 'a served parcel'").item() == "shipping"

@@ -8,12 +8,16 @@ import sqlite3
 import time
 from contextlib import closing
 
+import pyarrow.compute as pc
 import pytest
 
 from meta_harness.core.observer import Observer
+from meta_harness.erasure.rows import with_column
 from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.records import Candidate, Tree
 from meta_harness.store.blobs import Blobs
-from meta_harness.store.compaction import compact_tables
+from meta_harness.store.compaction import Edit, compact_tables, rewrite_tables
+from meta_harness.store.history import commit_candidate
 from meta_harness.store.layout import BusyError
 from meta_harness.store.ledger import Charge, Ledger, User
 from meta_harness.store.remote import transfer
@@ -158,6 +162,40 @@ def test_any_copy_can_prune_the_replies_that_no_copy_needs(one, two):
     two.push(), one.pull()
     assert replies(one) == replies(two) == [b"needed key"]
     assert one.push().files == 0
+
+
+def test_a_removed_blob_leaves_everywhere_unless_a_new_row_names_it(one, two, bucket):
+    blobs = Blobs(one.layout)
+    expired, sent_again = blobs.put(b"expired"), blobs.put(b"sent again")
+    one.push(), two.pull()
+    for each in (expired, sent_again):
+        blobs.remove(blobs.path(each))
+    two.store.append("requests", [{"request_id": "r", "input": f"[file:{sent_again}.png]"}])
+    commit_candidate(two.layout.history, Candidate("idea", Tree.of("#"), origin="agent"), 1, None, None)
+    one.push(), two.push(), one.pull()
+    for copy in (one, two):
+        assert [each in Blobs(copy.layout) for each in (expired, sent_again)] == [False, True]
+    assert expired not in {c.sha256 for c in read_index(bucket, read_head(bucket)[0]).contents().values()}
+
+
+def test_rows_that_both_copies_redacted_are_there_once(one, two):
+    tables = {"steps": "input", "imported_steps": "message"}
+    for table, column in tables.items():
+        key = {"trial_id": 1, "import_id": "i", "batch": 1}
+        one.store.append(table, [key | {"step": n, column: text} for n, text in enumerate(["a", "b", "ab"])])
+    one.push(), two.pull()
+    for copy, word in ((one, "a"), (two, "b")):
+        edits = {
+            table: Edit(
+                lambda rows, column=column, word=word: pc.match_substring(rows[column], word),
+                change=lambda rows, column=column, word=word: with_column(rows, column, [f"no {word}"] * 2),
+            )
+            for table, column in tables.items()
+        }
+        rewrite_tables(copy.store.generations, edits)
+    one.push(), two.push()
+    for table, column in tables.items():
+        assert two.rows(table, "step", column) == [(0, "no a"), (1, "no b"), (2, "no a")]
 
 
 def test_a_cache_moves_alone(one, two):

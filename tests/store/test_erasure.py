@@ -136,6 +136,9 @@ def test_the_whole_circle_leaves_no_byte(tmp_path, model, scripted_proposer, mon
     Store(stale / "store").append(
         "request_steps", [{"request_id": "e" * 24, "input": f"Text: {HERS['train']}"}]
     )
+    (stale / "late.py").write_text(harness("def solve(self, query):\n    return {}", f"# {HERS['train']!r}"))
+    Workspace(stale).evaluate("late.py")
+    (stale / "late.py").unlink()
     spend = folder.sql("select count(*), sum(input_tokens) from charges")
     named = {"person": "customer-77", "request_ids": [anonymous], "words": [ADDRESS]}
     before, planned = holders(root, *MARKERS), workspace.erase(**named, dry_run=True)

@@ -72,6 +72,8 @@ def prune(root: Path, keep_days: float | None, shared: bool, dry_run: bool, as_j
         say(f"\n{'It would free' if dry_run else 'Freed'} {size(done.bytes)}.")
     else:
         say("There is nothing to free.")
+    for note in done.notes:
+        say(note)
     if days := workspace.config.store.keep_days if keep_days is None else 0:
         say(f"What was superseded in the last {days:g} days stays; --keep-days changes that.")
 
@@ -102,11 +104,12 @@ def erase(
     Exit status 1 if something had to stay: each such place is named, with what to do.
     """
     from meta_harness.cli.console import print_table, say
+    from meta_harness.erasure.request import Subject
     from meta_harness.errors import IncompleteError
     from meta_harness.evaluation.project import Project
     from meta_harness.remote.erasing import erase_everywhere
 
-    done = erase_everywhere(Project(root), people, request_ids, words, dry_run=dry_run)
+    done = erase_everywhere(Project(root), Subject(people, request_ids, words), dry_run=dry_run)
     if as_json:
         click.echo(json.dumps(asdict(done) | {"dry_run": dry_run}))
     else:

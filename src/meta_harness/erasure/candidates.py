@@ -55,8 +55,8 @@ class Candidates:
             if (name == BASELINE if is_app else name in followed and not is_gone(self._layout, name))
         }
 
-    def quoting(self, mentions: Mentions, since: int, others: Iterable[bytes]) -> dict[str, list[int]]:
-        """The lines to take out of each content, by its SHA-256. `others` may belong to no version.
+    def quoting(self, mentions: Mentions, since: int, others: Iterable[bytes]) -> dict[str, str]:
+        """Entries for `Erasure.contents`, by their SHA-256. `others` may belong to no version.
 
         A file that is older than all that the person sent cannot quote it, so only words count there.
         """
@@ -65,7 +65,8 @@ class Candidates:
         def look_at(sha256: str, data: bytes, wanted: Mentions) -> None:
             seen.add(sha256)
             if wanted.is_in(data):
-                found[sha256] = wanted.lines(data.decode(errors="replace"))
+                lines = wanted.lines(data.decode(errors="replace"))
+                found[sha256] = f"{sha256}:{','.join(map(str, lines))}"
 
         for row, tree in self.versions:
             is_older = row["created_at"] and row["created_at"].timestamp() * 1e6 < since
@@ -118,7 +119,7 @@ class Redaction:
 
     def remove_blobs(self) -> None:
         for sha256 in self.lines:
-            self._blobs.path(sha256).unlink(missing_ok=True)
+            self._blobs.remove(self._blobs.path(sha256))
 
     def edits(self, commits: dict[str, str], texts: dict[str, Edit]) -> dict[str, Edit]:
         """`texts` with this added, and with the new id of each commit."""

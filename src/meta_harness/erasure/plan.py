@@ -15,6 +15,7 @@ from meta_harness.evaluation.joined import read_joined
 from meta_harness.evaluation.seen import remember
 from meta_harness.inputs.corpus.embedding import forget_vectors
 from meta_harness.proposer.folder.cache import remove
+from meta_harness.store.blobs import Blobs
 from meta_harness.store.compaction import rewrite_tables
 from meta_harness.store.files import write_text
 from meta_harness.store.generations import Generations
@@ -24,17 +25,13 @@ from meta_harness.store.retention import files_named, unneeded_blobs
 
 
 class Plan:
-    """Making one changes nothing."""
+    """Making one changes nothing. `candidates` are given by who has searched them for the erasure."""
 
     def __init__(self, traces: Traces, erasure: Erasure, candidates: Candidates | None = None) -> None:
         layout = self._layout = traces.layout
         self._traces, self._candidates = traces, candidates or Candidates(layout)
         self._mentions = traces.mentions(erasure.kept_samples)
-        live = live_release(layout) if erasure.contents else None
-        served = {file.sha256 for file in live.harness(layout).tree.files.values()} if live else set()
-        self.redaction = Redaction(
-            layout, self._candidates, [e for e in erasure.contents if e[:64] not in served]
-        )
+        self.redaction = Redaction(layout, self._candidates, self._contents(erasure, search=not candidates))
         self.releases = Releases(layout, traces.keys, erasure.frozen, self.redaction.lines)
         self._gone = (traces.samples.keys() | erasure.sample_ids) - erasure.kept_samples
         self._keeps_learning = self._is_learned_by_live(erasure)
@@ -58,7 +55,9 @@ class Plan:
         layout, mentions, generations = self._layout, self._mentions, Generations(self._layout.store)
         self._replies.remove(sorted(self._keys))
         self._replies.scrub()
-        for path in (*self._blobs, *self._unreadable):
+        for path in self._blobs:
+            Blobs(layout).remove(path)
+        for path in self._unreadable:
             remove(path)
         forget_vectors(text for texts in self._traces.inputs.values() for text in texts)
         self._in_prefect = redact_prefect(layout, mentions, dry_run=False)
@@ -100,6 +99,19 @@ class Plan:
         }
         return {kind: count for kind, count in counts.items() if count}
 
+    def _contents(self, erasure: Erasure, *, search: bool) -> list[str]:
+        """With `search`, also of the candidates that the copy where it began did not have."""
+        layout, contents = self._layout, {each[:64]: each for each in sorted(erasure.contents)}
+        if search and self._mentions:
+            others = history.stored_contents(layout.history)
+            found = self._candidates.quoting(self._mentions, self._traces.first_at, others)
+            own = self._candidates.own(is_app=True) | self._candidates.own(is_app=False)
+            spared = {file.sha256 for tree in own.values() for file in tree.files.values()}
+            contents = {each: found[each] for each in found.keys() - spared} | contents
+        live = live_release(layout) if contents else None
+        served = {file.sha256 for file in live.harness(layout).tree.files.values()} if live else set()
+        return [each for sha256, each in contents.items() if sha256 not in served]
+
     def _is_learned_by_live(self, erasure: Erasure) -> bool:
         """From a label, or from a row of the user's files."""
         if not (live := self.releases.live):
@@ -134,7 +146,7 @@ class Plan:
                 and not _is_media(path)
                 and files.holds(path, self._mentions)
             ):
-                path.unlink()
+                Blobs(self._layout).remove(path)
 
 
 def _is_media(path: Path) -> bool:

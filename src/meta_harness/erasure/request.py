@@ -160,7 +160,7 @@ class Request:
             if paths := [path for path, file in tree.files.items() if file.sha256 in found]:
                 self._spared.append(text.format(_listed(paths)))
         spared = {file.sha256 for tree, _ in needed for file in tree.files.values()}
-        return {f"{each}:{','.join(map(str, lines))}" for each, lines in found.items() if each not in spared}
+        return {found[each] for each in found.keys() - spared}
 
     def _has_copied(self, folder: Path) -> bool:
         """Whether a release's copy of the user's files has what the user has since taken out of them."""

@@ -8,15 +8,19 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from meta_harness.analysis.connection import Analysis
-from meta_harness.errors import InputError
+from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.evaluation.project import Project
 from meta_harness.pruning import files, history, machine, results
 from meta_harness.pruning.plan import Freed, Removal
+from meta_harness.remote import pull
 from meta_harness.store.files import writing
 from meta_harness.store.generations import Generations, in_use
+from meta_harness.store.layout import BusyError, Layout
+from meta_harness.store.remote.merge import SETTINGS
+from meta_harness.store.remote.state import State
 from meta_harness.store.retention import Expired
 
-__all__ = ["Freed", "Pruned", "prune"]
+__all__ = ["Freed", "Pruned", "catch_up", "prune"]
 
 _DAY_S = 86400
 
@@ -27,10 +31,25 @@ class Pruned:
 
     kinds: tuple[Freed, ...]
     """Those of which there was any, largest first."""
+    notes: tuple[str, ...] = ()
+    """Why some had to stay."""
 
     @property
     def bytes(self) -> int:
         return sum(kind.bytes for kind in self.kinds)
+
+
+def catch_up(layout: Layout) -> str | None:
+    """Pulls, since a stale copy takes for superseded what others still use. Returns why it stays stale."""
+    if not (base := State.read(layout).base).serial:
+        return None
+    try:
+        conflicts = pull(layout.root, files=SETTINGS in base.files).conflicts
+    except BusyError:
+        raise
+    except MetaHarnessError as error:
+        return str(error)
+    return f"{conflicts[0]} differs here and on the remote: `pull` says what to do." if conflicts else None
 
 
 def prune(
@@ -40,11 +59,13 @@ def prune(
     keep_days: float | None = None,
     shared: bool = False,
     scheduled: bool = False,
+    doubt: str | None = None,
 ) -> Pruned:
     """Needs the writer's lock, unless it is a `dry_run`. `shared` adds the user's cache of environments.
 
     A `scheduled` one leaves old generations of the tables their grace, for other programs that read them.
-    Unless `[store] keep_days` is set, it removes only what is built again when needed.
+    Unless `[store] keep_days` is set, it removes only what is built again when needed. So does one
+    with a `doubt` from `catch_up`.
     """
     days = project.config.store.keep_days if keep_days is None else keep_days
     if not days >= 0:
@@ -52,7 +73,7 @@ def prune(
     layout, generations = project.layout, Generations(project.layout.store)
     since = max(0.0, time.time() - days * _DAY_S)
     is_asked = not scheduled or "keep_days" in project.config.store.model_fields_set
-    records_since = since if is_asked else 0.0
+    records_since = since if is_asked and not doubt else 0.0
     with ExitStack() as stack:
         if not dry_run:
             stack.enter_context(writing(layout.store))
@@ -85,7 +106,8 @@ def prune(
                 for removal in (files.catalogs(project, task.scope), *last):
                     removal.apply()
     kinds = [removal.freed for removal in (*removals, *last) if removal.freed.count]
-    return Pruned(tuple(sorted(kinds, key=lambda kind: -kind.bytes)))
+    notes = [f"Traces, replies and releases stay, since other copies may need them. {doubt}"] * bool(doubt)
+    return Pruned(tuple(sorted(kinds, key=lambda kind: -kind.bytes)), tuple(notes))
 
 
 def _old_requests(project: Project) -> Removal:

@@ -1,6 +1,5 @@
 """An erasure in a workspace that may have a remote."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -13,15 +12,13 @@ from meta_harness.store.layout import BusyError
 
 
 def erase_everywhere(
-    project: Project,
-    people: Sequence[str | int],
-    request_ids: Sequence[str],
-    words: Sequence[str],
-    *,
-    dry_run: bool = False,
+    project: Project, subject: Subject, *, dry_run: bool = False, files: bool = True
 ) -> Erased:
-    """Pulls, erases and pushes under the lease. If the remote fails, this copy is still erased."""
-    subject, root = Subject(people, request_ids, words), project.root
+    """Pulls, erases and pushes under the lease. If the remote fails, this copy is still erased.
+
+    `files` is as in `push`.
+    """
+    root = project.root
     if not (url := remote_of(root)):
         return erase(project, subject, dry_run=dry_run)
     if dry_run:
@@ -39,7 +36,7 @@ def erase_everywhere(
         done = erase(Project(root), subject)
         try:
             if not failure:
-                push(root)
+                push(root, files=files)
         except MetaHarnessError as error:
             failure = error
     if failure:

@@ -115,14 +115,14 @@ def _named(project: Project, left: list[Path]) -> list[Path]:
 
 
 def _walk(path: Path, left: list[Path], above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Follows links, as reading does."""
+    """Its files, and the folders that have none. Follows links, as reading does."""
     if is_private(path.name + "/" * path.is_dir()) or (path / "pyvenv.cfg").exists():
         left += [path] * (path.name != "__pycache__")
     elif path.is_file():
         yield path
     elif path.is_dir() and (real := path.resolve()) not in above:
-        for child in sorted(path.iterdir()):
-            yield from _walk(child, left, (*above, real))
+        found = [file for child in sorted(path.iterdir()) for file in _walk(child, left, (*above, real))]
+        yield from found or [path]
 
 
 def _merge_settings(base: bytes, mine: bytes, theirs: bytes) -> bytes | None:

@@ -19,7 +19,7 @@ from aiohttp.typedefs import Handler
 from meta_harness.core.config.search import ServeConfig
 from meta_harness.core.media import PDF
 from meta_harness.core.observer import Observer
-from meta_harness.erasure import Erased, erase
+from meta_harness.erasure import Erased
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
 from meta_harness.evaluation.project import Project
 from meta_harness.models.endpoint import is_loopback
@@ -259,8 +259,10 @@ class Api:
         return _json(200, {"erased": done.counts, "complete": not done.left, "dry_run": dry_run})
 
     def _erase_now(self, subject: "Subject", dry_run: bool) -> Erased:
+        from meta_harness.remote.erasing import erase_everywhere
+
         try:
-            return erase(Project(self._root), subject, dry_run=dry_run)
+            return erase_everywhere(Project(self._root), subject, dry_run=dry_run, files=False)
         except InputError:
             raise MetaHarnessError(_UNREADABLE) from None
 

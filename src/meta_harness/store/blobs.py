@@ -14,7 +14,7 @@ class Blobs:
     """Usable from any thread or process, with no lock. Store a blob before the row that names it."""
 
     def __init__(self, layout: Layout) -> None:
-        self._own = layout.blobs
+        self._own, self._removed = layout.blobs, layout.removed_blobs
         self._original = Layout(layout.root).blobs
 
     def path(self, sha256: str) -> Path:
@@ -42,6 +42,13 @@ class Blobs:
         for path in paths:
             if path in tree.files and tree.files[path].sha256 not in self:
                 self.put(tree.read(path))
+
+    def remove(self, path: Path) -> None:
+        """For good: a pull brings back a blob that is merely missing."""
+        if self._removed.parent.exists():
+            self._removed.mkdir(exist_ok=True)
+            (self._removed / (path.parent.name + path.name)).touch()
+        path.unlink(missing_ok=True)
 
     def damaged(self) -> Iterator[Path]:
         """Reads every blob, and yields those whose content no longer has their digest."""

@@ -190,6 +190,11 @@ class Layout:
         return self.remote / "plan.json"
 
     @property
+    def removed_blobs(self) -> Path:
+        """An empty file under the SHA-256 of each that was removed here, until it has left the remote."""
+        return self.remote / "removed"
+
+    @property
     def conflicts(self) -> Path:
         return self.store / "conflicts"
 

@@ -82,7 +82,7 @@ class Expired:
         self._replies.keep(self._needed)
         self._replies.remove(self._keys)
         for path in self._blobs:
-            path.unlink(missing_ok=True)
+            Blobs(self._layout).remove(path)
         rewrite_tables(self._generations, self._edits)
 
     @cached_property

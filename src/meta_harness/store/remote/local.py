@@ -25,7 +25,7 @@ _SETTLED_NS = 2_000_000_000
 
 @dataclass(frozen=True)
 class Listing:
-    """The user's files, by their paths in a manifest."""
+    """The user's files and empty folders, by their paths in a manifest."""
 
     files: Mapping[str, Path] = field(default_factory=dict)
     is_whole: bool = True

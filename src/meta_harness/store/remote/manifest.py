@@ -12,7 +12,7 @@ from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.records import folders_of
 from meta_harness.store.layout import FORMAT_VERSION
 from meta_harness.store.remote.bucket import ABSENT, Bucket
-from meta_harness.store.remote.paths import travels
+from meta_harness.store.remote.paths import FOLDERS, GONE, travels
 
 FORMAT = 1
 HEAD, OBJECTS = "head.json", "objects"
@@ -96,7 +96,8 @@ def read_index(bucket: Bucket, head: Head) -> Index:
         index = Index.model_validate_json(get_object(bucket, head.index))
     except ValidationError:
         raise damaged(bucket, head.index) from None
-    folders = folders_of(index.files)
+    # A mark is never written as a file, so others may lie below it.
+    folders = folders_of(path for path in index.files if not path.startswith((GONE, FOLDERS)))
     if unknown := [path for path in index.files if path in folders or not travels(path)]:
         raise InputError(
             f"{bucket.url} lists {unknown[0][:200]!a}, which is no part of a workspace, so nothing was "

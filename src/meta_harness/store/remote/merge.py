@@ -12,6 +12,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import duckdb
 from filelock import FileLock
 
 from meta_harness.core.config import CONFIG_NAME
@@ -36,6 +37,7 @@ _BESIDE_A_SEARCH = {
 _NOTES = re.compile(r"store/(environments/|references/|schedule-|machine\.json|images\.json|conflicts/)")
 _JOURNALS = ("/iteration.json", "/proposer.checkpoint", "/merge.json", "/lab.json")
 _INDEXES = {f"{paths.STORE}{name}.json" for name in ("seen", "joined", "sources", "images")}
+_NAMING_BLOBS = {"trees": "sha256", **dict.fromkeys(("requests", "labels", "samples"), "input")}
 _BRANCHES = f"{paths.HISTORY}refs/heads/"
 
 
@@ -97,16 +99,34 @@ class Merge:
                 )
             if any(merge.has_news and table not in _BESIDE_A_SEARCH for table, merge in self._tables.items()):
                 require_lock()
+            blobs = self._blobs_still_named(connection)
             renumbering = Renumbering(connection, layout, self._tables, rows.by_table(sides.local))
             renumbered = renumbering.run(before.marks, after.base.marks, scratch)
         self.notes += renumbered.notes
         self._users_files()
-        self._store_files(renumbered)
+        self._store_files(renumbered, blobs)
         if not all(_NOTES.match(step.file) for step in self._steps):
             require_lock()
         self._commit(Plan(steps=self._steps, state=after), renumbered.withdrawn)
         # A repair may fall back on an older generation, which must not bring back the old numbers.
-        Generations(layout.store).retire(everything=bool(renumbered.notes))
+        # A new erasure reads in them what to look for, and then removes them itself.
+        everything = bool(renumbered.notes) and not self._tables["erasures"].has_news
+        Generations(layout.store).retire(everything=everything)
+
+    def _blobs_still_named(self, connection: duckdb.DuckDBPyConnection) -> tuple[str, ...]:
+        """Those that one side has removed, and that a row which is new on the other names."""
+        sides, named = self._sides, set[str]()
+        removed = {
+            content.sha256: path
+            for path, content in sides.base.items()
+            if path.startswith(paths.BLOBS) and (path in sides.local) != (path in sides.remote)
+        }
+        for table, column in _NAMING_BLOBS.items() if removed else ():
+            if files := [*self._tables[table].mine.values(), *self._tables[table].theirs.values()]:
+                names = f"unnest(regexp_extract_all({column}, '[0-9a-f]{{64}}'))"
+                found = connection.sql(f"select distinct {names} from {rows.reading(files)}").fetchall()
+                named.update(each for (each,) in found)
+        return tuple(removed[each] for each in named & removed.keys())
 
     def _by_table(self) -> dict[str, tuple[dict[str, Content], dict[str, Source], dict[str, Source]]]:
         found: dict[str, tuple[dict[str, Any], ...]] = {table: ({}, {}, {}) for table in SCHEMAS}
@@ -154,13 +174,13 @@ class Merge:
         theirs = self._fetch(SETTINGS).read_bytes()
         return self._user.merge_settings(before.read_bytes(), own.read_bytes(), theirs)
 
-    def _store_files(self, renumbered: Renumbered) -> None:
+    def _store_files(self, renumbered: Renumbered, blobs: tuple[str, ...]) -> None:
         sides = self._sides
         everything = {*sides.base, *sides.local, *sides.remote}
         in_store = sorted((p for p in everything if p.startswith(paths.STORE)), key=lambda p: p == paths.LIVE)
         # One side has removed what the other's new work may build on.
-        needed_here = self._needed(sides.changed_here, in_store)
-        needed_there = self._needed(sides.changed_there, in_store)
+        needed_here = self._needed(sides.changed_here, in_store) + blobs
+        needed_there = self._needed(sides.changed_there, in_store) + blobs
         journals = [path for path in in_store if path.endswith(_JOURNALS)]
         own_journal = any(sides.mine(path) and sides.changed_here(path) for path in journals)
         moved = {_BRANCHES + name: commit for name, commit in renumbered.branches.items()}
@@ -195,8 +215,7 @@ class Merge:
         has_commits = any(
             path.startswith(f"{paths.HISTORY}objects/") and "/pack/" not in path for path in new
         )
-        folders = (paths.BLOBS, f"{paths.HISTORY}objects/") * has_commits
-        return folders + (paths.FROZEN,) * changed(paths.LIVE)
+        return (f"{paths.HISTORY}objects/",) * has_commits + (paths.FROZEN,) * changed(paths.LIVE)
 
     def _with_later_iteration(self, file: Path, shift: int) -> Content:
         data = file.read_bytes()
@@ -253,6 +272,18 @@ class Merge:
                 generations.switch()
         with FileLock(layout.history.with_suffix(".lock")):
             plan.carry_out(layout)
+        self._empty_folders()
+
+    def _empty_folders(self) -> None:
+        """Comes after the files, since a folder goes with the last of its files."""
+        layout, sides = self._layout, self._sides
+        for path in sorted({*sides.base, *sides.remote}, reverse=True):
+            if path.startswith(paths.FOLDERS) and sides.changed_there(path):
+                folder = paths.place(layout, inner := path.removeprefix(paths.FOLDERS))
+                if folder.resolve() == folder and not self._user.original(inner):
+                    # It may have got files, or a file may have its name.
+                    with suppress(OSError):
+                        folder.mkdir(parents=True) if path in sides.remote else folder.rmdir()
 
     def _add(self, path: str) -> None:
         file, content = paths.place(self._layout, path), self._sides.remote[path]

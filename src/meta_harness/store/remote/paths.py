@@ -13,6 +13,8 @@ TABLES, ROWS, REPLIES, STORE = "tables/", "rows/", "replies/", "store/"
 """Parquet files; the digests of each one's rows; batches of cached replies; and the rest of `store/`."""
 FILES, OUTSIDE, GONE = "files/", "outside/", "gone/"
 """The user's files, inside and outside the workspace; and an empty mark for each that the user deleted."""
+FOLDERS = "folders/"
+"""Before the path of an empty folder of the user's, which is a part of a terminal task's identity."""
 BLOBS, HISTORY, FROZEN, LIVE = "store/blobs/", "store/history.git/", "store/frozen/", "store/live.json"
 
 STORE_PATTERNS = (
@@ -55,7 +57,7 @@ class Part(Enum):
     def has(self, path: str) -> bool:
         if self is Part.CACHE:
             return path.startswith((REPLIES, "tables/charges/", "tables/erasures/", "store/environments/"))
-        return self is Part.ALL or not path.startswith((FILES, OUTSIDE, GONE))
+        return self is Part.ALL or not path.startswith((FILES, OUTSIDE, GONE, FOLDERS))
 
 
 def travels(path: str) -> bool:
@@ -69,6 +71,8 @@ def travels(path: str) -> bool:
         return table in SCHEMAS and "/" not in name and name.endswith(".parquet")
     if path.startswith((ROWS, REPLIES)):
         return bool(_DIGEST.fullmatch(rest))
+    if path.startswith(FOLDERS):
+        return rest.startswith((FILES, OUTSIDE)) and travels(rest)
     if path.startswith((FILES, GONE)):
         layout = Layout(Path())
         ours = (layout.store.name, layout.view.name, layout.catalog.name)

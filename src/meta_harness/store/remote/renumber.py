@@ -28,11 +28,11 @@ _SEQUENCES = {
 }
 # Rows that agree in one of these are the same fact, whatever their other columns say.
 _SAME = {
-    "candidates": ['"commit"', "candidate, version, created_at"],
+    "candidates": ['"commit"', "candidate, created_at"],
     "iterations": ["started_at"],
     "trials": ["trial_id", "candidate, version, setup, dataset, split, sample_id, repeat"],
-    "steps": ["trial_id"],
-    "unscored_steps": ["trial_id"],
+    "steps": ["trial_id, step"],
+    "unscored_steps": ["trial_id, step"],
     "proposer_steps": ['run_id, step, "at"'],
     "charges": ['"at", run_id, role, model, input_tokens, output_tokens'],
     "run_events": ['"at", run_id, state'],
@@ -41,6 +41,9 @@ _SAME = {
     "verdict_costs": ["look_id"],
     "requests": ["request_id"],
     "request_steps": ["request_id, step"],
+    "labels": ['"at", input_key'],
+    "imports": ["import_id, batch"],
+    "imported_steps": ["import_id, batch, step, part"],
 }
 # These name a candidate as it was released, which keeps its name.
 _RELEASED = ("releases", "release_checks", "requests", "request_steps")

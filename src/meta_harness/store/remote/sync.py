@@ -50,6 +50,7 @@ _SYNC_WAIT_S = 600
 _NAMED_FILES = ("iterations", "merges", "releases", "scopes", "verdict_costs")
 _CHOSEN_NAME = re.compile(r"[0-9a-f]+(-conflict)?\.parquet")
 _USERS = (paths.FILES, paths.OUTSIDE)
+_UNSEEN = (paths.ROWS, paths.GONE, paths.FOLDERS)
 # Nothing deletes these, so one that is missing was lost.
 _LASTING = (paths.LIVE, "store/seen.json", "store/joined.json", "store/sources.json")
 
@@ -238,7 +239,7 @@ class Sync:
         if SETTINGS in remote and (file := incoming(self._layout) / remote[SETTINGS].sha256).exists():
             self._keep_settings(Source(remote[SETTINGS], file))
         changed = {path for path in (*sides.base, *remote) if sides.changed_there(path)}
-        self._files += sum(not path.startswith((paths.ROWS, paths.GONE)) for path in changed)
+        self._files += sum(not path.startswith(_UNSEEN) for path in changed)
 
     def _sides(self, remote: Mapping[str, Content]) -> Sides:
         layout = self._layout
@@ -255,7 +256,9 @@ class Sync:
         def is_lost(path: str) -> bool:
             if path.startswith(paths.TABLES):
                 return _name(path) not in merged.get(paths.table_of(path), ())
-            if path.startswith((paths.BLOBS, paths.HISTORY)):
+            if path.startswith(paths.BLOBS):
+                return not (layout.removed_blobs / base[path].sha256).exists()
+            if path.startswith(paths.HISTORY):
                 return not (has_erased and layout.history.exists())
             return path in _LASTING or (path.startswith(paths.FROZEN) and not layout.frozen.exists())
 
@@ -265,7 +268,7 @@ class Sync:
         return Sides(base, local, remote, lost)
 
     def _erased(self) -> str | None:
-        """Changes when an erasure is applied, which alone deletes blobs and commits."""
+        """Changes when an erasure is applied, which alone deletes commits."""
         content = self._hasher.content("erased", self._layout.erased)
         return content.sha256 if content else None
 
@@ -275,7 +278,7 @@ class Sync:
         for path, content in sides.remote.items():
             if path.startswith(paths.REPLIES):
                 wanted += [path] * (_name(path) not in taken)
-            elif not path.startswith((paths.ROWS, paths.GONE)) and sides.changed_there(path):
+            elif not path.startswith(_UNSEEN) and sides.changed_there(path):
                 wanted += [path] * (sides.mine(path) != content)
             if rows.has_digests(path) and not paths.place(layout, rows.digests_path(content)).exists():
                 digests.append(rows.digests_path(content))
@@ -338,7 +341,7 @@ class Sync:
         pushes = [*(head.pushes if head else ()), push][-REMEMBERED_PUSHES:]
         after = Head(workspace=state.workspace, serial=serial, pushes=pushes, index=name, marks=marks)
         changed = {*new, *present.keys() - files.keys()}
-        self._files = sum(not path.startswith((paths.ROWS, paths.GONE)) for path in changed)
+        self._files = sum(not path.startswith(_UNSEEN) for path in changed)
         self._bytes = upload.sent_bytes
         # If only the answer was lost, the next try finds this push among the head's.
         if not self._bucket.put(HEAD, after.model_dump_json().encode(), over=version):
@@ -390,18 +393,20 @@ class Sync:
         if listing.problem:
             self._notes.append(f"The remote keeps the settings and data that it had. {listing.problem}")
         self._notes += listing.notes
-        shared = {path for path in base if path.startswith(_USERS)}
+        shared = {path for path in base if path.startswith((*_USERS, paths.FOLDERS))}
         held = {path for path in shared if conflict_copy(layout, path).exists()}
+        (empty := outgoing / "empty").touch()
+        mark = Source(Content(sha256_of(empty)), empty)
         for path, file in listing.files.items():
-            if path not in held and (content := self._hasher.content(path, file)):
+            if file.is_dir():
+                sources[paths.FOLDERS + path] = mark
+            elif path not in held and (content := self._hasher.content(path, file)):
                 sources[path] = Source(content, file)
         # The remote's settings may name files that the local ones do not.
         staying = shared - sources.keys() if held or not listing.is_whole else set()
-        (empty := outgoing / "empty").touch()
         for path in shared - sources.keys() - staying:
             if path.startswith(paths.FILES) and not paths.place(layout, path).exists():
-                gone = paths.GONE + path.removeprefix(paths.FILES)
-                sources[gone] = Source(Content(sha256_of(empty)), empty)
+                sources[paths.GONE + path.removeprefix(paths.FILES)] = mark
         marks = (path for path in base if path.startswith(paths.GONE))
         return staying | {
             path for path in marks if paths.FILES + path.removeprefix(paths.GONE) not in sources
@@ -435,10 +440,10 @@ class Sync:
         return FileLock(self._layout.live.with_suffix(".lock"))
 
     def _tidy(self) -> None:
-        remote = self._layout.remote
+        remote, removed = self._layout.remote, self._layout.removed_blobs.glob("*")
         shutil.rmtree(incoming(self._layout), ignore_errors=True)
         needed = {content.sha256 for content in self._state.base.files.values()}
-        for file in (*(remote / "rows").iterdir(), *remote.glob("settings/*")):
+        for file in (*(remote / "rows").iterdir(), *remote.glob("settings/*"), *removed):
             if file.name not in needed:
                 file.unlink()
 
