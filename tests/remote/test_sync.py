@@ -18,7 +18,7 @@ from meta_harness.records import Candidate, Tree
 from meta_harness.store.blobs import Blobs
 from meta_harness.store.compaction import Edit, compact_tables, rewrite_tables
 from meta_harness.store.history import commit_candidate
-from meta_harness.store.layout import BusyError
+from meta_harness.store.layout import BusyError, writer_lock
 from meta_harness.store.ledger import Charge, Ledger, User
 from meta_harness.store.remote import transfer
 from meta_harness.store.remote.lease import Lease, hold_lease
@@ -172,7 +172,10 @@ def test_a_removed_blob_leaves_everywhere_unless_a_new_row_names_it(one, two, bu
         blobs.remove(blobs.path(each))
     two.store.append("requests", [{"request_id": "r", "input": f"[file:{sent_again}.png]"}])
     commit_candidate(two.layout.history, Candidate("idea", Tree.of("#"), origin="agent"), 1, None, None)
-    one.push(), two.push(), one.pull()
+    one.push()
+    with writer_lock(two.layout):
+        two.push()
+    one.pull()
     for copy in (one, two):
         assert [each in Blobs(copy.layout) for each in (expired, sent_again)] == [False, True]
     assert expired not in {c.sha256 for c in read_index(bucket, read_head(bucket)[0]).contents().values()}

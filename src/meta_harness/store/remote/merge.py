@@ -34,7 +34,8 @@ _BESIDE_A_SEARCH = {
     *("charges", "requests", "request_steps", "labels", "people", "release_checks", "run_events"),
     *("scopes", "samples", "drops", "imports", "imported_steps"),
 }
-_NOTES = re.compile(r"store/(environments/|references/|schedule-|machine\.json|images\.json|conflicts/)")
+# A blob changes here only if it has expired.
+_NOTES = re.compile(r"store/(environments/|references/|schedule-|(machine|images)\.json|conflicts/|blobs/)")
 _JOURNALS = ("/iteration.json", "/proposer.checkpoint", "/merge.json", "/lab.json")
 _INDEXES = {f"{paths.STORE}{name}.json" for name in ("seen", "joined", "sources", "images")}
 _NAMING_BLOBS = {"trees": "sha256", **dict.fromkeys(("requests", "labels", "samples"), "input")}
