@@ -79,7 +79,7 @@ class Link:
                 line = self._lines.readline() or os._exit(0)
                 address, *fields = _decode(line.decode())[0]
                 if address == key:
-                    return fields
+                    return list(fields)
                 with self._sorting:
                     self._mail.setdefault(address, []).append(fields)
             finally:
