@@ -53,6 +53,8 @@ class BatchServer(BillingServer):
     limit on the prompts of open batches.
     """
 
+    most_bytes = 256_000_000
+
     def __init__(self, *arguments, side_by_side=8, **options):
         super().__init__(*arguments, **options)
         self.batches, self.files, self.sizes = {}, {}, []

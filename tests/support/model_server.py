@@ -52,6 +52,8 @@ class ModelServer:
     `thinking` is a `Thinking`, and `usages` holds what each answer is billed.
     """
 
+    most_bytes = 32 * 2**20
+
     def __init__(
         self,
         reply=lambda prompt: "ok",
@@ -103,7 +105,7 @@ class ModelServer:
             raise AssertionError("the server's `reply` function failed") from self._errors[0]
 
     def _application(self):
-        app = web.Application(client_max_size=32 * 2**20)
+        app = web.Application(client_max_size=self.most_bytes)
         app.router.add_post("/v1/chat/completions", self._handle)
         app.router.add_post("/v1/messages", self._handle)
         app.router.add_post("/v1/responses", self._handle)

@@ -63,7 +63,8 @@ class Evaluator:
     ) -> None:
         """Ends with it fully scored, eliminated or dropped, or raises with every finished trial stored."""
         if self.waves and not self.waves.is_running:
-            return await self.together([partial(self.evaluate, candidate, split, race)])
+            await self.together([partial(self.evaluate, candidate, split, race)])
+            return
         results, observer = self.results, self.runner.observer
         remember_open_splits(results.layout, results.task)
         stages = race.stages if race else [results.scored_samples(split)]
@@ -78,6 +79,7 @@ class Evaluator:
             [(s, repeat) for s in stage for repeat in repeats if (s.dataset, s.sample_id, repeat) not in done]
             for stage in stages
         ]
+        total, left = sum(map(len, stages)) * len(repeats), sum(map(len, plan))
         writer = TrialWriter(results.store, candidate, results.task.scope.setups)
 
         def flush() -> None:
@@ -105,7 +107,6 @@ class Evaluator:
                 writer.begin_flush()
                 self.store_charges()
 
-        total, left = sum(map(len, stages)) * len(repeats), sum(map(len, plan))
         title = candidate.name if split == "search" else f"{candidate.name} on {split}"
         observer.begin(title, total - left, total)
         try:
@@ -117,7 +118,7 @@ class Evaluator:
             async with self.scheduler(runner, candidate, keep, wait=wait) as scheduler:
                 for before, stage in pairwise([-1, *ends]):
                     if race and before >= 0 and results.is_dropped(candidate.name):
-                        return None
+                        return
                     failures = await scheduler.run(list(chain(*plan[before + 1 : stage + 1])))
                     flush()
                     for part, failed in (("train", scheduler.skipped), (split, failures)):
@@ -125,7 +126,7 @@ class Evaluator:
                             set_aside(results, candidate, part, failed, observer)
                     if race and any(plan[stage + 1 :]) and (reason := race.verdict(stage)):
                         results.eliminate(candidate, reason)
-                        return None
+                        return
         finally:
             observer.end()
             flush()

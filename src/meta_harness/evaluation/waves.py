@@ -95,7 +95,8 @@ class Waves:
 
         async def follow(task: asyncio.Task[None]) -> None:
             self._waits = asyncio.get_running_loop().create_future()
-            await asyncio.wait([task, self._waits], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [task, self._waits]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not task.done():
                 waiting[task] = self._waits.result()
             elif isinstance(error := task.exception(), BudgetExhaustedError):

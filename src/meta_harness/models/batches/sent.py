@@ -169,5 +169,6 @@ class SentBatch:
             used = reply.input_tokens, reply.output_tokens, paid_for(reply, self._pricing)
         span = time.time(), self._budget.run_id, self._budget.iteration
         charge = Charge(*span, call.role, call.candidate, call.split, self.model, *used)
-        self._budget.charge(charge, reply and (bytes.fromhex(call.key), reply), None, call.sample_id)
+        entry = (bytes.fromhex(call.key), reply) if reply else None
+        self._budget.charge(charge, entry, None, call.sample_id)
         self.answered += reply is not None
