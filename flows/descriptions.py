@@ -4,6 +4,7 @@ from typing import Any
 
 from meta_harness.analysis.formatting import dollars
 from meta_harness.core.config import Config
+from meta_harness.core.text import counted
 from meta_harness.flows.markdown import text
 
 TAG_MARK = "» "
@@ -54,7 +55,7 @@ def _tags(name: str, config: Config) -> list[str]:
     schedule, budget = config.schedule, f"{dollars(config.budget.usd)} a run"
     release = "releases" if schedule.promote else "no release"
     gist = {
-        "nightly": [f"{schedule.more} iteration{'s' * (schedule.more != 1)}", budget, release],
+        "nightly": [counted(schedule.more, "iteration"), budget, release],
         **{each: [budget] for each in ("search", "regression", "evaluate", "propose")},
     }
     return [TAG_MARK + tag for tag in gist.get(name, [])]

@@ -14,6 +14,7 @@ from meta_harness.analysis.scope import check_measured, check_objective
 from meta_harness.core.config.search import LATENCY_QUANTILES, Constraint, ObjectiveConfig
 from meta_harness.core.event_loop import run_sync
 from meta_harness.core.observer import Observer
+from meta_harness.core.text import counted
 from meta_harness.errors import InputError
 from meta_harness.evaluation.baseline import snapshot
 from meta_harness.evaluation.costs import CostChange, Costs, compare_costs, judge, load_costs, measure
@@ -239,7 +240,7 @@ def _outcome(
         f"The base does not run: {quoted(theirs['fault'], 300)}." * (not theirs["works"]),
         f"The most common error: {quoted(own['fault'], 300)}." * bool(own["works"] and own["faults"]),
         *(f"{quoted(each.metric)} was beyond its bound, but not when it ran again." for each in doubtful),
-        f"Left out, for faults that are not the app's: {left_out:,} sample(s)." * bool(left_out),
+        f"Left out, for faults that are not the app's: {counted(left_out, 'sample')}." * bool(left_out),
         *sample_paragraphs(run.pairs),
         f"This run spent {dollars(spent_usd)}.",
     ]

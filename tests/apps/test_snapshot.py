@@ -184,7 +184,7 @@ def test_copies_of_the_scored_rows_are_found_in_any_format(root, text):
     found = read(root, dataset(rows))
 
     assert set(found.tree.files) == {"main.py", *kept}
-    assert "prompt.md holds 4 row(s) of the search or test split" in "\n".join(found.notes)
+    assert "prompt.md holds 4 rows of the search or test split" in "\n".join(found.notes)
 
 
 def test_the_records_that_an_app_looks_up_are_no_copy(root):

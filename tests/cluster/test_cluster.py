@@ -166,7 +166,7 @@ def test_the_budget_holds_over_all_workers(spread, model):
 
 def test_a_search_runs_one_prefect_task_a_worker(spread, prefect_env, prefect_api):
     done = spread.cli("search", "--iterations", 0, env=prefect_env)
-    assert "Cluster: 2 worker(s)" in done.stderr
+    assert "Cluster: 2 workers" in done.stderr
     assert spread.sql(TOTALS) == [(60, 60, 60)]
     [flow_run] = prefect_api.flow_runs(spread.root)
 
@@ -271,7 +271,7 @@ def _imported_by_eval(folder):
 def test_a_local_cluster_needs_no_prefect(folder):
     folder.configure(cluster={"scheduler": "local"})
     lines = _imported_by_eval(folder)
-    assert {"Cluster: 2 worker(s) at local", "distributed"} <= lines and "prefect" not in lines
+    assert {"Cluster: 2 workers at local", "distributed"} <= lines and "prefect" not in lines
     assert folder.sql(TOTALS) == [(12, 12, 12)]
 
 

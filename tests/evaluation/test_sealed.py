@@ -151,5 +151,5 @@ def test_fresh_labels_are_sealed_and_seen_rows_never(folder, has_record):
     add_labels(Workspace(folder.root), [Label(y, x) for x, y in (*removed, *rows("new", 20))], "python")
     with folder.open(labels=True) as run:
         sealed = {sample.input.split()[0] for sample in run.results.task.samples("test")}
-        assert "1 row(s) are left out of the test split" in run.results.task.datasets["main"].notes[-1]
+        assert "The test split leaves out 1 row " in run.results.task.datasets["main"].notes[-1]
     assert sealed == {"test", "new"}

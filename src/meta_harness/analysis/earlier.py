@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from meta_harness.analysis.connection import Analysis
 from meta_harness.analysis.scope import Scope, is_outdated
+from meta_harness.core.text import counted
 
 UPGRADED = "meta-harness was upgraded, and now runs and grades trials differently"
 UNKNOWN = "the data, the model, a setting or the version of meta-harness changed"
@@ -75,7 +76,7 @@ def _change(name: str, before: str | None, now: str | None) -> str:
         rows = f"the {split} split" + f" of {dataset}" * (dataset != "main")
         if old == new:
             return f"rows of {rows} changed"
-        return f"{rows} went from {int(old or 0):,} to {int(new or 0):,} row{'s' * (new != '1')}"
+        return f"{rows} went from {int(old or 0):,} to {counted(int(new or 0), 'row')}"
     if name in _SENTENCES:
         return _SENTENCES[name]
     if before is None or now is None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from meta_harness.core.text import counted
 from meta_harness.errors import InputError
 
 if TYPE_CHECKING:
@@ -230,7 +231,7 @@ def import_(
             made = trace_samples.add_samples(workspace, found, trust_answers)
             _say_samples(f"Added {made.samples:,}, which join the data when the next search begins", made)
     for missing, trials in reader.incomplete.items():
-        say(f"{len(trials):,} Harbor trial(s), such as {trials[0].name}, have {missing}.")
+        say(f"In {counted(len(trials), 'Harbor trial')}, such as {trials[0].name}, there is {missing}.")
     if score and score not in reader.score_names and not reader.refused:
         names = ", ".join(map(repr, sorted(reader.score_names)[:_REFUSALS_SHOWN])) or "none"
         raise InputError(f"No trace has the score {score!r}. Scores found: {names}.")

@@ -86,12 +86,12 @@ def lease(root: Path, command: tuple[str, ...], url: str | None, wait_s: float) 
 
 def _report(root: Path, synced: Synced, moved: str, nothing: str) -> None:
     from meta_harness.cli.console import say
-    from meta_harness.inputs.app import some
+    from meta_harness.core.text import counted, some
     from meta_harness.store.layout import Layout
 
     for note in synced.notes:
         say(note)
-    amount = f"{synced.files:,} changed file{'s' * (synced.files != 1)} ({synced.bytes / 1e6:,.2f} MB)"
+    amount = f"{counted(synced.files, 'changed file')} ({synced.bytes / 1e6:,.2f} MB)"
     say(moved.replace("{}", amount, 1) if synced.files else nothing)
     if synced.conflicts:
         raise MetaHarnessError(

@@ -33,7 +33,6 @@ def status(root: Path, as_json: bool) -> None:
     """Show the last run, the leaderboard, what is pending, and the spend."""
     from meta_harness.analysis.formatting import (
         SCORE_HEADERS,
-        counted,
         dollars,
         goal,
         run_text,
@@ -41,6 +40,7 @@ def status(root: Path, as_json: bool) -> None:
         wear_text,
     )
     from meta_harness.cli.console import print_pass_k, print_table, say
+    from meta_harness.core.text import counted
     from meta_harness.workspace import Workspace
 
     workspace = Workspace(root)

@@ -191,8 +191,9 @@ def test(root: Path, names: tuple[str, ...], against: str | None, as_json: bool)
     The default finalists are up to three leaders of the search. The first is judged least strictly, and
     the first look less strictly than later ones, so test when the search is over.
     """
-    from meta_harness.analysis.formatting import counted, interval, percent, wear_text
+    from meta_harness.analysis.formatting import interval, percent, wear_text
     from meta_harness.cli.console import TerminalObserver, print_pass_k, print_table, say
+    from meta_harness.core.text import counted
     from meta_harness.workspace import Workspace
 
     with Workspace(root, TerminalObserver()).open(command="test") as search:

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from meta_harness.cli.results import json_option
+from meta_harness.core.text import some
 
 _NAMED = 10
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
@@ -34,8 +35,7 @@ def drop(root: Path, name: str, reason: str | None, undo: bool, dry_run: bool) -
     say(f"{name} {verb} back in the running." if undo else f"{name} {verb} dropped; --undo puts it back.")
     say(f"The leader {verb} {done.leader}." if done.leader else "No candidate leads.")
     if done.children and not undo:
-        more = f" and {len(done.children) - _NAMED:,} more" * (len(done.children) > _NAMED)
-        say(f"Made from it, and still in the running: {', '.join(done.children[:_NAMED])}{more}.")
+        say(f"Made from it, and still in the running: {some(done.children, _NAMED)}.")
     if done.can_roll_back and not undo:
         say("It is an earlier release, and `rollback` can still make it live.")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from meta_harness.core.text import counted, some
 from meta_harness.erasure import history
 from meta_harness.erasure.candidates import Candidates
 from meta_harness.erasure.files import files_in, holds
@@ -23,7 +24,6 @@ from meta_harness.store.releases import live_release
 from meta_harness.store.tables import microseconds
 
 _LEAST_WORD_BYTES, _MOST_WORD_CHARS = 4, 500
-_NAMED = 5
 _AGAIN = "and erase again"
 
 
@@ -86,17 +86,17 @@ class Request:
             count = sum((each.dataset, each.split) == (dataset, split) for each in self._kept)
             file = getattr(project.config.all_datasets()[dataset], split, None) or f"The split {split}"
             yield (
-                f"{file} has {count:,} row(s) with their words or the text of their input. Those and "
-                "their trials stay, since your files are never changed. "
+                f"{file} has {counted(count, 'row')} with their words or the text of their input. Those "
+                "and their trials stay, since your files are never changed. "
                 f"If they are the person's, delete them {_AGAIN}."
             )
         if paths := [self._shown(path) for path in self._users_files() if holds(path, mentions)]:
-            yield f"Your own files quote them: {_listed(paths)}. Edit or delete those, {_AGAIN}."
+            yield f"Your own files quote them: {some(paths)}. Edit or delete those, {_AGAIN}."
         rows = traces.rows("imports", is_in("import_id", traces.import_ids), "import_id", "path")
         if paths := sorted({row["path"] for row in rows if row["path"] and Path(row["path"]).exists()}):
-            yield f"Their traces were imported from {_listed(paths)}. Delete them there too."
+            yield f"Their traces were imported from {some(paths)}. Delete them there too."
         if saved := sorted(path.name for path in project.root.glob("catalog-*.duckdb")):
-            yield f"Tables that you saved in {_listed(saved)} were not searched. Check them yourself."
+            yield f"Tables that you saved in {some(saved)} were not searched. Check them yourself."
         for batch in open_batches(project.layout.batches):
             if any(call.sample_id in self.erasure.sample_ids for call in batch.calls):
                 yield (
@@ -110,13 +110,14 @@ class Request:
                 f"Run `eval {live.candidate}` and `promote {live.candidate} --force`, {_AGAIN}."
             )
         if traces.shared_keys:
-            yield f"{len(traces.shared_keys):,} labelled input(s) stay, since others sent the same text."
+            shared = counted(len(traces.shared_keys), "labelled input")
+            yield f"{shared} must stay, since others sent the same text."
         alike = traces.rows("requests", mentions.rows("input"), "request_id", "input") if traces.keys else ()
         if ids := sorted({row["request_id"] for row in alike} - traces.request_ids):
-            yield f"Other requests repeat what they wrote: {_listed(ids)}. If theirs, erase them by id."
+            yield f"Other requests repeat what they wrote: {some(ids)}. If theirs, erase them by id."
         names = {row["candidate"] for row, _ in self._candidates.versions} if traces.words else set()
         if names := set(filter(traces.words.within, names)):
-            yield f"Candidates cannot be renamed, and these have the words: {_listed(sorted(names))}."
+            yield f"Candidates cannot be renamed, and these have the words: {some(sorted(names))}."
 
     def notes(self) -> Iterator[str]:
         """What follows from it."""
@@ -128,12 +129,12 @@ class Request:
         if splits:
             yield "Sealed verdicts are then no longer current, and their looks still count."
         if names := sorted(self.plan.redaction.names):
-            yield f"These candidates lose the lines that quote them, and so their scores: {_listed(names)}."
+            yield f"These candidates lose the lines that quote them, and so their scores: {some(names)}."
         if dropped := [each.candidate for each in self.plan.releases.dropped]:
-            yield f"`rollback` then no longer reaches {_listed(dropped)}."
+            yield f"`rollback` then no longer reaches {some(dropped)}."
         named = {each for earlier in self.earlier for each in earlier.request_ids}
         if unknown := sorted(self._subject.request_ids - self._traces.stored_requests - named):
-            yield f"No request is stored under {_listed(unknown)}."
+            yield f"No request is stored under {some(unknown)}."
         if self._subject.people - self._traces.people and not self.earlier:
             yield "Nothing is stored under that identifier. What came without one needs words or ids."
 
@@ -158,7 +159,7 @@ class Request:
             needed.append((live.harness(project.layout).tree, text))
         for tree, text in needed:
             if paths := [path for path, file in tree.files.items() if file.sha256 in found]:
-                self._spared.append(text.format(_listed(paths)))
+                self._spared.append(text.format(some(paths)))
         spared = {file.sha256 for tree, _ in needed for file in tree.files.values()}
         return {found[each] for each in found.keys() - spared}
 
@@ -197,7 +198,3 @@ def _own_samples(project: Project) -> list[Sample]:
     """The rows of the user's files, without the labels that were sent in."""
     datasets = (project.domain.load(name, table) for name, table in project.config.all_datasets().items())
     return [sample for dataset in datasets for samples in dataset.splits.values() for sample in samples]
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED:,} more" * (len(names) > _NAMED)

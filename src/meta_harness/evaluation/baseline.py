@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from meta_harness.analysis.connection import Row
 from meta_harness.core.observer import Observer
+from meta_harness.core.text import some
 from meta_harness.domains.custom.checkers import database_files
 from meta_harness.errors import InputError
 from meta_harness.evaluation.results import Results
 from meta_harness.evaluation.sources import hidden_paths
 from meta_harness.evaluation.task import Task
-from meta_harness.inputs.app import Snapshot, read_app, some
+from meta_harness.inputs.app import Snapshot, read_app
 from meta_harness.inputs.git import merge_lines
 from meta_harness.records import BASELINE, Candidate, Tree, folders_of
 

@@ -9,8 +9,8 @@ from itertools import groupby
 from operator import itemgetter
 
 from meta_harness.analysis.connection import Row
-from meta_harness.analysis.formatting import counted
 from meta_harness.core.config.search import ObjectiveConfig
+from meta_harness.core.text import counted
 from meta_harness.errors import InputError
 from meta_harness.evaluation.costs import Measured, judge, measure
 from meta_harness.evaluation.evaluator import Evaluator

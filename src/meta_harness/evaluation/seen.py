@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from meta_harness.core.text import counted
 from meta_harness.errors import InputError
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import OPEN_SPLITS, input_key
@@ -78,7 +79,7 @@ def without_seen(datasets: dict[str, Dataset], seen: set[str]) -> dict[str, Data
                         "sealed. Give it new rows, or start a new workspace."
                     )
                 notes.append(
-                    f"{count:,} row(s) are left out of the {split} split: an earlier search saw them."
+                    f"The {split} split leaves out {counted(count, 'row')} that an earlier search saw."
                 )
         cleaned[name] = replace(dataset, splits=splits, notes=tuple(notes))
     return cleaned

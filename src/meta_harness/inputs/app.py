@@ -14,6 +14,7 @@ from pathspec import GitIgnoreSpec
 
 from meta_harness.core.config import CONFIG_NAME
 from meta_harness.core.config.task import AppConfig
+from meta_harness.core.text import counted, some
 from meta_harness.errors import InputError
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.inputs.git import Git
@@ -257,8 +258,8 @@ class _Reader:
         notes = []
         if copies := find_files(datasets, contents):
             notes.append(
-                f"{len(copies):,} file(s), such as {copies[0]}, are left out of the app, because they are "
-                "inputs of the search or test split. Each trial is given its own."
+                f"Left out of the app, as inputs of the search or test split: {some(copies)}. "
+                "Each trial is given its own."
             )
         for path in copies:
             del contents[path]
@@ -272,8 +273,8 @@ class _Reader:
                 )
             else:
                 notes.append(
-                    f"{path} holds {found.labelled} row(s) of the search or test split, which the app and "
-                    "the proposer can read. Move them to the train split, or scores will be too high."
+                    f"{path} holds {counted(found.labelled, 'row')} of the search or test split, which the "
+                    "app and the proposer can read. Move them to the train split, or scores will be too high."
                 )
         return notes
 
@@ -365,12 +366,6 @@ class _Reader:
     def _summary(self) -> list[str]:
         lines = [f"  {reason}: {some(paths)}" for reason, paths in sorted(self._left_out.items())]
         return ["\n".join(["Left out of the app:", *lines])] if lines else []
-
-
-def some(names: Sequence[str]) -> str:
-    """The first few, for a message."""
-    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-    return ", ".join(name if name.isprintable() else ascii(name) for name in names[:_NAMED]) + more
 
 
 def _read_ignores(path: Path) -> GitIgnoreSpec:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from meta_harness.analysis.connection import Row
+from meta_harness.core.text import counted
 
 _GROUPS_LISTED, _SAMPLES_LISTED, _SIGNATURE_CHARS = 6, 8, 200
 _GROUPS = """
@@ -55,7 +56,7 @@ def _text(number: int, count: int, share: list[Row]) -> str:
         return f"{opening}List {count} different ideas, the most promising first, and take number {number}.\n"
     listed = "".join(
         f"- {group['cause']} {(group['signature'] or '')[:_SIGNATURE_CHARS]!r}: "
-        f"{_size(group)} sample(s), such as {', '.join(group['sample_ids'][:_SAMPLES_LISTED])}\n"
+        f"{counted(_size(group), 'sample')}, such as {', '.join(group['sample_ids'][:_SAMPLES_LISTED])}\n"
         for group in share[:_GROUPS_LISTED]
     )
     return (

@@ -7,7 +7,7 @@ from itertools import takewhile, zip_longest
 from operator import eq
 
 from meta_harness.analysis.connection import Parameters, Row, named_query
-from meta_harness.analysis.formatting import counted
+from meta_harness.core.text import counted
 from meta_harness.errors import RequestError
 from meta_harness.proposer import syntax
 from meta_harness.records import HARNESS_FILE, Tree

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.analysis.formatting import dollars, percent, terms_of_verdict
 from meta_harness.analysis.lookup import find_candidate, trees_by_version
+from meta_harness.core.text import some
 from meta_harness.errors import InputError
 from meta_harness.evaluation.project import Project
 from meta_harness.records import Tree
 
-_MOST_FILES, _MOST_NAMED, _MOST_SAMPLES, _MOST_VERDICTS = 40, 5, 5, 5
+_MOST_FILES, _MOST_SAMPLES, _MOST_VERDICTS = 40, 5, 5
 _HYPOTHESIS_CHARS = 2000
 # A host reads a commit's message as no Markdown, and acts on `fixes #1`, an issue's address, `@name` and
 # `[skip ci]` wherever they stand, as a CI log does on `##[error]`. An invisible word joiner stops that.
@@ -31,8 +32,7 @@ def quoted(value: object, limit: int = 100) -> str:
 
 
 def some_paths(paths: Sequence[str]) -> str:
-    more = f" and {len(paths) - _MOST_NAMED:,} more" * (len(paths) > _MOST_NAMED)
-    return ", ".join(map(quoted, paths[:_MOST_NAMED])) + more
+    return some(paths, show=quoted)
 
 
 def points(gain: float, low: float, high: float) -> str:

@@ -20,9 +20,10 @@ from pydantic import ValidationError
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.core.config.task import AppConfig, ReadingConfig
+from meta_harness.core.text import some
 from meta_harness.errors import InputError
 from meta_harness.harness.labels import normalize
-from meta_harness.inputs.app import Snapshot, read_app, some
+from meta_harness.inputs.app import Snapshot, read_app
 from meta_harness.inputs.datasets.columns import choose_columns, input_names, is_label_name, is_positional
 from meta_harness.inputs.datasets.read import read_table
 from meta_harness.inputs.datasets.table import Table

@@ -15,6 +15,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.lexers.special import TextLexer
 from pygments.util import ClassNotFound
 
+from meta_harness.core.text import counted
 from meta_harness.records import HARNESS_FILE, Tree, digest
 from meta_harness.viewer.paging import Paging, Query
 
@@ -89,7 +90,7 @@ def _change(tree: Tree, before: Tree, path: str) -> ShownFile:
 
 def _listing(tree: Tree, path: str) -> ShownFile:
     size = tree.files[path].size
-    note = f"{size:,} byte{'s' * (size != 1)}"
+    note = counted(size, "byte")
     if (lines := _lines(tree, path)) is None:
         return ShownFile(path, f"{note}, binary", [])
     shown = [Line("same", None, n, code) for n, code in enumerate(_highlighted(path, lines), 1)]

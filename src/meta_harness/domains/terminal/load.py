@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from meta_harness.core.text import counted
 from meta_harness.domains.terminal.files import included, require_inside
 from meta_harness.domains.terminal.task import (
     COMPOSE_FILE,
@@ -212,7 +213,8 @@ def _container_needs(table: EnvironmentTable) -> Iterator[Need]:
     if table.gpus:
         yield Need(
             "gpu",
-            f"{table.gpus} GPU(s)" + (f" of type {' or '.join(table.gpu_types)}" if table.gpu_types else ""),
+            counted(table.gpus, "GPU")
+            + (f" of type {' or '.join(table.gpu_types)}" if table.gpu_types else ""),
         )
     if table.tpu is not None:
         yield Need("tpu", "a TPU")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from meta_harness.core.text import counted
 from meta_harness.errors import (
     IncompleteError,
     InputError,
@@ -69,7 +70,8 @@ class ClusterSession:
         self._share = math.ceil(cluster.concurrency / (len(self._unused) or 1))
         if any(worker.address not in cluster.solved for worker in self._unused):
             cluster.solved.update({worker.address: 0 for worker in self._unused})
-            cluster.observer.note(f"Cluster: {len(self._unused)} worker(s) at {cluster.settings.scheduler}")
+            workers = counted(len(self._unused), "worker")
+            cluster.observer.note(f"Cluster: {workers} at {cluster.settings.scheduler}")
         spawn(self._tasks, self._submit_samples())
         return self
 

@@ -32,9 +32,9 @@ _MOST_LOGS = 20
 _KEPT_BYTES = 2**17
 _LOG_SUFFIXES = {".txt", ".log", ".out", ".err", ".json", ".jsonl", ".md", ".pane", ".traj"}
 _FROM_LOGS = (
-    "no ATIF trajectory. Their agents' logs stand in for it, and may lack its messages, tool calls and usage"
+    "no ATIF trajectory. The agent's logs stand in for it, and may lack its messages, tool calls and usage"
 )
-_NO_LOGS = "no ATIF trajectory and no log of their agent, so what it did is missing"
+_NO_LOGS = "no ATIF trajectory and no log of the agent, so what it did is missing"
 # Agents keep their settings and sign-ins beside their logs.
 _PRIVATE = re.compile(r"auth|credential|secret|token|config|settings", re.IGNORECASE)
 
@@ -106,7 +106,7 @@ class HarborTrial:
     imported: Imported
     rewards: dict[str, float]
     missing: str | None
-    """What is not there, in words that follow "these have"."""
+    """What is not there, in words that follow "there is"."""
 
 
 def read_trial(folder: Path) -> HarborTrial:

@@ -11,6 +11,7 @@ from itertools import chain, islice, zip_longest
 from typing import Any
 
 from meta_harness.analysis.connection import Row
+from meta_harness.core.text import counted
 from meta_harness.errors import InputError
 from meta_harness.harness.base import Example
 from meta_harness.harness.labels import normalize
@@ -268,7 +269,7 @@ class _Parent:
         text = template.with_paragraph(
             "\n\n".join([HEADING] * (not template.has(HEADING)) + examples), HEADING
         )
-        return Edit(name, f"{len(examples)} train example{'s' * (len(examples) > 1)}{reason}", text)
+        return Edit(name, f"{counted(len(examples), 'train example')}{reason}", text)
 
 
 def _shown(given: str) -> str:

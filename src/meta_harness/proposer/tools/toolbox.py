@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field, ValidationError
 
 from meta_harness.core.media import MAX_PAGES, Media, pictures
+from meta_harness.core.text import counted
 from meta_harness.errors import RequestError
 from meta_harness.proposer.context import ProposerContext, describe
 from meta_harness.proposer.folder import FILES
@@ -128,7 +129,12 @@ class Toolbox:
             took_s = time.monotonic() - started
             self._context.record(
                 tool_step(
-                    name, arguments, f"[{len(pages)} image(s)]", took_s, paths=[str(path)], is_error=False
+                    name,
+                    arguments,
+                    f"[{counted(len(pages), 'image')}]",
+                    took_s,
+                    paths=[str(path)],
+                    is_error=False,
                 )
             )
         return pages

@@ -71,7 +71,7 @@ class ShellState(NamedTuple):
     session: int
     cwd: str
     moment: tuple[int, int]
-    """AgentClock ticks and the newest process number. Ticks alone are too coarse, and numbers wrap around."""
+    """Clock ticks and the newest process number. Ticks alone are too coarse, and numbers wrap around."""
     exports: str
 
 
@@ -212,7 +212,7 @@ class ProcessStat(NamedTuple):
     parent: int
     session: int
     started: int
-    """AgentClock ticks since boot."""
+    """Clock ticks since boot."""
 
 
 @asynccontextmanager
