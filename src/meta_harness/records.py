@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import orjson
@@ -153,6 +154,13 @@ class Tree:
         except UnicodeDecodeError:
             return None
         return None if "\0" in text and not path.endswith(".py") else text
+
+    def write(self, folder: Path, *, read_only: bool = False) -> None:
+        """Writes its files below a folder that has none of them."""
+        for path, file in self.files.items():
+            (target := folder / path).parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(self.read(path))
+            target.chmod((0o555 if file.executable else 0o444) | (0 if read_only else 0o200))
 
     def differences(self, other: "Tree") -> list[str]:
         """The paths that only one tree has, or that differ in content or mode. Reads no content."""

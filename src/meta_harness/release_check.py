@@ -23,7 +23,7 @@ from meta_harness.store.releases import Release
 from meta_harness.store.runs import new_run_id, record_run
 from meta_harness.store.tables import Store, microseconds
 
-# It may run each night, so it must cry wolf more rarely than a test that is taken once.
+# It may run each night, so it must raise a false alarm more rarely than a test that is taken once.
 _ALPHA = 0.01
 
 
@@ -75,16 +75,17 @@ def check_release(
             ledger.copy_charges(store)
     found = compare(now, before, _ALPHA)
     check = ReleaseCheck(
-        *(
-            release.release_id,
-            release.candidate,
-            budget.run_id,
-            release.metric,
-            len(now),
-            now.value,
-            before.value,
-        ),
-        *(found.gain, found.low, found.high, found.verdict == "worse"),
+        release_id=release.release_id,
+        candidate=release.candidate,
+        run_id=budget.run_id,
+        metric=release.metric,
+        n=len(now),
+        score=now.value,
+        released_score=before.value,
+        gain=found.gain,
+        low=found.low,
+        high=found.high,
+        dropped=found.verdict == "worse",
     )
     store.append("release_checks", [{**asdict(check), "at": microseconds(time.time())}])
     return check

@@ -17,7 +17,8 @@ import pytest
 from meta_harness.core.config.task import AppConfig
 from meta_harness.errors import InputError
 from meta_harness.inputs import app as inputs
-from meta_harness.inputs.app import is_editable, read_app
+from meta_harness.inputs.app import read_app
+from meta_harness.inputs.app_files import is_editable
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import Sample
 

@@ -5,7 +5,7 @@ import pytest
 from meta_harness.errors import InputError
 from meta_harness.inputs.atif.write import to_atif
 from meta_harness.records import Step
-from meta_harness.traces import export_traces
+from meta_harness.traces.exports import export_traces
 from meta_harness.workspace import Workspace
 from tests.support.workspaces import ASK
 

@@ -19,7 +19,8 @@ from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.proposer.folder.imported import SealedSamples
 from meta_harness.records import Sample
 from meta_harness.store.tables import Store
-from meta_harness.traces import export_traces, import_traces
+from meta_harness.traces.exports import export_traces
+from meta_harness.traces.imports import import_traces
 from tests.support.workspaces import rows, write_rows
 
 AGENT = {"name": "helper", "version": "1"}
@@ -195,8 +196,8 @@ def test_a_trial_with_no_trajectory_brings_its_logs_and_says_what_is_missing(fol
     (job / "logged/agent/link.txt").symlink_to(save(tmp_path / "private.txt", "PRIVATE"))
     (job / "silent/agent").symlink_to(tmp_path)
     said = " ".join(folder.cli("import", job).stdout.split())
-    assert "1 brought up to date" in said and "such as logged, have no ATIF trajectory. Their" in said
-    assert "such as silent, have no ATIF trajectory and no log" in said
+    assert "1 brought up to date" in said and "such as logged, there is no ATIF trajectory. The" in said
+    assert "such as silent, there is no ATIF trajectory and no log" in said
     assert folder.sql("select part, source, message[-5:] from imported_steps order by step") == [
         ("agent/own.trajectory.json", "user", "x it."),
         ("agent/own.trajectory.json", "agent", "ls"),

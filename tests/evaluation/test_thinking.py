@@ -13,7 +13,7 @@ from meta_harness.harness.math_solver import MathSolver
 from meta_harness.harness.model import Model
 from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.release.export import export_harness
-from meta_harness.scaffold import CLAUDE_MODEL
+from meta_harness.scaffold.settings import CLAUDE_MODEL
 from meta_harness.workspace import Workspace
 from tests.support.custom import Desk
 from tests.support.model_dialects import Thinking

@@ -15,8 +15,8 @@ from meta_harness.inputs.traces.read import TraceReader
 from meta_harness.proposer.folder import ProposerFolder
 from meta_harness.proposer.folder.imported import SealedSamples
 from meta_harness.records import Sample
-from meta_harness.trace_samples import write_samples
-from meta_harness.traces import import_traces
+from meta_harness.traces.imports import import_traces
+from meta_harness.traces.samples import write_samples
 from tests.support.workspaces import rows, write_rows
 
 FIXTURES = Path(__file__).parent / "fixtures"

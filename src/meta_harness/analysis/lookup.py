@@ -37,6 +37,12 @@ def find_candidate(analysis: Analysis, name: str) -> Row:
     return rows[0]
 
 
+def require_accepted(version: Row) -> None:
+    """Raises InputError for a row of `versions` that failed the checks."""
+    if version["rejection"]:
+        raise InputError(f"`{version['candidate']}` was rejected: {version['rejection']}")
+
+
 def stored_trees(analysis: Analysis, layout: Layout) -> Trees:
     """Gives the files of any row of `versions`."""
     return Trees(layout, lambda: analysis.rows("from stored('trees')"))

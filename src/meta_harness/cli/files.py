@@ -12,8 +12,8 @@ from meta_harness.core.text import counted
 from meta_harness.errors import InputError
 
 if TYPE_CHECKING:
-    from meta_harness.trace_samples import SampleCounts, Trust
-    from meta_harness.traces import ImportCounts
+    from meta_harness.traces.imports import ImportCounts
+    from meta_harness.traces.samples import SampleCounts, Trust
 
 
 @click.command()
@@ -90,7 +90,7 @@ def export() -> None:
 def traces(root: Path, out: Path, format: str, candidate: tuple[str, ...], split: tuple[str, ...]) -> None:
     """Write the trajectories of scored trials to OUT, which must not exist yet."""
     from meta_harness.cli.console import say
-    from meta_harness.traces import export_traces
+    from meta_harness.traces.exports import export_traces
     from meta_harness.workspace import Workspace
 
     count = export_traces(Workspace(root), out, format=format, candidates=candidate, splits=split)
@@ -214,10 +214,10 @@ def import_(
     if trust_answers and not (samples or add_samples):
         raise InputError("--trust-answers goes with --samples or --add-samples.")
 
-    from meta_harness import trace_samples
     from meta_harness.cli.console import say
     from meta_harness.inputs.traces.read import TraceReader
-    from meta_harness.traces import import_traces
+    from meta_harness.traces import samples as trace_samples
+    from meta_harness.traces.imports import import_traces
     from meta_harness.workspace import Workspace
 
     reader = TraceReader(paths, outcome, score, pass_at)

@@ -109,10 +109,11 @@ def init(directory: Path, example: str | None, description: str, **options: Any)
     from meta_harness.core.config.task import ReadingConfig
     from meta_harness.inputs.datasets.remote import is_remote
     from meta_harness.inputs.datasets.split import Sizes
-    from meta_harness.scaffold import create_workspace, is_paid, refuse_overwrite
+    from meta_harness.scaffold import create_workspace, refuse_overwrite
     from meta_harness.scaffold.app import NewApp
     from meta_harness.scaffold.documents import NewCorpus
     from meta_harness.scaffold.examples import create_example
+    from meta_harness.scaffold.settings import is_paid
     from meta_harness.scaffold.terminal import create_for_tasks
 
     sizes = Sizes(options["train_size"], options["search_size"], options["test_size"], options["seed"])

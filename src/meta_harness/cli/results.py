@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import json
-import os
 import sys
 from collections import Counter
 from pathlib import Path, PurePosixPath
@@ -303,12 +302,13 @@ def sql(
 
 
 def _format(chosen: str | None, output: Path | None) -> str:
+    from meta_harness.store.files import require_new
+
     if output is None:
         if chosen == "parquet" and sys.stdout.isatty():
             raise InputError("Parquet is not text. Give --output FILE.")
         return chosen or "table"
-    if os.path.lexists(output):
-        raise InputError(f"{output} exists already, and is never overwritten. Choose another name.")
+    require_new(output)
     chosen = chosen or output.suffix[1:].lower()
     if chosen not in _FILE_FORMATS:
         raise InputError(f"For {output}, give --format json, csv or parquet, or such a suffix.")

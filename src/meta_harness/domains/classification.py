@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from meta_harness.core.config.search import RATIOS
 from meta_harness.domains.base import Attempt, Domain, failed
 from meta_harness.harness.labels import normalize, read_label
 from meta_harness.inputs.datasets.load import Dataset
@@ -10,7 +11,6 @@ from meta_harness.records import Grade, Sample
 
 _GRADING = 2
 """Raised whenever an answer would be graded differently."""
-_RATIOS = ("precision", "recall", "f1")
 _LONGEST_ANSWER = 2000
 
 
@@ -36,8 +36,8 @@ class Classification(Domain):
         labels = {
             label for d in datasets.values() for sample in d.splits["search"] for label in sample.targets
         }
-        averages = {f"{average}_{ratio}" for average in ("macro", "micro") for ratio in _RATIOS}
-        return super().metrics(datasets) | averages | {f"{r}:{label}" for r in _RATIOS for label in labels}
+        averages = {f"{average}_{ratio}" for average in ("macro", "micro") for ratio in RATIOS}
+        return super().metrics(datasets) | averages | {f"{r}:{label}" for r in RATIOS for label in labels}
 
     async def run_trial(self, sample: Sample, dataset: Dataset, attempt: Attempt) -> Grade:
         outcome = await attempt.solve(sample.input)

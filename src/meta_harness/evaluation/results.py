@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from meta_harness.analysis.connection import RANKING_VIEWS, Analysis, Row
-from meta_harness.analysis.lookup import find_candidate, stored_trees
+from meta_harness.analysis.lookup import find_candidate, require_accepted, stored_trees
 from meta_harness.errors import InputError
 from meta_harness.evaluation.sources import follow, hidden_paths, locate, read_harness, seed_paths
 from meta_harness.evaluation.task import Task
@@ -115,8 +115,7 @@ class Results:
                 f"`{name}` is no candidate. Known names: {', '.join(list(known)[:20])}. "
                 f"To score a change of your own, make it in the app and run `eval {BASELINE}`."
             )
-        if known[name]["rejection"]:
-            raise InputError(f"`{name}` was rejected: {known[name]['rejection']}")
+        require_accepted(known[name])
         if known[name]["is_stale"]:
             raise InputError(
                 f"`{name}` is built on an earlier state of the app, and is no longer scored. "

@@ -54,13 +54,7 @@ async def sealed_test(
     results = evaluator.results
     _check_split(results)
     release = live_release(results.layout)
-    incumbent = (
-        results.resolve(against)
-        if against
-        else _released(results, release)
-        if release
-        else _incumbent(results)
-    )
+    incumbent = results.resolve(against) if against else _incumbent(results, release)
     # Its source is scored under today's data and model, which need not be those that it is served with.
     served = release if release and release.version == incumbent.version else None
     served = served if served and not is_released_with(results.task, served, results.layout) else None
@@ -165,7 +159,9 @@ def _check_split(results: Results) -> None:
             raise InputError(f"No test sample has the label `{label}`, which `{metric}` needs. Add some.")
 
 
-def _incumbent(results: Results) -> Candidate:
+def _incumbent(results: Results, release: Release | None) -> Candidate:
+    if release:
+        return _released(results, release)
     if results.task.config.app:
         return results.candidate(BASELINE)
     standing = {row["role"]: row["candidate"] for row in results.analysis.named("standing", control=None)}

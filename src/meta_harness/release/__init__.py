@@ -74,12 +74,10 @@ def require_servable(workspace: Project) -> None:
 
 
 def _evaluated(analysis: Analysis, name: str) -> Row:
-    from meta_harness.analysis.lookup import find_candidate
+    from meta_harness.analysis.lookup import find_candidate, require_accepted
 
-    row = find_candidate(analysis, name)
+    require_accepted(row := find_candidate(analysis, name))
     status = analysis.rows("select status from statuses where candidate = ?", [name])[0]["status"]
-    if status == "rejected":
-        raise InputError(f"`{name}` was rejected: {row['rejection']}")
     if status == "dropped":
         raise InputError(f"`{name}` was dropped. `drop {name} --undo` puts it back in the running.")
     if status == "stale":

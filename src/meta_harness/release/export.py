@@ -2,14 +2,12 @@
 
 import json
 import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from meta_harness.analysis.connection import Row
-from meta_harness.analysis.lookup import find_candidate, stored_trees
+from meta_harness.analysis.lookup import find_candidate, require_accepted, stored_trees
 from meta_harness.core.chats import is_json_list
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.core.media import sha256_of
@@ -24,7 +22,7 @@ from meta_harness.models.providers import provider_spec
 from meta_harness.records import HARNESS_FILE, MAIN_DATASET, Tree
 from meta_harness.release import live, require_servable
 from meta_harness.store.blobs import Blobs
-from meta_harness.store.files import writing
+from meta_harness.store.files import new_output
 
 _RUNTIME = (
     *("errors.py", "core/extras.py", "harness/*.py", "release/standalone*.py", "models/providers/*.py"),
@@ -63,11 +61,12 @@ def export_harness(workspace: Project, name: str, out: Path) -> list[str]:
     if release and release.candidate == name:
         origin, how = Project(release.workspace_path(workspace.layout)), "as it was released"
         tree = release.harness(workspace.layout).tree
-    elif row["rejection"]:
-        raise InputError(f"`{name}` was rejected: {row['rejection']}")
+    else:
+        require_accepted(row)
     if origin.config.corpus.folder and "documents" in used:
         used.remove("documents")
-    with new_folder(out) as draft:
+    with new_output(out) as draft:
+        draft.mkdir()
         requirements, has_files = write_harness(draft, workspace, origin, name, tree)
     notes = [
         f"Wrote {name} to {out}, {how}. Try: python {out / 'predict.py'} {'FILE' if has_files else 'TEXT'}"
@@ -86,19 +85,6 @@ def stored_candidate(workspace: Project, name: str) -> tuple[Row, Tree, list[str
         row = find_candidate(analysis, name)
         tree = stored_trees(analysis, workspace.for_reading().layout).get(row["version"], row["source"])
         return row, tree, [found["service"] for found in analysis.named("services_used", candidate=name)]
-
-
-@contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
-    """An empty folder, which becomes `out` once the block has ended well."""
-    if out.exists():
-        raise InputError(f"{out} exists already. Name a folder that does not.")
-    with writing(out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as scratch:
-            (draft := Path(scratch, "export")).mkdir()
-            yield draft
-            draft.rename(out)
 
 
 def write_harness(
@@ -125,13 +111,9 @@ def _write_tree(folder: Path, tree: Tree) -> None:
     """Several files get a folder of their own, so that none takes a name that the export uses."""
     if tree.is_lone_harness:
         (folder / HARNESS_FILE).write_bytes(tree.read(HARNESS_FILE))
-        return
-    for name, file in tree.files.items():
-        path = folder / "candidate" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(tree.read(name))
+    else:
         # Read-only, as they were when it was scored.
-        path.chmod(0o555 if file.executable else 0o444)
+        tree.write(folder / "candidate", read_only=True)
 
 
 def write_runtime(folder: Path, patterns: Iterable[str]) -> None:

@@ -13,6 +13,7 @@ import tomli_w
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.analysis.lookup import stored_trees
 from meta_harness.core.config import CONFIG_NAME
+from meta_harness.core.config.outside import PATH_SETTINGS
 from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.files import store_files
 from meta_harness.evaluation.project import Project
@@ -21,7 +22,7 @@ from meta_harness.evaluation.task import Task
 from meta_harness.inputs.corpus.entries import corpus_files
 from meta_harness.records import digest
 from meta_harness.store.blobs import Blobs
-from meta_harness.store.files import atomic, writing
+from meta_harness.store.files import atomic, sync, writing
 from meta_harness.store.layout import Layout
 from meta_harness.store.releases import Release
 
@@ -81,11 +82,11 @@ def _settings(workspace: Project) -> dict[str, Any]:
             table[key] = _place(root, value) if isinstance(value, str) else [_place(root, v) for v in value]
 
     for table in (settings["task"], *settings["datasets"].values()):
-        move(table, "train", "search", "test", "ood")
+        move(table, *PATH_SETTINGS["task"])
     move(settings["corpus"], "files", "folder")
     if (root / config.corpus.embedding_model).is_dir():
         move(settings["corpus"], "embedding_model")
-    move(custom, "files", "tools", "environment", "scorer", "database")
+    move(custom, *PATH_SETTINGS["custom"])
     return settings
 
 
@@ -112,6 +113,5 @@ def _copy(workspace: Project, task: Task, settings: dict[str, Any], target: Path
         # Whatever the copy lacks must show now, not when a server needs it.
         Project(draft).datasets()
         for path in filter(Path.is_file, draft.rglob("*")):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+            sync(path)
         draft.rename(target)

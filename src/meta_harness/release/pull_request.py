@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.analysis.formatting import dollars, percent, terms_of_verdict
-from meta_harness.analysis.lookup import find_candidate, trees_by_version
+from meta_harness.analysis.lookup import find_candidate, require_accepted, trees_by_version
 from meta_harness.core.text import some
 from meta_harness.errors import InputError
 from meta_harness.evaluation.project import Project
@@ -71,8 +71,7 @@ def find_descent(project: Project, analysis: Analysis, name: str) -> Descent:
             f"`diff {name}` shows its changes."
         )
     row = find_candidate(analysis, name)
-    if row["rejection"]:
-        raise InputError(f"`{name}` was rejected: {row['rejection']}")
+    require_accepted(row)
     steps = analysis.named("descent", serial=row["serial"])
     if steps[0]["origin"] != "seed":
         raise InputError(f"`{name}` descends from no baseline, so it has no changes of its own to export.")

@@ -13,7 +13,8 @@ from meta_harness.erasure import finish, mark_applied
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.evaluation.baseline import snapshot
 from meta_harness.evaluation.project import Project
-from meta_harness.inputs.app import app_root, is_private
+from meta_harness.inputs.app import app_root
+from meta_harness.inputs.app_files import is_private
 from meta_harness.inputs.corpus.entries import corpus_files
 from meta_harness.inputs.git import merge_lines
 from meta_harness.records import is_ignored

@@ -12,7 +12,7 @@ import tomli_w
 from meta_harness.core.config import CONFIG_NAME
 from meta_harness.core.secrets import secret_values
 from meta_harness.errors import InputError
-from meta_harness.inputs.app import line_with_key
+from meta_harness.inputs.app_files import line_with_key
 from meta_harness.store.remote import paths
 
 _IN_URL = re.compile(

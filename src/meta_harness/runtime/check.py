@@ -75,11 +75,7 @@ async def _refuse(_: dict[str, Any]) -> dict[str, Any]:
 
 def _copy(tree: Tree, environment: Environment, folder: Path) -> None:
     folder.mkdir()
-    for path, file in tree.files.items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_bytes(tree.read(path))
-        if file.executable:
-            (folder / path).chmod(0o755)
+    tree.write(folder)
     for name, target in environment.links.items():
         if not (folder / name).exists():
             (folder / name).symlink_to(target)

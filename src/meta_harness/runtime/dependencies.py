@@ -21,7 +21,7 @@ from packaging.utils import canonicalize_name
 
 from meta_harness.core.config.task import AppConfig
 from meta_harness.errors import InputError
-from meta_harness.inputs.app import is_editable
+from meta_harness.inputs.app_files import is_editable
 from meta_harness.records import Tree
 from meta_harness.runtime.installer import uv_failure
 from meta_harness.runtime.project_formats import (

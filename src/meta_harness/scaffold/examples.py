@@ -21,14 +21,12 @@ from meta_harness.scaffold import (
     SPLITS_FOLDER,
     Created,
     create_workspace,
-    is_paid,
     refuse_overwrite,
-    run_tables,
-    settings_text,
     terminal,
     write_workspace,
 )
 from meta_harness.scaffold.app import NewApp
+from meta_harness.scaffold.settings import is_paid, run_tables, settings_text
 
 _BANKING77_COMMIT = "57ec275d8078af65b7731c2a98be812d844a6d6b"
 _BANKING77_CREDIT = f"""\

@@ -15,12 +15,11 @@ from meta_harness.scaffold import (
     CACHES,
     SPLITS_FOLDER,
     Created,
-    default_model,
     refuse_overwrite,
-    settings_text,
     write_workspace,
 )
 from meta_harness.scaffold.app import NewApp
+from meta_harness.scaffold.settings import default_model, settings_text
 
 _SPLITS = ("search", "test")
 _TASK = {"domain": "terminal", **{name: f"{SPLITS_FOLDER}/{name}" for name in _SPLITS}}

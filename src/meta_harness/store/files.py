@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from meta_harness.errors import MetaHarnessError
+from meta_harness.errors import InputError, MetaHarnessError
 
 # Exact, since it is also matched against the user's own folder.
 TEMPORARY_GLOB = f".{'[0-9a-f]' * 16}.tmp"
@@ -57,6 +57,25 @@ def atomic(path: Path, *, replace: bool = True) -> Iterator[Path]:
         sync(temporary)
         if replace or not path.exists():
             temporary.replace(path)
+
+
+def require_new(path: Path) -> None:
+    """For a path that the user has named as an output."""
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists already, and is never overwritten. Choose another name.")
+
+
+@contextmanager
+def new_output(path: Path) -> Iterator[Path]:
+    """Yields a temporary name for a file or a folder, which becomes the new `path` if the block ends well."""
+    import tempfile
+
+    require_new(path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as scratch:
+            yield (draft := Path(scratch, "export"))
+            draft.rename(path)
 
 
 def read_index(path: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 COPIES = "store/outside"
-_PATHS = {
+PATH_SETTINGS = {
     "task": ("train", "search", "test", "ood"),
     "corpus": ("files", "folder", "embedding_model"),
     "custom": ("files", "tools", "environment", "scorer", "database"),
@@ -51,7 +51,7 @@ def use_copies(root: Path, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _path_settings(settings: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
     """The settings have not been validated yet."""
-    tables = [(settings.get(name), keys) for name, keys in _PATHS.items()]
+    tables = [(settings.get(name), keys) for name, keys in PATH_SETTINGS.items()]
     if isinstance(datasets := settings.get("datasets"), dict):
-        tables += [(table, _PATHS["task"]) for table in datasets.values()]
+        tables += [(table, PATH_SETTINGS["task"]) for table in datasets.values()]
     return ((table, key) for table, keys in tables if isinstance(table, dict) for key in keys if key in table)

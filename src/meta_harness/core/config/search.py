@@ -8,8 +8,8 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from meta_harness.core.config.model import Section
 
-_RATIOS = ("precision", "recall", "f1")
-_FRACTIONS = ("accuracy", *(f"{average}_{ratio}" for average in ("macro", "micro") for ratio in _RATIOS))
+RATIOS = ("precision", "recall", "f1")
+_FRACTIONS = ("accuracy", *(f"{average}_{ratio}" for average in ("macro", "micro") for ratio in RATIOS))
 
 CostMetric = Literal["cost_usd", "tokens", "calls", "latency_p50_s", "latency_p95_s"]
 COST_METRICS: tuple[str, ...] = get_args(CostMetric)
@@ -17,8 +17,13 @@ COST_METRICS: tuple[str, ...] = get_args(CostMetric)
 LATENCY_QUANTILES = {"latency_p50_s": 0.5, "latency_p95_s": 0.95}
 _MARGIN = 0.02
 
-# Macro, because with one label a row the micro averages only repeat accuracy.
-Metric = Annotated[str, AfterValidator(lambda name: f"macro_{name}" if name in _RATIOS else name)]
+
+def stored_name(metric: str) -> str:
+    """A plain ratio is its macro average, since with one label a row the micro averages repeat accuracy."""
+    return f"macro_{metric}" if metric in RATIOS else metric
+
+
+Metric = Annotated[str, AfterValidator(stored_name)]
 
 
 class SearchConfig(Section):
@@ -58,7 +63,7 @@ class Constraint(Section):
             raise ValueError("give `min`, `max` or `max_drop`")
         if self.min is not None and self.max is not None and self.min > self.max:
             raise ValueError("`min` is above `max`")
-        is_fraction = self.metric in _FRACTIONS or self.metric.partition(":")[0] in _RATIOS
+        is_fraction = self.metric in _FRACTIONS or self.metric.partition(":")[0] in RATIOS
         if is_fraction and any(bound and bound > 1 for bound in (self.min, self.max, self.max_drop)):
             raise ValueError("this metric runs from 0 to 1, so write 5 points as 0.05")
         return self

@@ -9,10 +9,11 @@ from typing import Any
 
 import orjson
 
+from meta_harness.core.config.search import COST_METRICS, stored_name
 from meta_harness.domains.custom.code import CodeResult as CodeResult
 from meta_harness.domains.custom.code import run_code as run_code
 
-OWN_METRICS = frozenset({"accuracy", "tokens", "cost_usd", "calls", "latency_p50_s", "latency_p95_s"})
+OWN_METRICS = frozenset({"accuracy", *COST_METRICS})
 MAX_FEEDBACK_CHARS = 10_000
 _MAX_METRICS = 100
 _MAX_SIGNATURES = 5
@@ -112,11 +113,6 @@ def read_verdict(returned: Any) -> ScorerVerdict:
         feedback[:MAX_FEEDBACK_CHARS].encode(errors="replace").decode(),
         {stored_name(name): _fraction(value, f"the metric `{name}`") for name, value in metrics.items()},
     )
-
-
-def stored_name(name: str) -> str:
-    # `[objective]` reads these three names as their macro averages.
-    return f"macro_{name}" if name in ("precision", "recall", "f1") else name
 
 
 def _fraction(value: Any, what: str) -> float:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-MASK = "[redacted]"
+from meta_harness.core.secrets import MASK
+
 _NAME = r"(?:api|access|secret|private)[_-]?key|token|secret|password|passwd"
 _SECRET_NAME = re.compile(rf"(?:{_NAME}|(?-i:_KEY))$", re.IGNORECASE)
 _SHORTEST = 8

@@ -27,7 +27,7 @@ from meta_harness.harness.text import Tokenizer, cjk_terms, latex_terms, words
 from meta_harness.inputs.corpus.embedding import Embedder
 from meta_harness.inputs.corpus.entries import Entry, HeldOut
 from meta_harness.records import digest
-from meta_harness.store.files import writing
+from meta_harness.store.files import sync, writing
 
 MAX_QUERY_CHARS = 100_000
 Value = str | bool | int | float
@@ -367,8 +367,7 @@ def _build_alone(target: Path, write: Callable[[Path], None]) -> None:
             draft.mkdir(parents=True)
             write(draft)
             for path in draft.iterdir():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
+                sync(path)
             draft.rename(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -85,7 +85,10 @@ class _Result(Open):
 
     @property
     def score(self) -> float | None:
-        """The total, or else the mean, unless some of several are no fractions."""
+        """`reward`, or else the mean, unless some of several are no fractions.
+
+        Unlike a trial of our own, a lone reward may have any range: `--pass-at` says what passes.
+        """
         values = [self.rewards["reward"]] if "reward" in self.rewards else list(self.rewards.values())
         is_usable = len(values) == 1 or (values and all(0 <= value <= 1 for value in values))
         return fmean(values) if is_usable else None

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from meta_harness.core.config.task import AppConfig
 from meta_harness.errors import InputError, RequestError
-from meta_harness.inputs.app import is_editable
+from meta_harness.inputs.app_files import is_editable
 from meta_harness.proposer.syntax import MAX_SOURCE_BYTES
 from meta_harness.proposer.tools import files
 from meta_harness.records import (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from meta_harness.core.config import Config
-from meta_harness.inputs.app import is_editable
+from meta_harness.inputs.app_files import is_editable
 from meta_harness.models.prices import list_price
 from meta_harness.proposer import syntax
 from meta_harness.proposer.checks.drafts import APP_FOLDER

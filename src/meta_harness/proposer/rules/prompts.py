@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 
 from meta_harness.analysis.connection import Row
 from meta_harness.core.config.task import AppConfig
-from meta_harness.inputs.app import is_editable
+from meta_harness.inputs.app_files import is_editable
 from meta_harness.proposer import syntax
 from meta_harness.proposer.rules.strings import PLAIN_SUFFIXES, String, rewritten, strings_of
 from meta_harness.proposer.rules.template import Template, fixed_lines, squeezed

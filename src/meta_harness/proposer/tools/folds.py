@@ -10,16 +10,15 @@ import numpy as np
 
 from meta_harness.errors import RequestError
 from meta_harness.evaluation.corpus import CorpusService
-from meta_harness.evaluation.statistics import Terms, compare
+from meta_harness.evaluation.statistics import ALPHA, Terms, compare
 from meta_harness.evaluation.task import Task
 from meta_harness.evaluation.trial import Runner
-from meta_harness.inputs.app import is_editable
+from meta_harness.inputs.app_files import is_editable
 from meta_harness.proposer.checks.leakage import quoted_samples
 from meta_harness.records import Sample, Tree, digest, input_key
 from meta_harness.store.layout import Layout
 
 FOLDS = 5
-_ALPHA = 0.025
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ def without(runner: Runner, fold: Collection[Sample]) -> Iterator[Runner]:
 
 def describe_mean(scores: Sequence[float]) -> str:
     """With Wilson's interval, which is on the safe side for scores between 0 and 1."""
-    n, mean, z = len(scores), fmean(scores), NormalDist().inv_cdf(1 - _ALPHA)
+    n, mean, z = len(scores), fmean(scores), NormalDist().inv_cdf(1 - ALPHA)
     centre = (mean + z * z / (2 * n)) / (1 + z * z / n)
     half = z * math.sqrt(max(0.0, mean * (1 - mean)) / n + (z / (2 * n)) ** 2) / (1 + z * z / n)
     return f"mean score {mean:.3f} (95% interval {max(0.0, centre - half):.3f} to {centre + half:.3f})"
@@ -96,7 +95,7 @@ def describe_gain(pairs: Sequence[tuple[float, float]]) -> str:
     """Each pair is a row's score under the draft and under its parent."""
     scores = np.array(pairs)
     own, other = (Terms(scores[:, [side]], np.ones((len(pairs), 1)), np.ones(1)) for side in (0, 1))
-    found = compare(own, other, _ALPHA)
+    found = compare(own, other, ALPHA)
     fixed, broken = sum(a > b for a, b in pairs), sum(a < b for a, b in pairs)
     return (
         f"{found.gain:+.3f} (95% interval {found.low:+.3f} to {found.high:+.3f}), {found.verdict}; "

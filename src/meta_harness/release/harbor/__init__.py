@@ -11,6 +11,7 @@ import tarfile
 from pathlib import Path
 from typing import Any, Final
 
+from meta_harness.analysis.lookup import require_accepted
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.core.observer import Observer
 from meta_harness.core.resources import resource
@@ -22,7 +23,6 @@ from meta_harness.release.export import (
     ORJSON,
     SDKS,
     describe_model,
-    new_folder,
     stored_candidate,
     write_harness,
     write_runtime,
@@ -30,6 +30,7 @@ from meta_harness.release.export import (
 from meta_harness.runtime import Runtime
 from meta_harness.runtime.bundle import LAUNCH, VARIABLES, fields_of, model_fields, pack, takes_model
 from meta_harness.runtime.bundle.launch import HOME
+from meta_harness.store.files import new_output
 
 _BESIDE_HARNESS = ("shell.py", "shell.sh", "tools.py")
 _RUNTIME = (
@@ -50,10 +51,10 @@ def export_for_harbor(project: Project, name: str, out: Path, observer: Observer
             f"Harbor imports the folder by its name, which cannot be {out.name!r}. Try `winner`."
         )
     row, tree, used = stored_candidate(project, name)
-    if row["rejection"]:
-        raise InputError(f"`{name}` was rejected: {row['rejection']}")
+    require_accepted(row)
     about = {"name": name, "version": tree.version, "model": model_fields(config.model)["model"]}
-    with new_folder(out) as draft:
+    with new_output(out) as draft:
+        draft.mkdir()
         if config.app:
             settings, notes = _write_app(draft, project, tree, observer)
         else:

@@ -106,10 +106,7 @@ def pack(runtime: Runtime, tree: Tree, folder: Path) -> Bundle:
     links = {name: f"links/{number}/node_modules" for number, name in enumerate(environment.links)}
     command, programs = _command(app, tree, environment)
     shared = _runtime_folder(runtime, environment, links, programs)
-    for path, file in tree.files.items():
-        (target := folder / "app" / path).parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(tree.read(path))
-        target.chmod(0o755 if file.executable else 0o644)
+    tree.write(folder / "app")
     for name, path in links.items():
         if not (link := folder / "app" / name).exists():
             link.symlink_to(f"{RUNTIME}/{path}")

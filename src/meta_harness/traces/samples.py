@@ -24,8 +24,8 @@ from meta_harness.records import MAIN_DATASET, OPEN_SPLITS, Sample, input_key
 from meta_harness.release import require_servable
 from meta_harness.serving.inputs import InputFormat
 from meta_harness.serving.labels import Label, add_labels
-from meta_harness.store.files import write_text
-from meta_harness.traces import erased_imports
+from meta_harness.store.files import require_new, write_text
+from meta_harness.traces.imports import erased_imports
 
 Trust = Literal["passed", "all"] | None
 """Whose answers are right: those of the traces that passed, or of all that did not fail."""
@@ -45,8 +45,7 @@ class SampleCounts:
 
 def write_samples(found: Iterable[Imported], out: Path, trust: Trust = None) -> SampleCounts:
     """Writes a new JSON Lines file. A label that is not known is empty, for the user to fill in."""
-    if os.path.lexists(out):
-        raise InputError(f"{out} exists already, and is never overwritten. Choose another name.")
+    require_new(out)
     if out.suffix.lower() != ".jsonl":
         raise InputError(f"Samples are written as JSON Lines, so end the name {out} in .jsonl.")
     counts = SampleCounts()
