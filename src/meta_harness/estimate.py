@@ -7,6 +7,7 @@ from typing import Any
 
 from meta_harness.core.config.model import AGENT_KINDS, ModelConfig
 from meta_harness.core.media import names_in
+from meta_harness.core.text import counted
 from meta_harness.evaluation.labels import waiting_labels
 from meta_harness.evaluation.results import Results
 from meta_harness.evaluation.scheduler import TrialScheduler
@@ -125,7 +126,7 @@ def estimate(search: Search, plan: Plan) -> list[Item]:
         items.append(Item(f"evaluate {name}", *whole[-1], basis))
     if board and (labels := len(waiting_labels(search.project, results.analysis))):
         scored = len(results.analysis.named("rescored"))
-        what = f"score {scored} candidates again, once {labels:,} label(s) join"
+        what = f"score {counted(scored, 'candidate')} again, with {counted(labels, 'new label')}"
         items.append(Item(what, 0, scored * max(costs[1] for costs in whole), "the dearest so far"))
     if plan.remaining and whole:
         config = results.task.config

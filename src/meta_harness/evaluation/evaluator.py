@@ -12,6 +12,7 @@ from meta_harness.analysis.connection import Analysis
 from meta_harness.core.event_loop import EventLoop
 from meta_harness.core.observer import Observer
 from meta_harness.core.resources import preload
+from meta_harness.core.text import counted
 from meta_harness.evaluation.labels import join_labels
 from meta_harness.evaluation.project import Project
 from meta_harness.evaluation.results import Results
@@ -227,7 +228,7 @@ def open_evaluator(
         stack.callback(project.rebuilt_images)
         analysis = stack.enter_context(Analysis(catalog))
         if labels and (count := join_labels(project, analysis)):
-            observer.note(f"{count:,} new label(s) joined the data.")
+            observer.note(f"{counted(count, 'new label')} joined the data.")
             task, catalog = project.load()
             analysis = stack.enter_context(Analysis(catalog))
         for note in (note for dataset in task.datasets.values() for note in dataset.notes):

@@ -10,7 +10,6 @@ from functools import cached_property
 from itertools import pairwise
 
 from meta_harness.core.media import names_in
-from meta_harness.core.text import counted
 from meta_harness.records import Sample
 
 # Scripts written without spaces count each character as a word.
@@ -153,7 +152,7 @@ class Leakage:
             "the answers of": self._answers(text, inherited),
         }
         return [
-            f"{where} holds {what} {counted(len(ids), 'search sample')} "
+            f"{where} holds {what} {len(ids)} search sample{'s' * (len(ids) > 1)} "
             f"({', '.join(sorted(ids)[:3])}{', …' * (len(ids) > 3)}). Remove that, from comments too: "
             "a candidate must work on inputs that it has not seen. Train rows and label names are allowed."
             for what, ids in findings.items()
