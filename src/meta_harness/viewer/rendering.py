@@ -18,6 +18,7 @@ from markupsafe import Markup
 from meta_harness.analysis.connection import Analysis
 from meta_harness.analysis.formatting import (
     WORN_LOOKS,
+    counted,
     dollars,
     goal,
     interval,
@@ -29,7 +30,6 @@ from meta_harness.analysis.formatting import (
 )
 from meta_harness.core import media
 from meta_harness.core.resources import resource
-from meta_harness.core.text import counted
 from meta_harness.evaluation.project import Project
 from meta_harness.harness.shell_agent import ends
 from meta_harness.harness.wire import FILE_REFERENCE
