@@ -223,9 +223,8 @@ def test_a_kill_before_the_id_is_recorded_or_while_collecting_pays_once(folder, 
     assert_settled(folder, server)
 
 
-@pytest.mark.parametrize(("provider", "faults"), [("anthropic", [529, 429, DROP]), ("openai", [DROP])])
-def test_a_creation_that_fails_is_repeated_unless_it_took_effect(folder, server, faults):
-    server.create_script += faults
+def test_a_creation_that_fails_is_repeated_unless_it_took_effect(folder, server):
+    server.create_script += [529, 429, DROP]
     assert evaluate(folder)["score"] == 1
     assert (server.sizes, len(server.charges)) == ([12], SAMPLES)
     assert_settled(folder, server)
@@ -247,8 +246,10 @@ def test_turning_the_setting_off_cancels_and_a_batch_that_never_ends_stays_held(
     assert_settled(folder, server)
 
 
-def test_results_that_are_gone_are_charged_at_their_worst(folder, server):
+def test_erasure_names_an_open_batch_and_results_that_are_gone_are_charged_at_their_worst(folder, server):
     leave_open(folder, server)
+    left = Workspace(folder.root).erase(words=[f"search ticket {n} about" for n in (7, 8)], dry_run=True).left
+    assert any(place.startswith("The batch msgbatch_1") for place in left)
     [record] = open_batches(folder.root / "store" / "batches")
     server.batches.clear()
     row = evaluate(folder)

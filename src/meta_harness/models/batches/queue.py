@@ -197,7 +197,9 @@ class BatchQueue:
         api = next(api for api, dialect in translator.dialects.items() if dialect is draft.dialect)
         lane = self._lane(client, api, request.headers if isinstance(request, ForwardedRequest) else {})
         payer = call.role, call.candidate, call.split, call.sample_id
-        worst = *tokens, lane.pricing.max_cost_usd(*tokens)
+        # Our own marks are for five minutes.
+        for_an_hour = isinstance(request, ForwardedRequest) or "cache_control" in client.config.settings
+        worst = *tokens, lane.pricing.max_cost_usd(*tokens, cached_for_an_hour=for_an_hour)
         form = isinstance(request, ForwardedRequest), bool(draft.unmarked), draft.ignored
         body = orjson.dumps(draft.body)
         with writing(self._folder):
