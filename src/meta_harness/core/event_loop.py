@@ -15,7 +15,7 @@ class EventLoop:
     """One loop for several calls of `wait`, so that connections and sandboxes outlive each."""
 
     def __enter__(self) -> Self:
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._runner = asyncio.Runner(loop_factory=_new_loop)
         self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="event-loop")
         return self
 
@@ -62,6 +62,17 @@ def run_sync(work: Coroutine[Any, Any, T]) -> T:
     """As `asyncio.run`, but also inside a running loop."""
     with EventLoop() as loop:
         return loop.wait(work)
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    def report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        # A signal's exception reaches the caller. It also stays on the task it met, which nobody may await.
+        if not isinstance(context.get("exception"), KeyboardInterrupt):
+            loop.default_exception_handler(context)
+
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(report)
+    return loop
 
 
 def _in_running_loop() -> bool:
