@@ -17,7 +17,6 @@ from meta_harness.viewer.location import viewer_url
 def evaluate_candidates(search: Search, names: Sequence[str], title: str) -> None:
     search.evaluate(*names)
     for name in names:
-        run_status().part_done()
         run_status().log(viewer_url(search.project, "candidate", name=name))
 
 

@@ -65,7 +65,8 @@ class RunStatus(Observer):
         self._logged = ""
         self._budget: tuple[Budget, BudgetConfig] | None = None
         self._stage, self._step = "starting", ""
-        self._span, self._parts, self._parts_done, self._fraction = (0.0, 0.0), 1, 0, 0.0
+        self._span, self._parts, self._fraction = (0.0, 0.0), 1, 0.0
+        self._shares_done: dict[str, float] = {}
         self._pieces: list[_Piece] = []
         self.results: list[str] = []
         self._headline = self._ending = ""
@@ -107,7 +108,7 @@ class RunStatus(Observer):
     def stage(self, name: str, start: float = 0, end: float = 1, parts: int = 1) -> None:
         """Work begins that takes the run from the fraction `start` to `end`, in `parts` evaluations."""
         self._stage, self._step = name, ""
-        self._span, self._parts, self._parts_done = (start, end), max(1, parts), 0
+        self._span, self._parts, self._shares_done = (start, end), max(1, parts), {}
         self._fraction = max(self._fraction, start)
 
     def step(self, name: str) -> None:
@@ -124,9 +125,6 @@ class RunStatus(Observer):
     def end(self) -> None:
         self._percent()
         self._pieces.pop()
-
-    def part_done(self) -> None:
-        self._parts_done += 1
 
     def note(self, message: str) -> None:
         get_run_logger().info("%s", message)
@@ -170,15 +168,19 @@ class RunStatus(Observer):
     def _percent(self) -> int:
         """Of the whole run. It never falls, and only a finished run has 100."""
         # Only the outermost piece is the stage's own work; one of a single unit is a preparation.
-        part = sum(min(1, piece.done / piece.total) for piece in self._pieces[:1] if piece.total > 1)
+        # They are kept by title, since evaluations that share batches take turns.
+        for piece in self._pieces[:1]:
+            if piece.total > 1:
+                self._shares_done[piece.title] = piece.done / piece.total
+        parts = sum(self._shares_done.copy().values())
         start, end = self._span
-        now = start + (end - start) * min(1, (self._parts_done + part) / self._parts)
+        now = start + (end - start) * min(1, parts / self._parts)
         self._fraction = max(self._fraction, now)
         return 100 if self._ending == "finished" else min(99, int(100 * self._fraction))
 
     def _doing(self) -> str:
         for piece in self._pieces[-1:]:
-            return piece.title + f": {min(piece.done, piece.total):,} of {piece.total:,}" * (piece.total > 1)
+            return piece.title + f": {piece.done:,} of {piece.total:,}" * (piece.total > 1)
         return self._step
 
     def _line(self) -> str:

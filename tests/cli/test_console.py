@@ -1,10 +1,12 @@
 """The terminal's progress bars and tables."""
 
 import random
+from itertools import count
 
 from rich.cells import cell_len
 
 from meta_harness.cli.console import TerminalObserver, print_table
+from meta_harness.workspace import Workspace
 
 
 def test_a_bar_goes_on_after_one_within_it_ends(monkeypatch, capsys):
@@ -21,6 +23,15 @@ def test_a_bar_goes_on_after_one_within_it_ends(monkeypatch, capsys):
     shown = capsys.readouterr().err
     assert "1/12" in shown
     assert shown.rfind("\x1b[?25h") > shown.rfind("\x1b[?25l"), "The cursor stays hidden."
+
+
+def test_an_evaluation_counts_its_samples_though_the_sandbox_is_prepared_within_it(
+    folder, monkeypatch, capsys
+):
+    monkeypatch.setenv("TTY_COMPATIBLE", "0")
+    Workspace(folder.root, TerminalObserver(count(step=60).__next__)).evaluate("ask.py")
+    lines = [line for line in capsys.readouterr().err.splitlines() if " of " in line]
+    assert lines[-12:] == [f"ask: {n} of 12" for n in range(1, 13)]
 
 
 def test_a_log_gets_a_line_of_progress_a_minute(monkeypatch, capsys):

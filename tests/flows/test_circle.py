@@ -151,7 +151,6 @@ def test_the_whole_circle(tmp_path, model, browse, monkeypatch):
         eventually(lambda: service.predict()["candidate"] == "ask", 30)
         missed_runs_are_one_run_that_leaves_the_rollback_alone(service)
         a_regression_fails_and_sets_off_the_documented_automation(service, model)
-        assert service.ending(service.start("compaction"))["name"] == "Completed"
         a_search_by_hand_logs_in(service)
         cancelling_leaves_nothing(service, model)
 

@@ -20,7 +20,7 @@ from meta_harness.analysis.formatting import dollars
 from meta_harness.errors import MetaHarnessError
 from meta_harness.flows import endings, status
 from meta_harness.flows.embedded import flush_reports
-from meta_harness.flows.scheduled import regression
+from meta_harness.flows.scheduled import compaction, nightly, regression
 from meta_harness.flows.scheduler import settle
 from meta_harness.flows.search import search
 from meta_harness.flows.stages import evaluate
@@ -83,6 +83,46 @@ def spent(folder):
     return f"{dollars(usd)} of $10.00"
 
 
+def pause(client, run):
+    client.set_flow_run_state(run.id, state := Suspended(), force=True)
+    mark_flow_run_suspension_requested(run.id, state)
+
+
+def resume(client, run):
+    client.resume_flow_run(run.id)
+    client.set_flow_run_state(run.id, Pending())
+
+
+def test_a_night_counts_every_sample_and_promotes_after_a_pause_that_follows_its_test(
+    folder, client, queue, execute, monkeypatch
+):
+    def pause_after(self, *names, **options):
+        pause(client, run)
+        return testing(self, *names, **options)
+
+    def advance(self):
+        advancing(self)
+        shown.append((self._doing(), self._percent()))
+
+    folder.write("guess", 'def solve(self, query):\n    return {"label": "none"}')
+    folder.configure(search={"seeds": ["guess.py"]}, schedule={"more": 0, "test": True, "promote": True})
+    folder.evaluate("ask")
+    testing, advancing, shown, run = Search.test, status.RunStatus.advance, [], queue(nightly)
+    monkeypatch.setattr(Search, "test", pause_after)
+    monkeypatch.setattr(status.RunStatus, "advance", advance)
+    assert execute(nightly, run).tags[0] == "» paused at 99%"
+    assert release.live(Workspace(folder.root)) is None
+    # The sandbox is prepared within the first of these.
+    titles = "guess", "guess on test", "ask on test"
+    assert [line for line, _ in shown] == [f"{title}: {n} of 12" for title in titles for n in range(1, 13)]
+    assert [percent for _, percent in shown[11::12]] == [85, 92, 99]
+
+    resume(client, run)
+    assert execute(nightly, run).tags[0] == "» released ask"
+    assert release.live(Workspace(folder.root)).candidate == "ask"
+    assert len(folder.sql("from looks")) == 1
+
+
 def test_a_paused_search_keeps_its_budget_its_target_and_one_progress_card(
     folder, model, client, queue, execute, monkeypatch
 ):
@@ -94,8 +134,7 @@ def test_a_paused_search_keeps_its_budget_its_target_and_one_progress_card(
 
     def pause_after(self, findings, iteration, target):
         if iteration == 1:
-            client.set_flow_run_state(run.id, state := Suspended(), force=True)
-            mark_flow_run_suspension_requested(run.id, state)
+            pause(client, run)
         return proposing(self, findings, iteration, target)
 
     monkeypatch.setattr(status, "_TICK_S", 0.5)
@@ -105,8 +144,7 @@ def test_a_paused_search_keeps_its_budget_its_target_and_one_progress_card(
     paused = execute(search, run)
     assert paused.tags == ["» paused at 20%", f"» {spent(folder)}"]
 
-    client.resume_flow_run(run.id)
-    client.set_flow_run_state(run.id, Pending())
+    resume(client, run)
     done = execute(search, run)
     assert folder.sql("select (select count(*) from iterations), (select count(*) from runs)") == [(2, 1)]
     assert done.state.is_completed() and done.state.message.endswith(f"Spent {spent(folder)}.")
@@ -149,6 +187,14 @@ def test_a_regression_run_shows_its_verdict_and_spend(folder, queue, execute, pr
     assert ended.tags == ["» holds at 100.0%", f"» {spent(folder)}"]
     assert ended.state.message.startswith("No regression: ask scores 100.0% on 12 samples")
     assert "| change in points |" in prefect_api.artifacts(ended.own)["workspace-regression"]["data"]
+
+
+def test_a_compaction_run_counts_the_files(folder, client, queue):
+    folder.evaluate("ask")
+    run_flow(compaction, flow_run=(run := queue(compaction)))
+    state = client.read_flow_run(run.id).state
+    before, after = map(int, re.match(r"Parquet files: (\d+) before, (\d+) after", state.message).groups())
+    assert state.is_completed() and after < before
 
 
 def test_a_restart_keeps_the_runs_that_somebody_asked_for(client, queue, prefect_api):

@@ -84,7 +84,7 @@ class Run(Observer):
 
     def advance(self) -> None:
         for work in self._work[-1:]:
-            work["done"] = min(work["done"] + 1, work["total"])
+            work["done"] += 1
 
     def end(self) -> None:
         del self._work[-1:]
