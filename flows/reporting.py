@@ -11,8 +11,10 @@ from prefect import get_run_logger
 from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.analysis.formatting import (
     COST_NAMES,
+    cost_text,
     cost_value,
     dollars,
+    goal,
     group_examples,
     interval,
     percent,
@@ -44,7 +46,7 @@ class Reporter:
     def __init__(self, search: Search) -> None:
         self._search, self._status, self._url = search, run_status(), partial(viewer_url, search.project)
         self._statuses: dict[str, str] = {}
-        self._first_leader = ""
+        self._first_leader, self._minimize = "", search.project.config.objective.minimize
         self._failures: dict[str, list[Row]] = {}
         # An earlier run may have left its last iteration's candidates pending.
         self._since = max(1, search.next_iteration() - 1)
@@ -59,12 +61,13 @@ class Reporter:
         """Who leads and whether that is news, as a sentence and as a headline."""
         if not (leader := self._leader()):
             return "No candidate runs and meets the constraints.", "no leader"
-        name, score = leader["candidate"], percent(leader["score"])
+        name, score = leader["candidate"], _score_text(leader, self._minimize)
+        figure = (leader["no_worse"] and _cost_text(leader, self._minimize)) or percent(leader["score"])
         if name == self._first_leader:
             return f"No new leader: {name} still leads, with {score} on the search split.", "no new leader"
         if leader["origin"] == "seed":
-            return f"The seed {name} leads with {score} on the search split.", f"seed leads: {score}"
-        return f"{name} is the new leader, with {score} on the search split.", f"new leader: {score}"
+            return f"The seed {name} leads with {score} on the search split.", f"seed leads: {figure}"
+        return f"{name} is the new leader, with {score} on the search split.", f"new leader: {figure}"
 
     def update(self, *, last: bool = False) -> None:
         """A leader's failures are slow to group, and are grouped again only for the `last` report."""
@@ -79,10 +82,10 @@ class Reporter:
                         name: self._search.results.analysis.named("summary_failures", candidate=name)
                     }
                 page = report_page(self._search, board, self._failures[name], self._url)
-                self._status.publish("report", page, f"{percent(board[0]['score'])} leads:", name)
+                self._status.publish("report", page, f"{_score_text(board[0], self._minimize)} leads:", name)
 
     def _leader(self) -> Row | None:
-        query = "select candidate, score, origin from leaderboard where feasible order by rank limit 1"
+        query = "from leaderboard where feasible order by rank limit 1"
         return next(iter(self._search.results.analysis.rows(query)), None)
 
     def _publish_hypotheses(self) -> None:
@@ -96,7 +99,9 @@ class Reporter:
             rows = analysis.named("proposal_results", candidates=names)
             lines = [f"{percent(row['score']) or row['status']}: {row['candidate']}" for row in rows]
             results, is_app = self._search.results, self._search.project.config.app is not None
-            page = hypotheses_page(results.analysis, results.layout, rows, is_app=is_app, url=self._url)
+            page = hypotheses_page(
+                results.analysis, results.layout, rows, is_app=is_app, url=self._url, minimize=self._minimize
+            )
             opening = _links({"This iteration in the viewer": self._url("iteration", number=iteration)})
             self._status.publish(f"iteration-{iteration}", opening + page, *lines)
 
@@ -156,17 +161,17 @@ def publish_analysis(search: Search, summary: str, iteration: int) -> None:
 def report_page(search: Search, board: list[Row], groups: list[Row], url: Url) -> str:
     """From the rows of `leaderboard`, of which there is at least one, and the leader's `summary_failures`."""
     leader, totals = board[0], search.results.analysis.named("totals")[0]
-    name = leader["candidate"]
-    chart = b64encode(progress_svg(search.results.analysis).encode()).decode()
+    name, minimize = leader["candidate"], search.project.config.objective.minimize
+    chart = b64encode(progress_svg(search.results.analysis, minimize).encode()).decode()
     # Prefect does not scroll a table, and three columns are what a phone shows.
     is_paid = any(row["cost_usd"] for row in board)
-    rows, cost = [], search.project.config.objective.minimize or ("cost_usd" if is_paid else "tokens")
+    rows, cost = [], minimize or ("cost_usd" if is_paid else "tokens")
     for row in board[:_LEADERS]:
         label = row["candidate"] + ("" if row["feasible"] else f" ({shortcoming(row)})")
         score = percent(row["score"]) + f" ({interval(row)})" * bool(interval(row))
         price = "" if row[cost] is None else cost_value(cost, row[cost])
         rows.append([link(label, url("candidate", name=row["candidate"])), score, price])
-    shown = f"The first {_LEADERS} of {len(board)}, by" if len(board) > _LEADERS else "By"
+    shown = f"The first {_LEADERS} of {len(board)}. " * (len(board) > _LEADERS)
     failures = []
     for group in groups[:_GROUPS]:
         trace = url("trace", candidate=name, sample=group["sample_ids"][0], repeat=group["repeats"][0])
@@ -184,9 +189,10 @@ def report_page(search: Search, board: list[Row], groups: list[Row], url: Url) -
             *[text(" ".join(run_status().results), 2000)] * bool(run_status().results),
             f"**This run has spent** {text(run_status().spend())}. "
             f"All runs: {text(dollars(totals['spent_usd']))}.",
-            f"![Score by iteration](data:image/svg+xml;base64,{chart})",
+            f"![Progress by iteration](data:image/svg+xml;base64,{chart})",
             "### Leaderboard",
-            f"{shown} {text(search.project.config.metric_name())} on {leader['n']} "
+            *[text(goal(search.project.config.objective))] * bool(minimize),
+            f"{shown}The score is {text(search.project.config.metric_name())} on {leader['n']} "
             "search samples. The search chose on these, so only the sealed test shows that a gain is real.",
             table(["candidate", "score (95% interval)", COST_NAMES[cost]], rows),
             f"### Failure groups of {text(name)}",
@@ -196,7 +202,13 @@ def report_page(search: Search, board: list[Row], groups: list[Row], url: Url) -
 
 
 def hypotheses_page(
-    analysis: Analysis, layout: Layout, proposals: list[Row], *, is_app: bool = False, url: Url | None = None
+    analysis: Analysis,
+    layout: Layout,
+    proposals: list[Row],
+    *,
+    is_app: bool = False,
+    url: Url | None = None,
+    minimize: str | None = None,
 ) -> str:
     """From rows of `proposal_results`."""
     parts, tree_of = [], trees_by_version(analysis, layout)
@@ -209,17 +221,26 @@ def hypotheses_page(
         parts += [
             f"### {link(name, url('candidate', name=name) if url else None)}",
             f"**Hypothesis:** {text(row['hypothesis'], 2000)}",
-            f"**Verdict:** {text(_verdict(row), 2000)}",
+            f"**Verdict:** {text(_verdict(row, minimize), 2000)}",
             text(heading),
             fenced(lines, "diff") if lines else "",
         ]
     return "\n\n".join(parts)
 
 
-def _verdict(row: Row) -> str:
+def _cost_text(row: Row, minimize: str | None) -> str:
+    return cost_text(minimize, row["cost"]) if minimize and row["cost"] is not None else ""
+
+
+def _score_text(row: Row, minimize: str | None) -> str:
+    """With the cost, where that is what the search lowers."""
+    return " at ".join(filter(None, [percent(row["score"]), _cost_text(row, minimize)]))
+
+
+def _verdict(row: Row, minimize: str | None) -> str:
     if row["score"] is None:
         return ": ".join(filter(None, [row["status"], row["reason"]]))
-    parts = [percent(row["score"])]
+    parts = [_score_text(row, minimize)]
     if row["gain"] is not None:
         parts.append(f"{100 * row['gain']:+.1f} points on {row['parent']}")
     if row["fixed"] is not None:
@@ -230,7 +251,7 @@ def _verdict(row: Row) -> str:
 
 def sealed_page(verdicts: list[Row], url: Url) -> str:
     """From the rows of `verdicts` for one finalist."""
-    parts = [f"Look {verdicts[0]['look']} at these samples."]
+    parts = [f"This was look {verdicts[0]['look']} at these samples."]
     for row in verdicts:
         name, incumbent = (
             link(row[key], url("candidate", name=row[key])) for key in ("candidate", "incumbent")

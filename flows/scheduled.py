@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from meta_harness import release
-from meta_harness.analysis.formatting import percent, size, verdict_text, wear_text
+from meta_harness.analysis.formatting import check_outcome, percent, size, verdict_text, wear_text
 from meta_harness.flows.endings import RegressionError, SkippedError, step
 from meta_harness.flows.events import announce
 from meta_harness.flows.reporting import regression_page, sealed_page
@@ -76,6 +76,7 @@ def nightly(workspace: str | Path = "", more: Count = None) -> None:
         if not schedule.test:
             return
         if finalist := search.new_finalist():
+            reporter.update()
             judge(search, finalist)
         elif not status.remembered("winner", None):
             status.note("There is no new leader, so the test split stays sealed.")
@@ -101,14 +102,18 @@ def regression(workspace: str | Path = "") -> None:
             status.stage("checking")
 
         check = check_release(opened, status, on_budget=watch)
-        verdict = "regression" if check.dropped else "no regression"
+        verdict, headline = {
+            "dropped": ("regression", "fell to {}"),
+            "lower": ("lower, within noise", "{}, within noise"),
+            "holds": ("no regression", "holds at {}"),
+        }[check_outcome(asdict(check))]
         line = (
             f"{verdict.capitalize()}: {check.candidate} scores {percent(check.score)} on {check.n} samples, "
             f"and scored {percent(check.released_score)} when it was released."
         )
         if check.dropped:
             line += " Look for a change in the model; `meta-harness rollback` goes back."
-        status.result(line, f"{'fell to' if check.dropped else 'holds at'} {percent(check.score)}")
+        status.result(line, headline.format(percent(check.score)))
         scores = f"{percent(check.score)} now, {percent(check.released_score)} at release"
         page = regression_page(check, line, partial(viewer_url, opened))
         status.publish("regression", page, f"Verdict: {verdict}", scores, f"Spent {status.spend()}")

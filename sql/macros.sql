@@ -44,6 +44,13 @@ create macro objective_may_use(family) as
 create macro out_of_bounds(value, at_least, at_most) as
     coalesce(value < at_least - 1e-9, false) or coalesce(value > at_most + 1e-9, false);
 
+-- The start of a text, marked if there is more.
+create macro shortened(text, chars) as if(length(text) > chars, left(text, chars - 1) || '…', text);
+
+-- What tells an input from others in a list. Chats begin alike, so of a chat that is the user's last turn.
+create macro gist(input) as
+    shortened(regexp_replace(input, '(?s)^(?:system|developer|user|assistant): .*\nuser: ', '… '), 300);
+
 -- An error without its quotations and numbers.
 create macro error_wording(error) as
     left(regexp_replace(regexp_replace(error, '\B''.*?''\B|".*?"', '…', 'g'), '(\B-)?\b\d[\w.]*', 'N', 'g'), 160);

@@ -7,7 +7,7 @@ with flipped as (
 )
 select
     candidates.candidate, candidates.parent, candidates.iteration, hypothesis, status, reason,
-    own.score, own.feasible, own.works, own.score - earlier.score as gain, fixed, broke,
+    own.score, own.cost, own.feasible, own.works, own.score - earlier.score as gain, fixed, broke,
     -- McNemar's test with the continuity correction, two-sided at 5%
     abs(fixed - broke) - 1 > 1.96 * sqrt(fixed + broke) as beyond_noise
 from candidates

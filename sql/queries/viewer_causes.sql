@@ -4,7 +4,7 @@ select
     count(*) as n,
     count(*) / (repeats() * (select count(*) from scored_samples where split = 'search')) as share,
     arg_min(
-        {'sample_id': sample_id, 'repeat': repeat, 'input': left(input, 300), 'target': left(target, 100), 'said': left(coalesce(error, prediction), 100)},
+        {'sample_id': sample_id, 'repeat': repeat, 'input': gist(input), 'target': shortened(target, 100), 'said': shortened(coalesce(error, prediction), 100)},
         (sample_id, repeat)
     ) as example
 from failures

@@ -1,5 +1,5 @@
 -- A search trial of $candidate that failed, on one of $samples.
-select sample_id, repeat, left(prediction, 300) as prediction, status, left(input, 300) as input, left(target, 300) as target
+select sample_id, repeat, shortened(prediction, 300) as prediction, status, gist(input) as input, shortened(target, 300) as target
 from (
     select sample_id, repeat, prediction, status
     from trials

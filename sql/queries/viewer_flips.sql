@@ -3,10 +3,10 @@ select
     change,
     sample_id,
     repeat,
-    left(input, 300) as input,
-    left(target, 300) as target,
-    left(parent_prediction, 300) as parent_prediction,
-    left(prediction, 300) as prediction
+    gist(input) as input,
+    shortened(target, 300) as target,
+    shortened(parent_prediction, 300) as parent_prediction,
+    shortened(prediction, 300) as prediction
 from flips
 where candidate = $candidate
 order by sample_id

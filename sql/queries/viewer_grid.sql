@@ -22,7 +22,7 @@ results as (
     semi join chosen using (sample_id)
     group by sample_id
 )
-select sample_id, left(input, 300) as input, left(target, 300) as target, results, total,
+select sample_id, gist(input) as input, shortened(target, 300) as target, results, total,
     (select list(distinct candidate) from cells) as tried
 from chosen
 join results using (sample_id)

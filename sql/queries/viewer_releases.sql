@@ -5,7 +5,7 @@ select
     last_check
 from releases
 left join (
-    select release_id, arg_max({'at': "at", 'score': score, 'dropped': dropped}, "at") as last_check
+    select release_id, arg_max({'at': "at", 'score': score, 'gain': gain, 'dropped': dropped}, "at") as last_check
     from release_checks
     group by release_id
 ) using (release_id)

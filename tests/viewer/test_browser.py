@@ -26,6 +26,7 @@ def watched(page, origin):
 
 def shows(page, *places):
     """The page holds the markup of these places as text, none as elements, and fits a phone."""
+    page.wait_for_load_state()  # A click returns while the next page is still being parsed.
     text = page.locator("article:visible").text_content()
     assert [place for place in places if markup(place) not in text] == []
     assert page.locator(".injected, main script").count() == 0
@@ -97,7 +98,7 @@ def test_an_open_overview_follows_a_running_search(browse, folder):
     with serving(folder.root) as site, browse() as page, Ledger(layout.ledger) as ledger:
         page.clock.install()
         page.goto(site)
-        assert "No full score yet" in page.inner_text("main")
+        assert "No candidate has a full score" in page.inner_text("main")
         # Money that only the ledger knows of; a server that starts later is not the latest run.
         ledger.resume("search")
         ledger.record(Charge(0, "search", 1, "model", "ask", "search", "scripted", 1000, 200, 2.5))

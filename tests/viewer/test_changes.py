@@ -6,6 +6,7 @@ from html import unescape
 import pytest
 
 from meta_harness.analysis.earlier import UNKNOWN, changes
+from meta_harness.analysis.formatting import check_outcome
 from meta_harness.records import Candidate, Tree
 from meta_harness.workspace import Workspace
 from tests.support.viewer import get, serving
@@ -18,6 +19,19 @@ def words(url):
     status, text = get(url)
     assert status == 200, text
     return " ".join(unescape(re.sub("<[^>]*>", " ", re.search("(?s)<main>.*</main>", text)[0])).split())
+
+
+def test_a_list_tells_chats_apart_and_marks_what_it_cuts(history):
+    chat = f"system: {'Be kind. ' * 50}\nuser: Hello\nassistant: Yes?\nuser: Where is it?"
+    query = "select gist(?), gist('Dear user: hello'), shortened('1193.75', 5), shortened('12345', 5)"
+    assert history.sql(query, chat) == [("… Where is it?", "Dear user: hello", "1193…", "12345")]
+
+
+@pytest.mark.parametrize(
+    ("gain", "dropped", "outcome"), [(0, False, "holds"), (-0.54, False, "lower"), (-0.54, True, "dropped")]
+)
+def test_a_fall_within_noise_is_not_said_to_hold(gain, dropped, outcome):
+    assert check_outcome({"gain": gain, "dropped": dropped}) == outcome
 
 
 def test_earlier_results_stay_readable_and_the_live_release_keeps_its_code(folder):

@@ -94,3 +94,16 @@ def test_no_dot_hides_another_and_every_candidate_is_drawn(results):
     assert all(math.dist((a.x, a.y), (b.x, b.y)) > a.radius + b.radius for a, b in combinations(dots, 2))
     assert len(dots) + sum(len(cell.rows) for cell in chart["cells"]) == len(rows)
     assert len(dots) == len(rows) or len(rows) > 4
+
+
+def test_with_minimize_progress_follows_the_cheapest_that_is_no_worse():
+    same = {"score": 0.9, "low": 0.8, "high": 1, "feasible": True}
+    results = [("seed", 3, 40, True), ("poor", 4, 5, False), ("lean", 1, 10, True), ("dearer", 2, 20, True)]
+    rows = [
+        same | {"candidate": name, "serial": n, "iteration": n, "rank": rank, "cost": cost, "no_worse": holds}
+        for n, (name, rank, cost, holds) in enumerate(results)
+    ]
+    chart = progress(rows, 3, "tokens")
+    leaders = [(dot.row["candidate"], dot.y) for dot in chart["dots"] if dot.is_leader]
+    assert leaders == [("seed", chart["y"](40)), ("lean", chart["y"](10))]
+    assert chart["figure"] == "10.0 tokens"

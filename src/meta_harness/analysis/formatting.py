@@ -46,6 +46,13 @@ COST_NAMES = {
     "latency_p50_s": "median latency",
     "latency_p95_s": "p95 latency",
 }
+COST_UNITS = {
+    "cost_usd": "a 1,000",
+    "tokens": "tokens",
+    "calls": "calls",
+    "latency_p50_s": "at p50",
+    "latency_p95_s": "at p95",
+}
 
 
 def cost_value(metric: str, value: float) -> str:
@@ -53,6 +60,11 @@ def cost_value(metric: str, value: float) -> str:
     if metric in LATENCY_QUANTILES:
         return seconds(value)
     return dollars(1000 * value) if metric == "cost_usd" else f"{value:,.1f}"
+
+
+def cost_text(metric: str, value: float) -> str:
+    """A cost with its unit, to stand alone."""
+    return f"{cost_value(metric, value)} {COST_UNITS[metric]}"
 
 
 def goal(objective: ObjectiveConfig) -> str:
@@ -71,6 +83,11 @@ def terms_of_verdict(row: Row) -> str:
     metric = row["cost_metric"]
     before, after = (cost_value(metric, row[key]) for key in ("incumbent_cost", "cost"))
     return f"at a margin of {100 * row['margin']:g} points; {COST_NAMES[metric]} from {before} to {after}"
+
+
+def check_outcome(row: Row) -> str:
+    """Of a row of `release_checks`. On few samples even a large fall is within noise, and is only `lower`."""
+    return "dropped" if row["dropped"] else "lower" if row["gain"] <= -0.0005 else "holds"
 
 
 def verdict_text(row: Row) -> str:

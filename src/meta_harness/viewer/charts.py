@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from meta_harness.analysis.connection import Row
-from meta_harness.analysis.formatting import COST_NAMES
+from meta_harness.analysis.formatting import COST_NAMES, cost_text, percent
 
 WIDTH, HEIGHT = 520, 280
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, WIDTH - 24, 14, HEIGHT - 48
@@ -62,30 +62,61 @@ class Cell(NamedTuple):
     rows: list[Row]
 
 
-def progress(candidates: list[Row], iterations: int) -> dict[str, Any]:
-    """From rows with the columns of `leaderboard`. The band is the interval of the best so far."""
+def progress(candidates: list[Row], iterations: int, minimize: str | None = None) -> dict[str, Any]:
+    """From rows with the columns of `leaderboard`. The band is the interval of the best so far.
+
+    With `minimize`, it shows that cost instead, and the line is the cheapest so far that is no worse.
+    """
     rows = [
         row | {"x": row["iteration"]}
         for row in sorted(_ranked(candidates), key=itemgetter("iteration", "serial"))
     ]
     last = max([1, iterations, *(row["iteration"] for row in candidates)])
     ticks = [tick for tick in axis(0, last, 0, 1, least_step=1).ticks if tick <= last]
+    x = Axis(0, 1.05 * last, _LEFT + 14, _RIGHT, ticks)
+    if minimize and any(row["cost"] for row in rows):
+        return _savings(rows, minimize, x)
     leaders: list[Row] = []
     for _, arrivals in groupby((row for row in rows if row["feasible"]), itemgetter("iteration")):
         best = max(arrivals, key=lambda row: (row["score"], -row["rank"]))
         if not leaders or best["score"] > leaders[-1]["score"]:
             leaders.append(best)
     # Scaled to the leaders, since one hopeless candidate would flatten their climb.
-    x, y = Axis(0, 1.05 * last, _LEFT + 14, _RIGHT, ticks), _score_axis(rows, floor=leaders)
-    return _chart("Score by iteration", "iteration", rows, leaders, x, y)
+    return _chart("Score by iteration", "iteration", rows, leaders, x, _score_axis(rows, floor=leaders))
+
+
+def _savings(rows: list[Row], metric: str, x: Axis) -> dict[str, Any]:
+    rows = [
+        row | {"y": _scale(metric) * row["cost"], "low": None, "high": None}
+        for row in rows
+        if row["cost"] is not None
+    ]
+    leaders: list[Row] = []
+    eligible = (row for row in rows if row["feasible"] and row["no_worse"])
+    for _, arrivals in groupby(eligible, itemgetter("iteration")):
+        best = min(arrivals, key=itemgetter("rank"))
+        if not leaders or best["rank"] < leaders[-1]["rank"]:
+            leaders.append(best)
+    y = axis(0, max(row["y"] for row in rows), _BOTTOM, _TOP, least_step=0.0001)
+    chart = _chart(f"{_caption(metric).capitalize()} by iteration", "iteration", rows, leaders, x, y)
+    return chart | {"is_cost": True, "figure": leaders and cost_text(metric, leaders[-1]["cost"])}
+
+
+def _scale(metric: str) -> int:
+    return 1000 if metric == "cost_usd" else 1
+
+
+def _caption(metric: str) -> str:
+    name = COST_NAMES[metric]
+    return {"cost_usd": "dollars a 1,000 samples", "tokens": name, "calls": name}.get(metric, f"{name}, s")
 
 
 def pareto(candidates: list[Row], metric: str = "cost_usd") -> dict[str, Any]:
     """Score against cost, with the frontier as the line. With free models, the cost is tokens."""
-    rows, key, scale = _ranked(candidates), "cost", 1000 if metric == "cost_usd" else 1
+    rows, key = _ranked(candidates), "cost"
     if not any(row["cost"] for row in rows):
-        metric, key, scale = "tokens", "tokens", 1
-    rows = [row | {"x": scale * row[key]} for row in rows if row[key] is not None]
+        metric = key = "tokens"
+    rows = [row | {"x": _scale(metric) * row[key]} for row in rows if row[key] is not None]
     most = max((row["x"] for row in rows), default=0)
     least = min((row["x"] for row in rows), default=0)
     # From zero, unless that would push all the dots into one corner.
@@ -97,18 +128,17 @@ def pareto(candidates: list[Row], metric: str = "cost_usd") -> dict[str, Any]:
         least_step=1 if metric == "tokens" else 0.0001,
     )
     leaders = sorted((row for row in rows if row["on_frontier"]), key=itemgetter("x", "score"))
-    name = COST_NAMES[metric]
-    caption = {"cost_usd": "dollars a 1,000 samples", "tokens": name, "calls": name}.get(metric, f"{name}, s")
+    caption = _caption(metric)
     return _chart(f"Score against {caption}", caption, rows, leaders, x, _score_axis(rows, floor=rows))
 
 
 def _ranked(candidates: list[Row]) -> list[Row]:
-    return [row for row in candidates if row["rank"] is not None]
+    return [row | {"y": row["score"]} for row in candidates if row["rank"] is not None]
 
 
 def _end(row: Row, end: str) -> float:
-    """An end of the interval, or the score where the metric has none."""
-    return float(row["score"] if row[end] is None else row[end])
+    """An end of the interval, or the value itself where it has none."""
+    return float(row["y"] if row[end] is None else row[end])
 
 
 def _score_axis(rows: list[Row], *, floor: list[Row]) -> Axis:
@@ -133,12 +163,14 @@ def _chart(title: str, caption: str, rows: list[Row], leaders: list[Row], x: Axi
         "left": _LEFT,
         "x": x,
         "y": y,
-        "line": " ".join(stairs("score")),
+        "line": " ".join(stairs("y")),
         "band": " ".join([*stairs("high"), *reversed(stairs("low"))]),
         "dots": dots[::-1],
         "cells": cells,
         "cell": CELL,
         "best": dots[0] if leaders else None,
+        "figure": leaders and percent(leaders[-1]["score"]),
+        "is_cost": False,
     }
 
 
@@ -154,7 +186,7 @@ def _place(rows: list[Row], leaders: list[Row], x: Axis, y: Axis) -> tuple[list[
     for row in (*reversed(leaders), *others):
         is_leader = row["candidate"] in names
         radius = _LEADER_RADIUS if is_leader else _RADIUS
-        across, up = x(row["x"]), min(y(row["score"]), y.start)
+        across, up = x(row["x"]), min(y(row["y"]), y.start)
         places = (across + n * (_LEADER_RADIUS + radius + 1) for n in shifts if is_leader or not is_crowd)
         free = (
             place

@@ -3,7 +3,7 @@
 import math
 
 from meta_harness.analysis.connection import Analysis, Row, named_query
-from meta_harness.analysis.formatting import COST_NAMES, cost_value
+from meta_harness.analysis.formatting import COST_NAMES
 from meta_harness.analysis.lookup import trees_by_version
 from meta_harness.core.config.search import ObjectiveConfig
 from meta_harness.evaluation.costs import compare_costs, judge, load_costs, measure
@@ -67,7 +67,6 @@ def _paired(analysis: Analysis, objective: ObjectiveConfig, names: list[str]) ->
         "change": change,
         "costs": costs,
         "has_cost_intervals": sum(shared) >= _FEWEST_FOR_COST_INTERVALS,
-        "cost_value": cost_value,
     }
 
 

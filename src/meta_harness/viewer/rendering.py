@@ -17,7 +17,10 @@ from markupsafe import Markup
 
 from meta_harness.analysis.connection import Analysis
 from meta_harness.analysis.formatting import (
+    COST_UNITS,
     WORN_LOOKS,
+    check_outcome,
+    cost_value,
     counted,
     dollars,
     goal,
@@ -154,6 +157,7 @@ def environment() -> Environment:
         interval=interval,
         dollars=dollars,
         goal=goal,
+        check_outcome=check_outcome,
         latency=latency,
         terms_of_verdict=terms_of_verdict,
         tick=lambda value: f"{value:,.10g}",
@@ -173,7 +177,8 @@ def environment() -> Environment:
         files=media.names_in,
         short_references=lambda text: FILE_REFERENCE.sub(lambda at: f"[{at[1][:8]}{at[1][64:]}]", text or ""),
     )
-    made.globals.update(charts=charts, now=partial(datetime.now, UTC), WORN_LOOKS=WORN_LOOKS)
+    made.globals.update(charts=charts, cost_value=cost_value, now=partial(datetime.now, UTC))
+    made.globals.update(COST_UNITS=COST_UNITS, WORN_LOOKS=WORN_LOOKS)
     return made
 
 
@@ -182,9 +187,10 @@ def render(template: str, /, **context: Any) -> Markup:
     return Markup(_NOT_XML.sub("\ufffd", environment().get_template(template).render(context)))
 
 
-def progress_svg(analysis: Analysis) -> str:
-    """A standalone SVG of each full score by iteration, and the best so far."""
-    chart = charts.progress(analysis.rows("from leaderboard"), len(analysis.rows("from iterations")))
+def progress_svg(analysis: Analysis, minimize: str | None = None) -> str:
+    """The overview's chart of progress, as a standalone SVG."""
+    rows, iterations = analysis.rows("from leaderboard"), len(analysis.rows("from iterations"))
+    chart = charts.progress(rows, iterations, minimize)
     return str(render("chart.svg", chart=chart, link=None))
 
 
@@ -252,6 +258,12 @@ def _message(message: dict[str, Any]) -> Part:
 
 
 def _document(document: dict[str, Any]) -> Part:
-    rest = [value for key, value in document.items() if key != "text" and value is not None]
-    label = " · ".join(f"{value:.3g}" if isinstance(value, float) else _text(value) for value in rest)
-    return Part(label, _text(document["text"]))
+    rest = [_fact(key, value) for key, value in document.items() if key != "text" and value is not None]
+    return Part(" · ".join(rest), _text(document["text"]))
+
+
+def _fact(key: str, value: Any) -> str:
+    """A number has its key, since alone it could be a score or an id."""
+    if isinstance(value, float):
+        return f"{key} {value:.3g}"
+    return f"{key} {value}" if isinstance(value, int) else _text(value)

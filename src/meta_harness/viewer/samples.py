@@ -83,7 +83,10 @@ def _find_sample(reader: Reader, start: str) -> Row:
         [start],
     )
     if not rows:
-        raise NotFoundError("No train or search sample has that id. Sealed splits are not served.")
+        raise NotFoundError(
+            "No train or search sample has that id. It may have been edited, removed or erased, "
+            "and sealed splits are not served."
+        )
     if len(rows) > 1:
         raise InputError(f"Several samples start with `{start}`. Give more of the id.")
     return rows[0]
