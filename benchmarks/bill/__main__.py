@@ -119,7 +119,7 @@ def report(name, outcome, release):
         assert low <= parts[-1] <= high
     scores, theirs = dict(outcome["scores"]), dict(release["scores"])
     assert all(scores[name] == theirs[name] for name in scores.keys() & theirs), (scores, theirs)
-    assert outcome["frontier"][0] == release["frontier"][0]
+    assert outcome["frontier"] == release["frontier"]
 
 
 def main(options, scratch):

@@ -124,7 +124,7 @@ class ModelConfig(Section):
     price: Price | None = None
     """Overrides the price list."""
     prompt_cache: bool = True
-    """Has the provider cache the starts that prompts share, which lowers the bill."""
+    """Has the provider [cache](costs.md#the-prompt-cache) the starts that prompts share."""
     batches: bool = False
     """For `anthropic` and `openai`: evaluate through [batches](costs.md#batches), at half the price and in
     hours. They are not eligible for zero data retention."""
