@@ -16,7 +16,12 @@ def main():
     parser.add_argument("--banking77", metavar="CSV", help="its train file, for the local model")
     options = parser.parse_args()
     image = os.environ.get("META_HARNESS_TEST_IMAGE")
-    parts = [["throughput"], ["scale", *(["--real", options.real] if options.real else [])]]
+    parts = [
+        ["throughput"],
+        ["apps"],
+        ["streaming"],
+        ["scale", *(["--real", options.real] if options.real else [])],
+    ]
     parts += [[name] for name in ("release", "iteration", "viewer", "corpus", "cluster", "erasure")]
     parts += [["year", "--labels", labels] for labels in "01"]
     parts += [["sandbox", image], ["shell", image]] if image else [["sandbox"]]

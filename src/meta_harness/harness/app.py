@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import IO, Any
 
-from meta_harness.harness import entry, scratch, wire
+from meta_harness.harness import entry, scratch, warming, wire
 from meta_harness.harness.conversation import with_exchanges
 from meta_harness.harness.model import Model, RequestError
 from meta_harness.harness.tools import Tools
@@ -41,16 +41,11 @@ class App:
         os.environ.update(variables)
         before = _shared_descriptors()
         self._entry = entry.Entry(*self._entry_arguments(self._folder))
-        # Without /proc's list of threads, its count of links still tells their number.
-        if os.stat("/proc/self/task").st_nlink > 3:
-            return "it starts threads on import"
-        if _shared_descriptors() - before:
-            return "it opens connections or writes files on import"
-        try:
-            os.waitpid(-1, os.WNOHANG)
-        except ChildProcessError:
-            return None
-        return "it starts processes on import"
+        if obstacle := _obstacle_to_forking(before):
+            return obstacle
+        url, key = f"http://127.0.0.1:{self._settings['port']}", self._settings["placeholder_key"]
+        warming.warm(self._folder, url, key, lambda: not _obstacle_to_forking(before))
+        return None
 
     def solve(self, given: Any, seed: int, anew: bool, variables: dict[str, str]) -> Any:
         os.environ.update(variables)
@@ -208,6 +203,19 @@ def _introduce(port: int, key: str) -> None:
         return self.settimeout(timeout)
 
     socket.socket.connect = introduced  # type: ignore[method-assign, assignment]
+
+
+def _obstacle_to_forking(descriptors_before: set[int]) -> str | None:
+    # Without /proc's list of threads, its count of links still tells their number.
+    if os.stat("/proc/self/task").st_nlink > 3:
+        return "it starts threads on import"
+    if _shared_descriptors() - descriptors_before:
+        return "it opens connections or writes files on import"
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return None
+    return "it starts processes on import"
 
 
 def _shared_descriptors() -> set[int]:

@@ -53,14 +53,16 @@ class Entry:
             found = getattr(found, attribute)
         if not callable(found):
             raise TypeError(f"{name} is not a function")
-        self._function = found
+        self._function, self._kinds = found, _parameters(found)
+        if inspect.iscoroutinefunction(found) or inspect.isasyncgenfunction(found):
+            importlib.import_module("asyncio")  # Once, and not in each trial.
 
     def __call__(self, given: Any) -> Any:
         """The function's result, in the types of JSON."""
         return json.loads(json.dumps(self._guarded(self._call, given), default=_plain))
 
     def _call(self, given: Any) -> Any:
-        kinds = _parameters(self._function)
+        kinds = self._kinds
         if isinstance(given, dict) and len(given) > 1 and given.keys() <= kinds.keys():
             result = self._function(**_fields(given, kinds))
         else:

@@ -181,8 +181,13 @@ def redact(text: str, secrets: Collection[str], proxy: str | None) -> str:
 
 def load_json(text: str | bytes) -> Any:
     """JSON, with U+FFFD for cut UTF-8 and for half a surrogate pair. Raises ValueError if it is no JSON."""
-    with suppress(ValueError):
+    try:
         return orjson.loads(text)
+    except ValueError:
+        return _load_mended(text)
+
+
+def _load_mended(text: str | bytes) -> Any:
     try:
         value = json.loads(text if isinstance(text, str) else text.decode(errors="replace"))
         return orjson.loads(mend_unicode(json.dumps(value, ensure_ascii=False)))

@@ -87,6 +87,11 @@ class GatewayServer:
         return await stream.end(answer)
 
 
+class _EventResponse(web.StreamResponse):
+    # The headers then leave with the first token, which spares it a packet's wait.
+    _send_headers_immediately = False
+
+
 class _Stream:
     """A response that may begin before its handler returns."""
 
@@ -98,7 +103,7 @@ class _Stream:
         if (request := self._request) is not None:
             with suppress(ConnectionError):
                 if self._response is None:
-                    self._response = web.StreamResponse(headers=stream_response("")["headers"])
+                    self._response = _EventResponse(headers=stream_response("")["headers"])
                     await self._response.prepare(request)
                 # A client that reads slowly must not hold up the model's call until that times out.
                 await cast(StreamWriter, request.writer).write(events, drain=False)

@@ -21,6 +21,7 @@ _MAX_STREAM_BYTES = 128 * 2**20
 _KEY_START = 12
 # Servers repeat these in each delta, or send them once. Any other text comes in pieces.
 _LABELS = ("role", "id", "type", "name", "format", "channel")
+_BESIDE_TEXT = ("finish_reason", "logprobs", "error")
 
 
 class UnreadableStreamError(TransientError):
@@ -115,9 +116,9 @@ class _KeyWatch:
         self._text = ""
 
     def see(self, block: bytes, piece: str) -> None:
+        self._text = self._text[-_KEY_START:] + piece
         for start in self._starts:
-            self.found |= start in self._text + piece or start.encode() in block
-        self._text = (self._text + piece)[-_KEY_START:]
+            self.found |= start in self._text or start.encode() in block
 
 
 def _data(block: bytes) -> bytes:
@@ -182,9 +183,11 @@ class _ChatReader(Reader):
         self._choices: dict[int, Json] = {}
 
     def _add(self, event: Json) -> str:
+        parts, piece = event.get("choices") or (), ""
+        if len(parts) == 1 and not event.get("usage") and (text := self._add_token(parts[0])):
+            return text
         self._payload |= {key: value for key, value in event.items() if value or key not in self._payload}
-        piece = ""
-        for part in event.get("choices") or ():
+        for part in parts:
             index, delta = part.get("index") or 0, part.get("delta") or {}
             if not (choice := self._choices.get(index)):
                 choice = self._choices[index] = {"message": {"role": "assistant", "content": None}}
@@ -200,6 +203,15 @@ class _ChatReader(Reader):
                 self.is_ending = True
                 self.is_whole = all(each.get("finish_reason") for each in self._choices.values())
         return piece
+
+    def _add_token(self, part: Json) -> str:
+        """A short way for nearly all chunks, which hold only the next piece of a text. Empty for any other."""
+        index, delta = part.get("index"), part.get("delta") or {}
+        if len(delta) > 1 or index not in self._pieces or any(map(part.get, _BESIDE_TEXT)):
+            return ""
+        if text := delta.get("content") or "":
+            self._pieces[index].append(self._choices[index]["message"]["content"].write(text))
+        return text
 
     def _whole(self) -> Json:
         choices = [choice for _, choice in sorted(self._choices.items())]

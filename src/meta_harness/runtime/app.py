@@ -16,6 +16,8 @@ import orjson
 from meta_harness.core.config.task import AppConfig
 from meta_harness.core.secrets import Redactor, secret_values
 from meta_harness.errors import UNREACHABLE, InputError, RequestError
+from meta_harness.models.base import ModelReply
+from meta_harness.models.forwarding import HttpCall, read_http
 from meta_harness.models.server import GatewayServer
 from meta_harness.records import Outcome, SolveLimits, Step, Tree
 from meta_harness.runtime import Runtime
@@ -55,6 +57,7 @@ class AppSession(HarnessSession):
         async with AsyncExitStack() as stack:
             self._server = await stack.enter_async_context(GatewayServer())
             self._import_key = stack.enter_context(self._server.caller(self._serve_import))
+            self._placeholder_key = stack.enter_context(self._server.caller(_answer_with_placeholder))
             self._hosts = (f"127.0.0.1:{self._server.port}", *self._app.hosts)
             await super().__aenter__()
             self._stack = stack.pop_all()
@@ -166,6 +169,7 @@ class AppSession(HarnessSession):
             "links": {name: str(path) for name, path in environment.links.items()},
             "hosts": self._hosts,
             "port": self._server.port,
+            "placeholder_key": self._placeholder_key,
             "has_labels": self._task["has_labels"],
             "columns": self._task["columns"],
             "tools": self._task.get("tools", ()),
@@ -174,6 +178,12 @@ class AppSession(HarnessSession):
 
     def _variables(self, key: str) -> dict[str, str]:
         return app_variables(self._app, self._server.variables(key))
+
+
+async def _answer_with_placeholder(request: dict[str, Any]) -> dict[str, Any]:
+    """For the calls that warm an SDK. No model is asked, and nothing is charged or traced."""
+    call = read_http(request, [])
+    return call.response(ModelReply("Hello", 1, 1)) if isinstance(call, HttpCall) else call
 
 
 def app_redactor(app: AppConfig) -> Redactor:
