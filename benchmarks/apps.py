@@ -8,10 +8,12 @@ each trial, the call cache and full traces. The bridge takes only asynchronous c
 
 import argparse
 import json
+import resource
 import subprocess
 import sys
 import tempfile
 import tomllib
+from functools import partial
 
 import tomli_w
 
@@ -21,14 +23,13 @@ from benchmarks.throughput import CONCURRENCY, make_workspace, report, timed
 
 # The bridge answers only to this name.
 MODEL = "inspect"
-ASK = f"""reply = {{wait}}client.chat.completions.create(
-        model="{MODEL}",
-        messages=[{{{{"role": "system", "content": "Name the team."}}}}, {{{{"role": "user", "content": text}}}}],
-    )
+ASK = """
+    messages = [dict(role="system", content="Name the team."), dict(role="user", content=text)]
+    reply = {wait}client.chat.completions.create(model="inspect", messages=messages)
     return reply.choices[0].message.content
 """
-ON_IMPORT = "import openai\n\nclient = openai.{client}()\n\n\n{define} classify(text):\n    " + ASK
-IN_CALL = "import openai\n\n\n{define} classify(text):\n    client = openai.{client}()\n    " + ASK
+ON_IMPORT = "import openai\n\nclient = openai.{client}()\n\n\n{define} classify(text):" + ASK
+IN_CALL = "import openai\n\n\n{define} classify(text):\n    client = openai.{client}()" + ASK
 ASYNC = {"client": "AsyncOpenAI", "define": "async def", "wait": "await "}
 SYNC = {"client": "OpenAI", "define": "def", "wait": ""}
 APPS = {
@@ -58,6 +59,31 @@ def evaluate(root, server):
     return timing, json.loads(timing.output)
 
 
+def measure(name, samples, run):
+    """CPU is that of the runner's own processes, which is true on a busy machine too."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    timing = run()
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    cpu_s = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    faults = (after.ru_minflt - before.ru_minflt) / samples
+    report(name, samples, timing := timing._replace(cpu_s=cpu_s), f"{faults:,.0f} page faults each")
+    return timing
+
+
+def ours(root, server):
+    timing, result = evaluate(root, server)
+    assert abs(result["score"] - 0.25) < 0.02 and not result["faults"], result
+    return timing
+
+
+def theirs(script, root, server, url):
+    # The bridge answers in place of the app's client, which still wants a key and an address.
+    command = ["env", "OPENAI_API_KEY=none", f"OPENAI_BASE_URL={url}/v1", *script]
+    timing = timed([*command, "app/app.py", "rows.jsonl", url, str(CONCURRENCY)], root, server)
+    assert abs(float(timing.output.split()[-1]) - 0.25) < 0.02, timing.output
+    return timing
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("apps", nargs="*", metavar="APP", help=", ".join(APPS))
@@ -67,18 +93,13 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, instant_model() as (server, url):
         for name in options.apps or APPS:
             root = app_workspace(scratch, url, options.samples, APPS[name], model={"aliases": [MODEL]})
-            ours, result = evaluate(root, server)
-            assert abs(result["score"] - 0.25) < 0.02 and not result["faults"], result
-            remark = ""
+            own = measure(f"{name}, ours", options.samples, partial(ours, root, server))
             if name.startswith("async") and not options.alone:
-                # The bridge answers in place of the app's client, which still wants a key and an address.
-                command = ["env", "OPENAI_API_KEY=none", f"OPENAI_BASE_URL={url}/v1"]
-                command += [*peer_command("inspect", "bridge_inspect.py"), "app/app.py", "rows.jsonl"]
-                theirs = timed([*command, url, str(CONCURRENCY)], root, server)
-                assert abs(float(theirs.output.split()[-1]) - 0.25) < 0.02, theirs.output
-                report(f"{name}, inspect", options.samples, theirs)
-                remark = f"{theirs.wall_s / ours.wall_s:.1f}x inspect"
-            report(f"{name}, ours", options.samples, ours, remark)
+                bridged = partial(theirs, peer_command("inspect", "bridge_inspect.py"), root, server, url)
+                peer = measure(f"{name}, inspect", options.samples, bridged)
+                print(
+                    f"{peer.wall_s / own.wall_s:.1f}x Inspect by the clock, {peer.cpu_s / own.cpu_s:.1f}x by CPU"
+                )
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from meta_harness.models.forwarding import HttpCall, error_response, read_http, 
 from meta_harness.models.request import parse_request
 from meta_harness.models.streams import Relay, Send
 from meta_harness.records import Step
+from meta_harness.store.ledger import SERVED_SPLIT
 
 _Draw = tuple[Hashable, int]
 """A request, and how often it was asked before."""
@@ -42,7 +43,8 @@ class Caller:
         self._sent: dict[_Draw, asyncio.Task[Completion]] = {}
         self._traced: set[_Draw] = set()
         self._abandoned: list[_Draw] = []
-        self._streams = True
+        # A served request gains nothing by a stream, and should not run twice for one.
+        self._streams = terms.get("split") != SERVED_SPLIT
         self._unfinished: set[Relay] = set()
 
     async def model(self, arguments: dict[str, Any]) -> dict[str, Any]:

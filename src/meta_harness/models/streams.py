@@ -205,7 +205,7 @@ class _ChatReader(Reader):
         return piece
 
     def _add_token(self, part: Json) -> str:
-        """A short way for nearly all chunks, which hold only the next piece of a text. Empty for any other."""
+        """A short way for nearly all chunks, which hold only the next piece of a text. Else empty."""
         index, delta = part.get("index"), part.get("delta") or {}
         if len(delta) > 1 or index not in self._pieces or any(map(part.get, _BESIDE_TEXT)):
             return ""
