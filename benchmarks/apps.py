@@ -97,9 +97,7 @@ def main():
             if name.startswith("async") and not options.alone:
                 bridged = partial(theirs, peer_command("inspect", "bridge_inspect.py"), root, server, url)
                 peer = measure(f"{name}, inspect", options.samples, bridged)
-                print(
-                    f"{peer.wall_s / own.wall_s:.1f}x Inspect by the clock, {peer.cpu_s / own.cpu_s:.1f}x by CPU"
-                )
+                print(f"{peer.wall_s / own.wall_s:.1f}x by the clock, {peer.cpu_s / own.cpu_s:.1f}x by CPU")
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from meta_harness.workspace import Workspace
 KEY = "sk-made-up-for-loopback"
 # What LiteLLM would fetch, besides its prices.
 FETCHED = ("ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
+BANNER_END = "╚══════╝╚═╝   ╚═╝"
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 USAGE = {"prompt_tokens": 500, "completion_tokens": len(TOKENS), "total_tokens": 500 + len(TOKENS)}
 
@@ -108,10 +109,12 @@ def litellm(scratch, url):
     with (log := Path(scratch, "litellm.log")).open("w") as output:
         process = subprocess.Popen(command, cwd=scratch, env=variables, stdout=output, stderr=output)
     try:
-        # A worker that starts late would get none of the connections.
-        while log.read_text().count("Application startup complete") < workers:
-            assert process.poll() is None, log.read_text()[-3000:]
+        # Each worker prints the banner as it starts. A late one would get none of the connections.
+        deadline = time.monotonic() + 180
+        while log.read_text().count(BANNER_END) < workers:
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
             time.sleep(0.2)
+        time.sleep(3)
         yield f"http://127.0.0.1:{port}"
     finally:
         process.terminate()
