@@ -5,12 +5,13 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from meta_harness.core.media import names_in
-from meta_harness.records import Sample
+from meta_harness.inputs.datasets.spool import Spool
+from meta_harness.records import Sample, fetch
 
 # Scripts written without spaces count each character as a word.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
@@ -51,7 +52,7 @@ def _spaced(words: Words) -> str:
 
 
 def _windows(words: Words, size: int) -> Iterable[Words]:
-    return (words[start : start + size] for start in range(len(words) - size + 1))
+    return zip(*(words[start:] for start in range(size)), strict=False) if size else [()]
 
 
 def _literal(node: ast.AST | None) -> str | None:
@@ -118,27 +119,31 @@ class Leakage:
     """The search split, ready to be looked for."""
 
     def __init__(self, search: Sequence[Sample], train: Sequence[Sample], free: Iterable[str]) -> None:
-        self._search = [(sample, _input_words(sample)) for sample in search]
-        self._train = train
-        self._free = list(free)
+        self._search, self._train, self._free = search, train, list(free)
+        spool = Spool()
+        self._spaced = [spool.keep(" ".join(_input_words(sample))) for sample in search]
+
+    def _with_words(self) -> Iterator[tuple[Sample, Words]]:
+        for sample, spaced in zip(self._search, self._spaced, strict=True):
+            yield sample, tuple(fetch(spaced).split())
 
     @cached_property
     def _known(self) -> str:
-        texts = [*self._free, *(sample.target for sample in self._train)]
-        return "|".join(map(_spaced, [*map(_words, texts), *map(_input_words, self._train)]))
+        texts = chain(self._free, (sample.target for sample in self._train))
+        return "|".join(map(_spaced, chain(map(_words, texts), map(_input_words, self._train))))
 
     @cached_property
     def _digests(self) -> dict[str, str]:
         taught = {name for sample in self._train for name in names_in(sample.input)}
         files = {
             name[:8]: sample.sample_id
-            for sample, _ in self._search
+            for sample in self._search
             for name in names_in(sample.input)
             if name not in taught
         }
         return files | {
             hashlib.new(kind, text.encode(), usedforsecurity=False).hexdigest()[:8]: sample.sample_id
-            for sample, _ in self._search
+            for sample in self._search
             for text in {sample.input, sample.input.strip(), sample.input.strip().lower()}
             for kind in ("md5", "sha1", "sha256")
         }
@@ -166,15 +171,15 @@ class Leakage:
         quoted = self._owners(set(_windows(text.words, _QUOTE_WORDS)), inherited)
         sizes = range(_WHOLE_WORDS, _QUOTE_WORDS)
         passages = {window for size in sizes for window in _windows(text.words, size)}
-        columns = {
+        columns = (
             _words(part)
-            for sample, _ in self._search
+            for sample in self._search
             for part in _parts(sample.input)[1:]
             if len(part.encode()) >= _WHOLE_BYTES
-        }
-        quoted |= self._owners(columns & passages, inherited)
+        )
+        quoted |= self._owners(passages.intersection(columns), inherited)
         short = {}
-        for sample, words in self._search:
+        for sample, words in self._with_words():
             if words and (words in passages or words in text.lines) and self._is_new(words, inherited):
                 telling = len(words) >= _WHOLE_WORDS and len(sample.input.encode()) >= _WHOLE_BYTES
                 if telling or (
@@ -203,12 +208,15 @@ class Leakage:
         sizes: dict[Words, set[int]] = defaultdict(set)
         for phrase in phrases:
             sizes[phrase[:_FRAGMENT_WORDS]].add(len(phrase))
-        holders: dict[Words, dict[Words, str]] = defaultdict(dict)
-        for sample, words in self._search:
+        holders: dict[Words, dict[int, str]] = defaultdict(dict)
+        for sample, words in self._with_words() if phrases else ():
+            if sizes.keys().isdisjoint(_windows(words, _FRAGMENT_WORDS)):
+                continue
+            key = hash(words)
             for start, opening in enumerate(_windows(words, _FRAGMENT_WORDS)):
                 for size in sizes.get(opening, ()):
-                    if (phrase := words[start : start + size]) in phrases:
-                        holders[phrase][words] = sample.sample_id
+                    if (phrase := words[start : start + size]) in phrases and len(holders[phrase]) < 2:
+                        holders[phrase][key] = sample.sample_id
         owners: set[str] = set()
         for phrase, inputs in holders.items():
             if (
@@ -223,25 +231,29 @@ class Leakage:
         hexes = {word for word in set(_HEX.findall(" ".join(text.words))) if word not in inherited}
         if not hexes:
             return set()
-        ids = {sample.sample_id for sample, _ in self._search if sample.sample_id in hexes}
+        ids = {sample.sample_id for sample in self._search if sample.sample_id in hexes}
         return ids | {self._digests[word[:8]] for word in hexes if word[:8] in self._digests}
 
     def _answers(self, text: Text, inherited: str) -> set[str]:
         """Answers that belong to one sample each, or a run of answers in the split's own order."""
-        targets = [_words(sample.target) for sample, _ in self._search]
-        holders: dict[Words, list[str]] = defaultdict(list)
-        for (sample, _), target in zip(self._search, targets, strict=True):
-            holders[target].append(sample.sample_id)
+        # An answer that the text does not have is not kept in memory.
+        distinct, targets = set(), list[Words | None]()
+        holders: dict[Words, str] = {}
+        for sample in self._search:
+            distinct.add(hash(target := _words(sample.target)))
+            targets.append(target if target in text.lines else None)
+            if target in text.lines:
+                holders.setdefault(target, sample.sample_id)
         # Where answers recur they are labels, whether or not the train split has them.
-        if len(holders) > len(targets) / 2:
-            rare = [each for each in holders if each in text.lines and _is_telling(each)]
-            if len(new := [each for each in rare if self._is_new(each, inherited)]) >= _MANY_SHORT:
-                return {holders[each][0] for each in new}
+        if len(distinct) > len(targets) / 2:
+            new = [each for each in holders if _is_telling(each) and self._is_new(each, inherited)]
+            if len(new) >= _MANY_SHORT:
+                return {holders[each] for each in new}
         runs = {tuple(text.literals[at : at + _ANSWER_RUN]) for at in range(len(text.literals))}
         for start in range(len(targets) - _ANSWER_RUN + 1):
             run = tuple(targets[start : start + _ANSWER_RUN])
             if run in runs and 1 < len(set(run)) < _ANSWER_RUN:
-                return {sample.sample_id for sample, _ in self._search[start : start + _ANSWER_RUN]}
+                return {sample.sample_id for sample in self._search[start : start + _ANSWER_RUN]}
         return set()
 
 
