@@ -172,6 +172,13 @@ def upkeep(options):
         compare("status, compacted", [command("-C", root, "status") for root in copies])
         for what in ("brief, from nothing", "brief, again"):
             compare(what, [command("-C", root, "brief") for root in copies])
+        with Workspace(root := copies[-1]).open() as run:
+            add_history(run, [CANDIDATES], accuracy=0.7)
+        started = time.time_ns()
+        figures = command("-C", root, "brief")
+        times = [path.stat().st_ctime_ns for path in (root / "view").rglob("*") if path.is_file()]
+        written = sum(each >= started for each in times)
+        print(f"{'brief, one more candidate':57}{cell(*figures)}; wrote {written:,} of {len(times):,} files")
 
 
 def compact_workspace(root):

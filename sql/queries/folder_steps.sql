@@ -7,4 +7,3 @@ select * replace (
 )
 from steps
 where candidate in $candidates::varchar[] and split in ('train', 'search')
-order by candidate, dataset, sample_id, repeat, step

@@ -148,7 +148,7 @@ def test_a_nest_deeper_than_any_path_is_removed(tmp_path):
 
 
 def test_a_render_that_was_cut_short_heals(folder, monkeypatch):
-    def die(self, candidate, writer, path):
+    def die(self, candidate, path):
         path.mkdir()
         (path / "half.jsonl").write_text("{")
         raise KeyboardInterrupt
@@ -158,7 +158,7 @@ def test_a_render_that_was_cut_short_heals(folder, monkeypatch):
         run.analyze()
         store_history(run, "child", parent="ask")
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(ProposerFolder, "_trajectories", die)
+            patch.setattr("meta_harness.proposer.folder.TableWriter.write_trajectories", die)
             run.analyze()
         healed = contents(ProposerFolder(run.results).path)
         shutil.rmtree(folder.root / "view")

@@ -53,12 +53,14 @@ class TrialWriter:
                 input_tokens += step.input_tokens
                 output_tokens += step.output_tokens
                 cost_usd += step.cost_usd
+        text = sample.input
+        self._characters += len(text)
         self._trials.append(
             (
                 *key,
                 self._version,
                 self._setups[sample.dataset],
-                sample.input,
+                text,
                 sample.target,
                 sample.targets,
                 grade.prediction,

@@ -10,8 +10,9 @@ import sqlite3
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import orjson
@@ -25,6 +26,8 @@ from meta_harness.records import MAX_TREE_BYTES
 _PHRASE = re.compile(r"""[^\s"'\\/<>&|,;{}\[\]]+(?: [^\s"'\\/<>&|,;{}\[\]]+)*""")
 _EDGE_CHARS, _MOST_PHRASES, _LONG_BYTES = 600, 12, 12
 _NEAR_CHARS, _MOST_PLACES = 150, 50
+# A search for many phrases takes about 100 bytes for each of their characters.
+_ROWS_AT_ONCE, _MIDDLE_CHARS, _PHRASES_AT_ONCE = 5000, 24, 5000
 _SPACES = "".join(char if char.isalnum() or not char.isascii() else " " for char in map(chr, range(256)))
 _ENCODINGS = ("utf-8", "cp1252", "cp1251", "gb18030", "cp932", "big5", "cp949")
 _PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -52,11 +55,14 @@ class _Row(NamedTuple):
 
 def find_rows(datasets: Collection[Dataset], files: Mapping[str, bytes]) -> dict[str, Found]:
     """By path, for the files that hold rows of any split but train."""
-    rows = _rows(datasets)
     # SQLite keeps numbers in binary. The app's own records may hold the inputs, so labels must be there too.
-    dumps = {path: _dumped(data) for path, data in files.items() if data.startswith(b"SQLite format 3\0")}
-    found = _find([row._replace(is_sentence=False) for row in rows], dumps)
-    for path, plain in _find(rows, files).items():
+    dumps = {
+        path: _as_text(_dumped(data)) for path, data in files.items() if data.startswith(b"SQLite format 3\0")
+    }
+    texts = {path: _as_text(data) for path, data in files.items()}
+    rows, sizes = _likely(_rows(datasets), [*dumps.values(), *texts.values()])
+    found = _find([row._replace(is_sentence=False) for row in rows], sizes, dumps)
+    for path, plain in _find(rows, sizes, texts).items():
         other = found.get(path, plain)
         found[path] = Found(max(plain.labelled, other.labelled), plain.is_most or other.is_most)
     return found
@@ -77,18 +83,33 @@ def find_files(datasets: Collection[Dataset], files: Mapping[str, bytes]) -> lis
     ]
 
 
-def _find(rows: list[_Row], files: Mapping[str, bytes]) -> dict[str, Found]:
-    if not (rows and files):
+def _likely(rows: Iterator[_Row], texts: list[str]) -> tuple[list[_Row], Counter[tuple[str, str]]]:
+    """The rows whose anchor has its middle in a text, and how many rows each split has in all."""
+
+    def middle(spelling: str) -> str:
+        start = max(0, len(spelling) - _MIDDLE_CHARS) // 2
+        return spelling[start : start + _MIDDLE_CHARS]
+
+    kept, sizes, series = [], Counter[tuple[str, str]](), pl.Series(texts, dtype=pl.String)
+    while block := [(row, set(map(middle, _spellings(row.anchor)))) for row in islice(rows, _ROWS_AT_ONCE)]:
+        sizes.update(row.split for row, _ in block)
+        seen = set().union(*_present(series, {each for _, middles in block for each in middles}))
+        kept += [row for row, middles in block if middles & seen]
+    return kept, sizes
+
+
+def _find(rows: list[_Row], sizes: Mapping[tuple[str, str], int], texts: dict[str, str]) -> dict[str, Found]:
+    if not (rows and texts):
         return {}
-    sizes = Counter(row.split for row in rows)
     # One pass over all files looks for the anchors, and only then is the rest of a row looked for.
     by_anchor: dict[str, list[_Row]] = defaultdict(list)
     for row in rows:
         for spelling in _spellings(row.anchor):
             by_anchor[spelling].append(row)
-    texts = {path: _as_text(data) for path, data in files.items()}
     found = {}
-    for (path, text), anchors in zip(texts.items(), _present(list(texts.values()), by_anchor), strict=True):
+    for (path, text), anchors in zip(
+        texts.items(), _present(pl.Series(list(texts.values())), by_anchor), strict=True
+    ):
         held = {row for anchor in anchors for row in by_anchor[anchor]}
         if not _is_most(held, sizes):
             held = {row for row in held if _is_long(row.anchor)}
@@ -97,8 +118,15 @@ def _find(rows: list[_Row], files: Mapping[str, bytes]) -> dict[str, Found]:
     return found
 
 
-def _present(texts: list[str], phrases: Collection[str]) -> list[list[str]]:
-    return pl.Series(texts).str.extract_many(list(phrases), overlapping=True).list.unique().to_list()
+def _present(texts: pl.Series, phrases: Iterable[str]) -> list[set[str]]:
+    """The phrases in each text."""
+    found: list[set[str]] = [set() for _ in range(len(texts))]
+    rest = iter(phrases)
+    while some := list(islice(rest, _PHRASES_AT_ONCE)):
+        matches = texts.str.extract_many(some, overlapping=True).list.unique().to_list()
+        for own, more in zip(found, matches, strict=True):
+            own.update(more)
+    return found
 
 
 def _is_most(rows: Collection[_Row], sizes: Mapping[tuple[str, str], int]) -> bool:
@@ -111,7 +139,7 @@ def _is_long(phrase: str) -> bool:
 
 def _count(rows: set[_Row], text: str, sizes: Mapping[tuple[str, str], int]) -> Found:
     spellings = {phrase: _spellings(phrase) for row in rows for phrase in row.inputs | row.labels}
-    seen = set(_present([text], set().union(*spellings.values()))[0])
+    seen = _present(pl.Series([text]), set().union(*spellings.values()))[0]
     present = {phrase: min(each & seen) for phrase, each in spellings.items() if each & seen}
     rows = {row for row in rows if row.inputs <= present.keys()}
     labelled = {
@@ -138,25 +166,31 @@ def _stands_together(row: _Row, spelt: Mapping[str, str], text: str) -> bool:
     return False
 
 
-def _rows(datasets: Collection[Dataset]) -> list[_Row]:
-    distinct = {
-        (
-            (dataset.name, split),
-            _phrases(sample.input, dataset.structured),
-            frozenset(phrase for target in sample.targets for phrase in _phrases(target, True)),
-        )
+def _rows(datasets: Collection[Dataset]) -> Iterator[_Row]:
+    """The distinct ones. Only hashes are kept of all rows at once."""
+    scored = [
+        (dataset, split, samples)
         for dataset in datasets
         for split, samples in dataset.splits.items()
         if split != "train"
-        for sample in samples
-    }
-    uses = Counter(phrase for inputs in {inputs for _, inputs, _ in distinct} for phrase in inputs)
-    rows = []
-    for split, inputs, labels in (row for row in distinct if row[1]):
-        anchor = min(inputs, key=lambda phrase: (not _is_long(phrase), uses[phrase], -len(phrase), phrase))
-        is_prose = anchor.count(" ") >= 3 or len(anchor.encode()) >= len(anchor) + _LONG_BYTES
-        rows.append(_Row(split, inputs, labels, anchor, is_prose and _is_long(anchor) and uses[anchor] == 1))
-    return rows
+    ]
+    uses, distinct = Counter[int](), set[int]()
+    for inputs in (_phrases(each.input, data.structured) for data, _, samples in scored for each in samples):
+        if hash(inputs) not in distinct:
+            distinct.add(hash(inputs))
+            uses.update(map(hash, inputs))
+    for dataset, split, samples in scored:
+        distinct.clear()
+        for sample in samples:
+            inputs = _phrases(sample.input, dataset.structured)
+            labels = frozenset(phrase for target in sample.targets for phrase in _phrases(target, True))
+            if not inputs or (key := hash((inputs, labels))) in distinct:
+                continue
+            distinct.add(key)
+            anchor = min(inputs, key=lambda each: (not _is_long(each), uses[hash(each)], -len(each), each))
+            is_prose = anchor.count(" ") >= 3 or len(anchor.encode()) >= len(anchor) + _LONG_BYTES
+            is_sentence = is_prose and _is_long(anchor) and uses[hash(anchor)] == 1
+            yield _Row((dataset.name, split), inputs, labels, anchor, is_sentence)
 
 
 def _phrases(text: str, may_be_json: bool) -> frozenset[str]:

@@ -69,8 +69,7 @@ class ProposerFolder:
             private.mkdir(parents=True, exist_ok=True)
             self._files = FileCache(private / "cache.json")
             remember_open_splits(results.layout, results.task)
-            settings, scope_id = results.task.config.proposer, results.task.scope.id
-            writer = TableWriter(self.tables, results.analysis, settings, scope_id)
+            writer = TableWriter(self.tables, results.analysis, results.task)
             self.names, self.visibility = list(writer.states), writer.visibility
             is_new = not os.path.lexists(self.path)
             self.summary = self._render(writer)
@@ -244,7 +243,7 @@ class ProposerFolder:
             if not is_whole:
                 self._write_candidate(folder, row, linked, name in keys)
             if name in keys:
-                write = partial(self._trajectories, name, writer)
+                write = partial(writer.write_trajectories, name)
                 trace_bytes += files.ensure(folder / "trajectory", keys[name], write)
             if not is_whole:
                 files.is_current(folder, key)
@@ -264,9 +263,3 @@ class ProposerFolder:
         make_folder(folder, only=[*texts, *others, *["trajectory"] * has_traces])
         for file, text in texts.items():
             self._files.text(folder / file, text)
-
-    def _trajectories(self, candidate: str, writer: TableWriter, folder: Path) -> None:
-        folder.mkdir()
-        for sample_id, text in writer.trajectories(candidate):
-            with open(f"{folder}/{sample_id}.jsonl", "wb") as file:
-                file.write(text.encode())

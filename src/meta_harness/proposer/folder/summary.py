@@ -15,6 +15,7 @@ MAX_TOKENS = 4_000
 SQL_FIRST_BYTES = 50_000_000
 _RECENT = 6
 _MOST_UNSOLVED = 20
+_UNSOLVED = "select * replace (left(input, 1000) as input) from unsolved order by attempts desc, sample_id"
 # These differ from the views of the same name, if there is one.
 _MEANINGS = {
     "samples": "A row of the data.",
@@ -58,7 +59,7 @@ def summarize(
             page.section("Its repeated mistakes", map(_confusion, confusions), 300, "confusions")
         recent = [row for row in history if row["fixed"] or row["broke"] or row["fault"]][:_RECENT]
         page.section("What recent candidates fixed and broke", map(page.flips, recent), 700, "flips")
-        unsolved = rows("select * from unsolved order by attempts desc, sample_id", None)
+        unsolved = rows(_UNSOLVED, None)
         scored = [row["candidate"] for row in history if row["status"] == "evaluated"]
         feedback = _feedback(rows, best, unsolved) if config.proposer.sees_traces else {}
         entries = (_unsolved(row, len(scored), feedback.get(row["sample_id"])) for row in unsolved)

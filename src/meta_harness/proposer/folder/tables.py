@@ -2,13 +2,15 @@
 
 The host queries only these files, and the proposer's folder gets copies. A table that the proposer may not
 see has no rows, so that a query of it still runs.
+
+Inputs may be long, so no query here sorts or joins them. They are put in as a file is written.
 """
 
 import glob
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, cached_property, partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,8 +23,10 @@ from meta_harness.analysis.catalog import SqlView, load_views, rebased
 from meta_harness.analysis.connection import Analysis, Parameters, Row, literal, named_query
 from meta_harness.core.config.model import ProposerConfig
 from meta_harness.core.resources import connect_duckdb, sql_digest
+from meta_harness.evaluation.task import Task
 from meta_harness.proposer.folder.cache import FileCache, make_folder
-from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS, digest
+from meta_harness.proposer.folder.trajectories import write_trajectories
+from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS, Sample, digest
 from meta_harness.store.files import staging
 
 T = TypeVar("T")
@@ -44,9 +48,9 @@ _UNTRIED = "+untried"
 _SEED_ORIGINS = ("seed", "control")
 # Planning a query costs as much as running it on thousands of trials, so candidates share queries.
 _BATCH_TRIALS = 5000
-# Traces are far larger than trials, so fewer of them are in memory at once.
-_BATCH_TOKENS, _TOKENS_BESIDE_CALLS = 2_000_000, 200
-_GROUP_ROWS = 4096
+_GROUP_ROWS, _GROUP_BYTES = 4096, 4_000_000
+_WITH_INPUTS = ("samples", "trials", "flips", "unsolved")
+_SAMPLED_INPUTS, _TOKEN_BYTES, _FEWEST_STEPS = 20, 4, 16
 
 
 def tables_shown(config: ProposerConfig) -> tuple[str, ...]:
@@ -84,16 +88,17 @@ class Tables:
 
 
 class TableWriter:
-    """Brings the tables up to date with the store. `scope_id` identifies the current data and model."""
+    """Brings the tables up to date with the store."""
 
-    def __init__(self, tables: Tables, analysis: Analysis, settings: ProposerConfig, scope_id: str) -> None:
-        self._tables, self._analysis, self._settings = tables, analysis, settings
+    def __init__(self, tables: Tables, analysis: Analysis, task: Task) -> None:
+        settings = task.config.proposer
+        self._tables, self._analysis, self._task, self._settings = tables, analysis, task, settings
         states = analysis.named("folder_states")
         self.states = {
             row["candidate"]: row for row in states if settings.history or row["origin"] in _SEED_ORIGINS
         }
         """The candidates that are shown, in order of registration."""
-        self.visibility = digest(scope_id, settings.sees, settings.history, sql_digest())
+        self.visibility = digest(task.scope.id, settings.sees, settings.history, sql_digest())
         """Changes when what the proposer saw before may no longer be shown."""
         self._digests = {name: digest(self.visibility, row) for name, row in self.states.items()}
         self.keys = {name: self._digests[name] for name, row in self.states.items() if row["trials"]}
@@ -104,7 +109,6 @@ class TableWriter:
         self._members: dict[str, list[str]] = defaultdict(list)
         for name in self.states:
             self._members[self._stems.get(name, _UNTRIED)].append(name)
-        self._texts: dict[str, list[tuple[str, str]]] = {}
 
     def write(self, files: FileCache) -> None:
         make_folder(self._tables.folder, only=_ALL)
@@ -122,12 +126,12 @@ class TableWriter:
         def whole(table: str, inputs: object, rows: Callable[[], pa.Table]) -> None:
             make_folder(self._tables.folder / table, only=["all.parquet"])
             key = digest(self.visibility, inputs)
-            files.ensure(self._tables.file(table, "all"), key, partial(_write_parquet, lambda: [rows()]))
+            files.ensure(self._tables.file(table, "all"), key, partial(self._write, table, lambda: [rows()]))
 
         splits = ["train"] if settings.sees == "scores" else list(OPEN_SPLITS)
-        whole("samples", None, partial(self._fetch, "folder_samples", splits=splits))
+        whole("samples", None, partial(self._fetch, "samples", splits=splits))
         solvers, state = list(self.keys) if settings.sees_summaries else [], self._state(self.states)
-        whole("unsolved", state, partial(self._fetch, "folder_unsolved", candidates=solvers))
+        whole("unsolved", state, partial(self._fetch, "unsolved", candidates=solvers))
         for table, base in (("scores", "metrics"), ("leaderboard", "scores"), ("frontier", "leaderboard")):
             whole(table, state, partial(self._derive, table, base, self._tables.source(base)))
         edited = sorted({row["parent_ref"] for row in states if row["parent_ref"] != row["parent"]} - {None})
@@ -135,23 +139,18 @@ class TableWriter:
             names = edited if table == "earlier_scores" or settings.sees_traces else []
             whole(table, edited, partial(self._earlier, table, names))
 
-    def trajectories(self, candidate: str) -> list[tuple[str, str]]:
-        """Each sample's id and JSON Lines. The next candidates of its file are fetched along with it."""
-        if candidate not in self._texts:
-            members = self._members[stem := self._stems[candidate]]
-            names = next(self._by_tokens(members[members.index(candidate) :]))
-            self._texts = {name: [] for name in names}
-            files = {table: glob.escape(str(self._tables.file(table, stem))) for table in TRACES}
-            query, values = named_query("folder_trajectories"), {**files, "candidates": names}
-            for name, sample_id, text in self._tables.connection.execute(query, values).fetchall():
-                self._texts[name].append((sample_id, text))
-        return self._texts.pop(candidate)
+    def write_trajectories(self, candidate: str, folder: Path) -> None:
+        """From the tables, so they hold nothing more."""
+        steps, trials = (self._tables.file(table, self._stems[candidate]) for table in ("steps", "trials"))
+        write_trajectories(candidate, steps, trials, self._samples, folder)
 
-    def _by_tokens(self, names: list[str]) -> Iterator[list[str]]:
-        def tokens(name: str) -> int:
-            return int(self.states[name]["tokens"] + self.states[name]["trials"] * _TOKENS_BESIDE_CALLS)
+    @cached_property
+    def _samples(self) -> dict[str, Sample]:
+        return {sample.sample_id: sample for split in OPEN_SPLITS for sample in self._task.samples(split)}
 
-        return batches(names, tokens, _BATCH_TOKENS)
+    def _write(self, table: str, rows: Callable[[], Iterable[pa.Table]], path: Path) -> None:
+        cut = partial(_with_inputs, self._samples) if table in _WITH_INPUTS else _in_groups
+        _write_parquet(chain.from_iterable(map(cut, rows())), path)
 
     def _state(self, names: Iterable[str]) -> str:
         return " ".join(self._digests[name] for name in names)
@@ -202,7 +201,7 @@ class TableWriter:
             for stem in batch:
                 for table in tables[stem]:
                     rows = partial(self._rows_of, members[stem], table, derived)
-                    files.ensure(file(table, stem), key_of(table, stem), partial(_write_parquet, rows))
+                    files.ensure(file(table, stem), key_of(table, stem), partial(self._write, table, rows))
         connection.execute("drop table if exists temp.batch_trials")
 
     def _rows_of(
@@ -210,12 +209,35 @@ class TableWriter:
     ) -> Iterator[pa.Table]:
         """In one or more parts. `derived` gives a table's rows for the whole batch that these are in."""
         if table == "steps":
-            tried = [name for name in names if name in self.keys and self._settings.sees_traces]
-            for part in list(self._by_tokens(tried)) or [[]]:
-                yield self._fetch("folder_steps", candidates=part)
+            yield from self._steps(
+                [name for name in names if name in self.keys and self._settings.sees_traces]
+            )
         else:
             rows = derived(table)
             yield rows.filter(pc.is_in(rows["candidate"], pa.array(names, pa.string())))
+
+    def _steps(self, names: list[str]) -> Iterator[pa.Table]:
+        """A few megabytes at a time, in the store's order: sorting would hold them all in memory."""
+        states, inputs = (
+            [self.states[name] for name in names],
+            islice(self._samples.values(), _SAMPLED_INPUTS),
+        )
+        step_bytes = max(
+            [len(sample.input) for sample in inputs]
+            + [_TOKEN_BYTES * state["tokens"] // state["trials"] for state in states]
+            + [_GROUP_BYTES // _GROUP_ROWS]
+        )
+        connection = self._analysis.connection
+        [(threads,)] = connection.execute("select current_setting('threads')").fetchall()
+        # Each thread would unpack a row group of its own, and a filter would gather 2,048 rows however long.
+        connection.execute("set threads = 1; set enable_caching_operators = false")
+        try:
+            relation = connection.sql(named_query("folder_steps"), params={"candidates": names})
+            with relation.to_arrow_reader(max(_FEWEST_STEPS, _GROUP_BYTES // step_bytes)) as reader:
+                yield reader.schema.empty_table()
+                yield from (pa.Table.from_batches([batch]) for batch in reader)
+        finally:
+            connection.execute(f"set threads = {threads}; reset enable_caching_operators")
 
     def _earlier(self, table: str, names: list[str]) -> pa.Table:
         columns = "*"
@@ -224,13 +246,17 @@ class TableWriter:
         query = f"select {columns} from {table} where {bool(names)} and candidate in ?::varchar[]"
         return self._analysis.connection.sql(query, params=[names]).to_arrow_table()
 
-    def _fetch(self, query: str, **parameters: Any) -> pa.Table:
-        return self._analysis.connection.sql(named_query(query), params=parameters).to_arrow_table()
+    def _fetch(self, table: str, **parameters: Any) -> pa.Table:
+        return self._query(table, named_query(f"folder_{table}"), parameters)
+
+    def _query(self, table: str, query: str, parameters: Parameters = None) -> pa.Table:
+        if table in _WITH_INPUTS:
+            query = f"select * replace (null::varchar as input) from (\n{query}\n)"
+        return self._analysis.connection.sql(query, params=parameters).to_arrow_table()
 
     def _derive(self, view: str, base: str, source: str, **others: str) -> pa.Table:
         """The rows that one of `sql/views` would have if the view `base` held only `source`."""
-        query = rebased(self._views, view, base, source, ["wording_groups"], **others)
-        return self._analysis.connection.sql(query).to_arrow_table()
+        return self._query(view, rebased(self._views, view, base, source, ["wording_groups"], **others))
 
     @cached_property
     def _views(self) -> list[SqlView]:
@@ -257,15 +283,32 @@ def batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterato
         yield batch
 
 
-def _write_parquet(rows: Callable[[], Iterable[pa.Table]], path: Path) -> None:
-    parts = iter(rows())
-    first = next(parts)
+def _in_groups(rows: pa.Table) -> Iterator[pa.Table]:
+    size = int(min(_GROUP_ROWS, 1 + len(rows) * _GROUP_BYTES // (rows.nbytes or 1)))
+    return (rows.slice(at, size) for at in range(0, len(rows) or 1, size))
+
+
+def _with_inputs(samples: Mapping[str, Sample], rows: pa.Table) -> Iterator[pa.Table]:
+    """In groups of a few megabytes."""
+    column = rows.schema.get_field_index("input")
+    for group in _in_groups(rows):
+        inputs, at = (samples[each].input for each in group["sample_id"].to_pylist()), 0
+        for texts in batches(inputs, len, _GROUP_BYTES) if len(group) else [[]]:
+            yield group.slice(at, len(texts)).set_column(column, "input", pa.array(texts, pa.string()))
+            at += len(texts)
+
+
+def _write_parquet(groups: Iterator[pa.Table], path: Path) -> None:
+    first = next(groups)
+    short = [name for name in first.schema.names if name not in ("input", "output", "detail", "thinking")]
     # Staged outside the table's folder, where a query would read it. The store removes what a crash leaves.
     with staging(path.parents[2]) as temporary:
         with (
             temporary.open("wb") as file,
-            pq.ParquetWriter(file, first.schema, compression="zstd", store_schema=False) as writer,
+            pq.ParquetWriter(
+                file, first.schema, compression="zstd", store_schema=False, write_statistics=short
+            ) as writer,
         ):
-            for part in chain([first], parts):
-                writer.write_table(part, _GROUP_ROWS)
+            for group in filter(len, chain([first], groups)):
+                writer.write_table(group)
         temporary.replace(path)
