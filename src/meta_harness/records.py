@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import orjson
 
@@ -81,8 +81,12 @@ class Sample:
     targets: _Targets = _Targets()
 
     if TYPE_CHECKING:
-        lazy_input: ClassVar[LazyText]
-        lazy_target: ClassVar[LazyText]
+
+        @property
+        def lazy_input(self) -> LazyText: ...
+
+        @property
+        def lazy_target(self) -> LazyText: ...
 
     def with_target(
         self, target: LazyText, targets: tuple[str, ...] | None = None, sample_id: str | None = None

@@ -5,7 +5,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from meta_harness.proposer.folder.trajectories import write_trajectories
+from meta_harness.proposer.folder.trajectories import RowFile, write_trajectories
 from meta_harness.records import Sample
 from meta_harness.store.schema import SCHEMAS
 
@@ -31,7 +31,9 @@ def test_a_sample_has_its_steps_in_order_wherever_they_are_stored(tmp_path):
     for name, rows in (("steps", steps), ("trials", trials)):
         pq.write_table(pa.Table.from_pylist(rows, schemas[name]), tmp_path / name, row_group_size=2)
     samples = {name: Sample(name, "main", "search", f"input {name}", "", ()) for name in "ab"}
-    write_trajectories("c", tmp_path / "steps", tmp_path / "trials", samples, out := tmp_path / "out")
+    write_trajectories(
+        "c", RowFile(tmp_path / "steps"), RowFile(tmp_path / "trials"), samples, out := tmp_path / "out"
+    )
 
     ending = {"status": "ok", "score": 1.0}
     assert {path.stem: list(map(json.loads, path.read_text().splitlines())) for path in out.iterdir()} == {

@@ -9,7 +9,7 @@ Inputs may be long, so no query here sorts or joins them. They are put in as a f
 import glob
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ from meta_harness.core.config.model import ProposerConfig
 from meta_harness.core.resources import connect_duckdb, sql_digest
 from meta_harness.evaluation.task import Task
 from meta_harness.proposer.folder.cache import FileCache, make_folder
-from meta_harness.proposer.folder.trajectories import write_trajectories
+from meta_harness.proposer.folder.trajectories import RowFile, write_trajectories
 from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS, Sample, digest
 from meta_harness.store.files import staging
 
@@ -109,6 +109,7 @@ class TableWriter:
         self._members: dict[str, list[str]] = defaultdict(list)
         for name in self.states:
             self._members[self._stems.get(name, _UNTRIED)].append(name)
+        self._row_file = lru_cache(4)(RowFile)
 
     def write(self, files: FileCache) -> None:
         make_folder(self._tables.folder, only=_ALL)
@@ -141,7 +142,8 @@ class TableWriter:
 
     def write_trajectories(self, candidate: str, folder: Path) -> None:
         """From the tables, so they hold nothing more."""
-        steps, trials = (self._tables.file(table, self._stems[candidate]) for table in ("steps", "trials"))
+        stem = self._stems[candidate]
+        steps, trials = (self._row_file(self._tables.file(table, stem)) for table in ("steps", "trials"))
         write_trajectories(candidate, steps, trials, self._samples, folder)
 
     @cached_property

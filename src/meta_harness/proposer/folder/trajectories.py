@@ -26,12 +26,33 @@ _NO_STEP = (0, "result", *[None] * (len(_STEP) - 2))
 Values = Sequence[Any]
 
 
+class RowFile:
+    """A table's file, whose footer is read once for all the candidates that share it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with path.open("rb") as binary:
+            self._footer = footer = pq.read_metadata(binary)
+        at = footer.schema.names.index("candidate")
+        self._ranges = [
+            footer.row_group(number).column(at).statistics for number in range(footer.num_row_groups)
+        ]
+
+    def rows(self, candidate: str, columns: Sequence[str]) -> Iterator[Values]:
+        with self._path.open("rb") as binary, pq.ParquetFile(binary, metadata=self._footer) as file:
+            for number, known in enumerate(self._ranges):
+                if known.min <= candidate <= known.max:
+                    group = file.read_row_group(number, ["candidate", *columns], use_threads=False)
+                    group = group.filter(pc.equal(group["candidate"], candidate))
+                    yield from zip(*(group[name].to_pylist() for name in columns), strict=True)
+
+
 def write_trajectories(
-    candidate: str, steps: Path, trials: Path, samples: Mapping[str, Sample], folder: Path
+    candidate: str, steps: RowFile, trials: RowFile, samples: Mapping[str, Sample], folder: Path
 ) -> None:
-    """`steps` and `trials` are files of those tables. A sample's steps are held until its last comes."""
+    """A sample's steps are held until its last comes."""
     endings: dict[str, dict[int, Values]] = defaultdict(dict)
-    for sample_id, repeat, *ending in _rows(trials, candidate, ("sample_id", "repeat", *_ENDING)):
+    for sample_id, repeat, *ending in trials.rows(candidate, ("sample_id", "repeat", *_ENDING)):
         endings[sample_id][repeat] = ending
 
     def write(sample_id: str, rows: list[Values]) -> None:
@@ -50,27 +71,15 @@ def write_trajectories(
             file.write(data)
 
     folder.mkdir()
-    sizes = Counter(sample_id for (sample_id,) in _rows(steps, candidate, ["sample_id"]))
+    sizes = Counter(sample_id for (sample_id,) in steps.rows(candidate, ["sample_id"]))
     held: dict[str, list[Values]] = defaultdict(list)
-    for sample_id, run in groupby(_rows(steps, candidate, _COLUMNS), itemgetter(-1)):
+    for sample_id, run in groupby(steps.rows(candidate, _COLUMNS), itemgetter(-1)):
         held[sample_id] += run
         if len(held[sample_id]) == sizes[sample_id]:
             # `learn` comes once for each dataset.
             write(sample_id, sorted(held.pop(sample_id), key=itemgetter(0, 1, 2)))
     for sample_id in list(endings):
         write(sample_id, [])
-
-
-def _rows(path: Path, candidate: str, columns: Sequence[str]) -> Iterator[Values]:
-    with path.open("rb") as binary, pq.ParquetFile(binary, pre_buffer=False) as file:
-        at = file.schema.names.index("candidate")
-        for number in range(file.num_row_groups):
-            known = file.metadata.row_group(number).column(at).statistics
-            if known and known.has_min_max and not known.min <= candidate <= known.max:
-                continue
-            group = file.read_row_group(number, ["candidate", *columns], use_threads=False)
-            group = group.filter(pc.equal(group["candidate"], candidate))
-            yield from zip(*(group[name].to_pylist() for name in columns), strict=True)
 
 
 def _lines(repeat: int, trial: dict[str, Any] | None, steps: list[Values]) -> Iterator[bytes]:
