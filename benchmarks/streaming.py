@@ -61,9 +61,11 @@ class Model(asyncio.Protocol):
     def data_received(self, data):
         self.received += data
         head, gap, body = self.received.partition(b"\r\n\r\n")
-        if not gap or len(body) < int(re.search(rb"(?i)content-length: *(\d+)", head)[1]):
+        length = re.search(rb"(?i)content-length: *(\d+)", head)
+        if not gap or len(body) < int(length[1] if length else 0):
             return
         self.received = b""
+        # Our test call, or LiteLLM's look at the list of models.
         if not (pace := re.search(rb"pace=([\d.]+),([\d.]+)", body)):
             self.transport.write(f"HTTP/1.1 200 OK\r\ncontent-length: {len(PLAIN)}\r\n\r\n{PLAIN}".encode())
             return

@@ -14,7 +14,8 @@ def defer_loading() -> None:
     """Applies to the contexts that are made from now on."""
     import ssl
 
-    kind, lock, paths = ssl.SSLContext, threading.RLock(), ssl.get_default_verify_paths()
+    kind: Any = ssl.SSLContext
+    lock, paths = threading.RLock(), ssl.get_default_verify_paths()
 
     def is_usual(cafile: Any = None, capath: Any = None, cadata: Any = None) -> bool:
         """Any other may be missing or garbled, which the app must learn at once."""

@@ -183,9 +183,9 @@ class _ChatReader(Reader):
         self._choices: dict[int, Json] = {}
 
     def _add(self, event: Json) -> str:
-        parts, piece = event.get("choices") or (), ""
-        if len(parts) == 1 and not event.get("usage") and (text := self._add_token(parts[0])):
-            return text
+        parts, piece = event.get("choices") or [], ""
+        if len(parts) == 1 and not event.get("usage") and (token := self._add_token(parts[0])):
+            return token
         self._payload |= {key: value for key, value in event.items() if value or key not in self._payload}
         for part in parts:
             index, delta = part.get("index") or 0, part.get("delta") or {}
