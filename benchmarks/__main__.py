@@ -22,7 +22,9 @@ def main():
         ["streaming"],
         ["scale", *(["--real", options.real] if options.real else [])],
     ]
-    parts += [[name] for name in ("release", "iteration", "viewer", "corpus", "cluster", "erasure")]
+    parts += [
+        [name] for name in ("startup", "release", "iteration", "viewer", "corpus", "cluster", "erasure")
+    ]
     parts += [["year", "--labels", labels] for labels in "01"]
     parts += [["sandbox", image], ["shell", image]] if image else [["sandbox"]]
     parts += [["terminal", image]] if image and "META_HARNESS_HARBOR_PYTHON" in os.environ else []

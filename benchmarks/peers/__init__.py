@@ -12,6 +12,7 @@ from platformdirs import user_cache_path
 
 PACKAGES = {
     "dspy": ["dspy==3.5.1"],
+    "gepa": ["gepa==0.1.4", "litellm==1.108.22"],
     "inspect": ["inspect-ai==0.3.299", "openai", "pandas", "pyarrow"],
     "litellm": ["litellm[proxy]==1.108.22"],
 }

@@ -244,6 +244,7 @@ class Plan:
         search, task = self._search, self._results.task
         models = {"model": task.config.model}
         if self.remaining:
+            self._results.analysis.enable_cache()
             search.prepare_proposer()
             search.loop.wait(search.evaluator.runner.prepare())
             if model := proposer.configured(task).model():
@@ -253,8 +254,6 @@ class Plan:
     def next(self) -> int | None:
         """The iteration to run now, with its budget begun; or None, having told the user why."""
         self._search.budget.end_iteration()
-        if self.remaining:
-            self._results.analysis.enable_cache()
         history = self._results.analysis.named("progress")
         own = [row for row in history if row["iteration"] >= self._first]
         reason = self._reason_to_stop(history, own)

@@ -90,7 +90,7 @@ def test_what_a_crash_left_is_never_shown_and_is_swept(folder):
 def test_a_second_writer_is_refused_and_readers_go_on(folder):
     folder.evaluate("ask")
     with folder.open():
-        assert f"process {os.getpid()}" in folder.cli("eval", "ask.py", status=1).stderr
+        assert f"process {os.getpid()}" in folder.cli("eval", "nearest_neighbour", status=1).stderr
         assert folder.json("sql", "select score from leaderboard") == [{"score": 1}]
         folder.write("ask", "pass")
         assert folder.sql("select count(*) from versions") == [(1,)]

@@ -66,12 +66,19 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         [printable(_cell(value)).expandtabs().split("\n") for value in row] for row in (headers, *rows)
     ]
     wanted = [
-        max(cell_len(line) for cell in each for line in cell) for each in zip_longest(*cells, fillvalue=[""])
+        max(_width(line) for cell in each for line in cell) for each in zip_longest(*cells, fillvalue=[""])
     ]
     widths = _fitted(wanted, screen.width - len(_GAP) * (len(wanted) - 1))
     rule = ("-" if screen.options.ascii_only else "─") * len(_GAP.join(" " * width for width in widths))
     screen.out(*_lines(head, widths, at_bottom=True), sep="\n", style="bold")
-    screen.out(rule, *(line for row in body for line in _lines(row, widths)), sep="\n")
+    screen.out(rule)
+    for row in body:
+        print("\n".join(_lines(row, widths)), file=screen.file)
+    screen.file.flush()
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
 
 
 def _fitted(wanted: list[int], room: int) -> list[int]:
@@ -85,7 +92,7 @@ def _fitted(wanted: list[int], room: int) -> list[int]:
 
 def _lines(row: list[list[str]], widths: list[int], *, at_bottom: bool = False) -> list[str]:
     columns = [
-        [piece + " " * (width - cell_len(piece)) for line in cell for piece in _wrapped(line, width)]
+        [piece + " " * (width - _width(piece)) for line in cell for piece in _wrapped(line, width)]
         for cell, width in zip([*row, *[[""]] * len(widths)], widths, strict=False)
     ]
     height = max(map(len, columns), default=0)
@@ -97,14 +104,15 @@ def _lines(row: list[list[str]], widths: list[int], *, at_bottom: bool = False) 
 
 def _wrapped(line: str, width: int) -> list[str]:
     """Breaks between words, and inside those that are too long. `textwrap` knows no wide characters."""
-    if cell_len(line) <= width:
+    if _width(line) <= width:
         return [line]
     pieces = [""]
     for word in _WORD.findall(line):
-        if cell_len(pieces[-1] + (bare := word.rstrip(" "))) <= width:
+        if _width(pieces[-1] + (bare := word.rstrip(" "))) <= width:
             pieces[-1] += word
         else:
-            pieces[-1:] = filter(None, [pieces[-1], *chop_cells(bare, width)])
+            parts = [bare] if _width(bare) <= width else chop_cells(bare, width)
+            pieces[-1:] = filter(None, [pieces[-1], *parts])
             pieces[-1] += word[len(bare) :]
     return [piece.rstrip(" ") for piece in pieces]
 
