@@ -18,10 +18,6 @@ def dollars(amount: float) -> str:
     return f"${amount:.4f}" if 0 < amount < 0.1 else f"${amount:,.2f}"
 
 
-def counted(n: int | None, noun: str) -> str:
-    return f"{n or 0:,} {noun}{'' if n == 1 else 's'}"
-
-
 def size(amount: int) -> str:
     """Of so many bytes."""
     unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6)) if amount >= s), ("kB", 1e3))

@@ -21,7 +21,6 @@ from meta_harness.analysis.formatting import (
     WORN_LOOKS,
     check_outcome,
     cost_value,
-    counted,
     dollars,
     goal,
     interval,
@@ -33,6 +32,7 @@ from meta_harness.analysis.formatting import (
 )
 from meta_harness.core import media
 from meta_harness.core.resources import resource
+from meta_harness.core.text import counted
 from meta_harness.evaluation.project import Project
 from meta_harness.harness.shell_agent import ends
 from meta_harness.harness.wire import FILE_REFERENCE
