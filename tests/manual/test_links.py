@@ -2,6 +2,7 @@
 
 import ast
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -56,10 +57,8 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_the_architecture_page_names_real_code():
-    """It writes code as `PATH` or `PATH:NAME`. The section on the store lists a workspace's files instead."""
-    text = re.sub(
-        r"^## The store\n.*?(?=^## |\Z)", "", prose(ROOT / "docs/architecture.md"), flags=re.M | re.S
-    )
+    """It writes code as `PATH` or `PATH:NAME`."""
+    text = prose(ROOT / "docs/architecture.md")
     named = re.findall(r"`([\w./]+(?:/|\.py|\.sql|\.toml|\.md))(?::([\w.]+))?`", text)
     assert len(named) > 30
     missing = []
@@ -72,3 +71,11 @@ def test_the_architecture_page_names_real_code():
         ):
             missing.append(f"{path}:{name}")
     assert not missing
+
+
+def test_the_architecture_page_has_the_layers_that_are_enforced():
+    [contract] = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    rows = re.findall(r"^\| (`.*?) \|", prose(ROOT / "docs/architecture.md"), flags=re.M)
+    assert [set(re.findall(r"`(\w+)", row)) for row in rows] == [
+        set(re.findall(r"\w+", layer)) for layer in contract["layers"]
+    ]
