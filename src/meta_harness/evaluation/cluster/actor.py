@@ -26,7 +26,9 @@ LEARNING = 0
 _SHARED_CODE = (
     "evaluation/cluster/*.py",
     "harness/*.py",
-    "runtime/*.py",
+    "runtime/**/*.py",
+    "models/**/*.py",
+    "inputs/*.py",
     "sandbox/**/*.py",
     "core/config/*.py",
     "records.py",
