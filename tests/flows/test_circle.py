@@ -258,7 +258,10 @@ def the_ui_shows_the_search(service, run, browse):
 
 def missed_runs_are_one_run_that_leaves_the_rollback_alone(service):
     folder = service.folder
+    described = service.deployment("nightly")["description"]
     folder.configure(schedule={"more": 0})
+    # Prefect makes a deployment's future runs anew, with other ids, when its description changes.
+    eventually(lambda: service.deployment("nightly")["description"] != described, 30)
     with folder.open():
         runs = service.schedule(service.deployment("nightly"), times=2)
         last = max(datetime.fromisoformat(run["expected_start_time"]) for run in runs)

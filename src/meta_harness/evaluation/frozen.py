@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from meta_harness.analysis.catalog import build_catalog
 from meta_harness.analysis.connection import Analysis
@@ -24,7 +23,7 @@ from meta_harness.records import Candidate, Sample, Trial
 from meta_harness.runtime import Runtime
 from meta_harness.store.layout import Layout
 from meta_harness.store.releases import Release
-from meta_harness.store.tables import Store
+from meta_harness.store.tables import Store, store_samples
 from meta_harness.store.trials import TrialWriter
 
 
@@ -143,8 +142,7 @@ def temporary_views(
     with tempfile.TemporaryDirectory() as scratch:
         store, catalog = Store(Path(scratch)), Path(scratch, "catalog.duckdb")
         store.create()
-        fields: list[Mapping[str, Any]] = [{key: getattr(s, key) for key in s.__slots__} for s in samples]
-        store.append("samples", fields, name=scope.samples)
+        store_samples(store, scope.samples, samples)
         for serial, (candidate, own) in enumerate(trials.items(), 1):
             row = {"serial": serial, "candidate": candidate.name, "version": candidate.version}
             store.append("candidates", [row | {"origin": "seed"}])
