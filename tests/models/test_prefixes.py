@@ -189,6 +189,17 @@ async def test_a_proxy_that_refuses_marks_gets_none(model, echo_server, name):
     )
 
 
+async def test_a_marked_call_that_thinks_up_to_its_limit_is_not_bought_again(model, echo_server):
+    caller = Caller({"model": await model(GPT)}, lambda step: None)
+    echo_server.script.append(Fault(400, "Could not finish the message: model output limit was reached."))
+    for n, finish in enumerate(["length", "stop"]):
+        messages = [{"role": "user", "content": prose(n)}]
+        body = json.dumps({"model": GPT, "max_completion_tokens": 9, "messages": messages})
+        request = {"method": "POST", "path": "/v1/chat/completions", "headers": {}, "body": body}
+        assert json.loads((await caller.http(request))["body"])["choices"][0]["finish_reason"] == finish
+    assert ["prompt_cache_options" in body for body in echo_server.requests] == [True, True]
+
+
 async def test_a_cache_that_never_hits_is_given_up(model, echo_server, monkeypatch):
     client, echo_server.cache.store = await model(), lambda charge: None
     monkeypatch.setattr(prefixes, "_MOST_MISSES", 3)

@@ -152,8 +152,9 @@ class Translator:
             try:
                 try:
                     payload = await post(draft)
-                except (RejectedError, ProviderRefusedError):
-                    if not draft.unmarked:
+                except (RejectedError, ProviderRefusedError) as error:
+                    # A model that reached its limit took the marks, and a second call would be billed too.
+                    if not draft.unmarked or _LIMIT_REACHED.search(str(error)):
                         raise
                     # A proxy may refuse marks in any words, so only a call without them can tell.
                     draft = draft.unmarked
