@@ -177,6 +177,9 @@ class _WorkerHost:
         self._trace.append(None)
 
     async def call(self, service: str, arguments: dict[str, Any]) -> Any:
+        if service == "http":
+            # What writes to the app's connection cannot leave this machine, so its stream comes whole.
+            arguments = {name: value for name, value in arguments.items() if name != "send"}
         return await self._actor.ask(self._number, self.take_trace(), service, arguments)
 
     def take_trace(self) -> Trace:
