@@ -45,12 +45,19 @@ def test_the_bad_are_dropped_but_not_the_cheap_or_the_good(folder):
         status, trials, reason = race(run, "bad", "n % 5 == 1")
         assert (status, trials) == ("eliminated", 20)
         assert reason.startswith("after 20 of 45 samples, it trailed ask")
+        begun = race_for(run.results, run.results.candidate("bad"))
         assert race(run, "cheap", "n % 5 == 1", padding=0)[:2] == ("evaluated", 45)
         assert race(run, "good")[:2] == ("evaluated", 45)
         assert run.pending() == []
         ranked = run.results.analysis.rows("select candidate from leaderboard")
         assert [row["candidate"] for row in ranked] == ["good", "ask", "cheap"]
         assert len(run.results.analysis.rows("from steps where candidate = 'bad' and kind = 'model'")) == 20
+
+        # A rival that is dropped during a race eliminates nobody.
+        assert begun.verdict(0) == reason
+        row = {"candidate": "ask", "version": run.results.candidate("ask").version}
+        run.results.store.append("drops", [row | {"at": 1, "is_undone": False}])
+        assert begun.verdict(0) is None
 
 
 def test_a_macro_objective_over_two_datasets_with_a_constraint(folder):

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from contextlib import AbstractContextManager, nullcontext
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 
 import numpy as np
 
@@ -117,7 +117,7 @@ class FrontierRace:
     def _beaten(self, stage: int, ratio: float) -> str | None:
         n = self._ends[stage]
         costs = [self._costs(metric) for metric in cost_metrics(self._results.task.config.objective)]
-        for rival in self._rivals:
+        for rival in filterfalse(self._results.is_dropped, self._rivals):
             deciding = next(
                 (each for each in costs if each[rival].value or each[self._name].value), costs[-1]
             )
