@@ -19,6 +19,7 @@ from PIL import Image
 from meta_harness.core import media
 from meta_harness.core.config.task import DatasetConfig
 from meta_harness.errors import BudgetExhaustedError, InputError, ProviderRefusedError
+from meta_harness.evaluation.project import Project
 from meta_harness.inputs.datasets.load import load_dataset
 from meta_harness.models.hosted import Transport
 from meta_harness.proposer.agent.conversation import Conversation
@@ -145,6 +146,21 @@ def test_every_source_gives_the_same_samples_and_a_copy_is_not_sealed(tmp_path):
         assert len(dataset.splits["test"]) == 1
         found.append(dataset.splits)
     assert all(splits == found[0] for splits in found)
+
+
+def test_a_label_that_is_edited_while_the_files_are_read_is_not_missed(tmp_path, monkeypatch):
+    with_scans(folder := Folder(tmp_path, "http://127.0.0.1:9"))
+    read, rows = Project.datasets, tmp_path / "search.csv"
+
+    def read_then_edit(project):
+        datasets = read(project)
+        rows.write_text(rows.read_text().replace(",red", ",blue"))
+        return datasets
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Project, "datasets", read_then_edit)
+        Project(tmp_path).load()
+    assert folder.sql("select distinct target from samples where split = 'search'") == [("blue",)]
 
 
 def test_a_bad_file_names_its_row_and_text_stays_text(tmp_path):

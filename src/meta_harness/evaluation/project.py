@@ -135,7 +135,9 @@ class Project:
             files.append(str(self.root / self.config.corpus.folder))
         stamp = self._stamp(files)
         datasets = self.datasets()
-        if paths := [str(path) for each in datasets.values() if each.files for path in each.files.paths]:
+        paths = [str(path) for each in datasets.values() if each.files for path in each.files.paths]
+        # After an edit during the reading the old stamp stays, so that the next command reads again.
+        if paths and stamp == self._stamp(files):
             files += sorted(paths)
             stamp = self._stamp(files)
         check_objective(self.config.objective, self.domain.metrics(datasets))
