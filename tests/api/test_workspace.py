@@ -82,6 +82,11 @@ def test_an_unchanged_candidate_runs_nothing_and_any_change_runs_it_again(folder
         patch.delattr(Project, "datasets")
         assert workspace.evaluate("ask.py") == workspace.evaluate("ask") == first
 
+    away = (folder.root / "ask.py").rename(folder.root / "away")
+    with pytest.raises(InputError, match="Cannot read the harness"):
+        workspace.evaluate("ask")
+    away.rename(folder.root / "ask.py")
+
     # The same text in another place is followed there from now on.
     (folder.root / "other").mkdir()
     moved = shutil.copy(folder.root / "ask.py", folder.root / "other")

@@ -6,7 +6,7 @@ from meta_harness.analysis.connection import RANKING_VIEWS, Analysis, Row
 from meta_harness.domains.base import Domain
 from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.project import Project
-from meta_harness.evaluation.sources import edited, is_followed, locate, name_of, seed_paths
+from meta_harness.evaluation.sources import edited, is_followed, is_harness, locate, name_of, seed_paths
 from meta_harness.store.damage import find_damage
 from meta_harness.store.machine import installed_elsewhere
 
@@ -39,7 +39,7 @@ def _result(project: Project, analysis: Analysis, harness: str) -> Row | None:
         name = name_of(path)
         # `edited` compares only these with their files.
         kinds = ("seed",) if name in seed_paths(domain) else ("seed", "user")
-        if origins.get(name) not in kinds or not is_followed(layout, path):
+        if origins.get(name) not in kinds or not (is_followed(layout, path) and is_harness(path)):
             return None
     if edited(layout, analysis, project.hidden):
         return None
