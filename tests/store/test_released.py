@@ -40,7 +40,7 @@ def no_call_is_paid_for(model, monkeypatch):
 
 def unpack(name, root):
     with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
-        archive.extractall(root, filter="data")
+        archive.extractall(root)
     folder = Folder.__new__(Folder)
     folder.root = root
     return folder

@@ -234,8 +234,9 @@ async def upload(container: Container, source: Path, target: str) -> None:
 
 def _owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
     """Readable by every user in the container, whatever the host's umask."""
-    mode = 0o755 if entry.isdir() or entry.mode & 0o100 else 0o644
-    return entry.replace(uid=0, gid=0, uname="", gname="", mode=mode, deep=False)
+    entry.mode = 0o755 if entry.isdir() or entry.mode & 0o100 else 0o644
+    entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
+    return entry
 
 
 async def make_folders(container: Container, paths: Sequence[str]) -> None:
