@@ -89,6 +89,11 @@ def _write_harness(folder: Path, project: Project, name: str, tree: Tree) -> tup
     return settings | {"providers": others}, notes
 
 
+def _owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    entry.uid = entry.gid = 0
+    return entry
+
+
 def _write_app(
     folder: Path, project: Project, tree: Tree, observer: Observer
 ) -> tuple[dict[str, Any], list[str]]:
@@ -98,7 +103,7 @@ def _write_app(
     (folder / "files").mkdir()
     bundle = pack(runtime, tree, folder / "files")
     with tarfile.open(folder / "runtime.tar.gz", "w:gz", compresslevel=1) as archive:
-        archive.add(bundle.runtime, "runtime", filter=lambda entry: entry.replace(uid=0, gid=0, deep=False))
+        archive.add(bundle.runtime, "runtime", filter=_owned_by_root)
     _copy(folder, {"app_agent.py": "__init__.py"})
     models = list(config.all_models().values())
     defaults = [ModelConfig(provider=provider, name="-") for provider in _DIRECT]
