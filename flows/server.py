@@ -80,8 +80,6 @@ def _configure(full: bool) -> None:
             # Prefect would otherwise copy its UI into its own package, which may be read-only.
             PREFECT_UI_STATIC_DIRECTORY=os.path.join(os.environ["PREFECT_HOME"], "ui"),
             PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT="false",
-            # By default it keeps every run, with its logs and artifacts, for ever. Now for 90 days.
-            PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED="events,flow_runs",
         )
 
 
