@@ -52,9 +52,10 @@ MESSAGE = response(
 )
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, latency_s):
-        self.latency_s, self.received = latency_s, b""
+class Server(asyncio.Protocol):
+    """One connection. Passes each whole request to `answer`."""
+
+    received = b""
 
     def connection_made(self, transport):
         self.transport = transport
@@ -65,11 +66,19 @@ class Connection(asyncio.Protocol):
         length = re.search(rb"(?i)content-length: *(\d+)", head)
         if gap and len(body) >= int(length[1] if length else 0):
             self.received = b""
-            reply = MESSAGE if b"/messages" in head else RESPONSE if b"/responses" in head else CHAT
-            if self.latency_s:
-                asyncio.get_running_loop().call_later(self.latency_s, self.transport.write, reply)
-            else:
-                self.transport.write(reply)
+            self.answer(head, body)
+
+
+class Connection(Server):
+    def __init__(self, latency_s):
+        self.latency_s = latency_s
+
+    def answer(self, head, body):
+        reply = MESSAGE if b"/messages" in head else RESPONSE if b"/responses" in head else CHAT
+        if self.latency_s:
+            asyncio.get_running_loop().call_later(self.latency_s, self.transport.write, reply)
+        else:
+            self.transport.write(reply)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from pathlib import Path
 
 from benchmarks import stream_client
 from benchmarks.apps import app_workspace, evaluate
+from benchmarks.instant_model import Server
 from benchmarks.peers import peer_command
 from benchmarks.stream_client import CONCURRENCY, TOKENS
 from benchmarks.throughput import ENVIRONMENT
@@ -50,21 +51,10 @@ WRITTEN = [chunk({"content": token}) for token in TOKENS]
 PLAIN = json.dumps({"choices": [{"message": {"content": "yes"}, "finish_reason": "stop"}], "usage": USAGE})
 
 
-class Model(asyncio.Protocol):
+class Model(Server):
     """Writes each token by itself, at the pace that the prompt names."""
 
-    received = b""
-
-    def connection_made(self, transport):
-        self.transport = transport
-
-    def data_received(self, data):
-        self.received += data
-        head, gap, body = self.received.partition(b"\r\n\r\n")
-        length = re.search(rb"(?i)content-length: *(\d+)", head)
-        if not gap or len(body) < int(length[1] if length else 0):
-            return
-        self.received = b""
+    def answer(self, head, body):
         # Our test call, or LiteLLM's look at the list of models.
         if not (pace := re.search(rb"pace=([\d.]+),([\d.]+)", body)):
             self.transport.write(f"HTTP/1.1 200 OK\r\ncontent-length: {len(PLAIN)}\r\n\r\n{PLAIN}".encode())

@@ -3,10 +3,8 @@
 import runpy
 import sys
 
-from inspect_ai import Task, eval
 from inspect_ai.agent import agent, agent_bridge
-from inspect_ai.dataset import FieldSpec, json_dataset
-from inspect_ai.scorer import match
+from run_inspect import print_score
 
 app, rows, url, concurrency = sys.argv[1:]
 classify = runpy.run_path(app)["classify"]
@@ -22,15 +20,4 @@ def bridged():
     return execute
 
 
-task = Task(
-    json_dataset(rows, FieldSpec(input="text", target="label")), solver=bridged(), scorer=match("exact")
-)
-(log,) = eval(
-    task,
-    model="openai-api/loopback/instant",
-    model_base_url=f"{url}/v1",
-    max_connections=int(concurrency),
-    display="none",
-    log_dir="inspect-logs",
-)
-print(log.results.scores[0].metrics["accuracy"].value)
+print_score(bridged(), rows, url, concurrency)

@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import tomli_w
 
-from benchmarks.instant_model import response
+from benchmarks.instant_model import Server, response
 from meta_harness import release
 from meta_harness.proposer.folder.summary import estimate_tokens
 from meta_harness.proposer.transcript import tool_step
@@ -88,20 +88,13 @@ def reply(prompt):
     return label_of(text if ease > 0.35 else text[1:])
 
 
-class _Connection(asyncio.Protocol):
-    def connection_made(self, transport):
-        self.transport, self.received = transport, b""
-
-    def data_received(self, data):
-        self.received += data
-        head, gap, body = self.received.partition(b"\r\n\r\n")
-        length = re.search(rb"(?i)content-length: *(\d+)", head)
-        if gap and len(body) >= int(length[1] if length else 0):
-            self.received, prompt = b"", body.decode()
-            message = {"role": "assistant", "content": reply(prompt) if "Text: " in prompt else "ok"}
-            choice = {"index": 0, "message": message, "finish_reason": "stop"}
-            usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": 3}
-            self.transport.write(response({"object": "chat.completion", "choices": [choice], "usage": usage}))
+class _Connection(Server):
+    def answer(self, head, body):
+        prompt = body.decode()
+        message = {"role": "assistant", "content": reply(prompt) if "Text: " in prompt else "ok"}
+        choice = {"index": 0, "message": message, "finish_reason": "stop"}
+        usage = {"prompt_tokens": len(prompt) // 4, "completion_tokens": 3}
+        self.transport.write(response({"object": "chat.completion", "choices": [choice], "usage": usage}))
 
 
 @contextmanager
