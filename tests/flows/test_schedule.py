@@ -18,7 +18,7 @@ from meta_harness.errors import InputError
 from meta_harness.flows.markdown import fenced, link, outline, table, text
 from meta_harness.flows.server import _guarded
 from meta_harness.flows.up import UpProcesses, deployments, prefect_yaml, running_api
-from meta_harness.serving.server import Access
+from meta_harness.serving.access import Access
 from meta_harness.store.layout import Layout
 from meta_harness.store.login import VIEWER_COOKIE, password, viewer_cookie
 from meta_harness.viewer.location import listed_viewer, viewer_url

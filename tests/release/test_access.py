@@ -11,7 +11,7 @@ import pytest
 
 from meta_harness.core.config.search import ServeConfig
 from meta_harness.errors import InputError
-from meta_harness.serving.server import Access
+from meta_harness.serving.access import Access
 from meta_harness.store.layout import Layout
 from meta_harness.store.login import password, viewer_link
 from tests.support.releases import command, promote, served
