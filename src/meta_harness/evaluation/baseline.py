@@ -12,15 +12,11 @@ from meta_harness.evaluation.results import Results
 from meta_harness.evaluation.sources import hidden_paths
 from meta_harness.evaluation.task import Task
 from meta_harness.inputs.app import Snapshot, read_app
-from meta_harness.inputs.git import merge_lines
-from meta_harness.records import BASELINE, Candidate, Tree, folders_of
+from meta_harness.inputs.merge import OverlapError, merge_trees
+from meta_harness.records import BASELINE, Candidate, Tree
 
 Check = Callable[[Tree], str | None]
 """Runs `[app] check`, and returns its output if it fails."""
-
-
-class ConflictError(Exception):
-    """Names the paths."""
 
 
 def snapshot(task: Task, ref: str | None = None) -> Snapshot:
@@ -87,7 +83,7 @@ def _carried(
         candidate = results.as_candidate(known[name])
         try:
             tree = merge_trees(before, candidate.tree, now)
-        except ConflictError as error:
+        except OverlapError as error:
             observer.note(f"{name} stays behind: it and the app both changed {error}.")
             continue
         if tree.version in taken:
@@ -105,31 +101,3 @@ def _hypotheses(results: Results, row: Row) -> str:
     """Of all its steps since the baseline, which become one."""
     steps = results.analysis.named("descent", serial=row["serial"])
     return "\n".join(step["hypothesis"] for step in steps if step["origin"] != "seed" and step["hypothesis"])
-
-
-def merge_trees(before: Tree, changed: Tree, now: Tree) -> Tree:
-    """`now` with the changes from `before` to `changed`. Raises ConflictError where they overlap its own."""
-    written, deleted, executable, conflicts = {}, [], [], []
-    for path in changed.differences(before):
-        old, new, present = (tree.files.get(path) for tree in (before, changed, now))
-        if present == new:
-            continue
-        if present == old and new is None:
-            deleted.append(path)
-        elif present == old and new:
-            written[path] = changed.read(path)
-            executable += [path] * new.executable
-        elif (
-            old
-            and new
-            and present
-            and (data := merge_lines(before.read(path), changed.read(path), now.read(path))) is not None
-        ):
-            written[path] = data
-            executable += [path] * (present if old.executable == new.executable else new).executable
-        else:
-            conflicts.append(path)
-    paths = {*now.files, *written} - {*deleted}
-    if conflicts := conflicts or sorted(paths & folders_of(paths)):
-        raise ConflictError(some(conflicts))
-    return now.changed(written, deleted, executable)

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,15 +53,3 @@ class Git:
         """None if git says no."""
         done = self.attempt(*words)
         return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
-
-
-def merge_lines(before: bytes, after: bytes, now: bytes) -> bytes | None:
-    """None for a conflict, which any two changes to a binary file are."""
-    if before in (after, now) or after == now:
-        return now if before == after else after
-    with tempfile.TemporaryDirectory() as scratch:
-        files = {"now": now, "before": before, "after": after}
-        for name, data in files.items():
-            Path(scratch, name).write_bytes(data)
-        done = Git(Path(scratch), own=True).attempt("merge-file", "--stdout", *files)
-    return None if done.returncode else done.stdout

@@ -7,9 +7,9 @@ from itertools import combinations
 from statistics import fmean
 
 from meta_harness.errors import InputError
-from meta_harness.evaluation.baseline import ConflictError, merge_trees
 from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.evaluation.results import Results
+from meta_harness.inputs.merge import OverlapError, merge_trees
 from meta_harness.proposer.checks.checker import Checker
 from meta_harness.proposer.checks.drafts import APP_FOLDER, Draft
 from meta_harness.records import HARNESS_FILE, Candidate, Tree
@@ -84,7 +84,7 @@ async def _merge_best(evaluator: Evaluator, iteration: int) -> str | None:
         )
         try:
             tree = merge_trees(base.tree, other.tree, parent.tree)
-        except ConflictError as error:
+        except OverlapError as error:
             record(pair, f"merge_{iteration}_resolved", str(error))
             continue
         except InputError as error:

@@ -10,14 +10,14 @@ import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from meta_harness.errors import InputError, MetaHarnessError
 from meta_harness.evaluation.baseline import snapshot
 from meta_harness.evaluation.project import Project
 from meta_harness.inputs.app import app_root
-from meta_harness.inputs.git import Git, merge_lines
-from meta_harness.records import Tree, folders_of
+from meta_harness.inputs.git import Git
+from meta_harness.inputs.merge import Content, OverlapError, content_of, merge_file
+from meta_harness.records import folders_of
 from meta_harness.release.pull_request import Descent, commit_message, find_descent, some_paths
 
 _PLAIN, _EXECUTABLE = "100644", "100755"
@@ -42,12 +42,7 @@ class Branch:
     notes: list[str]
 
 
-class _Content(NamedTuple):
-    data: bytes
-    mode: str
-
-
-_Files = Mapping[str, _Content | None]
+_Files = Mapping[str, Content | None]
 """By path from the top of the repository. None is a file that is not there."""
 
 
@@ -127,15 +122,10 @@ def _own_identity() -> dict[str, str]:
 
 def _changes(descent: Descent, prefix: str) -> tuple[_Files, _Files]:
     """The files that differ, as the baseline has them and as the candidate does."""
-
-    def content(tree: Tree, path: str) -> _Content | None:
-        file = tree.files.get(path)
-        return file and _Content(tree.read(path), _EXECUTABLE if file.executable else _PLAIN)
-
     paths = descent.tree.differences(descent.baseline_tree)
     return (
-        {prefix + path: content(descent.baseline_tree, path) for path in paths},
-        {prefix + path: content(descent.tree, path) for path in paths},
+        {prefix + path: content_of(descent.baseline_tree, path) for path in paths},
+        {prefix + path: content_of(descent.tree, path) for path in paths},
     )
 
 
@@ -148,14 +138,14 @@ def _drift(project: Project, descent: Descent, ref: str | None) -> list[str]:
 def _working_files(top: Path, paths: Collection[str]) -> tuple[_Files, set[str]]:
     """Those at these paths; and whatever else lies at, above or below one, and is no folder."""
     others = {path for path in folders_of(paths) if os.path.islink(top / path) or os.path.isfile(top / path)}
-    present: dict[str, _Content | None] = dict.fromkeys(paths)
+    present: dict[str, Content | None] = dict.fromkeys(paths)
     for path in paths:
         place = top / path
         if folders_of([path]) & others or not os.path.lexists(place):
             continue
         mode = place.lstat().st_mode
         if stat.S_ISREG(mode):
-            present[path] = _Content(place.read_bytes(), _EXECUTABLE if mode & stat.S_IXUSR else _PLAIN)
+            present[path] = Content(place.read_bytes(), bool(mode & stat.S_IXUSR))
         elif stat.S_ISDIR(mode):
             others |= {str(each.relative_to(top)) for each in place.rglob("*") if not each.is_dir()}
         else:
@@ -165,13 +155,13 @@ def _working_files(top: Path, paths: Collection[str]) -> tuple[_Files, set[str]]
 
 def _committed_files(git: Git, commit: str, paths: Collection[str]) -> tuple[_Files, set[str]]:
     """Those at these paths, and the paths of all other files, links and submodules."""
-    present: dict[str, _Content | None] = dict.fromkeys(paths)
+    present: dict[str, Content | None] = dict.fromkeys(paths)
     others = set()
     for entry in git.line("ls-tree", "-rz", "--full-tree", commit).split("\0")[:-1]:
         fields, path = entry.split("\t", 1)
         mode, _, blob = fields.split()
         if path in present and mode in (_PLAIN, _EXECUTABLE):
-            present[path] = _Content(git.run("cat-file", "blob", blob), mode)
+            present[path] = Content(git.run("cat-file", "blob", blob), mode == _EXECUTABLE)
         else:
             others.add(path)
     return present, others
@@ -196,21 +186,13 @@ def _merge(name: str, old: _Files, new: _Files, present: _Files, others: set[str
     """`present` with the changes from `old` to `new`. `others` are the paths that hold something else."""
     merged, conflicts = dict(present), {}
     for path in new:
-        before, after, now = old[path], new[path], present[path]
         if blocking := others & {path, *folders_of([path])}:
             conflicts[path] = f"{min(blocking)} is a link, a submodule or a file in the way"
-        elif now in (before, after):
-            merged[path] = after
-        elif before is None:
-            conflicts[path] = f"{name} adds it, and {where} has another file of that name"
-        elif after is None:
-            conflicts[path] = f"{name} deletes it, and it has changed in {where}"
-        elif now is None:
-            conflicts[path] = f"{name} edits it, and it is not in {where}"
-        elif (data := merge_lines(before.data, after.data, now.data)) is None:
-            conflicts[path] = f"{where} differs from the baseline where {name} edits it"
-        else:
-            merged[path] = _Content(data, now.mode if before.mode == after.mode else after.mode)
+            continue
+        try:
+            merged[path] = merge_file(old[path], new[path], present[path])
+        except OverlapError:
+            conflicts[path] = _reason(name, where, old[path], new[path], present[path])
     kept = {path for path in merged if merged[path]}
     conflicts |= dict.fromkeys(kept & folders_of(kept | others), f"it is a folder in {where}")
     if conflicts:
@@ -222,6 +204,17 @@ def _merge(name: str, old: _Files, new: _Files, present: _Files, others: set[str
         )
         raise ConflictError("\n".join([f"{name} is in conflict with {where}:", *lines, advice]))
     return merged
+
+
+def _reason(name: str, where: str, before: Content | None, after: Content | None, now: Content | None) -> str:
+    """Why one file could not be merged."""
+    if before is None:
+        return f"{name} adds it, and {where} has another file of that name"
+    if after is None:
+        return f"{name} deletes it, and it has changed in {where}"
+    if now is None:
+        return f"{name} edits it, and it is not in {where}"
+    return f"{where} differs from the baseline where {name} edits it"
 
 
 def _diff(old: _Files, new: _Files) -> bytes:
@@ -241,6 +234,7 @@ def _write_tree(git: Git, files: _Files, commit: str | None = None) -> str:
         for path, file in files.items():
             # Mode 0 removes a path, and takes any well-formed id.
             blob = git.line("hash-object", *["-w"] * bool(file), "--stdin", stdin=file.data if file else b"")
-            lines.append(f"{file.mode if file else 0} {blob}\t{path}\0")
+            mode = "0" if file is None else _EXECUTABLE if file.executable else _PLAIN
+            lines.append(f"{mode} {blob}\t{path}\0")
         git.run("update-index", "-z", "--index-info", stdin=os.fsencode("".join(lines)), GIT_INDEX_FILE=index)
         return git.line("write-tree", GIT_INDEX_FILE=index)

@@ -16,7 +16,7 @@ from meta_harness.evaluation.project import Project
 from meta_harness.inputs.app import app_root
 from meta_harness.inputs.app_files import is_private
 from meta_harness.inputs.corpus.entries import corpus_files
-from meta_harness.inputs.git import merge_lines
+from meta_harness.inputs.merge import merge_lines
 from meta_harness.records import is_ignored
 from meta_harness.remote.keys import without_keys
 from meta_harness.store.files import read_index
