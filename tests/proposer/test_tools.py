@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from meta_harness.core.excerpt import Excerpt
 from meta_harness.errors import RequestError
 from meta_harness.proposer.tools import shell
-from meta_harness.proposer.tools.capture import Excerpt
 from meta_harness.proposer.tools.editor import MAX_FILE_BYTES, Edit, edit
 from meta_harness.proposer.tools.toolbox import EDITOR, MAX_RESULT_BYTES, Toolbox
 from meta_harness.sandbox import open_sandbox
@@ -131,7 +131,7 @@ async def test_the_shell_works_in_the_view_and_reaches_nothing_else(context, san
 
 
 async def test_the_shell_is_bounded(context):
-    with pytest.raises(RequestError, match=r"(?s)^y\n.*bytes left out.*stopped after 1 s") as stopped:
+    with pytest.raises(RequestError, match=r"(?s)^y\n.*bytes omitted.*stopped after 1 s") as stopped:
         await run_shell(context.sandbox, context.folder, "yes", timeout_s=1)
     assert len(str(stopped.value)) < 20_000
     with pytest.raises(RequestError, match=r"(?s)why.*exit status 3"):

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meta_harness.domains.terminal.environment import MAX_OUTPUT_BYTES, Capture, CommandResult
+from meta_harness.core.excerpt import Excerpt
+from meta_harness.domains.terminal.environment import MAX_OUTPUT_BYTES, CommandResult
 from meta_harness.domains.terminal.environment.channel import Splitter
 from meta_harness.errors import RequestError
 from tests.support.environments import exists, programs
@@ -131,7 +132,7 @@ def test_marks_are_found_wherever_the_stream_is_cut(parts, size):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.text("abc", max_size=9)), st.integers(2, 30))
 def test_a_capture_keeps_head_and_tail(pieces, limit):
-    capture, whole = Capture(limit), "".join(pieces)
+    capture, whole = Excerpt(limit), "".join(pieces)
     for piece in pieces:
         capture.add(piece.encode())
     assert capture.omitted == max(0, len(whole) - limit)

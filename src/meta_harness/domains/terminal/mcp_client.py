@@ -22,7 +22,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.shared.message import SessionMessage
 
-from meta_harness.domains.terminal.environment import Capture
+from meta_harness.core.excerpt import Excerpt
 from meta_harness.domains.terminal.task import McpServer
 from meta_harness.errors import SandboxError
 
@@ -61,7 +61,7 @@ class Connection:
         self._client: Client | None = None
         self._opening = asyncio.Lock()
         self._fault: SandboxError | None = None
-        self._complaints = Capture(600)
+        self._complaints = Excerpt(600)
 
     async def list_tools(self) -> list[types.Tool]:
         """Gives a server that is still starting `LISTEN_S` to listen."""
@@ -125,7 +125,7 @@ class Connection:
 
     async def _connect(self, mode: str) -> Client:
         await self.close()
-        self._complaints = Capture(600)
+        self._complaints = Excerpt(600)
         ready: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         self._session = asyncio.create_task(self._hold(mode, ready))
         return await ready

@@ -13,10 +13,10 @@ from typing import Any, Literal
 
 import orjson
 
+from meta_harness.core.excerpt import Excerpt
 from meta_harness.core.secrets import Redactor
 from meta_harness.domains.terminal.environment import (
     BuildError,
-    Capture,
     ContainerLostError,
     EngineLostError,
     OperationError,
@@ -103,7 +103,7 @@ class Phase:
     exception_type: str | None = None
     errors: list[str] = field(default_factory=list)
     artifacts: dict[str, str] = field(default_factory=dict)
-    output: Capture = field(default_factory=lambda: Capture(KEPT_CHARS))
+    output: Excerpt = field(default_factory=lambda: Excerpt(KEPT_CHARS))
 
     def fail(self, status: str, exception_type: str, message: str) -> None:
         """The first failure decides the status. Later ones are appended."""

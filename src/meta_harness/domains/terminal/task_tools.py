@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from meta_harness.domains.terminal.environment import MAX_OUTPUT_BYTES, Capture
+from meta_harness.core.excerpt import Excerpt
+from meta_harness.domains.terminal.environment import MAX_OUTPUT_BYTES
 from meta_harness.domains.terminal.task import resolve_headers
 from meta_harness.errors import RequestError, UnscoredError
 
@@ -130,7 +131,7 @@ class TaskTools:
                 result = await connection.call(tool.name, arguments, self._settings.command_timeout_s)
             except ServerError as error:
                 raise RequestError(self._redact.pieces(f"The tool {name} failed: {error}")) from None
-            kept = Capture(MAX_OUTPUT_BYTES)
+            kept = Excerpt(MAX_OUTPUT_BYTES)
             kept.add(self._redact(_text(result)).encode(errors="replace"))
             if result.is_error:
                 raise RequestError(kept.text() or f"The tool {name} failed.")

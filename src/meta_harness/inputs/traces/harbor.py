@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
+from meta_harness.core.excerpt import join_ends
 from meta_harness.errors import InputError
 from meta_harness.inputs.atif.read import (
     Agent,
@@ -232,5 +233,4 @@ def _text(file: Path) -> str:
             return stream.read(_KEPT_BYTES).decode(errors="replace")
         head = stream.read(_KEPT_BYTES // 2)
         stream.seek(omitted, os.SEEK_CUR)
-        gap = f"\n[... {omitted} bytes omitted ...]\n".encode()
-        return (head + gap + stream.read(_KEPT_BYTES // 2)).decode(errors="replace")
+        return join_ends(head, omitted, stream.read(_KEPT_BYTES // 2))

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
+from meta_harness.core.excerpt import Excerpt
 from meta_harness.core.media import MAX_PAGES, Media, pictures
 from meta_harness.core.text import counted
 from meta_harness.errors import RequestError
 from meta_harness.proposer.context import ProposerContext, describe
 from meta_harness.proposer.folder import FILES
 from meta_harness.proposer.tools import editor, files, lab, sql
-from meta_harness.proposer.tools.capture import Excerpt
 from meta_harness.proposer.tools.shell import SHELL_TIMEOUT_S, run_shell
 from meta_harness.proposer.transcript import tool_step
 
@@ -158,7 +158,7 @@ class Toolbox:
             output, is_error = await tool.run(request), False
         except RequestError as error:
             output = str(error)
-        excerpt = Excerpt(MAX_RESULT_BYTES, {})
+        excerpt = Excerpt(MAX_RESULT_BYTES)
         excerpt.add(output.encode(errors="replace"))
         result = ToolResult(excerpt.text() if output.strip() else "(no output)", is_error)
         took_s = time.monotonic() - started

@@ -34,6 +34,7 @@ from meta_harness.store.files import new_output
 
 _BESIDE_HARNESS = ("shell.py", "shell.sh", "tools.py")
 _RUNTIME = (
+    "core/excerpt.py",
     "inputs/atif/write.py",
     *(f"domains/terminal/{name}.py" for name in ("task", "task_tools", "mcp_client", "environment/__init__")),
 )

@@ -13,7 +13,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple, Self
 
-from meta_harness.domains.terminal.environment import MAX_OUTPUT_BYTES, Capture, CommandResult, OperationError
+from meta_harness.core.excerpt import Excerpt
+from meta_harness.domains.terminal.environment import MAX_OUTPUT_BYTES, CommandResult, OperationError
 from meta_harness.domains.terminal.environment.container import ANSWER_TIMEOUT_S, Container
 from meta_harness.sandbox.engine import Attachment
 
@@ -107,7 +108,7 @@ class ShellChannel:
         self._changed = asyncio.Event()
         self._letters: dict[str, bytes] = {}
         self._report = b""
-        self._output = {name: Capture(MAX_OUTPUT_BYTES) for name in ("stdout", "stderr")}
+        self._output = {name: Excerpt(MAX_OUTPUT_BYTES) for name in ("stdout", "stderr")}
         container.keep(asyncio.create_task(self._pump("stdout", process.stdout)))
         container.keep(asyncio.create_task(self._pump("stderr", process.stderr)))
 
@@ -133,7 +134,7 @@ class ShellChannel:
 
     def listen(self, limit: int = MAX_OUTPUT_BYTES) -> None:
         """Sets up the next command's output. What services wrote since the last one is dropped."""
-        self._output = {name: Capture(limit) for name in self._output}
+        self._output = {name: Excerpt(limit) for name in self._output}
 
     async def run(self, command: str, tries: int = _REPORT_TRIES) -> int:
         self._letters.clear()

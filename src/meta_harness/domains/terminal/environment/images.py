@@ -23,8 +23,9 @@ from docker.utils import version_gte
 from docker.utils.build import exclude_paths, tar
 from filelock import FileLock, Timeout
 
+from meta_harness.core.excerpt import Excerpt
 from meta_harness.core.secrets import Redactor, secret_values
-from meta_harness.domains.terminal.environment import MAX_OUTPUT_BYTES, BuildError, Capture, Image
+from meta_harness.domains.terminal.environment import MAX_OUTPUT_BYTES, BuildError, Image
 from meta_harness.domains.terminal.environment.container import engine_lost
 from meta_harness.domains.terminal.task import base_images
 from meta_harness.errors import MetaHarnessError
@@ -247,7 +248,7 @@ class Images:
         async with self._locks[name], _exclusive(f"{self._engine.address} {name}"):
             if found := await self._find(name):
                 return Image(found)
-            output, redact = Capture(MAX_OUTPUT_BYTES), Redactor(secret_values(args))
+            output, redact = Excerpt(MAX_OUTPUT_BYTES), Redactor(secret_values(args))
             try:
                 async with asyncio.timeout(timeout_s):
                     problem = await job(lambda text: output.add(redact(text).encode(errors="replace")))

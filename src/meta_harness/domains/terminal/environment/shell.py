@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Self, cast
 
+from meta_harness.core.excerpt import Excerpt
 from meta_harness.domains.terminal.environment import (
     MAX_OUTPUT_BYTES,
-    Capture,
     CommandResult,
     OperationError,
     TerminalOutput,
@@ -47,7 +47,7 @@ class Interactive(asyncio.Protocol):
         self._container = container
         self._session: int | None = None
         self._first_line = b""
-        self._unread = Capture(MAX_OUTPUT_BYTES)
+        self._unread = Excerpt(MAX_OUTPUT_BYTES)
         self._arrived = asyncio.Event()
         self._started = asyncio.Event()
         self._running = True
@@ -81,7 +81,7 @@ class Interactive(asyncio.Protocol):
                     self._arrived.clear()
                     await asyncio.wait_for(self._arrived.wait(), quiet_s)
         self._arrived.clear()
-        unread, self._unread = self._unread, Capture(MAX_OUTPUT_BYTES)
+        unread, self._unread = self._unread, Excerpt(MAX_OUTPUT_BYTES)
         if not self._running:
             await self._container.inspect()
         return TerminalOutput(unread.text(), self._running, unread.omitted > 0)

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from meta_harness.domains.terminal.environment import Capture
+from meta_harness.core.excerpt import Excerpt
 from meta_harness.domains.terminal.environment.container import ANSWER_TIMEOUT_S
 from meta_harness.errors import InputError
 
@@ -66,7 +66,7 @@ async def run(
     document: Document,
     arguments: Sequence[str],
     env: Mapping[str, str],
-    output: Capture,
+    output: Excerpt,
     on_start: Callable[[int], None] = lambda pid: None,
 ) -> bool:
     """Runs a command on the project `name`, and returns whether it succeeded. Cancelling kills it."""

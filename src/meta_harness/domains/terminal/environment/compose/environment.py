@@ -12,10 +12,10 @@ from pathlib import Path
 
 from docker.errors import DockerException
 
+from meta_harness.core.excerpt import Excerpt
 from meta_harness.domains.terminal.environment import (
     MAX_OUTPUT_BYTES,
     Capabilities,
-    Capture,
     OperationError,
     Spec,
     StartError,
@@ -101,7 +101,7 @@ class ComposeEnvironment(Environment):
 
     async def _up(self) -> None:
         document, secrets = self._document()
-        output, limit_s = Capture(MAX_OUTPUT_BYTES), self._project.timeout_s
+        output, limit_s = Excerpt(MAX_OUTPUT_BYTES), self._project.timeout_s
         arguments = ["up", "--detach", "--wait", "--no-build", "--pull", "never"]
         # Empty, since Compose would copy the proxies of the user's settings into the services.
         with tempfile.TemporaryDirectory(prefix="meta-harness-") as settings:
@@ -124,7 +124,7 @@ class ComposeEnvironment(Environment):
         raise StartError(f"The services could not start: {problem}", text, late)
 
     def _logs(self) -> str:
-        logs = Capture(MAX_OUTPUT_BYTES)
+        logs = Excerpt(MAX_OUTPUT_BYTES)
         for name, container in self._services.items():
             with suppress(DockerException, OSError):
                 if printed := container.api.logs(container.name, tail=_LOG_LINES):
