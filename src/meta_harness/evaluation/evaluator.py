@@ -23,9 +23,8 @@ from meta_harness.evaluation.sources import edited
 from meta_harness.evaluation.task import app_environment
 from meta_harness.evaluation.trial import KeepUnscored, Runner
 from meta_harness.models.budget import Budget, Use
-from meta_harness.models.gateway import Gateway, with_cloud_variables
+from meta_harness.models.gateway import Gateway
 from meta_harness.records import Candidate, Grade, Sample, Trial
-from meta_harness.runtime import Runtime
 from meta_harness.store.ledger import Ledger
 from meta_harness.store.machine import begin_run_here, record_installed
 from meta_harness.store.trials import TrialWriter
@@ -241,17 +240,13 @@ def open_evaluator(
         ledger.copy_charges(results.store)
         stack.callback(ledger.copy_charges, results.store)
         gateway = Gateway(ledger, Budget(config.budget, ledger, run_id, stored_use(analysis, run_id)))
-        app = with_cloud_variables(config.app, config.all_models().values())
-        runtime = Runtime(
-            config.sandbox, project.root, project.hidden(), task.domain.concurrency, observer, app
-        )
-        runner = Runner(task, runtime, gateway, layout.corpora, observer)
+        runner = Runner.of(task, layout, project.hidden(), gateway, observer)
         stack.callback(lambda: loop.wait(_close(runner)))
         if config.app:
             from meta_harness.evaluation.baseline import register_baseline
             from meta_harness.runtime.check import run_check
 
-            register_baseline(results, lambda tree: loop.wait(run_check(runtime, tree)), observer)
+            register_baseline(results, lambda tree: loop.wait(run_check(runner.runtime, tree)), observer)
 
         cluster = None
         if config.cluster.scheduler and not task.domain.servable:
@@ -259,7 +254,7 @@ def open_evaluator(
         elif config.cluster.scheduler:
             from meta_harness.evaluation.cluster import Cluster
 
-            cluster = Cluster(config.cluster, runtime, task.domain.concurrency, observer)
+            cluster = Cluster(config.cluster, runner.runtime, task.domain.concurrency, observer)
             stack.callback(cluster.close)
 
         waves = None

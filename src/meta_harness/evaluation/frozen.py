@@ -18,9 +18,8 @@ from meta_harness.evaluation.scheduler import TrialScheduler
 from meta_harness.evaluation.set_aside import TooManyFailuresError, most_set_aside
 from meta_harness.evaluation.task import Task
 from meta_harness.evaluation.trial import Runner
-from meta_harness.models.gateway import Gateway, with_cloud_variables
+from meta_harness.models.gateway import Gateway
 from meta_harness.records import Candidate, Sample, Trial
-from meta_harness.runtime import Runtime
 from meta_harness.store.layout import Layout
 from meta_harness.store.releases import Release
 from meta_harness.store.tables import Store, store_samples
@@ -59,9 +58,7 @@ async def open_runner(
         # A scorer or a tool that today's settings name may be gone, and the release has its own.
         with suppress(InputError):
             hidden = project.hidden()
-        app = with_cloud_variables(task.config.app, task.config.all_models().values())
-        runtime = Runtime(task.config.sandbox, project.root, hidden, task.domain.concurrency, observer, app)
-        return Runner(task, runtime, gateway, project.layout.corpora, observer)
+        return Runner.of(task, project.layout, hidden, gateway, observer)
 
     runner = await asyncio.to_thread(make)
     try:

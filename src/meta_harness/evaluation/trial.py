@@ -23,7 +23,7 @@ from meta_harness.evaluation.task import Task
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.models.batches.replay import Replay
 from meta_harness.models.caller import Caller, call_step, describe
-from meta_harness.models.gateway import Gateway
+from meta_harness.models.gateway import Gateway, with_cloud_variables
 from meta_harness.models.request import parse_request
 from meta_harness.records import BASELINE, Candidate, Grade, Outcome, Sample, SolveLimits, Step, Trial
 from meta_harness.runtime import Runtime
@@ -56,6 +56,16 @@ class Runner:
         """Called before each of its trials' calls that the cache cannot answer. It may raise."""
         self._corpora = corpora
         self._prepared = False
+
+    @staticmethod
+    def of(
+        task: Task, layout: Layout, hidden: Sequence[Path], gateway: Gateway, observer: Observer
+    ) -> "Runner":
+        """With a runtime of its own, in which no candidate can read the `hidden` paths."""
+        config = task.config
+        app = with_cloud_variables(config.app, config.all_models().values())
+        runtime = Runtime(config.sandbox, layout.root, hidden, task.domain.concurrency, observer, app)
+        return Runner(task, runtime, gateway, layout.corpora, observer)
 
     @cached_property
     def corpus(self) -> "CorpusService":
