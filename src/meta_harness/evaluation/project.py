@@ -229,7 +229,7 @@ class Project:
         if elsewhere := installed_elsewhere(self.root):
             times.append(json.dumps(elsewhere))
         elif self.config.app:
-            from meta_harness.runtime.environment import environment_identity
+            from meta_harness.runtime.installed import environment_identity
 
             times.append(environment_identity(self.config.app, self.root))
         return digest(self._tables(), self.config.model_dump(mode="json"), times, sql_digest())

@@ -84,7 +84,7 @@ def app_environment(config: Config, root: Path) -> str | None:
     """What is installed for the app: here or, where a copy of the workspace is only read, at the last run."""
     if not config.app:
         return None
-    from meta_harness.runtime.environment import environment_identity
+    from meta_harness.runtime.installed import environment_identity
 
     return installed_elsewhere(root).get("app") or environment_identity(config.app, root)
 

@@ -4,7 +4,6 @@ Whatever their source, they are joined in a small virtual environment in the use
 the packages' programs work in either sandbox, and nothing else of the app's repository has to be readable.
 """
 
-import hashlib
 import json
 import os
 import posixpath
@@ -12,7 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,6 +25,7 @@ from meta_harness.inputs.app import app_root
 from meta_harness.records import Tree, digest
 from meta_harness.runtime.cache import cached_folder
 from meta_harness.runtime.dependencies import OTHER_WAY, Dependencies
+from meta_harness.runtime.installed import PYTHON_NAME, digests, editable_files, named_python
 from meta_harness.runtime.installer import run_uv
 from meta_harness.runtime.interpreter import (
     Interpreter,
@@ -40,7 +40,6 @@ from meta_harness.store.files import write_text
 from meta_harness.store.layout import Layout
 
 _FORKS_FROM = (3, 11)
-_PYTHON = re.compile(r"python[\d.]*")
 _RUNNERS = ("uv", "poetry", "pdm", "pipenv", "hatch")
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 
@@ -79,7 +78,7 @@ def open_environment(
     if app.prompt and not testing:
         return Environment((sandbox.python, "-B"), sandbox.python)
     builder = _Builder(app, workspace, tree, sandbox, testing)
-    if named := _named_python(app, workspace):
+    if named := named_python(app, workspace):
         builder.use(named)
     else:
         builder.install(observer)
@@ -90,29 +89,13 @@ def reason_for_local(app: AppConfig | None, config: SandboxConfig, workspace: Pa
     """Why the default image does not suit the app, if so."""
     if app is None or config.image != SandboxConfig().image:
         return None
-    if _named_python(app, workspace):
+    if named_python(app, workspace):
         return "the app runs on an interpreter of this machine"
-    if app.command and not _PYTHON.fullmatch(posixpath.basename(program := _without_runner(app.command)[0])):
+    if app.command and not PYTHON_NAME.fullmatch(
+        posixpath.basename(program := _without_runner(app.command)[0])
+    ):
         return f"the app runs `{program}` from this machine"
     return None
-
-
-def environment_identity(app: AppConfig, workspace: Path) -> str:
-    """Changes with what this machine has installed for the app. What its own files name is in its tree."""
-    root = app_root(app, workspace)
-    found: list[object] = []
-    # An interpreter that is missing is reported when a trial needs it.
-    with suppress(InputError):
-        if (name := _named_python(app, workspace)) and (path := find_python(name, workspace)):
-            python = on_host(path)
-            found += [python.release, python.installed, _digests(_outside_files(python, root, workspace))]
-    if app.command:
-        # Where npm, pnpm and Yarn record what they have installed.
-        names = (".package-lock.json", ".pnpm/lock.yaml", ".yarn-state.yml", ".yarn-integrity")
-        found.append(
-            _digests({name: path for name in names if (path := root / "node_modules" / name).is_file()})
-        )
-    return digest(found)
 
 
 class _Builder:
@@ -196,7 +179,7 @@ class _Builder:
         programs = {
             name: path
             for name, path in sorted(self._programs.items())
-            if name not in scripts and not _PYTHON.fullmatch(name)
+            if name not in scripts and not PYTHON_NAME.fullmatch(name)
         }
         site = "lib/python{}.{}{}/site-packages".format(*python.version[:2], "t" * ("t-" in python.abi))
         home = posixpath.dirname(python.executable)
@@ -207,7 +190,7 @@ class _Builder:
             **{
                 f"bin/{name}": _script(*target)
                 for name, target in scripts.items()
-                if not _PYTHON.fullmatch(name)
+                if not PYTHON_NAME.fullmatch(name)
             },
         }
         targets = {name: str(path) for name, path in programs.items()}
@@ -224,7 +207,7 @@ class _Builder:
         can_fork = python.version >= _FORKS_FROM
         packages = f"the packages of {self._origin}" if self._origin else "no packages"
         description = f"Python {python.release} with {packages}"
-        if command and not _PYTHON.fullmatch(command[0]):
+        if command and not PYTHON_NAME.fullmatch(command[0]):
             description = ", ".join([str(programs.get(command[0], command[0])), *links, description])
         return Environment(
             python=(f"{folder}/bin/python", "-B"),
@@ -251,14 +234,14 @@ class _Builder:
         for folder in (*map(Path, python.folders), *(Path(path).parent for path in python.modules.values())):
             if folder.resolve().is_relative_to(self._root):
                 self._dependencies.roots.append("/".join(folder.resolve().relative_to(self._root).parts))
-        if files := _outside_files(python, self._root, self._workspace):
+        if files := editable_files(python, self._root, self._workspace):
 
             def copy(target: Path) -> None:
                 for name, path in files.items():
                     (target / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(path, target / name)
 
-            copies = cached_folder(f"editable-{digest(_digests(files))}", copy)
+            copies = cached_folder(f"editable-{digest(digests(files))}", copy)
             self._sites.insert(0, str(copies))
             self._readable.append(copies)
 
@@ -346,7 +329,7 @@ class _Builder:
             line = re.match(rb"#!\s*\S*/env\s+(?:-S\s+)?(\w[\w.-]*)\s", self._tree.read(path))
             if line and self._is_local and (found := shutil.which(line[1].decode())):
                 self._add_program(found)
-        elif _PYTHON.fullmatch(name):
+        elif PYTHON_NAME.fullmatch(name):
             program = "python"
         elif name in known:
             program = name
@@ -372,7 +355,7 @@ class _Builder:
 
     def _add_program(self, found: str) -> None:
         name, path = os.path.basename(found), Path(found).resolve()
-        if name in self._programs or _PYTHON.fullmatch(name):
+        if name in self._programs or PYTHON_NAME.fullmatch(name):
             return
         if name == "node":
             # A version manager's shim would need all of that manager.
@@ -392,58 +375,6 @@ def _without_runner(command: Sequence[str]) -> Sequence[str]:
     """`uv run pytest` would build an environment of its own."""
     is_wrapped = len(command) > 2 and command[0] in _RUNNERS and command[1] == "run"
     return command[2:] if is_wrapped and not command[2].startswith("-") else command
-
-
-def _named_python(app: AppConfig, workspace: Path) -> str | None:
-    """`[app] python`, or the interpreter of the environment that `command` is a program of.
-
-    None for an environment of another machine, such as the `.venv` that a pulled app lacks.
-    """
-    if app.python and Layout(workspace).remote.exists() and not find_python(app.python, workspace):
-        # A bare or absolute name may be the image's.
-        return app.python if "/" not in app.python or posixpath.isabs(app.python) else None
-    if app.python or not app.command or "/" not in app.command[0]:
-        return app.python
-    program = app_root(app, workspace) / os.path.expanduser(app.command[0])
-    if _PYTHON.fullmatch(program.name):
-        return str(program)
-    return str(program.with_name("python")) if (program.parent.parent / "pyvenv.cfg").exists() else None
-
-
-def _outside_files(python: Interpreter, root: Path, workspace: Path) -> dict[str, Path]:
-    """The modules of editable installs other than the app, without any hidden files among them."""
-
-    def walk(name: str, path: Path) -> Iterator[tuple[str, Path]]:
-        if (
-            path.name.startswith(".")
-            or path.name == "__pycache__"
-            or path.is_symlink()
-            or path in (root, workspace)
-        ):
-            return
-        if path.is_file():
-            yield name, path
-        elif path.is_dir():
-            for child in sorted(path.iterdir()):
-                yield from walk(f"{name}/{child.name}", child)
-
-    modules = {}
-    for name, place in python.modules.items():
-        suffix = "" if os.path.isdir(place) else ".py"
-        modules[name.replace(".", "/") + suffix] = Path(place + suffix).resolve()
-    for folder in python.folders:
-        for path in sorted(Path(folder).resolve().iterdir()):
-            if path.suffix == ".py" or (
-                path.name.isidentifier() and ((path / "__init__.py").exists() or path.parent.name == "src")
-            ):
-                modules.setdefault(path.name, path)
-    return dict(
-        found for name, path in modules.items() if not path.is_relative_to(root) for found in walk(name, path)
-    )
-
-
-def _digests(files: Mapping[str, Path]) -> dict[str, str]:
-    return {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files.items()}
 
 
 def _script(module: str, function: str) -> str:

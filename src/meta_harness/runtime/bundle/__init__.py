@@ -25,8 +25,9 @@ from meta_harness.runtime.app import AppSession, import_roots
 from meta_harness.runtime.bundle import gather, launch
 from meta_harness.runtime.bundle.launch import APP, FIELD, HOME, RUNTIME
 from meta_harness.runtime.cache import cached_folder
-from meta_harness.runtime.environment import Environment, environment_identity
+from meta_harness.runtime.environment import Environment
 from meta_harness.runtime.execution import Host
+from meta_harness.runtime.installed import environment_identity
 from meta_harness.runtime.interpreter import Interpreter, output_of
 from meta_harness.sandbox import Command, Sandbox, tunnel
 
