@@ -167,7 +167,7 @@ async def test_calls_are_recorded_with_the_files_they_name(context):
         "1\tone\n2\ttwo",
         "tried a on ['s']",
         "No candidate b.",
-        "Wrong arguments. `query`: Field required",
+        "Wrong arguments. query: Field required.",
     ]
     assert context.details("tool") == [
         {"tool": "bash", "paths": ["summary.md", "parquet/*"], "is_error": False},

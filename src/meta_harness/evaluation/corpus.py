@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import orjson
 
+from meta_harness.core.validation import parse_arguments
 from meta_harness.domains.base import Domain
 from meta_harness.errors import InputError
 from meta_harness.evaluation.task import Task
@@ -24,7 +25,6 @@ from meta_harness.inputs.corpus.library import (
     Library,
     Listing,
     Search,
-    parse,
     write_documents,
     write_passages,
 )
@@ -75,7 +75,7 @@ class CorpusService:
 
     async def search(self, dataset: str, shown: int, arguments: dict[str, Any], record: Record) -> Any:
         """`shown` counts the train rows that the harness has been given."""
-        request = parse(Search, arguments)
+        request = parse_arguments(Search, arguments)
         started = time.monotonic()
         library = self._library(dataset)
         found = await asyncio.to_thread(library.search, request, shown if self._config.is_train else None)
@@ -98,7 +98,11 @@ class CorpusService:
 
     async def documents(self, dataset: str, shown: int, arguments: dict[str, Any], record: Record) -> Any:
         """One page of the whole documents."""
-        request, started, library = parse(Listing, arguments), time.monotonic(), self._library(dataset)
+        request, started, library = (
+            parse_arguments(Listing, arguments),
+            time.monotonic(),
+            self._library(dataset),
+        )
         page = await asyncio.to_thread(library.page, request, shown if self._config.is_train else None)
         self._report(library)
         record(Step("documents", None, f"{len(page['documents']):,} documents", time.monotonic() - started))
@@ -120,7 +124,7 @@ class CorpusService:
 
     async def embed(self, arguments: dict[str, Any], record: Record) -> list[str]:
         """Each vector as float32 in base 64."""
-        texts = parse(Embed, arguments).texts
+        texts = parse_arguments(Embed, arguments).texts
         started = time.monotonic()
         vectors: list[str] = []
         for start in range(0, len(texts), _EMBEDDED_AT_ONCE):

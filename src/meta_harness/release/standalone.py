@@ -328,13 +328,14 @@ class _Retrieval:
 
     def answer(self, service: str, arguments: dict[str, Any], shown: int) -> Any:
         """`shown` counts the train rows that the harness has been given."""
-        from meta_harness.inputs.corpus.library import Embed, Listing, Search, parse
+        from meta_harness.core.validation import parse_arguments
+        from meta_harness.inputs.corpus.library import Embed, Listing, Search
 
         if service == "corpus":
-            return self._library.search(parse(Search, arguments), shown if self._is_train else None)
+            return self._library.search(parse_arguments(Search, arguments), shown if self._is_train else None)
         if service == "documents":
-            return self._library.page(parse(Listing, arguments), shown if self._is_train else None)
-        vectors = self._embedder.embed(parse(Embed, arguments).texts)
+            return self._library.page(parse_arguments(Listing, arguments), shown if self._is_train else None)
+        vectors = self._embedder.embed(parse_arguments(Embed, arguments).texts)
         return [b64encode(vector.tobytes()).decode() for vector in vectors]
 
 

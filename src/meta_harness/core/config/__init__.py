@@ -25,6 +25,7 @@ from meta_harness.core.config.task import (
     TaskConfig,
     TerminalConfig,
 )
+from meta_harness.core.validation import problems
 from meta_harness.errors import InputError
 from meta_harness.records import MAIN_DATASET
 
@@ -92,12 +93,8 @@ def load_config(root: Path) -> Config:
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not valid UTF-8 TOML: {error}") from None
     except ValidationError as error:
-        problems = [
-            f"  {'.'.join(map(str, problem['loc']))}: "
-            + ("no such setting" if problem["type"] == "extra_forbidden" else problem["msg"])
-            for problem in error.errors()
-        ]
-        raise InputError("\n".join([f"Mend these settings in {path}:", *problems])) from None
+        lines = (f"  {each}" for each in problems(error, "no such setting"))
+        raise InputError("\n".join([f"Mend these settings in {path}:", *lines])) from None
     if MAIN_DATASET in config.datasets:
         raise InputError(f"{path}: `{MAIN_DATASET}` names the dataset of [task]; rename [datasets.main].")
     aliases = [alias for model in config.all_models().values() for alias in set(model.aliases)]

@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from meta_harness.core.validation import problems
+
 # These shape the request or multiply its cost, which the budget's bound would not see.
 _RESERVED_FIELDS = frozenset(
     {"model", "messages", "system", "tools", "stop", "stop_sequences", "stream", "n", "best_of"}
@@ -278,9 +280,7 @@ class ProposerConfig(Section):
             try:
                 self.agent_model()
             except ValidationError as error:
-                first = error.errors()[0]
-                said = first["msg"].removeprefix("Value error, ")
-                raise ValueError(": ".join([*map(str, first["loc"]), said])) from None
+                raise ValueError(problems(error)[0]) from None
         return self
 
     def agent_model(self) -> ModelConfig:

@@ -22,6 +22,7 @@ import psutil
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic_core import to_jsonable_python
 
+from meta_harness.core.validation import problems
 from meta_harness.core.worker import Channel
 from meta_harness.domains.custom import Case, ToolError, read_verdict
 from meta_harness.domains.custom.code import SANDBOX
@@ -139,9 +140,8 @@ class Functions:
             try:
                 checked = model.model_validate(arguments)
             except ValidationError as error:
-                problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
                 return {
-                    "refused": f"Bad arguments for {name}: {problems}"[:_MESSAGE_CHARS],
+                    "refused": f"Bad arguments for {name}: {'; '.join(problems(error))}"[:_MESSAGE_CHARS],
                     "kind": "bad_request",
                 }
             given = {

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
+from meta_harness.core.validation import parse_arguments
 from meta_harness.domains.base import Attempt
 from meta_harness.domains.terminal.files import stage
 from meta_harness.domains.terminal.phases import Phase
@@ -128,9 +129,6 @@ class _Keys(_Program):
     wait_s: float = Field(default=1, ge=0, le=_LONGEST_WAIT_S)
 
 
-R = TypeVar("R", bound=_Request)
-
-
 class HarnessAgent:
     """A candidate, for one run of a task. It stays in its sandbox, and reaches the container by requests.
 
@@ -183,7 +181,7 @@ class HarnessAgent:
         return reply
 
     async def _run(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        request = _parse(_Command, arguments)
+        request = parse_arguments(_Command, arguments)
         timeout_s = request.timeout_s or self._provisioner.settings.command_timeout_s
         with self._traced("shell", request.command) as detail:
             result = await self._shell.run(request.command, timeout_s=timeout_s)
@@ -195,7 +193,7 @@ class HarnessAgent:
         return reply
 
     async def _open(self, arguments: dict[str, Any]) -> int:
-        command = _parse(_Start, arguments).command
+        command = parse_arguments(_Start, arguments).command
         number = self._opened = self._opened + 1
         if len(self._programs) >= MAX_PROGRAMS:
             raise RequestError(f"At most {MAX_PROGRAMS} interactive programs may be open. Close one.")
@@ -205,7 +203,7 @@ class HarnessAgent:
         return number
 
     async def _type(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        request = _parse(_Keys, arguments)
+        request = parse_arguments(_Keys, arguments)
         program = self._program(request)
         with self._traced("keys", request.keys) as detail:
             program.send(request.keys)
@@ -216,7 +214,7 @@ class HarnessAgent:
         return reply
 
     async def _close(self, arguments: dict[str, Any]) -> None:
-        request = _parse(_Program, arguments)
+        request = parse_arguments(_Program, arguments)
         program = self._program(request)
         del self._programs[request.program]
         with self._clock.running():
@@ -247,11 +245,3 @@ def traced(attempt: Attempt, kind: str, text: str) -> Iterator[dict[str, Any]]:
     finally:
         output, duration_s = detail.pop("output", None), time.monotonic() - started
         attempt.record(Step(kind, text, output, duration_s, detail=orjson.dumps(detail).decode()))
-
-
-def _parse(kind: type[R], arguments: dict[str, Any]) -> R:
-    try:
-        return kind.model_validate(arguments)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise RequestError(f"`{first['loc'][0]}`: {first['msg']}.") from None

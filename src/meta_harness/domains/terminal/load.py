@@ -12,6 +12,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from meta_harness.core.text import counted
+from meta_harness.core.validation import problems
 from meta_harness.domains.terminal.files import included, require_inside
 from meta_harness.domains.terminal.task import (
     COMPOSE_FILE,
@@ -227,11 +228,7 @@ def read_config(file: Path) -> TaskTable:
     try:
         return TaskTable.model_validate(tomllib.loads(read_text(file)))
     except ValidationError as error:
-        problems = (
-            f"{'.'.join(map(str, problem['loc']))}: {problem['msg'].removeprefix('Value error, ')}"
-            for problem in error.errors()
-        )
-        raise InputError(f"{file}: {'; '.join(problems)}.") from None
+        raise InputError(f"{file}: {'; '.join(problems(error))}.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid TOML: {error}.") from None
 

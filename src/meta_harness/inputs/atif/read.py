@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import to_json
 
+from meta_harness.core.validation import problems
 from meta_harness.errors import InputError
 
 MAX_FILE_BYTES = 256_000_000
@@ -132,17 +133,11 @@ def canonical(value: Any) -> bytes:
     return json.dumps(value, ensure_ascii=False, sort_keys=True).encode(errors="replace")
 
 
-def first_problem(error: ValidationError) -> str:
-    first = error.errors()[0]
-    place = ".".join(map(str, first["loc"]))
-    return f"{place}: " * bool(place) + first["msg"].removeprefix("Value error, ")
-
-
 def _checked(value: Any, model: type[M], refusal: str) -> tuple[M, bytes]:
     try:
         return model.model_validate_json(content := canonical(value)), content
     except ValidationError as error:
-        raise InputError(f"{refusal}: {first_problem(error)}.") from None
+        raise InputError(f"{refusal}: {problems(error)[0]}.") from None
 
 
 def read_json(path: Path, model: type[M], what: str) -> tuple[M, bytes]:

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tantivy
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 from tantivy import Occur, Query
 
 from meta_harness.errors import MetaHarnessError, RequestError
@@ -77,17 +77,6 @@ class Embed(_Request):
 
 class Listing(_Request):
     start: int = Field(ge=0)
-
-
-R = TypeVar("R", bound=_Request)
-
-
-def parse(kind: type[R], arguments: dict[str, Any]) -> R:
-    try:
-        return kind.model_validate(arguments)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise RequestError(f"`{str(problem['loc'][0])[:60]}` is wrong: {problem['msg']}.") from None
 
 
 def facets(name: str, value: Any) -> list[str]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from meta_harness.core.validation import problems
 from meta_harness.errors import InputError
 from meta_harness.inputs.atif.read import (
     MAX_FILE_BYTES,
@@ -26,7 +27,6 @@ from meta_harness.inputs.atif.read import (
     Imported,
     Row,
     canonical,
-    first_problem,
     read_atif,
     read_bytes,
     to_rows,
@@ -132,7 +132,7 @@ class TraceReader:
         except RecursionError:
             self.refused.append(f"{where} {TOO_DEEP}")
         except ValidationError as error:
-            self.refused.append(f"{where}: {first_problem(error)}.")
+            self.refused.append(f"{where}: {problems(error)[0]}.")
         except (ValueError, OverflowError) as error:
             self.refused.append(f"{where}: {error}.")
 

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from pydantic import BaseModel, Field, ValidationError
 
 from meta_harness.core.config.task import AppConfig
+from meta_harness.core.validation import problems
 from meta_harness.errors import InputError, RequestError
 from meta_harness.inputs.app_files import is_editable
 from meta_harness.proposer.syntax import MAX_SOURCE_BYTES
@@ -192,8 +193,7 @@ class _Reader:
         except (RequestError, InputError) as error:
             return replace(draft, problem=str(error).encode(errors="replace").decode())
         except ValidationError as error:
-            first = error.errors()[0]
-            problem = f"proposal.json is wrong: {' '.join([*map(str, first['loc']), first['msg']])}."
+            problem = f"proposal.json is wrong: {problems(error)[0]}."
             return replace(draft, problem=f'{problem} Write {{"parent": "NAME", "hypothesis": "…"}}.')
         return draft
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from meta_harness.core.excerpt import Excerpt
 from meta_harness.core.media import MAX_PAGES, Media, pictures
 from meta_harness.core.text import counted
+from meta_harness.core.validation import parse_arguments
 from meta_harness.errors import RequestError
 from meta_harness.proposer.context import ProposerContext, describe
 from meta_harness.proposer.folder import FILES
@@ -153,7 +154,7 @@ class Toolbox:
         try:
             if (tool := self._tools.get(name)) is None:
                 raise RequestError(f"There is no tool {name!r}. The tools are {', '.join(self._tools)}.")
-            request = _parse(tool, arguments)
+            request = parse_arguments(tool.arguments, arguments)
             paths = tool.paths(request)
             output, is_error = await tool.run(request), False
         except RequestError as error:
@@ -267,14 +268,6 @@ class Toolbox:
 
     async def _check(self, call: Check) -> str:
         return describe(await self._context.check())
-
-
-def _parse(tool: Tool, arguments: dict[str, Any]) -> BaseModel:
-    try:
-        return tool.arguments.model_validate(arguments)
-    except ValidationError as error:
-        problems = (f"`{'.'.join(map(str, each['loc']))}`: {each['msg']}" for each in error.errors())
-        raise RequestError("Wrong arguments. " + "; ".join(problems)) from None
 
 
 def _paths_named(folder: Path, script: str) -> list[str]:
