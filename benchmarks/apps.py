@@ -17,7 +17,7 @@ from functools import partial
 
 import tomli_w
 
-from benchmarks.instant_model import instant_model
+from benchmarks.instant_model import ANSWER, instant_model
 from benchmarks.peers import peer_command
 from benchmarks.throughput import CONCURRENCY, make_workspace, report, timed
 
@@ -38,6 +38,24 @@ APPS = {
     "sync": ON_IMPORT.format(**SYNC),
     "sync-in-call": IN_CALL.format(**SYNC),
 }
+# The least that a process for each trial costs: the warm app in a bare fork, and one forker a core.
+FORKS = """import asyncio, gc, json, os, sys
+sys.path.insert(0, "app")
+from app import classify
+from meta_harness.harness.warming import warm
+warm(os.path.abspath("app"), os.environ["OPENAI_BASE_URL"], "none", lambda: True)
+cores = len(os.sched_getaffinity(0))
+texts = [json.loads(line)["text"] for line in open("rows.jsonl")]
+gc.freeze()
+for core in range(cores):
+    if not os.fork():
+        for text in texts[core::cores]:
+            if not os.fork():
+                os._exit(asyncio.run(classify(text)) != sys.argv[1])
+            assert not os.wait()[1]
+        os._exit(0)
+assert not any(os.wait()[1] for _ in range(cores))
+"""
 
 
 def app_workspace(scratch, url, samples, source, **tables):
@@ -76,10 +94,13 @@ def ours(root, server):
     return timing
 
 
+def with_client(command, root, server, url):
+    """The bridge answers in place of the app's client, which still wants a key and an address."""
+    return timed(["env", "OPENAI_API_KEY=none", f"OPENAI_BASE_URL={url}/v1", *command], root, server)
+
+
 def theirs(script, root, server, url):
-    # The bridge answers in place of the app's client, which still wants a key and an address.
-    command = ["env", "OPENAI_API_KEY=none", f"OPENAI_BASE_URL={url}/v1", *script]
-    timing = timed([*command, "app/app.py", "rows.jsonl", url, str(CONCURRENCY)], root, server)
+    timing = with_client([*script, "app/app.py", "rows.jsonl", url, str(CONCURRENCY)], root, server, url)
     assert abs(float(timing.output.split()[-1]) - 0.25) < 0.02, timing.output
     return timing
 
@@ -98,6 +119,9 @@ def main():
                 bridged = partial(theirs, peer_command("inspect", "bridge_inspect.py"), root, server, url)
                 peer = measure(f"{name}, inspect", options.samples, bridged)
                 print(f"{peer.wall_s / own.wall_s:.1f}x by the clock, {peer.cpu_s / own.cpu_s:.1f}x by CPU")
+                forking = partial(with_client, [sys.executable, "-c", FORKS, ANSWER], root, server, url)
+                forks = measure(f"{name}, forking alone", options.samples, forking)
+                print(f"{peer.wall_s / forks.wall_s:.1f}x at most")
 
 
 if __name__ == "__main__":
