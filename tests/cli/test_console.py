@@ -1,6 +1,7 @@
 """The terminal's progress bars and tables."""
 
 import random
+import sys
 from itertools import count
 
 from rich.cells import cell_len
@@ -10,7 +11,7 @@ from meta_harness.workspace import Workspace
 
 
 def test_a_bar_goes_on_after_one_within_it_ends(monkeypatch, capsys):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     observer = TerminalObserver()
     observer.begin("outer", 0, 12)
@@ -25,17 +26,13 @@ def test_a_bar_goes_on_after_one_within_it_ends(monkeypatch, capsys):
     assert shown.rfind("\x1b[?25h") > shown.rfind("\x1b[?25l"), "The cursor stays hidden."
 
 
-def test_an_evaluation_counts_its_samples_though_the_sandbox_is_prepared_within_it(
-    folder, monkeypatch, capsys
-):
-    monkeypatch.setenv("TTY_COMPATIBLE", "0")
+def test_an_evaluation_counts_its_samples_though_the_sandbox_is_prepared_within_it(folder, capsys):
     Workspace(folder.root, TerminalObserver(count(step=60).__next__)).evaluate("ask.py")
     lines = [line for line in capsys.readouterr().err.splitlines() if " of " in line]
     assert lines[-12:] == [f"ask: {n} of 12" for n in range(1, 13)]
 
 
-def test_a_log_gets_a_line_of_progress_a_minute(monkeypatch, capsys):
-    monkeypatch.setenv("TTY_COMPATIBLE", "0")
+def test_a_log_gets_a_line_of_progress_a_minute(capsys):
     now = 0
     observer = TerminalObserver(lambda: now)
     observer.begin("draft", 2, 40)

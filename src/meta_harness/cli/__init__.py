@@ -68,7 +68,10 @@ def main() -> None:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # NumPy starts a thread for each core, which spins for 2**N cycles before it sleeps. The default is 28.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
-    gc.set_threshold(50_000)  # At the default of 700 objects, collecting slows imports and evaluations.
+    # At the default of 700 objects, collecting slows evaluations. The first collection waits longer still,
+    # since loading the libraries makes some 150,000 objects and next to no garbage.
+    gc.set_threshold(250_000)
+    gc.callbacks.append(lambda *_: gc.set_threshold(50_000))
     try:
         cli(prog_name="meta-harness")
     except MetaHarnessError as error:

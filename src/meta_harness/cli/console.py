@@ -1,4 +1,9 @@
-"""Progress and tables for a person at a terminal. Text from data or models is never read as markup."""
+"""Progress and tables for a person at a terminal. Text from data or models is never read as markup.
+
+Rich is slow to import, so it is loaded only to draw.
+"""
+
+from __future__ import annotations
 
 import re
 import shlex
@@ -6,14 +11,19 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TextIO
 
-from rich.cells import cell_len, chop_cells
-from rich.console import Console
+import click
 
 from meta_harness.core.observer import Observer
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.progress import Progress
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _WORD = re.compile(r" *[^ ]+ *")
@@ -39,6 +49,8 @@ def invocation(root: Path) -> str:
 
 
 def console(*, stderr: bool = False) -> Console:
+    from rich.console import Console
+
     made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not made.is_terminal:
         made.width = _WIDTH_WHEN_PIPED
@@ -46,7 +58,14 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def say(text: str = "", *, style: str = "", stderr: bool = False) -> None:
-    console(stderr=stderr).print(printable(text), style=style, soft_wrap=True)
+    if style and _is_terminal(sys.stderr if stderr else sys.stdout):
+        console(stderr=stderr).print(printable(text), style=style, soft_wrap=True)
+    else:
+        click.echo(printable(text).expandtabs(), err=stderr)
+
+
+def _is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
 
 
 def print_pass_k(rows: Sequence[dict[str, Any]], repeats: int) -> None:
@@ -78,7 +97,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 def _width(text: str) -> int:
-    return len(text) if text.isascii() else cell_len(text)
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def _fitted(wanted: list[int], room: int) -> list[int]:
@@ -106,6 +129,8 @@ def _wrapped(line: str, width: int) -> list[str]:
     """Breaks between words, and inside those that are too long. `textwrap` knows no wide characters."""
     if _width(line) <= width:
         return [line]
+    from rich.cells import chop_cells
+
     pieces = [""]
     for word in _WORD.findall(line):
         if _width(pieces[-1] + (bare := word.rstrip(" "))) <= width:
@@ -133,34 +158,54 @@ def _cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+@dataclass
+class _Work:
+    title: str
+    done: int
+    total: int
+
+
 class TerminalObserver(Observer):
     """Notes and progress, on standard error: a bar on a terminal, and elsewhere a line a minute."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock, self._noted_at = clock, clock()
+        self._work: list[_Work] = []
+
+    @cached_property
+    def _bars(self) -> Progress | None:
+        if not (_is_terminal(sys.stderr) and (screen := console(stderr=True)).is_terminal):
+            return None
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-        self._clock, self._noted_at = clock, clock()
-        self._console = console(stderr=True)
         columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-        self._bars = Progress(*columns, TimeRemainingColumn(), console=self._console, transient=True)
+        return Progress(*columns, TimeRemainingColumn(), console=screen, transient=True)
 
     def note(self, message: str) -> None:
-        self._console.print(printable(message), soft_wrap=True)
+        if self._work and self._bars:
+            self._bars.console.print(printable(message), soft_wrap=True)
+        else:
+            say(message, stderr=True)
         self._noted_at = self._clock()
 
     def begin(self, title: str, done: int, total: int) -> None:
-        self._bars.add_task(printable(title), total=total, completed=done, visible=done < total)
-        if self._console.is_terminal and done < total:
-            self._bars.start()
+        self._work.append(_Work(title, done, total))
+        if self._bars:
+            self._bars.add_task(printable(title), total=total, completed=done, visible=done < total)
+            if done < total:
+                self._bars.start()
 
     def advance(self) -> None:
-        for task in self._bars.tasks[-1:]:
-            self._bars.advance(task.id)
-            if self._clock() - self._noted_at >= _QUIET_WHEN_PIPED_S and not self._console.is_terminal:
-                self.note(f"{task.description}: {task.completed:,.0f} of {task.total:,.0f}")
+        for work in self._work[-1:]:
+            work.done += 1
+            if self._bars:
+                self._bars.advance(self._bars.task_ids[-1])
+            elif self._clock() - self._noted_at >= _QUIET_WHEN_PIPED_S:
+                self.note(f"{work.title}: {work.done:,} of {work.total:,}")
 
     def end(self) -> None:
-        for task in self._bars.task_ids[-1:]:
-            self._bars.remove_task(task)
-        if self._console.is_terminal and not self._bars.task_ids:
-            self._bars.stop()
+        if self._work and self._bars:
+            self._bars.remove_task(self._bars.task_ids[-1])
+            if not self._bars.task_ids:
+                self._bars.stop()
+        del self._work[-1:]
