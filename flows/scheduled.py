@@ -1,6 +1,7 @@
 """The flows that run on a schedule."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -14,13 +15,14 @@ from meta_harness.flows.runs import Count, locked, open_search, open_when_free, 
 from meta_harness.flows.search import iterate, planned
 from meta_harness.flows.status import run_status
 from meta_harness.models.budget import Budget
-from meta_harness.pruning import prune
+from meta_harness.pruning import catch_up, has_keep_days, prune
 from meta_harness.release_check import check_release
 from meta_harness.search import Search
 from meta_harness.store.compaction import compact_tables
 from meta_harness.store.generations import Generations
 from meta_harness.store.repair import repair
 from meta_harness.viewer.location import viewer_url
+from meta_harness.workspace import Workspace
 
 _SEARCH_SHARE = 0.85
 
@@ -122,6 +124,15 @@ def regression(workspace: str | Path = "") -> None:
             raise RegressionError(line)
 
 
+@contextmanager
+def _locked_for_pruning(workspace: Workspace) -> Iterator[tuple[Workspace, str | None]]:
+    """With the answer of `catch_up`. A copy may have a remote that its settings do not name."""
+    stale = catch_up(workspace.layout) if has_keep_days(workspace) else None
+    # The pull may have changed the settings.
+    with locked(Workspace(workspace.root, run_status())) as opened:
+        yield opened, stale
+
+
 @workspace_flow
 def compaction(workspace: str | Path = "") -> None:
     """Prunes the store, and merges small Parquet files.
@@ -130,15 +141,15 @@ def compaction(workspace: str | Path = "") -> None:
         workspace: The workspace's folder as an absolute path, or its remote as s3://BUCKET/PREFIX.
     """
     status = run_status()
-    with open_when_free(workspace, locked, status) as opened:
+    with open_when_free(workspace, _locked_for_pruning, status) as (opened, stale):
         status.stage("compacting")
         for note in repair(opened.layout):
             status.note(note)
         # Opening the views makes the tables of a new workspace, and then points them at the merged files.
         opened.analysis(register_edits=False).close()
-        freed = prune(opened, scheduled=True)
+        freed = prune(opened, scheduled=True, stale=stale)
         done = compact_tables(Generations(opened.layout.store))
         opened.analysis(register_edits=False).close()
         line = f"Parquet files: {done.files_before:,} before, {done.files_after:,} after."
         line += "".join(f" Pruned {kind.kind}: {size(kind.bytes)}." for kind in freed.kinds)
-        status.result(line, f"{done.files_before:,} to {done.files_after:,} files")
+        status.result(" ".join([line, *freed.notes]), f"{done.files_before:,} to {done.files_after:,} files")

@@ -182,10 +182,10 @@ class Workspace(Project):
         """
         from meta_harness.pruning import catch_up, prune
 
-        doubt = None if dry_run else catch_up(self.layout)
+        stale = None if dry_run else catch_up(self.layout)
         project = Project(self.root)
         with nullcontext() if dry_run else writer_lock(project.layout, LOCK_WAIT_S):
-            return prune(project, dry_run=dry_run, keep_days=keep_days, shared=shared, doubt=doubt)
+            return prune(project, dry_run=dry_run, keep_days=keep_days, shared=shared, stale=stale)
 
     def label(
         self,

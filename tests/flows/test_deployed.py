@@ -15,7 +15,7 @@ from prefect.flow_engine import run_flow
 from prefect.logging.loggers import flow_run_logger
 from prefect.states import Cancelling, Pending, Running, Scheduled, Suspended
 
-from meta_harness import release
+from meta_harness import release, remote
 from meta_harness.analysis.formatting import dollars
 from meta_harness.errors import MetaHarnessError
 from meta_harness.flows import endings, status
@@ -25,6 +25,8 @@ from meta_harness.flows.scheduler import settle
 from meta_harness.flows.search import search
 from meta_harness.flows.stages import evaluate
 from meta_harness.search import Search
+from meta_harness.store.layout import Layout
+from meta_harness.store.ledger import Charge, Ledger, User
 from meta_harness.workspace import Workspace
 from tests.support.model_server import HANG
 from tests.support.prefect import eventually
@@ -209,3 +211,17 @@ def test_a_restart_keeps_the_runs_that_somebody_asked_for(client, queue, prefect
     left = prefect_api.post("flow_runs/filter", flow_runs={"id": {"any_": [str(run.id) for run in runs]}})
     states = {run["id"]: run["state_name"] for run in left}
     assert [states.get(str(run.id)) for run in runs] == ["Scheduled", "Scheduled", "Crashed", None]
+
+
+def test_a_compaction_run_keeps_the_replies_that_another_copy_needs(folder, in_process, remote_url, tmp_path):
+    folder.configure(store={"keep_days": 0})
+    remote.push(folder.root, remote_url)
+    remote.pull(other := tmp_path / "other", remote_url)
+    for root, split in ((folder.root, "draft"), (other, "test")):
+        with Ledger(Layout(root).ledger) as ledger:
+            ledger.lookup(key := b"the same reply", User(root.name, "setup", split))
+            ledger.record(Charge(0, split, 0, "model", None, None, "m", 1, 1, 1.0), (key, {"text": "paid"}))
+    remote.push(other)
+    compaction(folder.root)
+    with Ledger(Layout(folder.root).ledger) as ledger:
+        assert ledger.lookup(key) == {"text": "paid"}

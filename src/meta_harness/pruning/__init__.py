@@ -20,7 +20,7 @@ from meta_harness.store.remote.merge import SETTINGS
 from meta_harness.store.remote.state import State
 from meta_harness.store.retention import Expired
 
-__all__ = ["Freed", "Pruned", "catch_up", "prune"]
+__all__ = ["Freed", "Pruned", "catch_up", "has_keep_days", "prune"]
 
 _DAY_S = 86400
 
@@ -40,7 +40,7 @@ class Pruned:
 
 
 def catch_up(layout: Layout) -> str | None:
-    """Pulls, since a stale copy takes for superseded what others still use. Returns why it stays stale."""
+    """Pulls, or this copy would prune what other copies still use. Returns why it is still stale, if so."""
     if not (base := State.read(layout).base).serial:
         return None
     try:
@@ -52,6 +52,11 @@ def catch_up(layout: Layout) -> str | None:
     return f"{conflicts[0]} differs here and on the remote: `pull` says what to do." if conflicts else None
 
 
+def has_keep_days(project: Project) -> bool:
+    """Whether the user has set `[store] keep_days`, without which a schedule deletes no record."""
+    return "keep_days" in project.config.store.model_fields_set
+
+
 def prune(
     project: Project,
     *,
@@ -59,21 +64,21 @@ def prune(
     keep_days: float | None = None,
     shared: bool = False,
     scheduled: bool = False,
-    doubt: str | None = None,
+    stale: str | None = None,
 ) -> Pruned:
     """Needs the writer's lock, unless it is a `dry_run`. `shared` adds the user's cache of environments.
 
     A `scheduled` one leaves old generations of the tables their grace, for other programs that read them.
-    Unless `[store] keep_days` is set, it removes only what is built again when needed. So does one
-    with a `doubt` from `catch_up`.
+    Unless `[store] keep_days` is set, it removes only what is built again when needed. So does any
+    that is given `stale`, the reason from `catch_up`.
     """
     days = project.config.store.keep_days if keep_days is None else keep_days
     if not days >= 0:
         raise InputError("The days to keep must be 0 or more.")
     layout, generations = project.layout, Generations(project.layout.store)
     since = max(0.0, time.time() - days * _DAY_S)
-    is_asked = not scheduled or "keep_days" in project.config.store.model_fields_set
-    records_since = since if is_asked and not doubt else 0.0
+    is_asked = not scheduled or has_keep_days(project)
+    records_since = since if is_asked and not stale else 0.0
     with ExitStack() as stack:
         if not dry_run:
             stack.enter_context(writing(layout.store))
@@ -106,7 +111,7 @@ def prune(
                 for removal in (files.catalogs(project, task.scope), *last):
                     removal.apply()
     kinds = [removal.freed for removal in (*removals, *last) if removal.freed.count]
-    notes = [f"Traces, replies and releases stay, since other copies may need them. {doubt}"] * bool(doubt)
+    notes = [f"Traces, replies and releases stay, since other copies may need them. {stale}"] * bool(stale)
     return Pruned(tuple(sorted(kinds, key=lambda kind: -kind.bytes)), tuple(notes))
 
 
