@@ -20,7 +20,8 @@ from docker.types import Mount, Ulimit
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.errors import SandboxError
 from meta_harness.sandbox import MAX_TASKS, Command, Process, check_grants, hidden_below, is_name, tunnel
-from meta_harness.sandbox.engine import Attachment, DockerEngine, failing_as, require_image
+from meta_harness.sandbox.attachment import Attachment
+from meta_harness.sandbox.engine import DockerEngine, failing_as, require_image
 
 _TEMPORARY = "/scratch"
 _NOBODY = 65534

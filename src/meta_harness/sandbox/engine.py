@@ -1,17 +1,15 @@
-"""A Docker engine, for sandboxes and terminal tasks alike: containers, their streams, pulls and builds."""
+"""A Docker engine, for sandboxes and terminal tasks alike: containers, pulls and builds."""
 
-import asyncio
 import json
 import os
 import platform
 import queue
 import re
 import socket
-import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -24,15 +22,11 @@ from docker.errors import APIError, DockerException, ImageNotFound
 from docker.types import LogConfig
 
 from meta_harness.errors import SandboxError
-from meta_harness.sandbox import STREAM_LIMIT
 from meta_harness.sandbox.supervisor import ProcessStat
 
 ANSWER_TIMEOUT_S = 5
 _REQUEST_TIMEOUT_S = 120
 OWNER, MACHINE, PID, STARTED = (f"meta-harness.{name}" for name in ("owner", "machine", "pid", "started"))
-
-_HEADER = struct.Struct(">BxxxI")
-_STDOUT = 1
 
 PULL_STALL_S = 30.0
 
@@ -155,19 +149,23 @@ class DockerEngine:
     @contextmanager
     def reaper(self, name: str) -> Iterator[subprocess.Popen[bytes]]:
         """A process that removes the container when the block or the host ends, unless it is killed."""
-        script = Path(__file__).with_name("reaper.py")
         with failing_as("The Docker sandbox could not start"):
-            reaper = subprocess.Popen(
-                [sys.executable, "-I", "-S", script, self.address, name],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env={},
-                start_new_session=True,
-            )
+            reaper = self.start_reaper(name, subprocess.DEVNULL)
         assert reaper.stdin
         with reaper.stdin:
             yield reaper
+
+    def start_reaper(self, token: str, output: int) -> subprocess.Popen[bytes]:
+        """Runs `reaper.py`, which outlives the host, for all that has `token` in its name."""
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", Path(__file__).with_name("reaper.py"), self.address, token],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
+            env={},
+            start_new_session=True,
+        )
 
     def remove_orphans(self) -> None:
         """Removes the containers, networks and volumes of processes on this machine that have died."""
@@ -213,79 +211,6 @@ def _started(pid: int) -> str | None:
         return str(ProcessStat(pid).started if sys.platform == "linux" else process.create_time())
     except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
         return None
-
-
-class _FlowControl(asyncio.ReadTransport):
-    """Pauses the socket while either of its two readers is full."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        super().__init__()
-        self._transport = transport
-        self._full_readers = 0
-
-    def pause_reading(self) -> None:
-        self._full_readers += 1
-        self._transport.pause_reading()
-
-    def resume_reading(self) -> None:
-        self._full_readers -= 1
-        if not self._full_readers:
-            self._transport.resume_reading()
-
-
-class Attachment(asyncio.Protocol):
-    """A `Process` made of an attached socket and a way to ask for the container's exit status."""
-
-    _transport: asyncio.Transport
-
-    def __init__(self, status: Callable[[], Awaitable[int]]) -> None:
-        self.stdout = asyncio.StreamReader(STREAM_LIMIT)
-        self.stderr = asyncio.StreamReader(STREAM_LIMIT)
-        self._ask_status = status
-        self._status: int | None = None
-        self._unread = bytearray()
-        self._ended = asyncio.Event()
-        self._stdin_closed = False
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        flow = _FlowControl(self._transport)
-        self.stdout.set_transport(flow)
-        self.stderr.set_transport(flow)
-
-    def data_received(self, data: bytes) -> None:
-        unread = self._unread
-        unread += data
-        while len(unread) >= _HEADER.size:
-            stream, size = _HEADER.unpack_from(unread)
-            end = _HEADER.size + size
-            if len(unread) < end:
-                break
-            (self.stdout if stream == _STDOUT else self.stderr).feed_data(unread[_HEADER.size : end])
-            del unread[:end]
-
-    def eof_received(self) -> None:
-        # Closing would wait for input that nobody is left to read.
-        self._transport.abort()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.stdout.feed_eof()
-        self.stderr.feed_eof()
-        self._ended.set()
-
-    def write(self, data: bytes) -> None:
-        if not (self._stdin_closed or self._transport.is_closing()):
-            self._transport.write(data)
-
-    def close_stdin(self) -> None:
-        self._stdin_closed = True
-        self._transport.write_eof()
-
-    async def wait(self) -> int:
-        await self._ended.wait()
-        if self._status is None:
-            self._status = await self._ask_status()
-        return self._status
 
 
 def pull(image: str) -> Request:

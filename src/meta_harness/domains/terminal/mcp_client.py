@@ -28,7 +28,7 @@ from meta_harness.errors import SandboxError
 
 if TYPE_CHECKING:
     from meta_harness.domains.terminal.provision import TaskContainer
-    from meta_harness.sandbox.engine import Attachment
+    from meta_harness.sandbox.attachment import Attachment
 
 LISTEN_S = 120.0
 _HANDSHAKE_S = 120.0

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 from meta_harness.core.excerpt import Excerpt
 from meta_harness.domains.terminal.environment import MAX_OUTPUT_BYTES, CommandResult, OperationError
 from meta_harness.domains.terminal.environment.container import ANSWER_TIMEOUT_S, Container
-from meta_harness.sandbox.engine import Attachment
+from meta_harness.sandbox.attachment import Attachment
 
 _MAX_REPORT_BYTES = 2**22
 _KILLED = 137

@@ -29,7 +29,8 @@ from meta_harness.domains.terminal.environment import (
     TooLargeError,
 )
 from meta_harness.errors import InputError
-from meta_harness.sandbox.engine import Attachment, DockerEngine, explain
+from meta_harness.sandbox.attachment import Attachment
+from meta_harness.sandbox.engine import DockerEngine, explain
 
 T = TypeVar("T")
 P = TypeVar("P", bound=asyncio.Protocol)

@@ -11,7 +11,7 @@ from docker.types import Mount
 from meta_harness.domains.terminal.environment import Image, OperationError
 from meta_harness.domains.terminal.environment.container import ANSWER_TIMEOUT_S, Container
 from meta_harness.errors import SandboxError
-from meta_harness.sandbox.engine import Attachment
+from meta_harness.sandbox.attachment import Attachment
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 30.0
 _PAUSE_PER_MEASURING = 20

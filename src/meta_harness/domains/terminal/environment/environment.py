@@ -36,7 +36,7 @@ from meta_harness.domains.terminal.environment.disk import DiskLimit
 from meta_harness.domains.terminal.environment.shell import Shell
 from meta_harness.domains.terminal.task import NetworkPolicy
 from meta_harness.errors import SandboxError
-from meta_harness.sandbox.engine import Attachment
+from meta_harness.sandbox.attachment import Attachment
 
 _FIREWALL_SETTINGS = {
     "cap_drop": ["ALL"],

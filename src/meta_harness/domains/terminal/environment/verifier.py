@@ -28,7 +28,8 @@ from meta_harness.domains.terminal.environment.environment import (
     limits,
 )
 from meta_harness.domains.terminal.environment.helpers.launch import PREFIX
-from meta_harness.sandbox.engine import Attachment, DockerEngine
+from meta_harness.sandbox.attachment import Attachment
+from meta_harness.sandbox.engine import DockerEngine
 
 # A shell, since tests often look for the task's Python processes, or kill them.
 _VERIFIER_IDLE = (

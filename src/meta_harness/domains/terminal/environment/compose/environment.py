@@ -3,7 +3,6 @@
 import asyncio
 import shlex
 import subprocess
-import sys
 import tempfile
 import uuid
 from collections.abc import Callable
@@ -63,7 +62,7 @@ class ComposeEnvironment(Environment):
         main = self._services[MAIN_SERVICE]
         super().__init__(spec, main, None, capabilities.route, limit_disk(spec, main))
         self._project = project
-        self._address = engine.address
+        self._engine = engine
         self._labels = labels(owner)
         self._most_cpus = capabilities.cpus
         self._helper_image = helper_image
@@ -78,15 +77,7 @@ class ComposeEnvironment(Environment):
         self._reaper: subprocess.Popen[bytes] | None = None
 
     async def _start(self) -> None:
-        self._reaper = subprocess.Popen(
-            [sys.executable, "-I", "-S", Path(__file__).with_name("reaper.py"), self._address, self._token],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            bufsize=0,
-            env={},
-            start_new_session=True,
-        )
+        self._reaper = self._engine.start_reaper(self._token, subprocess.PIPE)
         await self._network.start(self.spec.network, self._container, self._labels)
         if self._copies.declared:
             filler = self._container.sibling(f"{self._token}-copy")
@@ -105,7 +96,7 @@ class ComposeEnvironment(Environment):
         arguments = ["up", "--detach", "--wait", "--no-build", "--pull", "never"]
         # Empty, since Compose would copy the proxies of the user's settings into the services.
         with tempfile.TemporaryDirectory(prefix="meta-harness-") as settings:
-            env = {"DOCKER_HOST": f"unix://{self._address}", "DOCKER_CONFIG": settings, **secrets}
+            env = {"DOCKER_HOST": f"unix://{self._engine.address}", "DOCKER_CONFIG": settings, **secrets}
             try:
                 async with asyncio.timeout(limit_s):
                     if await cli.run(self._prefix, document, arguments, env, output, self._tell_reaper):
