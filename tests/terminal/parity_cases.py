@@ -22,7 +22,7 @@ class Case:
     endings: dict
     """By agent: `oracle`, `idle` or `cheat`."""
     in_harbor: dict = field(default_factory=dict)
-    """The endings that differ there. docs/terminal.md gives the reason for each."""
+    """The endings that differ there. docs/terminal-tasks.md gives the reason for each."""
 
 
 def script(text):
