@@ -20,6 +20,7 @@ from meta_harness.evaluation.project import Project
 from meta_harness.store.batches import open_batches
 from meta_harness.store.damage import find_damage
 from meta_harness.store.layout import LOCK_WAIT_S, writer_lock
+from meta_harness.store.machine import begin_run_here
 from meta_harness.store.releases import Release, live_release
 from meta_harness.store.runs import Run, new_run_id, record_run
 
@@ -313,8 +314,6 @@ class Workspace(Project):
         """
         from meta_harness.core.event_loop import EventLoop
         from meta_harness.erasure import finish
-        from meta_harness.evaluation.evaluator import open_evaluator
-        from meta_harness.search import Search
 
         project, observer = Project(self.root), Observers(self.observer)
         layout, run_id = project.layout, run_id or new_run_id()
@@ -329,10 +328,18 @@ class Workspace(Project):
             with (
                 nullcontext(Run(command, run_id)) if quick else record_run(layout, command, run_id) as run,
                 observer.including(run),
-                open_evaluator(project, loop, observer, run_id=run_id, labels=labels, quick=quick) as opened,
             ):
-                run.enter("check")
-                yield Search(project, opened, loop, observer, run)
+                if not quick:
+                    begin_run_here(layout)
+                task, catalog = project.load(meanwhile=["meta_harness.search"])
+                from meta_harness.evaluation.evaluator import open_evaluator
+                from meta_harness.search import Search
+
+                with open_evaluator(
+                    project, task, catalog, loop, observer, run_id=run_id, labels=labels, quick=quick
+                ) as evaluator:
+                    run.enter("check")
+                    yield Search(project, evaluator, loop, observer, run)
 
 
 def score(workspace: Workspace, harness: str) -> Row:

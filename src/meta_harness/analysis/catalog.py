@@ -146,7 +146,8 @@ def build_catalog(path: Path, store: Path, scope: Scope, public: Path | None = N
     `public` gets the same views for plain clients. They answer only from the folder that holds `store`.
     """
     try:
-        with connect_duckdb() as connection:
+        # Its files are drafts, of which `_save` syncs a copy.
+        with connect_duckdb(fsync_mode="none") as connection:
             # Built in memory and copied, since each statement on a file would wait for the disk.
             _define(connection, _macros(store, scope))
             if public:

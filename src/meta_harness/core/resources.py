@@ -1,9 +1,9 @@
 """What installed packages provide: our own files, DuckDB connections for our SQL, and plug-ins."""
 
-import sys
 import threading
 from abc import ABCMeta
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from inspect import isabstract
@@ -41,8 +41,8 @@ def sql_digest() -> str:
     return digest([path.read_text("utf-8") for path in sorted(resource("sql").rglob("*.sql"))])
 
 
-def preload(*modules: str) -> None:
-    """Imports libraries on another thread, while this one waits for DuckDB, the disk or a sandbox.
+def preload(*modules: str) -> threading.Thread:
+    """Imports modules on another thread, while this one waits for DuckDB, the disk or a sandbox.
 
     Whoever needs one imports it as usual, and so gets any error.
     """
@@ -52,8 +52,19 @@ def preload(*modules: str) -> None:
             with suppress(Exception):
                 import_module(name)
 
-    if not sys.modules.keys() >= set(modules):
-        threading.Thread(target=load, name="preload").start()
+    thread = threading.Thread(target=load, name="preload")
+    thread.start()
+    return thread
+
+
+@contextmanager
+def preloading(*modules: str) -> Iterator[None]:
+    """The same, but done when the block ends: two threads that import one package can see half of it."""
+    thread = preload(*modules)
+    try:
+        yield
+    finally:
+        thread.join()
 
 
 def load_plugin(entry: "EntryPoint", base: ABCMeta) -> Any:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from meta_harness.analysis.connection import Analysis
@@ -20,13 +21,13 @@ from meta_harness.evaluation.scheduler import Control, TrialScheduler, Work
 from meta_harness.evaluation.seen import remember_open_splits
 from meta_harness.evaluation.set_aside import set_aside
 from meta_harness.evaluation.sources import edited
-from meta_harness.evaluation.task import app_environment
+from meta_harness.evaluation.task import Task, app_environment
 from meta_harness.evaluation.trial import KeepUnscored, Runner
 from meta_harness.models.budget import Budget, Use
 from meta_harness.models.gateway import Gateway
 from meta_harness.records import Candidate, Grade, Sample, Trial
 from meta_harness.store.ledger import Ledger
-from meta_harness.store.machine import begin_run_here, record_installed
+from meta_harness.store.machine import record_installed
 from meta_harness.store.trials import TrialWriter
 
 if TYPE_CHECKING:
@@ -198,6 +199,8 @@ class Evaluator:
 @contextmanager
 def open_evaluator(
     project: Project,
+    task: Task,
+    catalog: Path,
     loop: EventLoop,
     observer: Observer,
     *,
@@ -205,15 +208,13 @@ def open_evaluator(
     labels: bool = False,
     quick: bool = False,
 ) -> Iterator[Evaluator]:
-    """Needs the writer's lock, and a repaired store. An earlier `run_id` continues its budget.
+    """Needs the writer's lock, a repaired store, and what `project.load` gave.
 
-    With `labels`, those that were sent in join the data first. `quick` is as in `Domain.survey`.
+    An earlier `run_id` continues its budget. With `labels`, those that were sent in join the data first.
+    `quick` is as in `Domain.survey`.
     """
     layout, config = project.layout, project.config
     with ExitStack() as stack:
-        if not quick:
-            begin_run_here(layout)
-        task, catalog = project.load()
         # A survey may pull or build images that differ from those of the last run's machine.
         if loop.wait(task.domain.survey(observer, quick)) or project.rebuilt_images() != task.scope.images:
             task, catalog = project.load()

@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from functools import cached_property
@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Self
 from meta_harness.analysis.connection import Analysis
 from meta_harness.analysis.scope import check_measured, check_objective
 from meta_harness.core.config import load_config
-from meta_harness.core.resources import sql_digest
+from meta_harness.core.resources import preloading, sql_digest
 from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.sources import edited, hidden_paths
 from meta_harness.records import digest
@@ -124,8 +124,11 @@ class Project:
         """What no untrusted code may read."""
         return hidden_paths(self.root, self.config, self.domain)
 
-    def load(self, wait_s: float = _ENGINE_WAIT_S) -> tuple[Task, Path]:
-        """Reads the data, and points `catalog.duckdb` at its results. Returns the views over them too."""
+    def load(self, wait_s: float = _ENGINE_WAIT_S, meanwhile: Sequence[str] = ()) -> tuple[Task, Path]:
+        """Reads the data, and points `catalog.duckdb` at its results. Returns the views over them too.
+
+        The modules named in `meanwhile` are imported while DuckDB builds those.
+        """
         from meta_harness.evaluation.task import Task
         from meta_harness.inputs.corpus.entries import corpus_files
 
@@ -144,7 +147,9 @@ class Project:
         self.layout.ensure()
         images = self.image_names()
         task = Task.of(self.config, self.domain, datasets, rebuilt_images(self.layout, images, wait_s))
-        catalog = self.catalog_of(task)
+        self._store_samples(task)
+        with preloading(*meanwhile):
+            catalog = self.catalog_of_scope(task.scope)
         if self.config.custom.own_scorer:
             with Analysis(catalog) as analysis:
                 check_measured(self.config.objective, analysis)
@@ -159,13 +164,16 @@ class Project:
 
     def catalog_of(self, task: Task) -> Path:
         """The views over any task's results. What `catalog.duckdb` shows stays as it is."""
+        self._store_samples(task)
+        return self.catalog_of_scope(task.scope)
+
+    def _store_samples(self, task: Task) -> None:
         from meta_harness.store.tables import Store, store_samples
 
         store = Store(self.layout.store)
         store.create()
         splits = (split for dataset in task.datasets.values() for split in dataset.splits.values())
         store_samples(store, task.scope.samples, chain.from_iterable(splits))
-        return self.catalog_of_scope(task.scope)
 
     def catalog_of_scope(self, scope: Scope) -> Path:
         """The same for a scope whose samples are stored, such as an earlier one."""
