@@ -18,8 +18,9 @@ import orjson
 
 from meta_harness.core.config.task import CorpusConfig
 from meta_harness.inputs.corpus.embedding import Embedder
-from meta_harness.inputs.corpus.entries import HeldOut, read_entries
+from meta_harness.inputs.corpus.entries import read_entries
 from meta_harness.inputs.corpus.library import Library, Search, write_documents
+from meta_harness.inputs.corpus.repeats import HeldOut
 
 VOCABULARY = 200_000
 PROBLEM_WORDS, SOLUTION_WORDS = 50, 120

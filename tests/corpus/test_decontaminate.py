@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meta_harness.inputs.corpus.entries import PREFIX_CHARS, HeldOut
+from meta_harness.inputs.corpus.repeats import PREFIX_CHARS, HeldOut
+from meta_harness.records import Sample
 
 WORDS = st.lists(st.sampled_from("abcdefghijklmnopqrst"), min_size=1, max_size=20, unique=True)
 
@@ -24,6 +25,21 @@ def test_it_agrees_with_comparing_all_pairs(inputs, removed, added):
             for other in inputs[1:]
         )
         assert held_out.repeated_by(" ".join(terms)) == near
+
+
+@settings(max_examples=100, derandomize=True)
+@given(st.lists(st.sets(st.integers(0, 44), max_size=12), min_size=3, max_size=8), st.booleans())
+def test_it_makes_no_difference_which_side_is_indexed(gaps, has_instruction):
+    sets = [set(range(45)) - gap for gap in gaps]
+    opening = "solve it and then box the one final answer " * has_instruction
+    texts = [opening + " ".join(map(str, sorted(each, reverse=at % 2))) for at, each in enumerate(sets)]
+    samples = [Sample(str(at), "main", "train", text, "", None) for at, text in enumerate(texts[:2])]
+    held_out = HeldOut([*texts[2:], f"{opening}x", f"{opening}y"])
+    kept = held_out.without_repeats(samples)
+    assert kept == [sample for sample in samples if not held_out.repeated_by(sample.input)]
+    if not has_instruction:
+        for sample, own in zip(samples, sets, strict=False):
+            assert (sample in kept) == all(5 * len(own & other) < 4 * len(own | other) for other in sets[2:])
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from meta_harness.errors import InputError
 from meta_harness.evaluation.task import Task
 from meta_harness.harness import wire
 from meta_harness.inputs.corpus.embedding import Embedder
-from meta_harness.inputs.corpus.entries import Entry, HeldOut, held_out
+from meta_harness.inputs.corpus.entries import Entry
 from meta_harness.inputs.corpus.folder import DocumentFolder
 from meta_harness.inputs.corpus.library import (
     Embed,
@@ -29,6 +29,7 @@ from meta_harness.inputs.corpus.library import (
     write_passages,
 )
 from meta_harness.inputs.corpus.quotations import Quotations, SourceNames, plain_words
+from meta_harness.inputs.corpus.repeats import HeldOut, held_out
 from meta_harness.inputs.datasets.load import Dataset
 from meta_harness.records import Sample, Step, digest
 

@@ -90,10 +90,9 @@ def _cleaned(domain: "Domain", datasets: dict[str, Dataset]) -> dict[str, Datase
     main = datasets[MAIN_DATASET]
     train = main.splits["train"]
     if domain.decontaminates_train:
-        from meta_harness.inputs.corpus.entries import HeldOut, held_out
+        from meta_harness.inputs.corpus.repeats import HeldOut, held_out
 
-        avoided = HeldOut(held_out(datasets.values()))
-        train = [sample for sample in train if not avoided.repeated_by(sample.input)]
+        train = HeldOut(held_out(datasets.values())).without_repeats(train)
     labels = {label for sample in train for label in sample.targets} if domain.has_labels else set()
     main = replace(main, splits=main.splits | {"train": train}, labels=tuple(sorted({*main.labels, *labels})))
     return datasets | {MAIN_DATASET: main}

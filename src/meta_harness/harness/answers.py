@@ -42,7 +42,8 @@ _EXPLANATION = re.compile(
     r",? (?:because|since|which|where|for (?:all|every|any))\b|, as\b| [—–] | \((?=[^()\\]*[a-z]{3} [^()]*\))"
 )
 
-_BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox)\s*\{)|\\.|[{}]", re.DOTALL)
+# Each branch starts with a plain character, which lets `re` skip to the next of them.
+_BOX_OR_BRACE = re.compile(r"\\((?:boxed|fbox)\s*\{)|\\.|\{|\}", re.DOTALL)
 _FENCE = re.compile(r"^[ \t]*(?:```|~~~)[\w+-]*[ \t]*$", re.MULTILINE)
 _DISPLAY = re.compile(r"\$\$[^$]{1,2000}\$\$|(?<!\\)\\\[.{1,2000}?\\\]", re.DOTALL)
 # `- \frac{1}{2}` and `> 5` are formulas.

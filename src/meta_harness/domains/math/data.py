@@ -61,8 +61,10 @@ def first_solution(cell: str) -> str:
 
 def as_text(solved: Solved) -> str:
     """Text that `read_cell` reads as `solved`, with the answer in a box if there is a solution."""
-    if not (solved.solution and solved.answer) or _marked(solved.solution) == solved.answer:
+    if not (solved.solution and solved.answer):
         return solved.solution or solved.answer
+    if solved.answer == (_boxed(solved.solution) or _announced(solved.solution)):
+        return solved.solution
     unboxed = re.sub(r"\\(?:boxed|fbox)\b", "", solved.solution)
     return f"{unboxed}\nThe answer is \\boxed{{{solved.answer}}}."
 
@@ -83,21 +85,30 @@ def _read(text: str) -> Solved:
     if mark and "\n" not in answer and not boxes(answer):
         plain = answer.replace(",", "") if _GROUPED.fullmatch(answer) else answer
         return Solved(plain, _CALCULATOR_NOTE.sub("", worked).strip())
-    answer = _marked(text)
-    if not boxes(text) and "answer" in text.lower():
+    if boxed := _boxed(text):
+        return Solved(boxed, text)
+    answer = _announced(text)
+    if "answer" in text.lower():
         answer = answer if _is_formula(answer) else stated_value(text) or answer
     return Solved(answer, text) if answer or _PROSE.search(text) else Solved(text, "")
 
 
-def _marked(solution: str) -> str:
-    """Its boxes, each value once, or else the rest of the last line that announces the answer."""
+def _boxed(solution: str) -> str:
+    """Its boxes, each value once."""
+    if len(found := boxes(solution)) == 1:
+        return found[0]
     distinct: dict[str, str] = {}
-    for box in boxes(solution):
+    for box in found:
         tidy = notation.tidy(box)
         if not any(notation.equivalent(other, tidy, lambda *_: False) for other in distinct):
             distinct[tidy] = box
+    return ", ".join(distinct.values())
+
+
+def _announced(solution: str) -> str:
+    """The rest of the last line that announces the answer."""
     marks = [mark[1] for mark in map(_MARK.search, solution.splitlines()) if mark]
-    return ", ".join(distinct.values()) or "".join(marks[-1:]).strip(" *").removesuffix(".")
+    return "".join(marks[-1:]).strip(" *").removesuffix(".")
 
 
 def _is_formula(text: str) -> bool:
@@ -140,23 +151,16 @@ def load_problems(root: Path, name: str, table: DatasetConfig) -> tuple[Dataset,
     """The dataset, and each train row's metadata by its id. A sample with no answer has an empty target."""
     table = with_label(root / table.search, table.for_split("search"))
     dataset = load_dataset(root, name, table, categorical=False, cleans_train=True)
-    splits = {
-        split: [_graded(sample) for sample in samples]
-        for split, samples in dataset.splits.items()
-        if split != "train"
-    }
+    for split, samples in dataset.splits.items():
+        for at, sample in enumerate(samples if split != "train" else ()):
+            samples[at] = sample.with_target(read_cell(sample.target).answer)
     train = (
         list(_train(root / table.train, table.for_split("train"), dataset.splits["train"]))
         if table.train
         else []
     )
     metadata = {sample.sample_id: fields for sample, fields in train}
-    return replace(dataset, splits={"train": [sample for sample, _ in train], **splits}), metadata
-
-
-def _graded(sample: Sample) -> Sample:
-    answer = read_cell(sample.target).answer
-    return sample.with_target(answer)
+    return replace(dataset, splits=dataset.splits | {"train": [sample for sample, _ in train]}), metadata
 
 
 def _train(

@@ -15,7 +15,8 @@ from meta_harness.domains.base import Attempt, Domain, failed
 from meta_harness.domains.math.data import as_text, first_solution, given_answer, load_problems, read_cell
 from meta_harness.domains.math.grader import MAX_ANSWER_CHARS, Grader
 from meta_harness.errors import InputError
-from meta_harness.inputs.corpus.entries import Entry, HeldOut, held_out
+from meta_harness.inputs.corpus.entries import Entry
+from meta_harness.inputs.corpus.repeats import HeldOut, held_out
 from meta_harness.inputs.datasets.load import Dataset, split_files
 from meta_harness.records import Grade, Sample, Step, digest
 from meta_harness.store.files import read_index, write_text, writing
@@ -61,8 +62,7 @@ class Math(Domain):
                 for other, each in self.config.all_datasets().items()
                 if other != name
             ]
-            avoided = HeldOut(held_out([dataset, *others]))
-            splits["train"] = [sample for sample in splits["train"] if not avoided.repeated_by(sample.input)]
+            splits["train"] = HeldOut(held_out([dataset, *others])).without_repeats(splits["train"])
         if dropped := len(dataset.splits["train"]) - len(splits["train"]):
             notes.append(f"{table.train}: left out {dropped:,} that repeat a search, test or ood problem.")
         return replace(dataset, splits=splits, notes=tuple(notes))

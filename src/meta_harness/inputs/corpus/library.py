@@ -25,7 +25,8 @@ from meta_harness.harness.corpus import EMBEDDED_CHARS, MAX_RESULTS, MAX_TEXTS, 
 from meta_harness.harness.passages import chunk
 from meta_harness.harness.text import Tokenizer, cjk_terms, latex_terms, words
 from meta_harness.inputs.corpus.embedding import Embedder
-from meta_harness.inputs.corpus.entries import Entry, HeldOut
+from meta_harness.inputs.corpus.entries import Entry
+from meta_harness.inputs.corpus.repeats import HeldOut
 from meta_harness.records import digest
 from meta_harness.store.files import sync, writing
 

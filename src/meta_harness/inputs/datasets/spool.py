@@ -15,6 +15,7 @@ IN_MEMORY_CHARS = 8_000_000
 # A shorter text takes no more memory than a reference to the file would.
 _SHORT_CHARS = 100
 _BUFFER_BYTES = 2**18
+_MOST_BYTES = 2**30
 
 
 class Spool:
@@ -27,7 +28,7 @@ class Spool:
 
     def keep(self, text: str) -> LazyText:
         self._room -= len(text)
-        if self._room >= 0 or len(text) <= _SHORT_CHARS:
+        if self._room >= 0 or not _SHORT_CHARS < len(text) < _MOST_BYTES // 4:
             return text
         data, start = text.encode(), self._written + len(self._buffer)
         self._buffer += data
@@ -35,7 +36,7 @@ class Spool:
             with writing(Path(tempfile.gettempdir())), open(self._descriptor, "ab", closefd=False) as file:
                 self._written += file.write(self._buffer)
             self._buffer.clear()
-        return _Spooled(self, start, len(data))
+        return _Spooled(self, start * _MOST_BYTES + len(data))
 
     def read(self, start: int, size: int) -> str:
         if (at := start - self._written) >= 0:
@@ -53,8 +54,8 @@ class Spool:
 @dataclass(slots=True)
 class _Spooled:
     spool: Spool
-    start: int
-    size: int
+    place: int
+    """The start and the size, as one number to save memory."""
 
     def __call__(self) -> str:
-        return self.spool.read(self.start, self.size)
+        return self.spool.read(*divmod(self.place, _MOST_BYTES))
