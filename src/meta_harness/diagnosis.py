@@ -9,6 +9,7 @@ from typing import NamedTuple
 from meta_harness.core.config import CONFIG_NAME
 from meta_harness.core.config.search import SandboxConfig
 from meta_harness.core.event_loop import run_sync
+from meta_harness.core.observer import Observer
 from meta_harness.errors import InputError, MetaHarnessError, RequestError, SandboxError
 from meta_harness.evaluation.evaluator import Evaluator
 from meta_harness.evaluation.task import Task
@@ -31,6 +32,14 @@ class Finding(NamedTuple):
     text: str
 
 
+class _Notes(Observer):
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    def note(self, message: str) -> None:
+        self.messages.append(message)
+
+
 def diagnose(root: Path, *, call: bool = False) -> Iterator[Finding]:
     """Outside a workspace only the sandbox is checked. The model is called only with `call`."""
     if not root.is_dir():
@@ -40,20 +49,19 @@ def diagnose(root: Path, *, call: bool = False) -> Iterator[Finding]:
         yield Finding("workspace", True, f"none in {root.resolve()}; `init` or `demo` makes one")
         return
     try:
-        workspace = Workspace(root)
+        workspace = Workspace(root, notes := _Notes())
         with writer_lock(workspace.layout, LOCK_WAIT_S):
             repaired = repair(workspace.layout, thorough=True)
         yield from (Finding("store", False, note) for note in repaired)
         with workspace.open(quick=True) as search:
             runner, wait = search.evaluator.runner, search.loop.wait
-            domain = runner.task.domain
             yield _check("release", lambda: _release(workspace))
             yield from _data(runner.task)
             yield _check("seeds", lambda: ", ".join(seed.name for seed in search.results.register_seeds()))
             yield _check("sandbox", lambda: _sandbox(runner.runtime.sandbox))
             if runner.runtime.app:
                 yield _check("app", lambda: _app(search.evaluator))
-            yield _check("domain", lambda: " ".join(wait(domain.prepare())) or domain.name)
+            yield _check("domain", lambda: wait(_domain(runner, notes)))
             yield _check("model", lambda: wait(_model(runner, call)))
             yield _check("proposer", lambda: wait(_proposer(search.evaluator)))
             free = shutil.disk_usage(root).free
@@ -98,6 +106,13 @@ def _sandbox(sandbox: Sandbox) -> str:
 def _app(evaluator: Evaluator) -> str:
     tree = evaluator.results.resolve("baseline").tree
     return f"runs on {evaluator.runner.runtime.environment(tree).description}"
+
+
+async def _domain(runner: Runner, notes: _Notes) -> str:
+    """Prepares as a search does, which covers the scorer, the documents and the judges."""
+    notes.messages.clear()
+    await runner.prepare()
+    return " ".join(notes.messages) or runner.task.domain.name
 
 
 async def _model(runner: Runner, call: bool) -> str:

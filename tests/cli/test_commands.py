@@ -21,7 +21,7 @@ def with_imports(folder, *arguments):
 
 def test_help_imports_nothing_heavy(folder):
     output, imported = with_imports(folder, "--help")
-    assert "demo" in output
+    assert "demo" in output and "...\n" not in output.partition("Commands:")[2]
     assert "click" in imported
     assert not imported & {*HEAVY, "rich", "aiohttp"}
 

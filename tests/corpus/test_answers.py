@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from meta_harness.cli.init import init
+from meta_harness.diagnosis import diagnose
 from meta_harness.errors import InputError
 from meta_harness.release.export import export_harness
 from meta_harness.scaffold.examples import create_example
@@ -148,6 +149,12 @@ def test_results_follow_the_documents_which_never_include_the_data(desk):
     desk.configure(corpus={"folder": "."})
     with pytest.raises(InputError, match="holds the workspace"):
         scope()
+
+
+def test_doctor_finds_a_document_that_a_search_could_not_read(desk):
+    (desk.root / "help" / "broken.pdf").write_bytes(b"%PDF-1.4 and no more")
+    [finding] = (finding for finding in diagnose(desk.root) if not finding.ok)
+    assert "broken.pdf" in finding.text
 
 
 def test_init_points_at_the_folder_and_judges_free_text(desk, tmp_path):

@@ -14,6 +14,12 @@ from meta_harness.errors import InputError, MetaHarnessError
 
 
 class _Commands(click.Group):
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        # Click would cut each summary in the list of commands at the edge of the terminal. These wrap.
+        for each in (cmd, *getattr(cmd, "commands", {}).values()):
+            each.short_help = each.get_short_help_str(limit=200)
+        super().add_command(cmd, name)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

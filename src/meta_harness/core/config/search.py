@@ -38,7 +38,7 @@ class SearchConfig(Section):
     patience: int = Field(default=5, ge=1)
     """Stop after this many iterations in a row that add nothing to the frontier."""
     racing: bool = True
-    """Drop a proposal once its chance of reaching the frontier is not worth the cost of finishing it."""
+    """Eliminate a proposal once its chance of reaching the frontier is not worth finishing it."""
     merge: bool = True
     """After each iteration, try together the edits of two candidates that fixed different samples."""
     repeats: int = Field(default=1, ge=1, le=1000)
