@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import orjson
 
 from meta_harness.errors import InputError
-from meta_harness.harness.labels import fold
 
 Status = Literal["ok", "error", "timeout", "oom", "invalid_output"]
 MAIN_DATASET = "main"
@@ -28,7 +27,9 @@ def digest(*parts: Any, length: int = 16) -> str:
 
 def input_key(text: str) -> str:
     """The same for inputs that count as the same."""
-    return digest(fold(text))
+    from meta_harness.harness import labels  # Slow to import, and no reader needs it.
+
+    return digest(labels.fold(text))
 
 
 LazyText = str | Callable[[], str]

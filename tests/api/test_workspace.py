@@ -108,3 +108,8 @@ def test_a_harness_is_scored_without_the_libraries_of_other_work(folder):
     )
     assert not first & {"aiohttp.web", "pyarrow.compute", "prefect", "meta_harness.proposer"}
     assert not again & {"aiohttp", "pyarrow", "polars", "numpy", "asyncio"}
+    script = "import sys; from meta_harness.cli import cli; cli(['status'], standalone_mode=False)"
+    status = subprocess.check_output(
+        [sys.executable, "-c", f"{script}; print(*sys.modules)"], cwd=folder.root
+    )
+    assert not set(status.decode().split()) & {"rich", "pyarrow", "polars", "asyncio"}

@@ -1,10 +1,11 @@
 """Progress and tables for a person at a terminal. Text from data or models is never read as markup.
 
-Rich is slow to import, so it is loaded only to draw.
+Rich is slow to import, so it is loaded only for progress bars, highlighting and wide characters.
 """
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import shutil
@@ -48,20 +49,19 @@ def invocation(root: Path) -> str:
     return shlex.join(words if root == Path() else [*words, "-C", str(root)])
 
 
-def console(*, stderr: bool = False) -> Console:
+def _console(*, stderr: bool = False) -> Console:
     from rich.console import Console
 
-    made = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not made.is_terminal:
-        made.width = _WIDTH_WHEN_PIPED
-    return made
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
 def say(text: str = "", *, style: str = "", stderr: bool = False) -> None:
-    if style and _is_terminal(sys.stderr if stderr else sys.stdout):
-        console(stderr=stderr).print(printable(text), style=style, soft_wrap=True)
-    else:
-        click.echo(printable(text).expandtabs(), err=stderr)
+    """`style` has any of the words `bold`, `dim` and a colour. It shows only on a terminal."""
+    text, words = printable(text).expandtabs(), set(style.split())
+    if words and os.environ.get("TERM") != "dumb":
+        colour = None if os.environ.get("NO_COLOR") else min(words - {"bold", "dim"}, default=None)
+        text = click.style(text, fg=colour, bold="bold" in words or None, dim="dim" in words or None)
+    click.echo(text, err=stderr)
 
 
 def _is_terminal(stream: TextIO | None) -> bool:
@@ -80,20 +80,18 @@ def print_pass_k(rows: Sequence[dict[str, Any]], repeats: int) -> None:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Rich's own tables take a second for a few thousand cells."""
-    screen = console()
+    room = shutil.get_terminal_size().columns if _is_terminal(sys.stdout) else _WIDTH_WHEN_PIPED
+    is_unicode = (getattr(sys.stdout, "encoding", None) or "utf").lower().startswith("utf")
     head, *body = cells = [
         [printable(_cell(value)).expandtabs().split("\n") for value in row] for row in (headers, *rows)
     ]
     wanted = [
         max(_width(line) for cell in each for line in cell) for each in zip_longest(*cells, fillvalue=[""])
     ]
-    widths = _fitted(wanted, screen.width - len(_GAP) * (len(wanted) - 1))
-    rule = ("-" if screen.options.ascii_only else "─") * len(_GAP.join(" " * width for width in widths))
-    screen.out(*_lines(head, widths, at_bottom=True), sep="\n", style="bold")
-    screen.out(rule)
-    for row in body:
-        print("\n".join(_lines(row, widths)), file=screen.file)
-    screen.file.flush()
+    widths = _fitted(wanted, room - len(_GAP) * (len(wanted) - 1))
+    say("\n".join(_lines(head, widths, at_bottom=True)), style="bold")
+    rule = ("─" if is_unicode else "-") * len(_GAP.join(" " * width for width in widths))
+    click.echo("\n".join([rule, *(line for row in body for line in _lines(row, widths))]))
 
 
 def _width(text: str) -> int:
@@ -143,11 +141,10 @@ def _wrapped(line: str, width: int) -> list[str]:
 
 
 def print_source(text: str, language: str) -> None:
-    screen = console()
-    if screen.is_terminal:
+    if _is_terminal(sys.stdout):
         from rich.syntax import Syntax
 
-        screen.print(Syntax(printable(text), language, theme="ansi_dark", word_wrap=True))
+        _console().print(Syntax(printable(text), language, theme="ansi_dark", word_wrap=True))
     else:
         say(text)
 
@@ -174,7 +171,7 @@ class TerminalObserver(Observer):
 
     @cached_property
     def _bars(self) -> Progress | None:
-        if not (_is_terminal(sys.stderr) and (screen := console(stderr=True)).is_terminal):
+        if not (_is_terminal(sys.stderr) and (screen := _console(stderr=True)).is_terminal):
             return None
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
