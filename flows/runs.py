@@ -23,10 +23,11 @@ from meta_harness.flows.events import announce
 from meta_harness.flows.reporting import Reporter
 from meta_harness.flows.status import RunStatus, run_status
 from meta_harness.models.budget import Budget
-from meta_harness.remote.sharing import checked_address, is_address, shared
+from meta_harness.remote.sharing import is_address, shared
 from meta_harness.search import Search
 from meta_harness.store.files import read_index, write_text
 from meta_harness.store.layout import LOCK_WAIT_S, BusyError, Layout, writer_lock
+from meta_harness.store.remote.bucket import checked_address
 from meta_harness.viewer.location import viewer_url
 from meta_harness.workspace import Workspace
 

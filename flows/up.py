@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 from meta_harness.core.config import Config
 from meta_harness.core.config.search import ScheduleConfig
 from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.store.files import is_locked
 from meta_harness.store.layout import Layout
 from meta_harness.store.login import USER, VIEWER_COOKIE, password, viewer_cookie
 
@@ -115,13 +116,7 @@ def bypass_proxies() -> None:
 def running_api(layout: Layout) -> str | None:
     """The API of the workspace's `up`, if one is running."""
     api = layout.prefect / "api"
-    if not api.exists():
-        return None
-    try:
-        with FileLock(layout.up_lock, timeout=0):
-            return None
-    except Timeout:
-        return api.read_text()
+    return api.read_text() if api.exists() and is_locked(layout.up_lock) else None
 
 
 class UpProcesses:

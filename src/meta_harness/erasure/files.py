@@ -12,7 +12,7 @@ from meta_harness.proposer.context import checkpoint_path
 from meta_harness.proposer.folder import NOTES
 from meta_harness.proposer.folder.cache import remove
 from meta_harness.store.blobs import Blobs
-from meta_harness.store.files import TEMPORARY_GLOB, read_index, write_text
+from meta_harness.store.files import TEMPORARY_GLOB, changed_before, read_index, write_text
 from meta_harness.store.layout import Layout
 
 _CHUNK_BYTES, _OVERLAP_BYTES = 4_000_000, 4000
@@ -53,11 +53,9 @@ def files_in(folder: Path, without: Iterable[Path] = ()) -> Iterator[Path]:
 def unreadable(layout: Layout) -> list[Path]:
     """Files that were set aside as damaged, or left half written. None can be shown to lack the person."""
     folders = (layout.root, layout.store, *layout.store.glob("*/"))
-    found = list(layout.damaged.glob("*"))
-    for path in (path for folder in folders for path in folder.glob(TEMPORARY_GLOB)):
-        with suppress(FileNotFoundError):
-            found += [path] * (time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S)
-    return list(dict.fromkeys(found))
+    temporary = (path for folder in folders for path in folder.glob(TEMPORARY_GLOB))
+    abandoned = (path for path in temporary if changed_before(path, time.time() - _ABANDONED_AFTER_S))
+    return list(dict.fromkeys([*layout.damaged.glob("*"), *abandoned]))
 
 
 def remove_copies(layout: Layout, mentions: Mentions, for_proposer: Mentions) -> None:

@@ -20,7 +20,7 @@ from dulwich.repo import Repo
 
 from meta_harness.erasure.mentions import Mentions
 from meta_harness.store.files import read_index, write_text
-from meta_harness.store.history import writable
+from meta_harness.store.history import remove_stale_locks, writable
 
 _NOTE = "rewritten.json"
 
@@ -98,9 +98,7 @@ def remove_old_commits(folder: Path) -> None:
 @contextmanager
 def _after_any_kill(folder: Path) -> Iterator[Repo]:
     with writable(folder) as repository:
-        # Other writers are kept out, so any lock of git's was left by a killed one.
-        for lock in folder.rglob("*.lock"):
-            lock.unlink()
+        remove_stale_locks(folder)
         yield repository
 
 

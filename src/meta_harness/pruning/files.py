@@ -15,8 +15,8 @@ from meta_harness.proposer.folder import FILES
 from meta_harness.proposer.folder.cache import remove
 from meta_harness.proposer.folder.documents import DOCUMENTS
 from meta_harness.proposer.folder.imported import IMPORTED
-from meta_harness.pruning.plan import Freed, Removal, changed_before, discard, removal_of, size_of
-from meta_harness.store.files import read_index
+from meta_harness.pruning.plan import Freed, Removal, discard, removal_of, size_of
+from meta_harness.store.files import changed_before, read_index
 from meta_harness.store.layout import Layout
 from meta_harness.store.releases import LiveState
 

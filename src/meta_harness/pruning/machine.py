@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from meta_harness.errors import SandboxError
-from meta_harness.pruning.plan import Freed, Removal, changed_before, discard, size_of
+from meta_harness.pruning.plan import Freed, Removal, discard, size_of
 from meta_harness.runtime.cache import environments_folder
 from meta_harness.sandbox.endpoint import engine_socket
-from meta_harness.store.files import read_index
+from meta_harness.store.files import changed_before, read_index
 from meta_harness.store.generations import unless_in_use
 from meta_harness.store.layout import Layout
 

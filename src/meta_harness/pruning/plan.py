@@ -50,13 +50,6 @@ def size_of(paths: Iterable[Path], without: Iterable[Path] = ()) -> int:
     return sum(sizes.values())
 
 
-def changed_before(path: Path, time_s: float) -> bool:
-    try:
-        return path.lstat().st_mtime <= time_s
-    except FileNotFoundError:
-        return False
-
-
 def _files(paths: Iterable[Path]) -> Iterator[os.stat_result]:
     """Follows no link."""
     waiting = [str(path) for path in paths]

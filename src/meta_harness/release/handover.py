@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from meta_harness.core.observer import Observer
 from meta_harness.errors import MetaHarnessError
-from meta_harness.store.files import read_index, write_text, writing
+from meta_harness.store.files import is_locked, read_index, write_text, writing
 from meta_harness.store.layout import Layout
 from meta_harness.store.releases import Release
 
@@ -51,7 +51,7 @@ def pending_promotion(layout: Layout) -> tuple[str, Release] | None:
     """The id of a promotion under way, and its release."""
     path = layout.servers / "next.json"
     fields = read_index(path)
-    if not fields or not _is_locked(path.with_suffix(".held")):
+    if not fields or not is_locked(path.with_suffix(".held")):
         return None
     return fields["call"], Release(**fields["release"])
 
@@ -83,16 +83,7 @@ def _servers_folder(layout: Layout) -> Path:
 
 
 def _reports(layout: Layout) -> list[Path]:
-    return [lock.with_suffix(".json") for lock in layout.servers.glob("*.lock") if _is_locked(lock)]
-
-
-def _is_locked(lock: Path) -> bool:
-    """The system releases the lock of a process that was killed."""
-    try:
-        with FileLock(lock, timeout=0):
-            return False
-    except Timeout:
-        return True
+    return [lock.with_suffix(".json") for lock in layout.servers.glob("*.lock") if is_locked(lock)]
 
 
 def _is_ready(path: Path, promotion_id: str) -> bool:

@@ -15,16 +15,20 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 
 from meta_harness.core.config import load_config
-from meta_harness.core.config.search import check_remote
 from meta_harness.core.observer import Observer
-from meta_harness.errors import InputError, MetaHarnessError
+from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.fetched_app import CloneError, fetch_app
 from meta_harness.evaluation.project import Project
 from meta_harness.records import digest
 from meta_harness.remote import Synced, lease, pull, push
 from meta_harness.store.layout import BusyError, Layout
 from meta_harness.store.ledger import Ledger
-from meta_harness.store.remote.bucket import RemoteDeniedError, RemoteUnavailableError, S3Bucket
+from meta_harness.store.remote.bucket import (
+    RemoteDeniedError,
+    RemoteUnavailableError,
+    S3Bucket,
+    checked_address,
+)
 from meta_harness.store.remote.lease import end_lease
 from meta_harness.store.runs import settle_runs
 
@@ -163,13 +167,6 @@ def shared_cache(project: Project, observer: Observer) -> Iterator[None]:
             observer.note(f"These keys only read {url}, so new replies are not shared.")
         except MetaHarnessError as error:
             observer.note(f"New replies are not shared. {error}")
-
-
-def checked_address(url: str) -> str:
-    try:
-        return check_remote(url)
-    except ValueError as error:
-        raise InputError(f"That is no remote: {error}.") from None
 
 
 class _Copy:

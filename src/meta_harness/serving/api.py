@@ -21,7 +21,7 @@ from meta_harness.serving.release_pool import ReleasePool
 from meta_harness.serving.request_log import RequestLog, new_request_id
 from meta_harness.store.people import person_of
 from meta_harness.store.tables import microseconds
-from meta_harness.viewer.server import error_page, unknown_page
+from meta_harness.viewer.server import UNREADABLE, error_page, unknown_page
 
 if TYPE_CHECKING:
     from meta_harness.erasure.request import Subject
@@ -32,8 +32,6 @@ _STATUS_HEADERS = {
     429: {"Retry-After": "60"},
     503: {"Retry-After": "1"},
 }
-# An error about a data file may quote a sealed row.
-_UNREADABLE = "The workspace cannot be read. `meta-harness status` says why."
 _LABEL_KEYS = {"label", "input", "request_id", "person"}
 
 
@@ -174,7 +172,7 @@ class Api:
         try:
             return erase_everywhere(Project(self._root), subject, dry_run=dry_run, files=False)
         except InputError:
-            raise MetaHarnessError(_UNREADABLE) from None
+            raise MetaHarnessError(UNREADABLE) from None
 
     async def _with_room_for_files(self, request: web.Request) -> web.Request:
         """Unless the settings name a limit, a task with images or PDFs has a larger one."""
@@ -190,7 +188,7 @@ class Api:
             workspace = Project(self._root)
             analysis = workspace.analysis(register_edits=False)
         except InputError:
-            raise MetaHarnessError(_UNREADABLE) from None
+            raise MetaHarnessError(UNREADABLE) from None
         with analysis:
             return self._label_writer.add(workspace, analysis, labels, "http")
 

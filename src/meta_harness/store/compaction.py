@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import secrets
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +19,7 @@ import pyarrow.parquet as pq
 from meta_harness.core.resources import connect_duckdb
 from meta_harness.errors import MetaHarnessError
 from meta_harness.store.files import atomic, writing
-from meta_harness.store.generations import BECAME, MERGED, READ_BY_NAME, Generations, link
+from meta_harness.store.generations import BECAME, MERGED, READ_BY_NAME, Generations, link, rewritten_name
 from meta_harness.store.layout import Layout
 from meta_harness.store.ledger import unwritten_batches
 from meta_harness.store.schema import SCHEMAS
@@ -139,7 +138,7 @@ class _Draft:
     def new_path(self, file: Path) -> Path:
         folder = self._generations.draft / file.parent.name
         folder.mkdir(parents=True, exist_ok=True)
-        name = file.name if folder.name in READ_BY_NAME else f"+merged-{secrets.token_hex(8)}.parquet"
+        name = file.name if folder.name in READ_BY_NAME else rewritten_name()
         return folder / name
 
     def replace(self, files: list[Path], target: Path | None) -> None:
@@ -282,8 +281,7 @@ def _merge(files: list[Path], target: Path) -> None:
     query = "from read_parquet(?, hive_partitioning = false)" + (f" order by {keys}" if keys else "")
     try:
         with (
-            tempfile.TemporaryDirectory() as spill,
-            connect_duckdb(temp_directory=spill, memory_limit="1GB") as connection,
+            bounded_duckdb() as connection,
             atomic(target) as temporary,
             temporary.open("wb") as file,
             parquet_writer(file, schema) as writer,
@@ -295,6 +293,16 @@ def _merge(files: list[Path], target: Path) -> None:
         raise MetaHarnessError(
             f"Could not compact {files[0].parent}, so it stays as it is: {error}"
         ) from error
+
+
+@contextmanager
+def bounded_duckdb() -> Iterator[duckdb.DuckDBPyConnection]:
+    """For work on whole tables. What does not fit its memory goes to a temporary folder."""
+    with (
+        tempfile.TemporaryDirectory() as spill,
+        connect_duckdb(temp_directory=spill, memory_limit="1GB") as connection,
+    ):
+        yield connection
 
 
 def row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Files that appear whole or not at all, and what other processes can tell from them."""
 
 import errno
 import json
@@ -89,3 +89,22 @@ def read_index(path: Path) -> dict[str, Any]:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def changed_before(path: Path, time_s: float) -> bool:
+    """False if it is gone."""
+    try:
+        return path.lstat().st_mtime <= time_s
+    except FileNotFoundError:
+        return False
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a live process holds this lock file. The system frees the lock of one that was killed."""
+    from filelock import FileLock, Timeout
+
+    try:
+        with FileLock(path, timeout=0):
+            return False
+    except Timeout:
+        return True

@@ -7,6 +7,7 @@ whichever it reads. The highest number is the current one; a number is the secon
 import errno
 import fcntl
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ MERGED = "merged.txt"
 """In a table's folder: the names, one a line, of files that were merged or rewritten."""
 BECAME = "/"
 """Starts the line after each group of those. The rest of it names the file that took their place, if any."""
+REWRITTEN = "+merged"
+"""Starts the name of a file that holds the rows of others."""
 READ_BY_NAME = ("samples",)
 """The views read a file of these tables by its name. It is never merged, and can be stored again."""
 GRACE_S = 7 * 86400
@@ -169,6 +172,10 @@ def link(file: Path, target: Path) -> None:
             raise
         with atomic(target) as temporary:
             shutil.copy(file, temporary)
+
+
+def rewritten_name() -> str:
+    return f"{REWRITTEN}-{secrets.token_hex(8)}.parquet"
 
 
 def _prefix(generation: Path) -> str:

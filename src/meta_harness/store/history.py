@@ -125,13 +125,11 @@ def commit_files(
             repository.refs[branch] = commit.id
             repository.refs.set_symbolic_ref(Ref(b"HEAD"), branch)
 
-    with writing(folder), FileLock(folder.with_suffix(".lock")):
+    with writing(folder), history_lock(folder):
         try:
             write()
         except FileLocked:
-            # Other writers are kept out, so any lock of git's was left by a killed one.
-            for lock in folder.rglob("*.lock"):
-                lock.unlink()
+            remove_stale_locks(folder)
             write()
     return commit.id.decode()
 
@@ -151,7 +149,7 @@ def recommit(
 
 
 def ensure(folder: Path) -> None:
-    with writing(folder), FileLock(folder.with_suffix(".lock")):
+    with writing(folder), history_lock(folder):
         if not folder.exists():
             _open(folder).close()
 
@@ -208,8 +206,18 @@ def release_events(folder: Path) -> list[dict[str, Any]]:
 @contextmanager
 def writable(folder: Path) -> Iterator[Repo]:
     """The repository, with other writers kept out."""
-    with writing(folder), FileLock(folder.with_suffix(".lock")), _open(folder) as repository:
+    with writing(folder), history_lock(folder), _open(folder) as repository:
         yield repository
+
+
+def history_lock(folder: Path) -> FileLock:
+    return FileLock(folder.with_suffix(".lock"))
+
+
+def remove_stale_locks(folder: Path) -> None:
+    """Needs `history_lock`. With other writers kept out, any lock of git's was left by a killed one."""
+    for lock in folder.rglob("*.lock"):
+        lock.unlink()
 
 
 def _open(folder: Path) -> Repo:

@@ -134,6 +134,11 @@ class Layout:
         return self.store / "live.json"
 
     @property
+    def live_lock(self) -> Path:
+        """Held for a switch of the live release."""
+        return self.store / "live.lock"
+
+    @property
     def promotion_lock(self) -> Path:
         return self.store / "promotion.lock"
 

@@ -5,8 +5,8 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -278,13 +278,25 @@ class Ledger:
 
 def unwritten_batches(path: Path) -> list[str]:
     """The names under which charges may be handed to a table again."""
+    with open_cache(path) as database:
+        if not has_table(database, "batches"):
+            return []
+        return [name for (name,) in database.execute("SELECT name FROM batches WHERE NOT written")]
+
+
+@contextmanager
+def open_cache(path: Path) -> Iterator[sqlite3.Connection]:
+    """A connection beside any `Ledger`. A missing file reads as an empty database. Raises LedgerError."""
     try:
         with closing(sqlite3.connect(path if path.exists() else "", timeout=30)) as database:
-            if not database.execute("SELECT 1 FROM sqlite_schema WHERE name = 'batches'").fetchall():
-                return []
-            return [name for (name,) in database.execute("SELECT name FROM batches WHERE NOT written")]
+            yield database
     except sqlite3.Error as error:
         raise explain(path, error) from None
+
+
+def has_table(database: sqlite3.Connection, name: str) -> bool:
+    """Or a view. A cache of an earlier release lacks some."""
+    return bool(database.execute("SELECT 1 FROM sqlite_schema WHERE name = ?", (name,)).fetchall())
 
 
 def explain(path: Path, error: Exception) -> LedgerError:

@@ -170,7 +170,7 @@ def _switching(layout: Layout) -> AbstractContextManager[object]:
     from filelock import FileLock
 
     layout.ensure()
-    return FileLock(layout.live.with_suffix(".lock"))
+    return FileLock(layout.live_lock)
 
 
 def _switch(layout: Layout, state: LiveState, stack: tuple[Release, ...], details: dict[str, Any]) -> None:

@@ -7,11 +7,9 @@ import json
 import os
 import secrets
 import shutil
-import sqlite3
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing
 from functools import cache
 from itertools import count, groupby
 from operator import itemgetter
@@ -27,9 +25,10 @@ from meta_harness.records import OPEN_SPLITS, SETUP_PREFIX, digest, input_key
 from meta_harness.store.blobs import Blobs
 from meta_harness.store.damage import find_damage, is_readable
 from meta_harness.store.files import atomic, read_index, write_text, writing
-from meta_harness.store.generations import link
+from meta_harness.store.generations import REWRITTEN, link
 from meta_harness.store.history import read_branches, read_tree, release_events
 from meta_harness.store.layout import Layout
+from meta_harness.store.ledger import open_cache
 from meta_harness.store.schema import SCHEMAS
 from meta_harness.store.tables import EMPTY, Store, microseconds, parquet_writer
 from meta_harness.store.trees import Trees
@@ -230,7 +229,7 @@ def _charges(tables: _Tables, _: list[Path]) -> None:
     if not tables.layout.ledger.exists():
         return
     columns = SCHEMAS["charges"].names
-    with closing(sqlite3.connect(tables.layout.ledger, timeout=30)) as ledger:
+    with open_cache(tables.layout.ledger) as ledger:
         written = "SELECT max(last) FROM batches WHERE written"
         rows = ledger.execute(f"SELECT {', '.join(columns)} FROM charges WHERE id <= ({written})")
         paid = [dict(zip(columns, (microseconds(row[0]), *row[1:]), strict=True)) for row in rows]
@@ -259,12 +258,12 @@ def _looks(tables: _Tables, lost: list[Path]) -> None:
         rows = list(group)
         looks.append(rows[0] | {"candidates": [rows[0]["incumbent"], *(row["candidate"] for row in rows)]})
     names = [path.name for path in lost]
-    if any(name.startswith("+merged") for name in names):
+    if any(name.startswith(REWRITTEN) for name in names):
         names += [name for old, _ in tables.store.generations.replacements("looks") for name in old]
     known |= {look["look_id"] for look in looks}
     for name in names:
         look_id = name.removesuffix(".parquet").removeprefix(_RESTORED)
-        if not name.startswith("+merged") and not {look_id, f"lost-{look_id}"} & known:
+        if not name.startswith(REWRITTEN) and not {look_id, f"lost-{look_id}"} & known:
             known.add(look_id)
             unknown = {"look_id": f"lost-{look_id}", "look": len(known), "candidates": ["(lost)", "(lost)"]}
             looks.append(unknown | {"at": microseconds(time.time())})
@@ -287,7 +286,7 @@ def _steps(tables: _Tables, lost: list[Path]) -> None:
         gone = pc.and_(
             pc.invert(pc.is_in(trials["trial_id"], traced)), pc.starts_with(trials["setup"], SETUP_PREFIX)
         )
-        if "+merged" not in owners:
+        if REWRITTEN not in owners:
             names = pc.utf8_slice_codeunits(trials["candidate"], 0, 50)
             gone = pc.and_(gone, pc.is_in(names, pa.array(owners)))
         if pc.any(gone).as_py():

@@ -4,7 +4,7 @@ import sqlite3
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import compress
 from pathlib import Path
 
@@ -12,7 +12,13 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from meta_harness.store.ledger import KEY_START_BYTES, SERVED_SPLIT, LedgerError, explain
+from meta_harness.store.ledger import (
+    KEY_START_BYTES,
+    SERVED_SPLIT,
+    LedgerError,
+    has_table,
+    open_cache,
+)
 
 STEP_COLUMNS = ("cached", "input_tokens", "output_tokens", "duration_s", "output")
 """What `Replies.traced_in` reads."""
@@ -124,16 +130,12 @@ class Replies:
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(sqlite3.connect(self._path if self._path.exists() else "", timeout=30)) as cache:
-                # Stand-ins for what an older cache lacks, so that reading it writes nothing.
-                names = {name for (name,) in cache.execute("SELECT name FROM sqlite_schema")}
-                for table, columns in _READ.items():
-                    if table not in names:
-                        cache.execute(f"CREATE TEMP TABLE {table} ({columns})")
-                yield cache
-        except sqlite3.Error as error:
-            raise explain(self._path, error) from None
+        with open_cache(self._path) as cache:
+            # Stand-ins for what an older cache lacks, so that reading it writes nothing.
+            for table, columns in _READ.items():
+                if not has_table(cache, table):
+                    cache.execute(f"CREATE TEMP TABLE {table} ({columns})")
+            yield cache
 
 
 def scrub_database(database: sqlite3.Connection) -> None:

@@ -6,13 +6,12 @@ stays, since what needs it is unknown; and a key that two replies start with onl
 """
 
 import sqlite3
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from meta_harness.store.ledger import KEY_START_BYTES, User, explain
+from meta_harness.store.ledger import KEY_START_BYTES, User, has_table, open_cache
 
 _KEY = np.dtype(f">u{KEY_START_BYTES}")
 _STARTS_WITH = "key BETWEEN ?1 AND ?2"
@@ -31,17 +30,15 @@ class UnneededReplies:
         """By row: the keys that it bought, and that others still need."""
         self._ranges: list[tuple[bytes, bytes]] = []
         self.count = self.bytes = 0
-        if not path.exists():
-            return
-        with self._open() as cache:
-            if cache.execute("SELECT 1 FROM sqlite_schema WHERE name = 'uses'").fetchone():
+        with open_cache(self._path) as cache:
+            if has_table(cache, "uses"):
                 self._read(cache, since, is_needed)
 
     def remove(self) -> None:
         """The replies go before the rows that name them, so that the next call finishes a killed one."""
         if not (self._ranges or self._expired):
             return
-        with self._open() as cache:
+        with open_cache(self._path) as cache:
             for start in range(0, len(self._ranges), _REPLIES_A_TRANSACTION):
                 with cache:
                     batch = self._ranges[start : start + _REPLIES_A_TRANSACTION]
@@ -86,11 +83,3 @@ class UnneededReplies:
             if len(found := cache.execute(query, span).fetchall()) == 1:
                 self._ranges.append(span)
                 self.count, self.bytes = self.count + 1, self.bytes + found[0][0]
-
-    @contextmanager
-    def _open(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(sqlite3.connect(self._path, timeout=30)) as cache:
-                yield cache
-        except sqlite3.Error as error:
-            raise explain(self._path, error) from None

@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 
 from meta_harness.store.blobs import Blobs
 from meta_harness.store.compaction import EVERY_ROW, Edit, bytes_saved, chosen_rows, is_in, rewrite_tables
+from meta_harness.store.files import changed_before
 from meta_harness.store.generations import Generations
 from meta_harness.store.layout import Layout
 from meta_harness.store.replies import STEP_COLUMNS, Replies
@@ -104,7 +104,7 @@ class Expired:
         released = (path.read_text("utf-8") for path in self._layout.frozen.glob("*/store/*.json"))
         paths = unneeded_blobs(self._layout, named, self._edits, released)
         # A server touches a file that is sent again, before the request's row is stored.
-        return [path for path in paths if _changed_before(path, time.time() - _DAY_S)]
+        return [path for path in paths if changed_before(path, time.time() - _DAY_S)]
 
 
 def files_named(generations: Generations, leaving: dict[str, Edit], *, others: bool = False) -> set[str]:
@@ -140,9 +140,3 @@ def unneeded_blobs(
         needed.update(rows["sha256"].to_pylist())
     needed.update(name[:64] for text in staying for name in re.findall(_FILE, text))
     return [blobs.path(each) for each in sorted(named) if each not in needed and each in blobs]
-
-
-def _changed_before(path: Path, time_s: float) -> bool:
-    with suppress(FileNotFoundError):
-        return path.stat().st_mtime < time_s
-    return False

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from secrets import token_hex
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from meta_harness.evaluation.project import Project
-from meta_harness.store.files import write_text
+from meta_harness.store.files import is_locked, write_text
 from meta_harness.store.layout import Layout
 from meta_harness.viewer.rendering import address
 
@@ -36,9 +36,6 @@ def viewer_url(workspace: Project, page: str = "overview", /, **parameters: obje
 def _running(layout: Layout) -> str | None:
     for path in layout.servers.glob("*.url"):
         with suppress(OSError):
-            try:
-                with FileLock(path.with_suffix(".listed"), timeout=0):
-                    pass
-            except Timeout:
+            if is_locked(path.with_suffix(".listed")):
                 return path.read_text()
     return None

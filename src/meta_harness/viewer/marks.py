@@ -62,8 +62,8 @@ def folded(text: str) -> tuple[str, str, str]:
 
 def _runs(own: list[str], other: list[str]) -> Iterator[tuple[bool, list[str], list[str]]]:
     """Both lists in runs, each with whether it is the same in both."""
-    head = _shared_start(own, other)
-    tail = _shared_start(own[head:][::-1], other[head:][::-1])
+    head = shared_start(own, other)
+    tail = shared_start(own[head:][::-1], other[head:][::-1])
     middle, theirs = own[head : len(own) - tail], other[head : len(other) - tail]
     yield True, own[:head], own[:head]
     if len(middle) * len(theirs) > _MOST_PAIRS:
@@ -74,7 +74,8 @@ def _runs(own: list[str], other: list[str]) -> Iterator[tuple[bool, list[str], l
     yield True, own[len(own) - tail :], own[len(own) - tail :]
 
 
-def _shared_start(own: list[str], other: list[str]) -> int:
+def shared_start(own: list[str], other: list[str]) -> int:
+    """How many items both begin with."""
     return len(list(takewhile(bool, map(eq, own, other))))
 
 

@@ -21,6 +21,8 @@ from meta_harness.viewer.site import PAGES, build
 
 MAX_ADDRESS_BYTES = 9 * sql.MAX_CHARS + 1000
 """Room for the longest query of the SQL page, at the nine bytes that a Chinese character takes."""
+UNREADABLE = "The workspace cannot be read. `meta-harness status` says why."
+"""In place of an error about a data file, which may quote a sealed row."""
 _QUERIES_AT_ONCE = 2
 _POLL_S = 0.25
 
@@ -69,10 +71,7 @@ class Viewer:
             except MetaHarnessError:
                 if is_open:
                     raise
-                # An error about a data file may quote a sealed row.
-                raise MetaHarnessError(
-                    "The workspace cannot be read. `meta-harness status` says why."
-                ) from None
+                raise MetaHarnessError(UNREADABLE) from None
 
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 

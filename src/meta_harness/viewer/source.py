@@ -17,6 +17,7 @@ from pygments.util import ClassNotFound
 
 from meta_harness.core.text import counted
 from meta_harness.records import HARNESS_FILE, Tree, digest
+from meta_harness.viewer.marks import shared_start
 from meta_harness.viewer.paging import Paging, Query
 
 MAX_CHARS = 60_000
@@ -79,8 +80,8 @@ def _change(tree: Tree, before: Tree, path: str) -> ShownFile:
     # A long file's common start and end are left out first, so that a change far down in it is shown.
     start = end = 0
     if _is_long(old) or _is_long(new):
-        start = max(0, _common(old, new) - _CONTEXT)
-        end = max(0, _common(old[start:][::-1], new[start:][::-1]) - _CONTEXT)
+        start = max(0, shared_start(old, new) - _CONTEXT)
+        end = max(0, shared_start(old[start:][::-1], new[start:][::-1]) - _CONTEXT)
     old, new = (lines[start : len(lines) - end] for lines in (old, new))
     hunks = _hunks(_highlighted(path, old), _highlighted(path, new), start)
     if not hunks and note == "edited" and not (_is_long(old) or _is_long(new)):
@@ -106,11 +107,6 @@ def _lines(tree: Tree, path: str) -> list[str] | None:
 
 def _is_long(lines: list[str]) -> bool:
     return len(lines) > MAX_LINES or sum(map(len, lines)) + len(lines) > MAX_CHARS
-
-
-def _common(old: list[str], new: list[str]) -> int:
-    pairs = enumerate(zip(old, new, strict=False))
-    return next((n for n, (one, other) in pairs if one != other), min(len(old), len(new)))
 
 
 def _highlighted(path: str, lines: list[str]) -> list[Markup]:

@@ -53,10 +53,7 @@ class S3Bucket:
     """Credentials, region and endpoint are found as AWS's own tools find them."""
 
     def __init__(self, url: str) -> None:
-        try:
-            self.url = check_remote(url)
-        except ValueError as error:
-            raise InputError(f"That is no remote: {error}.") from None
+        self.url = checked_address(url)
         self._bucket, _, prefix = self.url.removeprefix("s3://").partition("/")
         self._prefix = prefix and f"{prefix}/"
         with needs_extra("s3", "A remote"):
@@ -145,6 +142,13 @@ class S3Bucket:
                 f"No usable credentials for {self.url}: {error}. Set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or run `aws configure`."
             ) from None
+
+
+def checked_address(url: str) -> str:
+    try:
+        return check_remote(url)
+    except ValueError as error:
+        raise InputError(f"That is no remote: {error}.") from None
 
 
 def require_conditional_writes(bucket: Bucket) -> None:

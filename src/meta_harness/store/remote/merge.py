@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -13,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
-from filelock import FileLock
 
 from meta_harness.core.config import CONFIG_NAME
 from meta_harness.store import history
 from meta_harness.store.files import atomic
-from meta_harness.store.generations import BECAME, MERGED, Generations, link
+from meta_harness.store.generations import BECAME, MERGED, Generations, link, rewritten_name
 from meta_harness.store.layout import Layout
 from meta_harness.store.remote import paths, rows
 from meta_harness.store.remote.local import Hasher, UserFiles
@@ -271,7 +269,7 @@ class Merge:
             with generations.locked():
                 _link_the_rest(generations, done)
                 generations.switch()
-        with FileLock(layout.history.with_suffix(".lock")):
+        with history.history_lock(layout.history):
             plan.carry_out(layout)
         self._empty_folders()
 
@@ -303,7 +301,7 @@ class Merge:
         for name, file in merge.mine.items():
             if name in merge.theirs:
                 leaving.add(name)
-                files[f"+merged-{secrets.token_hex(8)}.parquet"] = file
+                files[rewritten_name()] = file
             elif file.parent != generations.current / table:
                 files[name] = file
         for name, file in files.items():

@@ -52,7 +52,7 @@ class Part(Enum):
     STORE = "store"
     """Without the user's files."""
     CACHE = "cache"
-    """Replies, what was paid, and the versions installed for an app."""
+    """SharedReplies, what was paid, and the versions installed for an app."""
 
     def has(self, path: str) -> bool:
         if self is Part.CACHE:

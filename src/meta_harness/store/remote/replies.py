@@ -9,11 +9,11 @@ import json
 import sqlite3
 import struct
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from meta_harness.store.ledger import Ledger, explain
+from meta_harness.store.ledger import Ledger, has_table, open_cache
 
 _BATCH_BYTES = 4_000_000
 _SIZES = struct.Struct("<II")
@@ -38,12 +38,12 @@ COMMIT;
 """
 
 
-class Replies:
+class SharedReplies:
     """Safe beside a running search or server. Each method is whole or undone, and may be repeated."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._db = database
-        if not self._has("shared"):
+        if not has_table(database, "shared"):
             database.executescript(_SCHEMA)
         self._uses: dict[bytes, int] = {}
         self._note_uses()
@@ -93,7 +93,7 @@ class Replies:
         with self._db:
             self._db.execute("UPDATE shared SET sent_in = NULL WHERE sent_in IS NOT NULL")
         # What only `serve` bought is its users' data, and of no use to a search.
-        served = "AND key NOT IN (SELECT key FROM served)" * self._has("served")
+        served = "AND key NOT IN (SELECT key FROM served)" * has_table(self._db, "served")
         unsent = self._db.execute(f"SELECT key FROM shared WHERE batch IS NULL {served}").fetchall()
         for batch in sorted(outdated):
             unsent += self._db.execute("SELECT key FROM shared WHERE batch = ?", (batch,))
@@ -163,21 +163,15 @@ class Replies:
             statement = f"INSERT INTO uses ({_USE_COLUMNS}) VALUES (?,?,?,?,?,?) RETURNING id"
             [(self._uses[key],)] = self._db.execute(statement, (*json.loads(fields), keys))
 
-    def _has(self, table: str) -> bool:
-        return bool(self._db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchall())
-
 
 @contextmanager
-def open_replies(ledger: Ledger) -> Iterator[Replies]:
-    try:
-        with closing(sqlite3.connect(ledger.path, timeout=30)) as database:
-            # As in the ledger: a commit that a power cut loses is only done again.
-            database.execute("PRAGMA synchronous = NORMAL")
-            database.execute("PRAGMA secure_delete = ON")
-            database.execute("PRAGMA cache_size = -32000")
-            yield Replies(database)
-    except sqlite3.Error as error:
-        raise explain(ledger.path, error) from None
+def open_replies(ledger: Ledger) -> Iterator[SharedReplies]:
+    with open_cache(ledger.path) as database:
+        # As in the ledger: a commit that a power cut loses is only done again.
+        database.execute("PRAGMA synchronous = NORMAL")
+        database.execute("PRAGMA secure_delete = ON")
+        database.execute("PRAGMA cache_size = -32000")
+        yield SharedReplies(database)
 
 
 def _encode_use(row: Sequence[Any]) -> bytes:

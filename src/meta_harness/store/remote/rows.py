@@ -5,8 +5,6 @@ can be told from one that the other has added.
 """
 
 import glob
-import secrets
-import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,10 +16,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from meta_harness.core.resources import connect_duckdb
 from meta_harness.errors import MetaHarnessError
-from meta_harness.store.compaction import row_groups
+from meta_harness.store.compaction import bounded_duckdb, row_groups
 from meta_harness.store.files import atomic
+from meta_harness.store.generations import rewritten_name
 from meta_harness.store.layout import Layout
 from meta_harness.store.remote import paths
 from meta_harness.store.remote.manifest import Content
@@ -38,10 +36,7 @@ _NONE: Digests = np.empty(0, "<u8")
 @contextmanager
 def connect() -> Iterator[duckdb.DuckDBPyConnection]:
     try:
-        with (
-            tempfile.TemporaryDirectory() as spill,
-            connect_duckdb(temp_directory=spill, memory_limit="1GB") as connection,
-        ):
+        with bounded_duckdb() as connection:
             yield connection
     except (duckdb.Error, pa.ArrowException) as error:
         raise MetaHarnessError(
@@ -190,7 +185,7 @@ def _among(rows: Digests, ordered: Digests) -> NDArray[np.bool_]:
 def write_rows(connection: duckdb.DuckDBPyConnection, table: str, query: str, folder: Path) -> Path | None:
     """A new file in `folder`, unless the query has no rows."""
     schema, count = SCHEMAS[table], 0
-    target = folder / f"+merged-{secrets.token_hex(8)}.parquet"
+    target = folder / rewritten_name()
     with atomic(target) as temporary, temporary.open("wb") as file, parquet_writer(file, schema) as writer:
         for group in row_groups(connection.sql(query).to_arrow_reader(512)):
             writer.write_table(group.select(schema.names).cast(schema))

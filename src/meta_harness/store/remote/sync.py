@@ -38,7 +38,7 @@ from meta_harness.store.remote.manifest import (
 from meta_harness.store.remote.merge import SETTINGS, Merge, Sides, conflict_copy, settings_base
 from meta_harness.store.remote.paths import Part
 from meta_harness.store.remote.renumber import read_marks
-from meta_harness.store.remote.replies import Replies, open_replies
+from meta_harness.store.remote.replies import SharedReplies, open_replies
 from meta_harness.store.remote.state import Base, State, finish_pull, incoming, sync_lock
 from meta_harness.store.remote.transfer import Source, Upload, collect_garbage, download, sha256_of
 from meta_harness.store.tables import Store
@@ -99,7 +99,7 @@ class Sync:
         part: Part,
         user: UserFiles,
         observer: Observer,
-        replies: Replies,
+        replies: SharedReplies,
         *,
         join: bool,
     ) -> None:
@@ -227,7 +227,7 @@ class Sync:
                     download(self._bucket, [index.files[path]], file.parent, Observer())
                 return file
 
-            stack.enter_context(self._live_lock())
+            stack.enter_context(FileLock(self._layout.live_lock))
             if any(path.startswith(paths.HISTORY) for path in remote):
                 history.ensure(self._layout.history)
             sides = self._sides(remote)
@@ -299,7 +299,7 @@ class Sync:
     def _send(self, head: Head | None, version: str) -> None:
         layout, state, part = self._layout, self._state, self._part
         erased, base = self._erased(), state.base.files
-        with self._live_lock():
+        with FileLock(self._layout.live_lock):
             sources = scan_store(layout, part, self._hasher, self._user)
         rows.store_digests(layout, sources)
         wanted = self._wanted(sources)
@@ -435,9 +435,6 @@ class Sync:
         if head.index not in self._indexes:
             self._indexes = {head.index: read_index(self._bucket, head)}
         return self._indexes[head.index]
-
-    def _live_lock(self) -> FileLock:
-        return FileLock(self._layout.live.with_suffix(".lock"))
 
     def _tidy(self) -> None:
         remote, removed = self._layout.remote, self._layout.removed_blobs.glob("*")
