@@ -1,4 +1,4 @@
-"""Spreads a flow's evaluations through Prefect's task runner for Dask: a task run a candidate and worker."""
+"""Runs a flow's evaluations on Prefect's Dask task runner, as a task run for each candidate and worker."""
 
 import asyncio
 from collections.abc import Iterator

@@ -134,7 +134,7 @@ def _explained(error: BaseException) -> BaseException:
     return error
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     if record.exc_info and hasattr(record.exc_info[1], "explained_by_state"):
         return False
     # These would be a third of the log, and Prefect logs the second as an error.
@@ -144,4 +144,4 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 # Prefect logs a traceback for any error that ends a task, and again when a worker reads the flow's result.
 for _name in ("prefect.flow_runs", "prefect.task_runs"):
-    logging.getLogger(_name).addFilter(_is_news)
+    logging.getLogger(_name).addFilter(_is_worth_logging)

@@ -213,7 +213,7 @@ def open_when_free(
 
 
 def _skip_if_superseded(layout: Layout, flow_run: FlowRun) -> None:
-    """A scheduled run stands for all of its schedule that were due when it began. A retry always runs."""
+    """Of the runs of a schedule that piled up, only the first does the work. A retry always runs."""
     if flow_run.auto_scheduled and flow_run.run_count <= 1 and flow_run.expected_start_time:
         started = read_index(_last_start_file(layout, flow_run)).get("started", 0)
         if flow_run.expected_start_time.timestamp() <= started:

@@ -46,7 +46,7 @@ def is_in_run() -> bool:
 
 
 @dataclass
-class _Piece:
+class _Work:
     title: str
     done: int
     total: int
@@ -67,7 +67,7 @@ class RunStatus(Observer):
         self._stage, self._step = "starting", ""
         self._span, self._parts, self._fraction = (0.0, 0.0), 1, 0.0
         self._shares_done: dict[str, float] = {}
-        self._pieces: list[_Piece] = []
+        self._work: list[_Work] = []
         self.results: list[str] = []
         self._headline = self._ending = ""
         self._pausing = False
@@ -116,15 +116,15 @@ class RunStatus(Observer):
         self._step = name
 
     def begin(self, title: str, done: int, total: int) -> None:
-        self._pieces.append(_Piece(title, done, total))
+        self._work.append(_Work(title, done, total))
 
     def advance(self) -> None:
-        for piece in self._pieces[-1:]:
-            piece.done += 1
+        for work in self._work[-1:]:
+            work.done += 1
 
     def end(self) -> None:
         self._percent()
-        self._pieces.pop()
+        self._work.pop()
 
     def note(self, message: str) -> None:
         get_run_logger().info("%s", message)
@@ -167,11 +167,11 @@ class RunStatus(Observer):
 
     def _percent(self) -> int:
         """Of the whole run. It never falls, and only a finished run has 100."""
-        # Only the outermost piece is the stage's own work; one of a single unit is a preparation.
+        # Only the outermost work is the stage's own, and that of a single unit is a preparation.
         # They are kept by title, since evaluations that share batches take turns.
-        for piece in self._pieces[:1]:
-            if piece.total > 1:
-                self._shares_done[piece.title] = piece.done / piece.total
+        for work in self._work[:1]:
+            if work.total > 1:
+                self._shares_done[work.title] = work.done / work.total
         parts = sum(self._shares_done.copy().values())
         start, end = self._span
         now = start + (end - start) * min(1, parts / self._parts)
@@ -179,8 +179,8 @@ class RunStatus(Observer):
         return 100 if self._ending == "finished" else min(99, int(100 * self._fraction))
 
     def _doing(self) -> str:
-        for piece in self._pieces[-1:]:
-            return piece.title + f": {piece.done:,} of {piece.total:,}" * (piece.total > 1)
+        for work in self._work[-1:]:
+            return work.title + f": {work.done:,} of {work.total:,}" * (work.total > 1)
         return self._step
 
     def _line(self) -> str:

@@ -31,7 +31,7 @@ from meta_harness.store.ledger import Ledger
 from meta_harness.store.tables import Store
 
 CONSTRAINT_RUNS = 5
-"""A metric that lies on its bound is beyond it in this many runs in a row one time in 32."""
+"""A narrow breach must show in this many runs in a row. A metric on its very bound does so once in 32."""
 # No candidate can have these names, under which the calls are charged.
 _BASE, _OWN = "gate:base", "gate:working-tree"
 _COST_METRICS = ("tokens", "cost_usd")

@@ -11,7 +11,7 @@ from meta_harness.core.config.search import ServeConfig
 from meta_harness.errors import BudgetExhaustedError, InputError
 from meta_harness.models.budget import Budget
 from meta_harness.models.prices import Pricing
-from meta_harness.serving.release_pool import RollingBudget
+from meta_harness.serving.budget import RollingBudget
 from meta_harness.store.ledger import Ledger
 from tests.support.gateways import ask, ask_many, charges_in
 from tests.support.model_server import DROP, GARBLE, HANG, Fault

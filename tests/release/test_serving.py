@@ -2,6 +2,7 @@ import asyncio
 import re
 import signal
 import subprocess
+import time
 from asyncio import to_thread
 
 import aiohttp
@@ -10,7 +11,7 @@ import pytest
 from meta_harness.core.config.search import ServeConfig
 from meta_harness.errors import BudgetExhaustedError, InputError, MetaHarnessError
 from meta_harness.release import live, rollback
-from meta_harness.serving import release_pool
+from meta_harness.serving.budget import RollingBudget
 from meta_harness.store.layout import writer_lock
 from meta_harness.store.ledger import Charge, Ledger
 from meta_harness.workspace import Workspace
@@ -172,13 +173,13 @@ async def test_old_charges_and_those_of_searches_leave_the_cap_free(tmp_path, mo
     with Ledger(tmp_path / "calls.sqlite") as ledger:
         for at, run_id in ((0, "serve"), (950, "serve"), (990, "a search")):
             ledger.record(Charge(at, run_id, 0, "model", None, None, "m", 1, 1, 0.75))
-        budget = release_pool.RollingBudget(ServeConfig(usd=1, window_s=100), ledger)
-        monkeypatch.setattr(release_pool.time, "time", lambda: 1000)
+        budget = RollingBudget(ServeConfig(usd=1, window_s=100), ledger)
+        monkeypatch.setattr(time, "time", lambda: 1000)
         async with budget.reserve(usd=0.25, tokens=0):
             pass
         with pytest.raises(BudgetExhaustedError):
             await budget.reserve(usd=1, tokens=0).__aenter__()
-        monkeypatch.setattr(release_pool.time, "time", lambda: 1051)
+        monkeypatch.setattr(time, "time", lambda: 1051)
         async with budget.reserve(usd=1, tokens=0):
             assert budget.spent_usd == 0
 

@@ -3,8 +3,8 @@
 import re
 
 from meta_harness.proposer.iteration import open_context
-from meta_harness.viewer.pages import reading
-from meta_harness.viewer.site import PAGES
+from meta_harness.viewer.pages import PAGES
+from meta_harness.viewer.reader import reading
 from tests.support.custom import Desk
 from tests.support.stored import CRASH, Stored
 

@@ -7,8 +7,8 @@ import pytest
 from meta_harness import release
 from meta_harness.errors import MetaHarnessError
 from meta_harness.proposer import iteration
-from meta_harness.viewer.pages import reading
-from meta_harness.viewer.site import PAGES
+from meta_harness.viewer.pages import PAGES
+from meta_harness.viewer.reader import reading
 from meta_harness.workspace import Workspace
 from tests.support.proposals import asking, write_proposal
 from tests.support.releases import command

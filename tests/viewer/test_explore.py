@@ -14,8 +14,8 @@ from meta_harness.store.login import password
 from meta_harness.store.trials import TrialWriter
 from meta_harness.viewer import comparison, samples
 from meta_harness.viewer.marks import differences, excerpt
-from meta_harness.viewer.pages import reading
 from meta_harness.viewer.paging import Paging
+from meta_harness.viewer.reader import reading
 from meta_harness.viewer.traces import align, marked
 from meta_harness.workspace import Workspace
 from tests.support.viewer import get, markup, serving

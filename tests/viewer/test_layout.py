@@ -6,7 +6,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from meta_harness.records import Tree
-from meta_harness.viewer import rendering, source
+from meta_harness.viewer import parts, source
 from meta_harness.viewer.charts import axis, progress
 from meta_harness.viewer.lineage import tree
 from meta_harness.viewer.traces import align
@@ -51,9 +51,9 @@ def test_aligning_keeps_each_step_of_both_trials_in_order(kinds, others):
 @example('[{"text": null, "score": 1.5}]')
 @example("x" * 100_000)
 def test_any_text_is_shown_within_a_bound(text):
-    shown = rendering.parts(text)
+    shown = parts.parts(text)
     assert bool(shown) == bool(text)
-    assert sum(len(part.text) for part in shown) < 1.5 * rendering.MAX_CHARS
+    assert sum(len(part.text) for part in shown) < 1.5 * parts.MAX_CHARS
 
 
 def test_a_diff_numbers_both_sides_and_highlights_inside_long_strings():

@@ -10,9 +10,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from meta_harness.viewer import candidates, report
+from meta_harness.viewer.pages import PAGES
 from meta_harness.viewer.rendering import progress_svg
 from meta_harness.viewer.server import Viewer
-from meta_harness.viewer.site import PAGES
 from meta_harness.workspace import Workspace
 from tests.support.custom import Desk
 from tests.support.viewer import get, markup, serving

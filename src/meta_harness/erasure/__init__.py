@@ -48,13 +48,13 @@ def erase(project: "Project", subject: "Subject", *, dry_run: bool = False) -> E
         with Generations(layout.store).rewriting():
             request = Request(project, subject)
             return Erased(request.plan.count(), tuple(request.left()), tuple(request.notes()))
-    with writer_lock(layout, LOCK_WAIT_S), _undisturbed(layout):
+    with writer_lock(layout, LOCK_WAIT_S), _other_writers_locked_out(layout):
         if is_served(layout):
             time.sleep(1.5 * FLUSH_AFTER_S)
         repair(layout)
         request = Request(project, subject)
         left, notes, erasure = tuple(request.left()), tuple(request.notes()), request.erasure
-        # The words are still in the store, and this goes when they have.
+        # Kept so that a killed erasure can be finished. The file is deleted once it is applied.
         write_text(
             layout.erasing, json.dumps(read_index(layout.erasing) | {erasure.id: sorted(subject.words)})
         )
@@ -74,22 +74,22 @@ def finish(layout: Layout, *, locked: bool = False) -> bool:
     """
     if not unapplied(layout):
         return False
+    from meta_harness.erasure.person import PersonData
     from meta_harness.erasure.plan import Plan
-    from meta_harness.erasure.traces import Traces
 
     with ExitStack() as stack:
         if not locked:
             stack.enter_context(writer_lock(layout, LOCK_WAIT_S))
-        stack.enter_context(_undisturbed(layout))
+        stack.enter_context(_other_writers_locked_out(layout))
         for erasure in unapplied(layout):
-            Plan(Traces(layout, erasure, read_index(layout.erasing).get(erasure.id)), erasure).apply()
+            Plan(PersonData(layout, erasure, read_index(layout.erasing).get(erasure.id)), erasure).apply()
             _applied(layout, [erasure])
     return True
 
 
 @contextmanager
-def _undisturbed(layout: Layout) -> Iterator[None]:
-    """By a promotion, an import or a compaction, none of which takes the writer's lock."""
+def _other_writers_locked_out(layout: Layout) -> Iterator[None]:
+    """Promotions, imports and compactions, none of which takes the writer's lock."""
     from filelock import FileLock
 
     with (

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from meta_harness.erasure.mentions import Mentions
-from meta_harness.erasure.traces import Row, any_of
+from meta_harness.erasure.person import Row, any_of
 from meta_harness.evaluation.sources import is_gone
 from meta_harness.records import BASELINE, File, Tree, digest
 from meta_harness.store.blobs import Blobs
@@ -44,7 +44,7 @@ class Candidates:
         return [(row, self._trees.get(row["version"], row["source"])) for row in listed]
 
     def own(self, *, is_app: bool) -> dict[str, Tree]:
-        """By name, those that are the user's files as they are now. They would only be registered again."""
+        """By name, those that are the user's files as they are now. Redacted, they would just come back."""
         current, followed = (
             {row["candidate"]: tree for row, tree in self.versions},
             read_index(self._layout.sources),

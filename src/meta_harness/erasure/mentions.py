@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 ERASED = "[erased]"
-# A prompt may quote only a part of an input, so each piece of it is looked for. A shorter one is anybody's.
+# A prompt may quote only a part of an input, so each piece of it is looked for. Shorter ones are too common.
 _PIECE_CHARS, _LEAST_CHARS, _MOST_PIECES = 48, 20, 12
 _ESCAPE = re.compile(r"\\+(?:u([dD][89abAB]\w\w)\\+u([dD][c-fC-F]\w\w)|u([0-9a-fA-F]{4})|([nrt]))?")
 # Prefect's artifacts have a word joiner in each address, so that it is not made a link.

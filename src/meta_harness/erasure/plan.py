@@ -6,11 +6,11 @@ from pathlib import Path
 from meta_harness.core.media import kind_of
 from meta_harness.erasure import files, history
 from meta_harness.erasure.candidates import Candidates, Redaction
+from meta_harness.erasure.person import PersonData
 from meta_harness.erasure.prefect import redact_prefect
 from meta_harness.erasure.record import Erasure
 from meta_harness.erasure.releases import Releases
 from meta_harness.erasure.rows import QUOTING, Rows
-from meta_harness.erasure.traces import Traces
 from meta_harness.evaluation.joined import read_joined
 from meta_harness.evaluation.seen import remember
 from meta_harness.inputs.corpus.embedding import forget_vectors
@@ -25,21 +25,21 @@ from meta_harness.store.retention import files_named, unneeded_blobs
 
 
 class Plan:
-    """Making one changes nothing. `candidates` are given by who has searched them for the erasure."""
+    """Only `apply` changes anything. Without `candidates`, it searches them for quotations itself."""
 
-    def __init__(self, traces: Traces, erasure: Erasure, candidates: Candidates | None = None) -> None:
-        layout = self._layout = traces.layout
-        self._traces, self._candidates = traces, candidates or Candidates(layout)
-        self._mentions = traces.mentions(erasure.kept_samples)
+    def __init__(self, person: PersonData, erasure: Erasure, candidates: Candidates | None = None) -> None:
+        layout = self._layout = person.layout
+        self._person, self._candidates = person, candidates or Candidates(layout)
+        self._mentions = person.mentions(erasure.kept_samples)
         self.redaction = Redaction(layout, self._candidates, self._contents(erasure, search=not candidates))
-        self.releases = Releases(layout, traces.keys, erasure.frozen, self.redaction.lines)
-        self._gone = (traces.samples.keys() | erasure.sample_ids) - erasure.kept_samples
+        self.releases = Releases(layout, person.keys, erasure.frozen, self.redaction.lines)
+        self._gone = (person.samples.keys() | erasure.sample_ids) - erasure.kept_samples
         self._keeps_learning = self._is_learned_by_live(erasure)
-        self._rows = Rows(traces, self._mentions, self._gone, keeps_learning=self._keeps_learning)
+        self._rows = Rows(person, self._mentions, self._gone, keeps_learning=self._keeps_learning)
         self._replies = Replies(layout.ledger)
         self._keys = self._find_replies()
         leaving = self._rows.leaving()
-        named = traces.files() | files_named(Generations(layout.store), leaving)
+        named = person.files() | files_named(Generations(layout.store), leaving)
         self._blobs = unneeded_blobs(layout, named, leaving, self.releases.staying())
         self._unreadable = files.unreadable(layout)
         self._in_prefect = 0
@@ -59,10 +59,10 @@ class Plan:
             Blobs(layout).remove(path)
         for path in self._unreadable:
             remove(path)
-        forget_vectors(text for texts in self._traces.inputs.values() for text in texts)
+        forget_vectors(text for texts in self._person.inputs.values() for text in texts)
         self._in_prefect = redact_prefect(layout, mentions, dry_run=False)
         commits: dict[str, str] = {}
-        if self._traces.is_deep:
+        if self._person.may_have_spread:
             files.remove_copies(layout, mentions, self._rows.for_proposer)
             self._remove_loose_blobs()
             self.redaction.store_blobs()
@@ -70,8 +70,8 @@ class Plan:
         if self._gone and not layout.seen.exists():
             # Until now `samples` may have been all that told which inputs a search has seen.
             remember(layout, ())
-        if self._traces.joined:
-            kept = {key: row for key, row in read_joined(layout).items() if key not in self._traces.joined}
+        if self._person.joined:
+            kept = {key: row for key, row in read_joined(layout).items() if key not in self._person.joined}
             write_text(layout.joined, json.dumps(kept))
         self.releases.forget(commits)
         rewrite_tables(generations, self.redaction.edits(commits, self._rows.edits), forget=True)
@@ -85,8 +85,8 @@ class Plan:
         counts = {
             "requests": rows["requests"],
             "labels": rows["labels"],
-            "imported trajectories": len(self._traces.stored_imports),
-            "samples": len(self._gone & self._traces.samples.keys()),
+            "imported trajectories": len(self._person.stored_imports),
+            "samples": len(self._gone & self._person.samples.keys()),
             "trials": rows["trials"],
             "steps": sum(rows[table] for table in rows if table.endswith("steps")),
             "cached replies": len(self._keys),
@@ -100,11 +100,11 @@ class Plan:
         return {kind: count for kind, count in counts.items() if count}
 
     def _contents(self, erasure: Erasure, *, search: bool) -> list[str]:
-        """With `search`, also of the candidates that the copy where it began did not have."""
+        """The files to redact. `search` adds those of candidates that the erasure's first copy lacked."""
         layout, contents = self._layout, {each[:64]: each for each in sorted(erasure.contents)}
         if search and self._mentions:
             others = history.stored_contents(layout.history)
-            found = self._candidates.quoting(self._mentions, self._traces.first_at, others)
+            found = self._candidates.quoting(self._mentions, self._person.first_at, others)
             own = self._candidates.own(is_app=True) | self._candidates.own(is_app=False)
             spared = {file.sha256 for tree in own.values() for file in tree.files.values()}
             contents = {each: found[each] for each in found.keys() - spared} | contents
@@ -113,27 +113,27 @@ class Plan:
         return [each for sha256, each in contents.items() if sha256 not in served]
 
     def _is_learned_by_live(self, erasure: Erasure) -> bool:
-        """From a label, or from a row of the user's files."""
+        """Whether the live release learns from the person's label, or from their row in the user's files."""
         if not (live := self.releases.live):
             return False
         copy = live.workspace_path(self._layout)
         return (
             self.releases.live_has_learned
-            or any(self._traces.samples.get(each) == "train" for each in erasure.kept_samples)
+            or any(self._person.samples.get(each) == "train" for each in erasure.kept_samples)
             or any(files.holds(path, self._mentions) for path in files.files_in(copy, [copy / "store"]))
         )
 
     def _find_replies(self) -> set[bytes]:
-        replies, traces = self._replies, self._traces
+        replies, person = self._replies, self._person
         keys = {
-            *replies.bought_by({*traces.request_ids, *self._gone}),
+            *replies.bought_by({*person.request_ids, *self._gone}),
             *replies.traced_in(self._rows.own_steps()),
         }
         if self._mentions:
             keys |= replies.matching(self._mentions.mask)
         if self._keeps_learning:
-            # Through these it learns as it did when it was tested.
-            train = [each for each, split in traces.samples.items() if split == "train"]
+            # The live release needs these replies, to learn as it did when it was tested.
+            train = [each for each, split in person.samples.items() if split == "train"]
             keys -= replies.bought_by(["learn", *train]).keys()
         return keys
 

@@ -48,11 +48,11 @@ class Erasure:
         )
 
     def covers(self, other: Self) -> bool:
-        """Whether one that is `including` the other has done all its work."""
+        """Whether it names all whom the other does, so that after `including` it does that one's work too."""
         return self.people >= other.people and self.words >= other.words
 
     def including(self, others: Iterable[Self]) -> Self:
-        """With all that those found, but not with whom they named."""
+        """Adds the rows and files that the others found, but not their people and words."""
         found = ("request_ids", "import_ids", "input_keys", "sample_ids", "contents", "frozen")
         every = (self, *others)
         merged: dict[str, Any] = {

@@ -73,7 +73,7 @@ class Releases:
         if gone := [key for key, row in joined.items() if key in self._keys and not _is_learned(row)]:
             write_text(Layout(folder).erased, "{}")
             if any(joined[key]["split"] == "search" for key in gone):
-                # They go by position. Without them, `check` scores the rest from the cached replies.
+                # A release's terms are listed by position. Without them, `check` uses the cached replies.
                 for release in (each for each in self._stack if each.frozen == folder.name):
                     release.terms_path(self._layout).unlink(missing_ok=True)
             write_text(

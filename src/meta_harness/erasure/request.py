@@ -10,9 +10,9 @@ from meta_harness.erasure import history
 from meta_harness.erasure.candidates import Candidates
 from meta_harness.erasure.files import files_in, holds
 from meta_harness.erasure.mentions import Mentions, plain
+from meta_harness.erasure.person import PersonData
 from meta_harness.erasure.plan import Plan
 from meta_harness.erasure.record import Erasure, fingerprint, stored_erasures, word_mark
-from meta_harness.erasure.traces import Traces
 from meta_harness.errors import InputError
 from meta_harness.evaluation.project import Project
 from meta_harness.inputs.corpus.entries import corpus_files
@@ -35,7 +35,7 @@ class Subject:
         request_ids, words = ([each] if isinstance(each, str) else each for each in (request_ids, words))
         self.people = {person for each in people if (person := person_of(each))}
         self.request_ids = set(request_ids)
-        # An address is nobody else's, wherever it turns up. A customer's number may well be.
+        # An email address is searched for as a word too. A customer's number could mean anything in a text.
         self.words = {plain(each) for each in (*words, *(each for each in self.people if "@" in each[1:-1]))}
         if not (self.people or self.request_ids or self.words):
             raise InputError("Name the person: by their identifier, their requests' ids, or words of theirs.")
@@ -51,7 +51,7 @@ class Subject:
 
 
 class Request:
-    """Making one changes nothing. It takes up what earlier erasures of the same person had to leave."""
+    """Reads only. It takes up what earlier erasures of the same person had to leave."""
 
     def __init__(self, project: Project, subject: Subject) -> None:
         self._project, self._subject, layout = project, subject, project.layout
@@ -64,24 +64,24 @@ class Request:
         self.earlier = [each for each in stored_erasures(layout) if each.overlaps(named)]
         own = _own_samples(project)
         self._refuse_labels(own)
-        traces = self._traces = Traces(layout, named.including(self.earlier), subject.words)
-        self._kept = [each for each in own if traces.keys and input_key(each.input) in traces.keys]
+        person = self._person = PersonData(layout, named.including(self.earlier), subject.words)
+        self._kept = [each for each in own if person.keys and input_key(each.input) in person.keys]
         kept = frozenset(each.sample_id for each in self._kept)
-        self._mentions, self._candidates = traces.mentions(kept), Candidates(layout)
+        self._mentions, self._candidates = person.mentions(kept), Candidates(layout)
         self._live = live_release(layout)
         self._frozen = {path.name for path in layout.frozen.glob("*/") if self._has_copied(path)}
         self._spared: list[str] = []
         self.erasure = replace(
-            traces.erasure,
+            person.erasure,
             kept_samples=kept,
-            contents=traces.erasure.contents | self._contents(),
-            frozen=(traces.erasure.frozen | self._frozen) - {self._live and self._live.frozen},
+            contents=person.erasure.contents | self._contents(),
+            frozen=(person.erasure.frozen | self._frozen) - {self._live and self._live.frozen},
         )
-        self.plan = Plan(traces, self.erasure, self._candidates)
+        self.plan = Plan(person, self.erasure, self._candidates)
 
     def left(self) -> Iterator[str]:
         """What still holds the person afterwards, each with what to do. Call it before `Plan.apply`."""
-        project, traces, mentions, live = self._project, self._traces, self._mentions, self._live
+        project, person, mentions, live = self._project, self._person, self._mentions, self._live
         for dataset, split in sorted({(each.dataset, each.split) for each in self._kept}):
             count = sum((each.dataset, each.split) == (dataset, split) for each in self._kept)
             file = getattr(project.config.all_datasets()[dataset], split, None) or f"The split {split}"
@@ -92,7 +92,7 @@ class Request:
             )
         if paths := [self._shown(path) for path in self._users_files() if holds(path, mentions)]:
             yield f"Your own files quote them: {some(paths)}. Edit or delete those, {_AGAIN}."
-        rows = traces.rows("imports", is_in("import_id", traces.import_ids), "import_id", "path")
+        rows = person.rows("imports", is_in("import_id", person.import_ids), "import_id", "path")
         if paths := sorted({row["path"] for row in rows if row["path"] and Path(row["path"]).exists()}):
             yield f"Their traces were imported from {some(paths)}. Delete them there too."
         if saved := sorted(path.name for path in project.root.glob("catalog-*.duckdb")):
@@ -109,19 +109,19 @@ class Request:
                 f"The live release `{live.candidate}` keeps its own copy of their data, and may quote it. "
                 f"Run `eval {live.candidate}` and `promote {live.candidate} --force`, {_AGAIN}."
             )
-        if traces.shared_keys:
-            shared = counted(len(traces.shared_keys), "labelled input")
+        if person.shared_keys:
+            shared = counted(len(person.shared_keys), "labelled input")
             yield f"{shared} must stay, since others sent the same text."
-        alike = traces.rows("requests", mentions.rows("input"), "request_id", "input") if traces.keys else ()
-        if ids := sorted({row["request_id"] for row in alike} - traces.request_ids):
+        alike = person.rows("requests", mentions.rows("input"), "request_id", "input") if person.keys else ()
+        if ids := sorted({row["request_id"] for row in alike} - person.request_ids):
             yield f"Other requests repeat what they wrote: {some(ids)}. If theirs, erase them by id."
-        names = {row["candidate"] for row, _ in self._candidates.versions} if traces.words else set()
-        if names := set(filter(traces.words.within, names)):
+        names = {row["candidate"] for row, _ in self._candidates.versions} if person.words else set()
+        if names := set(filter(person.words.within, names)):
             yield f"Candidates cannot be renamed, and these have the words: {some(sorted(names))}."
 
     def notes(self) -> Iterator[str]:
         """What follows from it."""
-        splits = {row["split"] for row in self._traces.joined.values() if row["targets"]}
+        splits = {row["split"] for row in self._person.joined.values() if row["targets"]}
         if "train" in splits:
             yield "The train split changes, so the next search scores the leaders again."
         elif "search" in splits:
@@ -133,9 +133,9 @@ class Request:
         if dropped := [each.candidate for each in self.plan.releases.dropped]:
             yield f"`rollback` then no longer reaches {some(dropped)}."
         named = {each for earlier in self.earlier for each in earlier.request_ids}
-        if unknown := sorted(self._subject.request_ids - self._traces.stored_requests - named):
+        if unknown := sorted(self._subject.request_ids - self._person.stored_requests - named):
             yield f"No request is stored under {some(unknown)}."
-        if self._subject.people - self._traces.people and not self.earlier:
+        if self._subject.people - self._person.people and not self.earlier:
             yield "Nothing is stored under that identifier. What came without one needs words or ids."
 
     def _refuse_labels(self, own: Sequence[Sample]) -> None:
@@ -148,7 +148,7 @@ class Request:
             return set()
         project, live = self._project, self._live
         others = history.stored_contents(project.layout.history)
-        found = self._candidates.quoting(self._mentions, self._traces.first_at, others)
+        found = self._candidates.quoting(self._mentions, self._person.first_at, others)
         advice = "Edit the app, run `eval baseline`," if project.config.app else "Edit or delete its file,"
         needed = [
             (tree, f"Your `{name}` quotes them in {{}}. {advice} {_AGAIN}.")
@@ -165,8 +165,8 @@ class Request:
 
     def _has_copied(self, folder: Path) -> bool:
         """Whether a release's copy of the user's files has what the user has since taken out of them."""
-        if not self._traces.is_deep or folder.name == "draft" or folder.name.startswith("."):
-            return self._traces.is_deep
+        if not self._person.may_have_spread or folder.name == "draft" or folder.name.startswith("."):
+            return self._person.may_have_spread
         for path in files_in(folder, [folder / "store"]):
             place = path.relative_to(folder)
             original = (
@@ -175,7 +175,7 @@ class Request:
             if holds(path, self._mentions) and not holds(original, self._mentions):
                 return True
         # Such as a spreadsheet, whose bytes show nothing.
-        keys = self._traces.keys - {input_key(each.input) for each in self._kept}
+        keys = self._person.keys - {input_key(each.input) for each in self._kept}
         try:
             return bool(keys) and any(input_key(each.input) in keys for each in _own_samples(Project(folder)))
         except InputError:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from meta_harness.erasure.mentions import ERASED, Mentions, pieces
-from meta_harness.erasure.traces import Choice, Traces, any_of
+from meta_harness.erasure.person import Choice, PersonData, any_of
 from meta_harness.store.compaction import EVERY_ROW, Edit, chosen_rows, is_in
 from meta_harness.store.generations import Generations
 from meta_harness.store.replies import STEP_COLUMNS
@@ -23,7 +23,7 @@ _FREE_TEXT = {
     *("message", "reasoning", "tool_calls", "observation", "target", "task", "path"),
     *("hypothesis", "predicate", "rejection", "reason", "conflict", "veto", "cause", "definition"),
 }
-# Such a row is the person's own, or else this is another's data, a file's name or a number.
+# The person's own rows are deleted whole. In any other, these are someone else's data, a path or a number.
 _NEVER_REDACTED = {
     "samples": {"input", "target"},
     "trials": {"input", "target"},
@@ -43,14 +43,16 @@ class _Own:
 
 
 class Rows:
-    """`gone` are the ids of the samples that leave. With `keeps_learning`, so does no step of learning."""
+    """`gone` are the ids of the samples that leave. With `keeps_learning`, all steps of learning stay."""
 
-    def __init__(self, traces: Traces, mentions: Mentions, gone: set[str], *, keeps_learning: bool) -> None:
-        self._traces, self._mentions, self._gone = traces, mentions, gone
-        self._generations = Generations(traces.layout.store)
+    def __init__(
+        self, person: PersonData, mentions: Mentions, gone: set[str], *, keeps_learning: bool
+    ) -> None:
+        self._person, self._mentions, self._gone = person, mentions, gone
+        self._generations = Generations(person.layout.store)
         self.counts: Counter[str] = Counter()
         """Of own rows by table, and of the others as `QUOTING`. Filled by `count`, or by the rewriting."""
-        of_request, of_import = is_in("request_id", traces.request_ids), is_in("import_id", traces.import_ids)
+        of_request, of_import = is_in("request_id", person.request_ids), is_in("import_id", person.import_ids)
         of_sample = is_in("sample_id", gone)
 
         def of_sample_or_learned(rows: pa.Table) -> Any:
@@ -58,27 +60,27 @@ class Rows:
             learning = pc.and_(pc.equal(rows["sample_id"], "learn"), pc.equal(rows["kind"], "model"))
             asked = pc.if_else(learning, rows["input"], None)
             # An earlier erasure of the person may have had to leave such steps, without their quotations.
-            left = [pc.match_substring(asked, ERASED)] if gone - traces.samples.keys() else []
+            left = [pc.match_substring(asked, ERASED)] if gone - person.samples.keys() else []
             return any_of([of_sample(rows), mentions.mask(asked), *left])
 
         def of_person(rows: pa.Table) -> Any:
-            return any_of(each(rows) for each in (is_in("person", traces.people), of_request, of_import))
+            return any_of(each(rows) for each in (is_in("person", person.people), of_request, of_import))
 
         self._own = {
             "requests": _Own(of_request, ["request_id"]),
             "request_steps": _Own(of_request, ["request_id"]),
-            "people": _Own(traces.until_then(of_person), ["at", "person", "request_id", "import_id"]),
+            "people": _Own(person.until_then(of_person), ["at", "person", "request_id", "import_id"]),
         }
-        if traces.import_ids:
+        if person.import_ids:
             self._own |= dict.fromkeys(("imports", "imported_steps"), _Own(of_import, ["import_id"]))
-        if traces.keys:
+        if person.keys:
             own = _Own(of_sample, ["sample_id"])
             steps = own if keeps_learning else _Own(of_sample_or_learned, ["sample_id", "kind", "input"])
             self._own |= {"trials": own, **dict.fromkeys(_STEP_TABLES, steps)}
             self._own["labels"] = _Own(
-                traces.until_then(is_in("input_key", traces.keys)), ["at", "input_key"]
+                person.until_then(is_in("input_key", person.keys)), ["at", "input_key"]
             )
-        self.for_proposer = self._with_all_said() if traces.is_deep else mentions
+        self.for_proposer = self._with_all_said() if person.may_have_spread else mentions
         """Also finds the rest of the person's traces, which a proposer may have read out."""
         self.edits = {table: edit for table in SCHEMAS if (edit := self._edit(table))}
         if gone:
@@ -154,7 +156,7 @@ class Rows:
             ("imported_steps", ("message", "observation")),
         ):
             if own := self._own.get(table):
-                for row in self._traces.rows(table, own.chosen, *own.columns, *columns):
+                for row in self._person.rows(table, own.chosen, *own.columns, *columns):
                     said.update(filter(None, (row[name] for name in columns)))
         return self._mentions.also({text: pieces(text)[:3] for text in sorted(said, key=len)[-_MOST_SAID:]})
 

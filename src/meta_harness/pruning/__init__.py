@@ -18,7 +18,7 @@ from meta_harness.store.generations import Generations, in_use
 from meta_harness.store.layout import BusyError, Layout
 from meta_harness.store.remote.merge import SETTINGS
 from meta_harness.store.remote.state import State
-from meta_harness.store.retention import Expired
+from meta_harness.store.retention import ExpiredRequests
 
 __all__ = ["Freed", "Pruned", "catch_up", "has_keep_days", "prune"]
 
@@ -87,7 +87,7 @@ def prune(
         with in_use(generations.current), project.mirrored() as mirror:
             task, catalog = mirror.load()
             with Analysis(catalog) as analysis:
-                expired = results.Expired(layout, analysis, records_since)
+                expired = results.SupersededTrials(layout, analysis, records_since)
             traces = expired.traces()
             removals: list[Removal] = [
                 files.catalogs(project, task.scope),
@@ -117,6 +117,6 @@ def prune(
 
 def _old_requests(project: Project) -> Removal:
     kind = "served requests"
-    if (days := project.config.serve.retention_days) and (old := Expired(project.layout, days)):
+    if (days := project.config.serve.retention_days) and (old := ExpiredRequests(project.layout, days)):
         return Removal(Freed(kind, old.requests, old.size()), old.remove)
     return Removal(Freed(kind, 0, 0), lambda: None)

@@ -21,7 +21,7 @@ where split in $splits
 """
 
 
-class Expired:
+class SupersededTrials:
     """The train and search trials that were superseded before `since`. Verdicts rest on all others."""
 
     def __init__(self, layout: Layout, analysis: Analysis, since: float) -> None:
@@ -48,7 +48,7 @@ class Expired:
         left = [rows["trial_id"] for rows in chosen_rows(generations, "steps", edit)] if len(ids) else []
         if not left:
             return Removal(Freed("traces", 0, 0), lambda: None)
-        # Fewer by far, once most of the expired trials have lost their steps on earlier nights.
+        # From here on `edit` looks only for the trials that still have steps, which are far fewer.
         ids = pc.unique(pa.chunked_array([chunk for column in left for chunk in column.chunks]))
         freed = Freed("traces", len(ids), bytes_saved(generations, "steps", edit))
         return Removal(freed, lambda: rewrite_tables(generations, {"steps": edit}))
@@ -59,7 +59,7 @@ class Expired:
 
     def _needs_its_replies(self, user: User) -> bool:
         split, key = user.split or "", (user.candidate, user.setup)
-        # Paying for a sealed sample again would be a second chance at it.
+        # Asking the model again about a sealed sample would give the candidate a second try.
         if split == "test" or split.startswith("ood:"):
             return True
         # After an upgrade, a served release learns under a setup that has no trials.

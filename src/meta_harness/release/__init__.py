@@ -39,8 +39,8 @@ def promote(
 
     require_servable(workspace)
     layout = workspace.layout
-    with workspace.analysis():
-        pass  # Opening it takes the old score from an edited file.
+    # Opening the views registers an edited file, which then no longer has its old score.
+    workspace.analysis().close()
     with FileLock(layout.promotion_lock):
         (task, catalog), replaced = workspace.load(), live(workspace)
         with Analysis(catalog) as analysis:

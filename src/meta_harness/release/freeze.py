@@ -34,7 +34,7 @@ def freeze(workspace: Project, task: Task, analysis: Analysis, candidate: Row) -
     layout, name, metric = workspace.layout, candidate["candidate"], workspace.config.objective.metric
     settings = _settings(workspace)
     frozen = digest(task.scope.sealed_id, settings)
-    # Such a copy has lost a row, which has been sent again since.
+    # An erasure took a row from that copy. The row has been sent again, so this release needs a new one.
     while Layout(layout.frozen / frozen).erased.exists():
         frozen = digest(frozen)
     if not (layout.frozen / frozen).exists():

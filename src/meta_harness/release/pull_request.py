@@ -14,7 +14,7 @@ from meta_harness.records import Tree
 
 _MOST_FILES, _MOST_SAMPLES, _MOST_VERDICTS = 40, 5, 5
 _HYPOTHESIS_CHARS = 2000
-# A host reads a commit's message as no Markdown, and acts on `fixes #1`, an issue's address, `@name` and
+# A git host ignores code spans in a commit's message, and acts on `fixes #1`, an issue's address, `@name` and
 # `[skip ci]` wherever they stand, as a CI log does on `##[error]`. An invisible word joiner stops that.
 _ACTED_ON = re.compile(
     r"(?<=#)(?=[\d[])|(?<=gh-)(?=\d)|(?<=:)(?=//)|(?<=\W@)|(?<=^@)|(?<=\[)(?=(?:skip|no|ci|actions)[ _-])",

@@ -59,7 +59,7 @@ def pull(
 
     Without `files`, the settings, data and app stay as they are. `only_cache` takes only the cached replies,
     the charges and an app's versions. `join` merges with the remote of another workspace.
-    Raises BusyError if a command is writing here and the remote has news that it must not meet.
+    Raises BusyError if a command is writing here and the remote has changes that cannot be merged beside it.
     """
     layout, bucket = Layout(Path(root).resolve()), _bucket(root, url)
     layout.check_path()

@@ -64,7 +64,7 @@ def shared(
             with suppress(MetaHarnessError, FileNotFoundError):
                 end_lease(S3Bucket(url), dead.has_work.read_text())
         turn = partial(lease, url, holder=holder, wait_s=wait_s, observer=observer)
-        held = _patiently(lambda: stack.enter_context(turn()), observer)
+        held = _retrying(lambda: stack.enter_context(turn()), observer)
         if is_address(where):
             _push_leftovers(url, observer)
             copy = stack.enter_context(_temporary_copy(url, held.token, observer))
@@ -72,7 +72,7 @@ def shared(
         else:
             copy, root = None, Path(where)
             # A push pulls too, and shows now, before anything is spent, whether the work can be sent.
-            _tell(_patiently(partial(push, root, url), observer), observer)
+            _report(_retrying(partial(push, root, url), observer), observer)
         send = partial(push, root, url, files=False)
         failure: BaseException | None = None
         try:
@@ -87,7 +87,7 @@ def shared(
             # Whoever has sent a signal will not wait long.
             is_hurried = failure is not None and not isinstance(failure, Exception)
             try:
-                _tell(_patiently(send, observer, _BRIEF_PATIENCE_S if is_hurried else PATIENCE_S), observer)
+                _report(_retrying(send, observer, _BRIEF_PATIENCE_S if is_hurried else PATIENCE_S), observer)
             except MetaHarnessError as error:
                 unsent = (
                     f"The last of this run's work is only in {root}. The next run on this machine pushes it, "
@@ -117,17 +117,17 @@ def following(project: Project, observer: Observer, *, sending: bool = True) -> 
         nonlocal sending
         try:
             if sending:
-                _tell(push(root, files=False), observer, once=told)
+                _report(push(root, files=False), observer, once=told)
         except RemoteDeniedError:
-            # Raises if the keys are wrong altogether, which may pass.
+            # If the keys cannot read either, this raises, and the next round tries to send again.
             pull(root)
             sending = False
             observer.note(f"These keys only read {settings.remote}, so requests and labels stay here.")
 
     def exchange() -> None:
-        # What must not meet a search that runs here waits until that has ended.
+        # Changes that cannot be merged beside a running search wait until it has ended.
         with suppress(BusyError):
-            _tell(pull(root), observer, once=told)
+            _report(pull(root), observer, once=told)
         with suppress(BusyError):
             send()
 
@@ -146,14 +146,14 @@ def following(project: Project, observer: Observer, *, sending: bool = True) -> 
 def shared_cache(project: Project, observer: Observer) -> Iterator[None]:
     """For a gate: takes the remote's cached replies, and gives back new ones if its keys can write.
 
-    It takes no lease, and a remote that fails costs money but no verdict.
+    It takes no lease, and if the remote fails, the gate only pays for more calls.
     """
     if not (url := project.config.store.remote):
         yield
         return
     is_readable = True
     try:
-        _patiently(partial(pull, project.root, only_cache=True), observer, _BRIEF_PATIENCE_S)
+        _retrying(partial(pull, project.root, only_cache=True), observer, _BRIEF_PATIENCE_S)
     except MetaHarnessError as error:
         is_readable = not isinstance(error, RemoteDeniedError)
         observer.note(f"Going on without the remote's cached replies. {error}")
@@ -162,7 +162,7 @@ def shared_cache(project: Project, observer: Observer) -> Iterator[None]:
     finally:
         try:
             if is_readable:
-                _patiently(partial(push, project.root, only_cache=True), observer, _BRIEF_PATIENCE_S)
+                _retrying(partial(push, project.root, only_cache=True), observer, _BRIEF_PATIENCE_S)
         except RemoteDeniedError:
             observer.note(f"These keys only read {url}, so new replies are not shared.")
         except MetaHarnessError as error:
@@ -190,10 +190,10 @@ def _temporary_copy(url: str, token: str, observer: Observer) -> Iterator[_Copy]
     copy = _Copy(Path(tempfile.mkdtemp(prefix=_Copy.prefix(url))).resolve(), url)
     with copy.lock:
         try:
-            pulled = _patiently(partial(pull, copy.root, url, observer=observer), observer)
+            pulled = _retrying(partial(pull, copy.root, url, observer=observer), observer)
             observer.note(f"Pulled {pulled.bytes / 1e6:,.1f} MB from {url}.")
             project = Project(copy.root)
-            _patiently(partial(fetch_app, project, observer), observer)
+            _retrying(partial(fetch_app, project, observer), observer)
             _fetch_image(project)
             copy.has_work.write_text(token)
             yield copy
@@ -252,7 +252,7 @@ def _push_leftovers(url: str, observer: Observer) -> None:
         try:
             if copy.has_work.exists():
                 settle_runs(Layout(copy.root))
-                _tell(_patiently(partial(push, copy.root, url, files=False), observer), observer)
+                _report(_retrying(partial(push, copy.root, url, files=False), observer), observer)
                 observer.note("Pushed what an earlier run had left on this machine.")
         except MetaHarnessError as error:
             observer.note(f"An earlier run's work is still only in {copy.root}. {error}")
@@ -260,7 +260,7 @@ def _push_leftovers(url: str, observer: Observer) -> None:
             shutil.rmtree(copy.folder, ignore_errors=True)
 
 
-def _patiently(action: Callable[[], T], observer: Observer, patience_s: float | None = None) -> T:
+def _retrying(action: Callable[[], T], observer: Observer, patience_s: float | None = None) -> T:
     """Tries again while the failure may pass."""
     patience_s = PATIENCE_S if patience_s is None else patience_s
     started, pause_s = time.monotonic(), _FIRST_PAUSE_S
@@ -316,7 +316,7 @@ def _repeating(
         thread.join()
 
 
-def _tell(synced: Synced, observer: Observer, once: set[str] | None = None) -> None:
+def _report(synced: Synced, observer: Observer, once: set[str] | None = None) -> None:
     """With `once`, only the notes that are not in it yet."""
     told = set() if once is None else once
     conflicts = (

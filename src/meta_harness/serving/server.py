@@ -16,7 +16,8 @@ from meta_harness.release.handover import registered_server
 from meta_harness.remote.sharing import following
 from meta_harness.serving.access import Access
 from meta_harness.serving.api import Api
-from meta_harness.serving.release_pool import Predictor, ReleasePool, RollingBudget
+from meta_harness.serving.budget import RollingBudget
+from meta_harness.serving.release_pool import Predictor, ReleasePool
 from meta_harness.serving.request_log import RequestLog
 from meta_harness.serving.upkeep import keep_tidy
 from meta_harness.store.ledger import Ledger

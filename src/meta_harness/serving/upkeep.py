@@ -79,7 +79,7 @@ def tidy(layout: Layout, retention_days: int) -> None:
     """Safe beside a search and other servers."""
     from meta_harness.evaluation.project import Project
     from meta_harness.store.compaction import compact_tables
-    from meta_harness.store.retention import Expired
+    from meta_harness.store.retention import ExpiredRequests
 
     with suppress(BusyError):
         finish(layout)
@@ -90,7 +90,7 @@ def tidy(layout: Layout, retention_days: int) -> None:
         if sum(1 for _ in before.glob("*/[!+]*.parquet")) >= MANY_FILES:
             compact_tables(generations)
         if retention_days:
-            Expired(layout, retention_days).remove()
+            ExpiredRequests(layout, retention_days).remove()
     # This points `catalog.duckdb` at the new generation. Data that cannot be read is for `status` to name.
     if generations.current != before:
         with suppress(MetaHarnessError):

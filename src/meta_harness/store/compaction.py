@@ -31,7 +31,7 @@ _BATCH_FILES = 2000
 _GROUP_ROWS = 16_384
 _GROUP_BYTES = 16_000_000
 _SERVED = ("requests", "request_steps", "people", "labels", "charges")
-_MADE_UP = re.compile(r"(.*[0-9a-f]{15}-[0-9a-f]{8}|\+merged-\w+|g\d+-[0-9a-f]{32})\.parquet")
+_GENERATED_NAME = re.compile(r"(.*[0-9a-f]{15}-[0-9a-f]{8}|\+merged-\w+|g\d+-[0-9a-f]{32})\.parquet")
 # With these in order, the statistics of a row group tell whether it holds a candidate or a trial.
 _SORTED_BY = ("candidate", "sample_id", "trial_id", "import_id", "request_id", "iteration", "at", "step")
 
@@ -189,7 +189,7 @@ class _Draft:
 
 
 def _still_needed(layout: Layout, table: str, record: bytes) -> bytes:
-    """A server writes files every second. A made-up name matters only to the remote, or to a retry."""
+    """Shortens a record that would grow every second. Only the remote or a retry needs a generated name."""
     from meta_harness.store.remote.state import synced_names
 
     needed = synced_names(layout, table) | {f"{name}.parquet" for name in unwritten_batches(layout.ledger)}
@@ -197,7 +197,7 @@ def _still_needed(layout: Layout, table: str, record: bytes) -> bytes:
     for line in filter(None, os.fsdecode(record).split("\n")):
         if line.startswith(BECAME):
             lines += [line] * bool(lines[-1] and not lines[-1].startswith(BECAME))
-        elif line in needed or not _MADE_UP.fullmatch(line):
+        elif line in needed or not _GENERATED_NAME.fullmatch(line):
             lines.append(line)
     return os.fsencode("\n".join([*lines, ""]))
 

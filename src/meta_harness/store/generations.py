@@ -48,7 +48,7 @@ class Generations:
         return self.all()[-1]
 
     def fresh_prefix(self) -> str:
-        """For names made up from now on. Until a compaction, it spares `add` the list of merged files."""
+        """For new names. `add` knows without looking that one with the current prefix was never merged."""
         return _prefix(self.current)
 
     @contextmanager

@@ -303,7 +303,7 @@ def _steps(tables: _Tables, lost: list[Path]) -> None:
 
 
 def _samples(tables: _Tables, _: list[Path]) -> None:
-    """Rows of earlier data tell what a proposer may have seen, and the trials still hold them."""
+    """From the trials. Rows of earlier data must stay, since they tell what a proposer may have seen."""
     rows = tables.rows("trials", *SCHEMAS["samples"].names)
     tables.add(
         "samples", list({row["sample_id"]: row for row in rows if row["sample_id"] != "learn"}.values())

@@ -23,13 +23,13 @@ from meta_harness.store.ledger import (
 STEP_COLUMNS = ("cached", "input_tokens", "output_tokens", "duration_s", "output")
 """What `Replies.traced_in` reads."""
 _START = f"u{KEY_START_BYTES}"
-_A_TRANSACTION = 200
+_KEYS_A_TRANSACTION = 200
 _CHECKPOINT_S = 30.0
 _READ = {"replies": "key, reply", "buyers": "key, sample_id, served_at", "uses": "keys, split"}
 
 
 class Replies:
-    """A cache that does not exist has none."""
+    """The replies in the call cache at `path`. If there is no such file, there are none."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -86,7 +86,7 @@ class Replies:
         return found.union(*(keys for mark, keys in alike.items() if len(keys) <= texts[mark]))
 
     def matching(self, mask: Callable[[pa.Array], pa.Array]) -> set[bytes]:
-        """`mask` gets their JSON."""
+        """The keys of those that `mask` chooses, given an array of their JSON."""
         found = set()
         with self._open() as cache:
             cursor = cache.execute("SELECT key, CAST(reply AS TEXT) FROM replies")
@@ -105,10 +105,10 @@ class Replies:
         with self._open() as cache:
             cache.execute("PRAGMA synchronous = NORMAL")
             cache.execute("PRAGMA secure_delete = ON")
-            for start in range(0, len(keys), _A_TRANSACTION):
+            for start in range(0, len(keys), _KEYS_A_TRANSACTION):
                 began = time.monotonic()
                 with cache:
-                    batch = [(key,) for key in keys[start : start + _A_TRANSACTION]]
+                    batch = [(key,) for key in keys[start : start + _KEYS_A_TRANSACTION]]
                     cache.executemany("DELETE FROM replies WHERE key = ?", batch)
                 # SQLite has no queue of writers, so one that waits must find a gap.
                 time.sleep(2 * (time.monotonic() - began))
@@ -123,7 +123,7 @@ class Replies:
             return dict(cache.execute(f"SELECT key, sample_id FROM buyers WHERE {condition}", (value,)))
 
     def _without_buyer(self) -> Iterator[tuple[bytes, bytes]]:
-        """Learning is one buyer for all train rows."""
+        """Also those bought by `learn`, which names no single train row."""
         known = "SELECT key FROM buyers WHERE sample_id <> 'learn'"
         with self._open() as cache:
             yield from cache.execute(f"SELECT key, reply FROM replies WHERE key NOT IN ({known})")

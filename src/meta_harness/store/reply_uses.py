@@ -2,7 +2,7 @@
 
 A lookup only adds the start of its key to a set in memory. The sets are stored in batches, as rows of `uses`.
 A reply can go only if a row says that it was bought, in any copy. So one that an earlier release cached
-stays, since what needs it is unknown; and a key that two replies start with only keeps both.
+stays, since what needs it is unknown. Two replies whose keys have the same start both stay.
 """
 
 import sqlite3

@@ -20,12 +20,12 @@ from meta_harness.store.replies import STEP_COLUMNS, Replies
 _DAY_S = 86_400
 _FILE = r"[0-9a-f]{64}\.(?:png|jpg|gif|webp|tif|bmp|pdf)"
 _INPUTS = dict.fromkeys(("requests", "labels", "samples"), "input")
-# A step names the files that went to a model, such as a part that the harness cut out. It needs none.
+# A step names the files that went to a model, such as a crop. They go with it, and it keeps none alive.
 _NAMING = _INPUTS | dict.fromkeys(("request_steps", "steps"), "detail")
 
 
-class Expired:
-    """Finds them, and changes nothing. The limit moves once a day, at midnight UTC, to spare rewriting."""
+class ExpiredRequests:
+    """Only `remove` changes anything. The limit moves once a day, at midnight UTC, to spare rewriting."""
 
     def __init__(self, layout: Layout, days: int) -> None:
         self._layout, self._generations = layout, Generations(layout.store)

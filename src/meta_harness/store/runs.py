@@ -54,7 +54,7 @@ class RunEvent:
 
 
 class Run(Observer):
-    """Where a run is. As an observer, it follows the progress within a stage. This one stores nothing."""
+    """A run's stage and, as an observer, its progress within that. Only those of `record_run` are stored."""
 
     def __init__(self, command: str, run_id: str) -> None:
         self.event = RunEvent(run_id, command, socket.gethostname(), os.getpid())
@@ -141,19 +141,19 @@ def record_run(layout: Layout, command: str, run_id: str) -> Iterator[Run]:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             path = temporary.rename(layout.running / f"{name}.json")
         ended = threading.Event()
-        heart = threading.Thread(target=run.beat, args=(ended,), name="run-record", daemon=True)
+        heartbeat = threading.Thread(target=run.beat, args=(ended,), name="run-record", daemon=True)
         failure = None
         try:
             run.update()
-            heart.start()
+            heartbeat.start()
             yield run
         except BaseException as error:
             failure = error
             raise
         finally:
             ended.set()
-            if heart.is_alive():
-                heart.join()
+            if heartbeat.is_alive():
+                heartbeat.join()
             # If the row cannot be stored now, the file has it for the next reader.
             with suppress(MetaHarnessError):
                 run.finish(failure)

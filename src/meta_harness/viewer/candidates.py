@@ -6,8 +6,8 @@ from meta_harness.records import digest
 from meta_harness.viewer import source
 from meta_harness.viewer.history import releases, verdicts
 from meta_harness.viewer.lineage import tree
-from meta_harness.viewer.pages import Reader
 from meta_harness.viewer.paging import Paging, Query, required
+from meta_harness.viewer.reader import Reader
 from meta_harness.viewer.rendering import Context
 
 

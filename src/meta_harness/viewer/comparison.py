@@ -9,8 +9,8 @@ from meta_harness.core.config.search import ObjectiveConfig
 from meta_harness.evaluation.costs import compare_costs, judge, load_costs, measure
 from meta_harness.evaluation.statistics import ALPHA
 from meta_harness.viewer import source
-from meta_harness.viewer.pages import Reader
 from meta_harness.viewer.paging import Paging, Query
+from meta_harness.viewer.reader import Reader
 from meta_harness.viewer.rendering import Context
 
 _CHANGES = ("fixed", "broke")

@@ -6,8 +6,8 @@ from meta_harness.analysis.connection import Row
 from meta_harness.analysis.lookup import NotFoundError, trees_by_version
 from meta_harness.store.releases import LiveState
 from meta_harness.viewer import source
-from meta_harness.viewer.pages import Reader
 from meta_harness.viewer.paging import Paging, Query, required, whole_number
+from meta_harness.viewer.reader import Reader
 from meta_harness.viewer.rendering import Context
 
 _STEPS = 40

@@ -17,8 +17,8 @@ from meta_harness.store.ledger import SERVING_RUN_ID
 from meta_harness.store.runs import settle_runs
 from meta_harness.viewer.candidates import ranked_rows, search_samples
 from meta_harness.viewer.history import releases, verdicts
-from meta_harness.viewer.pages import RANKING_TABLES, Reader
 from meta_harness.viewer.paging import Query
+from meta_harness.viewer.reader import RANKING_TABLES, Reader
 from meta_harness.viewer.rendering import Context
 
 _LEADERS = 10

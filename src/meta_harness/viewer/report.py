@@ -8,9 +8,9 @@ from typing import Any
 from meta_harness.analysis.lookup import family
 from meta_harness.records import digest
 from meta_harness.store.files import write_text
-from meta_harness.viewer.pages import Reader, reading
+from meta_harness.viewer.pages import build
+from meta_harness.viewer.reader import Reader, reading
 from meta_harness.viewer.rendering import Context, address, body, document
-from meta_harness.viewer.site import build
 
 MAX_BYTES = 4_000_000
 _FRAME_BYTES = 50_000

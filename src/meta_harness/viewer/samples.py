@@ -8,8 +8,8 @@ from meta_harness.analysis.connection import Row
 from meta_harness.analysis.lookup import NotFoundError
 from meta_harness.errors import InputError
 from meta_harness.viewer.marks import excerpt
-from meta_harness.viewer.pages import Reader
 from meta_harness.viewer.paging import Paging, Query, required
+from meta_harness.viewer.reader import Reader
 from meta_harness.viewer.rendering import Context
 
 MAX_SEARCH_CHARS = 1000

@@ -14,10 +14,10 @@ from aiohttp import web
 from meta_harness.analysis.lookup import NoCandidateError, NotFoundError
 from meta_harness.errors import InputError, MetaHarnessError, RequestError
 from meta_harness.viewer import overview, sql, traces
-from meta_harness.viewer.pages import RankingCache, Reader, reading
+from meta_harness.viewer.pages import PAGES, build
 from meta_harness.viewer.paging import NoPageError, Query
+from meta_harness.viewer.reader import QueryCache, Reader, reading
 from meta_harness.viewer.rendering import Context, address, body, document, keeping, policy, render
-from meta_harness.viewer.site import PAGES, build
 
 MAX_ADDRESS_BYTES = 9 * sql.MAX_CHARS + 1000
 """Room for the longest query of the SQL page, at the nine bytes that a Chinese character takes."""
@@ -34,7 +34,7 @@ class Viewer:
 
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
-        self._cache = RankingCache()
+        self._cache = QueryCache()
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="viewer")
         self._queries = asyncio.Semaphore(_QUERIES_AT_ONCE)
 
@@ -82,7 +82,7 @@ class Viewer:
         return _json(200, await self._read(_trajectory, request))
 
     async def _sql(self, request: web.Request) -> web.Response:
-        """The query holds no thread of the viewer's, and none waits: `/predict` has its places too."""
+        """Each runs in its own process. None is queued, or it would count against `[serve] max_pending`."""
         context = await self._read(sql.sql, request)
         status = 400 if context["error"] else 200
         if context["statement"] and self._queries.locked():

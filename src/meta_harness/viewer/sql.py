@@ -15,8 +15,8 @@ from meta_harness.analysis.lookup import NotFoundError
 from meta_harness.errors import InputError
 from meta_harness.records import OPEN_SPLITS
 from meta_harness.store.generations import in_use
-from meta_harness.viewer.pages import Reader
 from meta_harness.viewer.paging import Paging, Query
+from meta_harness.viewer.reader import Reader
 from meta_harness.viewer.rendering import Context
 
 TIMEOUT_S = 20.0

@@ -9,9 +9,10 @@ from operator import itemgetter
 from meta_harness.analysis.connection import Row
 from meta_harness.analysis.lookup import NotFoundError
 from meta_harness.viewer.marks import Piece, differences, folded
-from meta_harness.viewer.pages import Reader
 from meta_harness.viewer.paging import Paging, Query, required, whole_number
-from meta_harness.viewer.rendering import Context, fields, parts
+from meta_harness.viewer.parts import fields, parts
+from meta_harness.viewer.reader import Reader
+from meta_harness.viewer.rendering import Context
 
 _STEPS = 40
 _MOST_PAIRS = 100_000
@@ -111,7 +112,7 @@ def _aligned(steps: list[Row], others: list[Row], keys: Sequence[Callable[[Row],
         return _aligned(steps[:half], others[:other_half], keys) + _aligned(
             steps[half:], others[other_half:], keys
         )
-    # `autojunk` saves time by ignoring common keys, and of kinds there are no others.
+    # `autojunk` saves time by ignoring common keys. It never gets the last key, where all are common.
     matcher = SequenceMatcher(None, list(map(keys[0], steps)), list(map(keys[0], others)), autojunk=is_long)
     pairs: list[Pair] = []
     for tag, start, end, other_start, other_end in matcher.get_opcodes():

@@ -18,9 +18,8 @@ FORMAT = 1
 HEAD, OBJECTS = "head.json", "objects"
 REMEMBERED_PUSHES = 200
 _MOST_OBJECT_BYTES = 512_000_000
-# The serial of the last head that may be the first to name it, its size and its SHA-256. With the serial, a
-# name that has left the index never comes back, so deleting it cannot harm a push that is under way.
-# A push that chooses a later serial than the next adds a token of its own.
+# An object's name is SERIAL[.TOKEN]-SIZE-SHA256. No head after SERIAL may begin to use it, so if the head
+# has reached SERIAL and lacks it, no push under way needs it. A retry picks a later SERIAL, and a TOKEN.
 _OBJECT = r"^(\d+)(?:\.[0-9a-f]+)?-(\d+)-([0-9a-f]{64})$"
 
 ObjectName = Annotated[str, Field(pattern=_OBJECT)]
@@ -96,7 +95,7 @@ def read_index(bucket: Bucket, head: Head) -> Index:
         index = Index.model_validate_json(get_object(bucket, head.index))
     except ValidationError:
         raise damaged(bucket, head.index) from None
-    # A mark is never written as a file, so others may lie below it.
+    # Entries in `gone/` and `folders/` never become files, so other paths may lie below them.
     folders = folders_of(path for path in index.files if not path.startswith((GONE, FOLDERS)))
     if unknown := [path for path in index.files if path in folders or not travels(path)]:
         raise InputError(

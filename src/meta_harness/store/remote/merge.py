@@ -28,12 +28,14 @@ from meta_harness.store.schema import SCHEMAS
 
 SETTINGS = paths.FILES + CONFIG_NAME
 # Rows that others append beside a running search, which decides nothing by them.
-_BESIDE_A_SEARCH = {
+_TABLES_BESIDE_A_SEARCH = {
     *("charges", "requests", "request_steps", "labels", "people", "release_checks", "run_events"),
     *("scopes", "samples", "drops", "imports", "imported_steps"),
 }
-# A blob changes here only if it has expired.
-_NOTES = re.compile(r"store/(environments/|references/|schedule-|(machine|images)\.json|conflicts/|blobs/)")
+# Files that may change beside a running search. A blob is among the changes only if it has expired.
+_FILES_BESIDE_A_SEARCH = re.compile(
+    r"store/(environments/|references/|schedule-|(machine|images)\.json|conflicts/|blobs/)"
+)
 _JOURNALS = ("/iteration.json", "/proposer.checkpoint", "/merge.json", "/lab.json")
 _INDEXES = {f"{paths.STORE}{name}.json" for name in ("seen", "joined", "sources", "images")}
 _NAMING_BLOBS = {"trees": "sha256", **dict.fromkeys(("requests", "labels", "samples"), "input")}
@@ -96,7 +98,10 @@ class Merge:
                 self._tables[table] = rows.merge_table(
                     connection, layout, table, base, local, remote, lost, scratch
                 )
-            if any(merge.has_news and table not in _BESIDE_A_SEARCH for table, merge in self._tables.items()):
+            if any(
+                merge.has_new_rows and table not in _TABLES_BESIDE_A_SEARCH
+                for table, merge in self._tables.items()
+            ):
                 require_lock()
             blobs = self._blobs_still_named(connection)
             renumbering = Renumbering(connection, layout, self._tables, rows.by_table(sides.local))
@@ -104,12 +109,12 @@ class Merge:
         self.notes += renumbered.notes
         self._users_files()
         self._store_files(renumbered, blobs)
-        if not all(_NOTES.match(step.file) for step in self._steps):
+        if not all(_FILES_BESIDE_A_SEARCH.match(step.file) for step in self._steps):
             require_lock()
         self._commit(Plan(steps=self._steps, state=after), renumbered.withdrawn)
         # A repair may fall back on an older generation, which must not bring back the old numbers.
-        # A new erasure reads in them what to look for, and then removes them itself.
-        everything = bool(renumbered.notes) and not self._tables["erasures"].has_news
+        # But a pulled erasure needs the old generations to find its rows, and removes them itself.
+        everything = bool(renumbered.notes) and not self._tables["erasures"].has_new_rows
         Generations(layout.store).retire(everything=everything)
 
     def _blobs_still_named(self, connection: duckdb.DuckDBPyConnection) -> tuple[str, ...]:
@@ -177,7 +182,7 @@ class Merge:
         sides = self._sides
         everything = {*sides.base, *sides.local, *sides.remote}
         in_store = sorted((p for p in everything if p.startswith(paths.STORE)), key=lambda p: p == paths.LIVE)
-        # One side has removed what the other's new work may build on.
+        # What one side has removed stays, if the other's new work may build on it.
         needed_here = self._needed(sides.changed_here, in_store) + blobs
         needed_there = self._needed(sides.changed_there, in_store) + blobs
         journals = [path for path in in_store if path.endswith(_JOURNALS)]
@@ -205,7 +210,7 @@ class Merge:
             elif theirs and not path.startswith((_BRANCHES, paths.LIVE)):
                 self._take(path)
         if self._tables["erasures"].mine:
-            # The remote's news were written in ignorance of this copy's erasures, which are applied again.
+            # The remote's new rows may still hold whom this copy has erased, so the erasures run again.
             self._write(self._layout.erased, None)
 
     def _needed(self, changed: Callable[[str], bool], in_store: list[str]) -> tuple[str, ...]:

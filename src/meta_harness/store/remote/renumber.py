@@ -1,7 +1,7 @@
 """Puts what this workspace did since the last sync after what the remote did meanwhile.
 
 The remote's rows never change. Of the local ones, those that it has too are dropped, numbers and names that
-it has taken give way, and what was decided in ignorance of it is withdrawn.
+it has taken are changed, and verdicts and promotions that did not know of its own are withdrawn.
 """
 
 import re
@@ -209,7 +209,7 @@ class Renumbering:
         self._change["looks"]["candidates"] = f"list_transform(candidates, lambda name: {each})"
 
     def _looks(self) -> None:
-        """Each side judged its look as if it were the next. The remote's was, and this one comes after."""
+        """Both sides gave their look the next number. The remote keeps it, and ours gets a later one."""
         merge = self._merges["looks"]
         if not (merge.mine and merge.theirs):
             return

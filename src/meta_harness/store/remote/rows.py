@@ -111,7 +111,7 @@ class TableMerge:
     added: list[Path] = field(default_factory=list)
     old: Digests = field(default_factory=_NONE.copy)
     """The rows of `mine` and `theirs` that are not new."""
-    has_news: bool = False
+    has_new_rows: bool = False
     """Whether the remote has added rows."""
 
     def replace(self, side: dict[str, Path], name: str, file: Path | None) -> None:
@@ -170,7 +170,7 @@ def merge_table(
                 merge.replace(side, name, write_rows(connection, table, query, folder))
 
     merge.old = np.sort(digests(replaced_here | replaced_there))
-    merge.has_news = not all(_among(digests([each]), merge.old).all() for each in theirs)
+    merge.has_new_rows = not all(_among(digests([each]), merge.old).all() for each in theirs)
     if replaced_here:
         take_out(np.setdiff1d(digests(replaced_here), digests(here - was)), theirs, merge.theirs)
     if mine:

@@ -68,7 +68,7 @@ class Step(BaseModel):
 
 
 class Plan(BaseModel):
-    """What is left of a pull once its tables have become current, which is the moment that it happens."""
+    """The files that a pull has yet to change. Once its tables are current, it must be carried out."""
 
     steps: list[Step]
     state: State

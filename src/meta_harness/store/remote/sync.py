@@ -1,4 +1,4 @@
-"""Push and pull."""
+"""Push and pull. A push is a pull, followed by sending what the remote still lacks."""
 
 import random
 import re
@@ -44,15 +44,17 @@ from meta_harness.store.remote.transfer import Source, Upload, collect_garbage, 
 from meta_harness.store.tables import Store
 
 _ATTEMPTS = 10
-_OVERTAKERS = 30
+# How many other pushes may land before the objects of a retried one count as garbage.
+_PUSHES_OUTLASTED = 30
 _SYNC_WAIT_S = 600
-# These rely on a table's taking each name once, and a new copy may offer the name again.
+# These tables drop a repeated write by its file's name, so the remote remembers the names that were merged.
 _NAMED_FILES = ("iterations", "merges", "releases", "scopes", "verdict_costs")
 _CHOSEN_NAME = re.compile(r"[0-9a-f]+(-conflict)?\.parquet")
-_USERS = (paths.FILES, paths.OUTSIDE)
-_UNSEEN = (paths.ROWS, paths.GONE, paths.FOLDERS)
+_USER_FILES = (paths.FILES, paths.OUTSIDE)
+# Left out of the number of files that the user is told of.
+_BOOKKEEPING = (paths.ROWS, paths.GONE, paths.FOLDERS)
 # Nothing deletes these, so one that is missing was lost.
-_LASTING = (paths.LIVE, "store/seen.json", "store/joined.json", "store/sources.json")
+_NEVER_DELETED = (paths.LIVE, "store/seen.json", "store/joined.json", "store/sources.json")
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ def open_sync(
 
 
 class Sync:
+    """One push or pull. Both sides are compared with `State.base`, which is what they last had in common."""
+
     def __init__(
         self,
         layout: Layout,
@@ -139,7 +143,7 @@ class Sync:
                 raise damaged(self._bucket, missing[1])
             try:
                 with self._generations.rewriting():
-                    self._recognize(head, is_push=is_push)
+                    self._update_base(head, is_push=is_push)
                     attempt(head, version)
             except MovedError as error:
                 missing = (version, str(error)) if serial_of(str(error)) else None
@@ -156,8 +160,8 @@ class Sync:
             f"{self._bucket.url} or the workspace changed during each of {_ATTEMPTS} tries. Try again."
         )
 
-    def _recognize(self, head: Head | None, *, is_push: bool) -> None:
-        """Settles what this workspace has in common with this head."""
+    def _update_base(self, head: Head | None, *, is_push: bool) -> None:
+        """Brings `State.base` up to date: a killed push may have landed, or the remote may have lost some."""
         state, url = self._state, self._bucket.url
         before = state.model_copy()
         if head and head.workspace != state.workspace and not self._may_adopt(head, is_push=is_push):
@@ -182,7 +186,7 @@ class Sync:
             state.save(self._layout)
 
     def _may_adopt(self, head: Head, *, is_push: bool) -> bool:
-        """A cache is any task's. Otherwise only a pull may, into a workspace with no results or remote."""
+        """Whether to take up an unknown remote: if it is only a cache, or on a first pull with no results."""
         if self._join or not (head.marks.get("candidates") or SETTINGS in self._index(head).files):
             return True
         if self._state.base.serial:
@@ -195,6 +199,7 @@ class Sync:
         self._state.base, self._state.sending, self._state.untidy = base, None, True
 
     def _catch_up(self, head: Head) -> None:
+        """Downloads what is new, and merges it. Takes the writer's lock, and may do without it."""
         base, part = self._state.base, self._part
         is_current = base.push == head.pushes[-1] and base.part in (part, Part.ALL)
         known = {_name(path) for path in base.files if path.startswith(paths.REPLIES)}
@@ -239,7 +244,7 @@ class Sync:
         if SETTINGS in remote and (file := incoming(self._layout) / remote[SETTINGS].sha256).exists():
             self._keep_settings(Source(remote[SETTINGS], file))
         changed = {path for path in (*sides.base, *remote) if sides.changed_there(path)}
-        self._files += sum(not path.startswith(_UNSEEN) for path in changed)
+        self._files += sum(not path.startswith(_BOOKKEEPING) for path in changed)
 
     def _sides(self, remote: Mapping[str, Content]) -> Sides:
         layout = self._layout
@@ -260,7 +265,7 @@ class Sync:
                 return not (layout.removed_blobs / base[path].sha256).exists()
             if path.startswith(paths.HISTORY):
                 return not (has_erased and layout.history.exists())
-            return path in _LASTING or (path.startswith(paths.FROZEN) and not layout.frozen.exists())
+            return path in _NEVER_DELETED or (path.startswith(paths.FROZEN) and not layout.frozen.exists())
 
         lost = set(filter(is_lost, absent))
         if SETTINGS in base and not paths.place(layout, SETTINGS).exists():
@@ -278,7 +283,7 @@ class Sync:
         for path, content in sides.remote.items():
             if path.startswith(paths.REPLIES):
                 wanted += [path] * (_name(path) not in taken)
-            elif not path.startswith(_UNSEEN) and sides.changed_there(path):
+            elif not path.startswith(_BOOKKEEPING) and sides.changed_there(path):
                 wanted += [path] * (sides.mine(path) != content)
             if rows.has_digests(path) and not paths.place(layout, rows.digests_path(content)).exists():
                 digests.append(rows.digests_path(content))
@@ -297,6 +302,7 @@ class Sync:
         self._replies.drop(taken - batches.keys())
 
     def _send(self, head: Head | None, version: str) -> None:
+        """Uploads objects, then replaces the head. Raises MovedError if another push came first."""
         layout, state, part = self._layout, self._state, self._part
         erased, base = self._erased(), state.base.files
         with FileLock(self._layout.live_lock):
@@ -341,7 +347,7 @@ class Sync:
         pushes = [*(head.pushes if head else ()), push][-REMEMBERED_PUSHES:]
         after = Head(workspace=state.workspace, serial=serial, pushes=pushes, index=name, marks=marks)
         changed = {*new, *present.keys() - files.keys()}
-        self._files = sum(not path.startswith(_UNSEEN) for path in changed)
+        self._files = sum(not path.startswith(_BOOKKEEPING) for path in changed)
         self._bytes = upload.sent_bytes
         # If only the answer was lost, the next try finds this push among the head's.
         if not self._bucket.put(HEAD, after.model_dump_json().encode(), over=version):
@@ -355,11 +361,11 @@ class Sync:
         state.save(layout)
 
     def _objects_for(self, serial: int) -> str:
-        """Once overtaken, a push sends objects that outlast further pushes, or it might never land."""
+        """The start of the objects' names. On a retry they outlast other pushes, or it might never land."""
         if not self._valid_to:
             self._valid_to = serial
         elif self._valid_to < serial:
-            self._valid_to, self._token = serial + _OVERTAKERS, secrets.token_hex(4)
+            self._valid_to, self._token = serial + _PUSHES_OUTLASTED, secrets.token_hex(4)
         return f"{self._valid_to}.{self._token}".removesuffix(".")
 
     def _taken(self, before: Index) -> dict[str, list[str]]:
@@ -376,7 +382,7 @@ class Sync:
         outgoing.mkdir()
         staying = self._add_users_files(sources, outgoing) if self._part is Part.ALL else set()
         for path, source in sources.items():
-            if path.startswith((*_USERS, paths.FROZEN)) and source.content != base.get(path):
+            if path.startswith((*_USER_FILES, paths.FROZEN)) and source.content != base.get(path):
                 file = self._user.checked(path, source.file)
                 if file != source.file and (content := self._hasher.content(f"checked/{path}", file)):
                     sources[path] = Source(content, file)
@@ -393,7 +399,7 @@ class Sync:
         if listing.problem:
             self._notes.append(f"The remote keeps the settings and data that it had. {listing.problem}")
         self._notes += listing.notes
-        shared = {path for path in base if path.startswith((*_USERS, paths.FOLDERS))}
+        shared = {path for path in base if path.startswith((*_USER_FILES, paths.FOLDERS))}
         held = {path for path in shared if conflict_copy(layout, path).exists()}
         (empty := outgoing / "empty").touch()
         mark = Source(Content(sha256_of(empty)), empty)

@@ -201,7 +201,7 @@ def collect_garbage(
 ) -> None:
     """Deletes what neither this head nor any later one can name, a killed push's objects included.
 
-    `spent` tells of further objects that no push under way may count on.
+    `spent` names further objects to delete, which no push under way can need.
     """
     unused = bucket.list(OBJECTS) - index.objects() - {head.index}
     due = (

@@ -22,7 +22,7 @@ Row = dict[str, Any]
 Choice = Callable[[pa.Table], Any]
 
 
-class Traces:
+class PersonData:
     """Reads, and changes nothing. Without `words`, it looks for those of the erasure by their digests.
 
     A request or a trajectory is the person's if its sender said so, or if the user's own part has the words.
@@ -71,7 +71,7 @@ class Traces:
         )
 
     @property
-    def is_deep(self) -> bool:
+    def may_have_spread(self) -> bool:
         """Whether anything of the person's can be outside of their own requests."""
         return bool(self.words or self.keys or self.import_ids)
 
@@ -208,7 +208,7 @@ class Traces:
 
         # Trials outlast the record of the data that they ran on.
         for table in ("samples", "trials"):
-            if table == "samples" or self.is_deep:
+            if table == "samples" or self.may_have_spread:
                 unseen = Edit(lambda rows: pc.invert(is_in("sample_id", seen)(rows)), _SAMPLE)
                 for rows in chosen_rows(self._generations, table, unseen):
                     look_at(rows)
