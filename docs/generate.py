@@ -167,7 +167,9 @@ def _schema() -> Iterator[str]:
             views = analysis.rows(
                 "select view_name, comment from duckdb_views() where not internal order by 1"
             )
-            columns = analysis.rows("from duckdb_columns() where not internal order by column_index")
+            columns = analysis.rows(
+                "from duckdb_columns() where database_name = 'catalog' order by column_index"
+            )
     intermediate = [view for view in views if _INTERMEDIATE.fullmatch(view["view_name"])]
     views = [view for view in views if view not in intermediate]
     columns = [column for column in columns if not _INTERMEDIATE.fullmatch(column["table_name"])]

@@ -12,6 +12,7 @@ with basic_totals as (
     from trial_totals
     where is_complete
 ),
+/* other families */
 scorer_totals as (
     select candidate, dataset, split, [term(metric, '', fsum(value), count(*))] as terms
     from scorer_measures
@@ -24,15 +25,18 @@ label_totals as (
     from label_outcomes
     group by candidate, dataset, split, label, is_target
 ),
+/* end */
 parts as (
     select candidate, dataset, split, family, metric, sum(numerator) as numerator, sum(denominator) as denominator
     from (
         select candidate, dataset, split, family, unnest(terms, recursive := true)
         from (
             select *, 'trial' as family from basic_totals
+            /* other families */
             union all
             from (select *, 'scorer' as family from scorer_totals union all select *, 'label' from label_totals)
             join (select candidate, dataset, split from trial_totals where is_complete) using (candidate, dataset, split)
+            /* end */
         )
     )
     group by candidate, dataset, split, family, metric, part

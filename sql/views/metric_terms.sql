@@ -4,6 +4,7 @@ with terms as (
         candidate, dataset, split, sample_id, repeat, 'trial' as family,
         unnest(trial_terms(1, score, input_tokens + output_tokens, cost_usd, calls), recursive := true)
     from trials
+    /* other families */
     union all
     select
         candidate, dataset, split, sample_id, repeat, 'scorer',
@@ -14,6 +15,7 @@ with terms as (
         candidate, dataset, split, sample_id, repeat, 'label',
         unnest(label_terms(label, is_target, hits, false_alarms, misses), recursive := true)
     from label_outcomes
+    /* end */
 )
 select
     candidate,

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from meta_harness.analysis.connection import RANKING_VIEWS, Row
+from meta_harness.analysis.connection import Row
 from meta_harness.analysis.formatting import result_line
 from meta_harness.analysis.lookup import with_pass_k
 from meta_harness.core.event_loop import EventLoop
@@ -82,10 +82,8 @@ class Search:
                 raise
             self.observer.note(str(error))
             results.eliminate(candidate, f"{error.reason}; `eval {name}` tries again")
-        with results.analysis.snapshot(*RANKING_VIEWS):
-            results.record_standings()
-            line = result_line(results.analysis, name)
-        self.observer.note(line)
+        results.record_standings()
+        self.observer.note(result_line(results.analysis, name))
 
     def evaluate_pending(self, evaluate: Callable[..., None] | None = None) -> BudgetExhaustedError | None:
         """What an iteration's budget cannot pay for waits for the next. Returns that stop, if any."""
@@ -180,9 +178,8 @@ class Search:
         candidate, analysis = self.results.resolve(harness), self.results.analysis
         self.run.enter("evaluate", candidate.name)
         self.loop.wait(self.evaluator.evaluate(candidate))
-        with analysis.snapshot(*RANKING_VIEWS):
-            self.results.record_standings()
-            [row] = analysis.named("result", candidate=candidate.name)
+        self.results.record_standings()
+        [row] = analysis.named("result", candidate=candidate.name)
         return row | {"spent_usd": self.budget.spent_usd}
 
     def new_finalist(self) -> str | None:

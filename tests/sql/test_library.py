@@ -12,8 +12,8 @@ import pytest
 from click.testing import CliRunner
 
 from meta_harness import Workspace
-from meta_harness.analysis.catalog import load_views
 from meta_harness.analysis.library import answer, library
+from meta_harness.analysis.views import load_views
 from meta_harness.cli import cli
 from meta_harness.errors import InputError
 from tests.support.stored import CRASH, Stored

@@ -2,7 +2,7 @@
 
 import pytest
 
-from meta_harness.analysis import connection
+from meta_harness.analysis import query_cache
 from meta_harness.analysis.connection import Analysis
 from tests.support.stored import CRASH, Stored
 
@@ -11,12 +11,18 @@ QUERIES = (
     "from candidates",
     "from rescoring order by candidate",
     "from trials order by trial_id",
+    "from query_table('stat' || 'uses') order by serial",
 )
 
 
-@pytest.mark.parametrize("table_bytes", [15_000, 10**9])
+@pytest.fixture(autouse=True)
+def few_files_are_many(monkeypatch):
+    monkeypatch.setattr(query_cache, "_MANY_FILES", 2)
+
+
+@pytest.mark.parametrize("table_bytes", [None, 15_000])
 def test_answers_follow_the_store(tmp_path, monkeypatch, table_bytes):
-    monkeypatch.setattr(connection, "_TABLE_BYTES", table_bytes)
+    monkeypatch.setattr(query_cache, "_TABLE_BYTES", table_bytes)
     (root := tmp_path / "it's [here]").mkdir()
     stored = Stored(root, search=["a", "b", "c"])
 
@@ -25,25 +31,28 @@ def test_answers_follow_the_store(tmp_path, monkeypatch, table_bytes):
         stored.store.append(table, [child | row])
 
     with Analysis(root / "catalog.duckdb") as cached:
-        cached.enable_cache()
+        if table_bytes:
+            cached.enable_cache()
         for change in (
             lambda: stored.add("seed", ["a", "a", CRASH], origin="seed"),
             lambda: stored.add("child", parent="seed"),
             lambda: judged("eliminations", scope=stored.scope.id, reason="it trailed"),
             lambda: judged("standings", serial=1, scope="earlier", place=1),
             lambda: stored.answer("child", ["a", "b", "c"]),
+            lambda: judged("drops", is_undone=False),
             lambda: stored.add("seed", version="2", origin="seed"),
         ):
             change()
             for query in QUERIES:
-                assert cached.rows(query) == stored.analysis.rows(query)
+                plain = stored.analysis.user_connection().execute(query).fetchall()
+                assert cached.execute(query).fetchall() == plain
 
 
 def test_an_interrupted_refresh_counts_no_row_twice(tmp_path, monkeypatch):
     stored = Stored(tmp_path, search=["a", "b"])
     stored.analysis.enable_cache()
     stored.add("seed", ["a", "b"])
-    add = connection.QueryCache._add
+    add = query_cache.QueryCache._add
 
     def interrupted(self, table, *arguments):
         add(self, table, *arguments)
@@ -51,7 +60,7 @@ def test_an_interrupted_refresh_counts_no_row_twice(tmp_path, monkeypatch):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(connection.QueryCache, "_add", interrupted)
+        patch.setattr(query_cache.QueryCache, "_add", interrupted)
         with pytest.raises(KeyboardInterrupt):
             stored.sql("from trials")
     assert stored.sql("select count(*) from trials") == [(2,)]

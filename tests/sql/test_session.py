@@ -21,8 +21,10 @@ def stored(tmp_path):
 
 def test_a_snapshot_counts_inside_others_until_the_block_ends(stored):
     ranked = "select candidate from leaderboard"
+    assert len(stored.analysis.rows(ranked)) == 2
     with stored.analysis.snapshot("trial_totals", candidate=["seed"]):
         assert stored.sql(ranked) == [("seed",)]
+        assert len(stored.analysis.rows(ranked)) == 1
     with stored.analysis.snapshot("trial_totals", candidate=[]):
         assert stored.sql(ranked) == []
     assert stored.sql(ranked) == [("child",), ("seed",)]

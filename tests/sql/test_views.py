@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from meta_harness.analysis.catalog import load_views
 from meta_harness.analysis.connection import named_query
 from meta_harness.analysis.formatting import dollars, result_line
+from meta_harness.analysis.views import load_views
 from meta_harness.core.resources import resource
 from tests.support import stored as stored_module
 from tests.support.stored import CRASH, Stored

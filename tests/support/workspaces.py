@@ -13,7 +13,6 @@ from unittest.mock import ANY
 import pytest
 import tomli_w
 
-from meta_harness.analysis.connection import RANKING_VIEWS
 from meta_harness.store.compaction import compact_tables
 from meta_harness.workspace import Workspace
 from tests.support.model_server import ModelServer
@@ -51,8 +50,7 @@ def harness(body="pass", preamble=""):
 
 
 def result_of(search, name):
-    with search.results.analysis.snapshot(*RANKING_VIEWS):
-        return search.results.analysis.named("result", candidate=name)[0]
+    return search.results.analysis.named("result", candidate=name)[0]
 
 
 def contents(root):
@@ -119,7 +117,7 @@ class Folder:
     def sql(self, query, *parameters):
         """Rows as tuples."""
         with Workspace(self.root).analysis() as analysis:
-            return analysis.connection.execute(query, parameters).fetchall()
+            return analysis.execute(query, parameters).fetchall()
 
     def command(self, *arguments):
         return [sys.executable, "-m", "meta_harness", "-C", str(self.root), *map(str, arguments)]

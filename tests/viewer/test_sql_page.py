@@ -8,8 +8,8 @@ import duckdb
 import psutil
 import pytest
 
-from meta_harness.analysis.catalog import load_views
 from meta_harness.analysis.confined_worker import confine
+from meta_harness.analysis.views import load_views
 from meta_harness.errors import RequestError
 from meta_harness.serving.server import serving
 from meta_harness.store.login import password

@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 import duckdb
 from duckdb import DuckDBPyRelation
 
-from meta_harness.analysis.catalog import opening_comment
 from meta_harness.analysis.connection import Analysis, Parameters
 from meta_harness.analysis.lookup import find_candidate
+from meta_harness.analysis.views import opening_comment
 from meta_harness.core.resources import resource
 from meta_harness.errors import InputError
 
@@ -85,7 +85,7 @@ def answer(
             if parameters and not isinstance(parameters, Mapping):
                 raise InputError(f"Give the parameters of `{query}` by name, as a dict.")
             query, parameters = named.sql, named.bind(analysis, dict(parameters or {}))
-        yield analysis.connection.sql(query, params=parameters or None)
+        yield analysis.user_connection().sql(query, params=parameters or None)
     except duckdb.Error as error:
         raise InputError(str(error)) from None
 

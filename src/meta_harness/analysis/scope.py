@@ -60,7 +60,7 @@ def is_outdated(setups: Iterable[str]) -> bool:
 
 
 def check_objective(objective: ObjectiveConfig, known: Collection[str]) -> None:
-    for metric in _named(objective):
+    for metric in named_metrics(objective):
         if metric not in known:
             likely = get_close_matches(metric, known, n=5) or sorted(m for m in known if ":" not in m)
             raise InputError(f"[objective] names no known metric: `{metric}`. Try {', '.join(likely)}.")
@@ -73,7 +73,7 @@ def check_objective(objective: ObjectiveConfig, known: Collection[str]) -> None:
 
 def check_measured(objective: ObjectiveConfig, analysis: Analysis) -> None:
     """Checks the objective against stored trials, since only they tell which metrics a user's scorer has."""
-    if set(_named(objective)) <= {"accuracy", *COST_METRICS}:
+    if are_sums(named_metrics(objective)):
         return
     [row] = analysis.rows(
         "select flatten(list(distinct map_keys(metrics))) as metrics from trials "
@@ -83,5 +83,10 @@ def check_measured(objective: ObjectiveConfig, analysis: Analysis) -> None:
         check_objective(objective, {"accuracy", *COST_METRICS, *row["metrics"]})
 
 
-def _named(objective: ObjectiveConfig) -> list[str]:
+def are_sums(metrics: Iterable[str]) -> bool:
+    """Whether all come from a trial's score and costs, and none from its labels or a scorer's measures."""
+    return set(metrics) <= {"accuracy", *COST_METRICS}
+
+
+def named_metrics(objective: ObjectiveConfig) -> list[str]:
     return [objective.metric, *(constraint.metric for constraint in objective.constraints)]

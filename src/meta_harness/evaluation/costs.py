@@ -54,7 +54,7 @@ def load_costs(
 ) -> dict[str, Costs]:
     """A row for each id. Samples that a candidate has not run are zero."""
     parameters = {"candidates": list(candidates), "split": split, "metric": metric}
-    found = analysis.connection.execute(named_query("costs"), parameters).fetchnumpy()
+    found = analysis.execute(named_query("costs"), parameters).fetchnumpy()
     position = {sample_id: index for index, sample_id in enumerate(sample_ids)}
     rows = np.array([position[sample_id] for sample_id in found["sample_id"]], dtype=int)
     repeats = np.asarray(found["repeat"], dtype=int)

@@ -69,7 +69,7 @@ class Evaluator:
         results, observer = self.results, self.runner.observer
         remember_open_splits(results.layout, results.task)
         stages = race.stages if race else [results.scored_samples(split)]
-        stored = results.analysis.connection.execute(
+        stored = results.analysis.execute(
             "select dataset, sample_id, repeat from stored_trials "
             "where is_current and candidate = ? and split in ('train', ?)",
             [candidate.name, split],
@@ -270,7 +270,7 @@ def open_evaluator(
 
 def stored_use(analysis: Analysis, run_id: str | None) -> list[Use]:
     """What a run has paid, on this machine or on one whose charges were pulled."""
-    rows = analysis.connection.execute(
+    rows = analysis.execute(
         'select iteration, fsum(cost_usd), sum(input_tokens + output_tokens), epoch(min("at")) '
         "from charges where run_id = ? group by iteration",
         [run_id],

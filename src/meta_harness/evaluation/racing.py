@@ -29,6 +29,10 @@ _MISSED_SAVING = 0.02
 _SURE = 0.001
 _FIRST_CHECKPOINT = 30
 _SAVED = {"cost_usd": "money", "tokens": "tokens", "calls": "calls"}
+_COST_COLUMNS = (
+    "candidate, dataset, split, sample_id, repeat, "
+    "calls, input_tokens, output_tokens, cost_usd, latency_s, duration_s"
+)
 
 
 def race_for(results: Results, candidate: Candidate) -> "FrontierRace | None":
@@ -88,21 +92,29 @@ class FrontierRace:
         return sorted({*(bisect_left(self._ends, size) for size in sizes), len(self._ends) - 1})
 
     def verdict(self, stage: int) -> str | None:
-        n = self._ends[stage]
+        n, terms = self._ends[stage], self._terms(self._results.task.config.objective.metric)
+        outlooks = (self._outlooks(terms, rival, stage) for rival in self._rivals)
+        # Costs can only keep a candidate in the race, so they are not read for one that stays in any case.
+        if not (self._bounds or any(should_drop(*pair, cost_ratio=0) for pair in outlooks)):
+            return None
         with self._own_trials():
             ratio = self._cost_ratio(n)
             if nearly_free(1 - n / len(self._ids), ratio):
                 return None
-            reason = self._beaten(stage, ratio) or self._infeasible(n)
+            reason = self._beaten(stage, terms, ratio) or self._infeasible(n)
         return reason and f"after {n} of {len(self._ids)} samples, {reason}"
 
+    def _outlooks(self, terms: dict[str, Terms], rival: str, stage: int) -> tuple[Forecast, Forecast | None]:
+        """Now, and a stage earlier."""
+        before = self._forecast(terms, rival, self._ends[stage - 1]) if stage else None
+        return self._forecast(terms, rival, self._ends[stage]), before
+
     def _own_trials(self) -> AbstractContextManager[None]:
-        """Finds the race's trials once for all of a verdict's queries."""
-        objective = self._results.task.config.objective
-        # Which of a scorer's measures exist depends on every candidate's trials.
-        if objective.metric != "accuracy" or objective.constraints:
+        """Finds the race's trials once for all the queries of their costs."""
+        # A constraint may be on a scorer's measure, and which of those exist depends on every candidate.
+        if self._bounds:
             return nullcontext()
-        source = "select * exclude (input, target, prediction, error, feedback) from catalog.trials"
+        source = f"select {_COST_COLUMNS} from catalog.trials"
         return self._results.analysis.snapshot(
             "trials", source=source, candidate=[self._name, *self._rivals], split=["search"]
         )
@@ -114,7 +126,7 @@ class FrontierRace:
         whole["seconds"] /= self._results.task.domain.concurrency
         return cost_ratio(self._proposal, whole, config.budget, self._origin)
 
-    def _beaten(self, stage: int, ratio: float) -> str | None:
+    def _beaten(self, stage: int, terms: dict[str, Terms], ratio: float) -> str | None:
         n = self._ends[stage]
         costs = [self._costs(metric) for metric in cost_metrics(self._results.task.config.objective)]
         for rival in filterfalse(self._results.is_dropped, self._rivals):
@@ -125,9 +137,7 @@ class FrontierRace:
                 break
         else:
             return None
-        terms = self._terms(self._results.task.config.objective.metric)
-        outlook = self._forecast(terms, rival, n)
-        before = self._forecast(terms, rival, self._ends[stage - 1]) if stage else None
+        outlook, before = self._outlooks(terms, rival, stage)
         if not should_drop(outlook, before, ratio):
             return None
         saved = _SAVED.get(deciding[rival].metric, "time")

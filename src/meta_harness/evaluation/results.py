@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from meta_harness.analysis.connection import RANKING_VIEWS, Analysis, Row
+from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.analysis.lookup import find_candidate, require_accepted, stored_trees
 from meta_harness.errors import InputError
 from meta_harness.evaluation.sources import follow, hidden_paths, locate, read_harness, seed_paths
@@ -97,8 +97,7 @@ class Results:
 
     def standings(self) -> list[Row]:
         """The leaders by `place`; then, with none, the judged candidates that are not remembered yet."""
-        with self.analysis.snapshot(*RANKING_VIEWS):
-            return self.analysis.named("standings_now", best=_BEST_REMEMBERED, most=_MOST_REMEMBERED)
+        return self.analysis.named("standings_now", best=_BEST_REMEMBERED, most=_MOST_REMEMBERED)
 
     def record_standings(self) -> None:
         """Remembers who leads, so that after a change of data, model or objective few are scored again."""

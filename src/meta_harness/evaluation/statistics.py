@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meta_harness.analysis.connection import Analysis, named_query
+from meta_harness.analysis.scope import are_sums
+from meta_harness.analysis.views import sums_only
 
 Array = NDArray[np.float64]
 
@@ -120,7 +122,8 @@ def load_terms(
 ) -> dict[str, Terms]:
     """Each candidate's terms over the same parts, a row for each id. Samples that it has not run are zero."""
     parameters = {"candidates": list(candidates), "split": split, "metric": metric}
-    found = analysis.connection.execute(named_query("terms"), parameters).fetchnumpy()
+    query = sums_only(named_query("terms")) if are_sums([metric]) else named_query("terms")
+    found = analysis.execute(query, parameters).fetchnumpy()
     position = {sample_id: index for index, sample_id in enumerate(sample_ids)}
     rows = np.array([position[sample_id] for sample_id in found["sample_id"]], dtype=int)
     columns = np.asarray(found["part"], dtype=int)

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from meta_harness.analysis.connection import RANKING_VIEWS, Analysis, Row
+from meta_harness.analysis.connection import Analysis, Row
 from meta_harness.domains.base import Domain
 from meta_harness.errors import MetaHarnessError
 from meta_harness.evaluation.project import Project
@@ -43,6 +43,5 @@ def _result(project: Project, analysis: Analysis, harness: str) -> Row | None:
             return None
     if edited(layout, analysis, project.hidden):
         return None
-    with analysis.snapshot(*RANKING_VIEWS):
-        rows = analysis.named("result", candidate=name)
+    rows = analysis.named("result", candidate=name)
     return next((row | {"spent_usd": 0.0} for row in rows if row["status"] == "evaluated"), None)

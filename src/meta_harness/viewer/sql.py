@@ -7,11 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from meta_harness.analysis.catalog import SqlView, load_views
 from meta_harness.analysis.confined import run_confined
 from meta_harness.analysis.connection import Analysis
 from meta_harness.analysis.library import NamedQuery, library
 from meta_harness.analysis.lookup import NotFoundError
+from meta_harness.analysis.views import SqlView, load_views
 from meta_harness.errors import InputError
 from meta_harness.records import OPEN_SPLITS
 from meta_harness.store.generations import in_use

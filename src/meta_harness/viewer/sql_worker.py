@@ -4,6 +4,7 @@ What the viewer does not serve is taken out by Arrow, so DuckDB never has it, wh
 """
 
 import os
+import re
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +15,7 @@ import pyarrow.dataset as ds
 from pyarrow.fs import LocalFileSystem
 
 from meta_harness.analysis.confined_worker import confine, connect, serve
-from meta_harness.analysis.connection import literal
+from meta_harness.analysis.views import literal, mentioned, tables_behind
 from meta_harness.errors import RequestError
 from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS
 from meta_harness.store.schema import SCHEMAS
@@ -22,6 +23,7 @@ from meta_harness.store.schema import SCHEMAS
 MAX_COLUMNS = 100
 MAX_CELL_CHARS = 2_000
 _NICENESS = 10
+_LISTS_TABLES = re.compile(r"duckdb_|information_schema|pragma|pg_|\b(show|describe)\b", re.IGNORECASE)
 
 _BY_SPLIT = ("samples", "trials", "steps", "unscored_steps")
 _WHOLE = (
@@ -108,15 +110,19 @@ def _register(connection: duckdb.DuckDBPyConnection, table: str, paths: list[str
     connection.execute(f'create temp view "~{table}" as ' + " union all by name ".join(parts))
 
 
-def open_views(catalog: str, memory_mb: int) -> duckdb.DuckDBPyConnection:
-    """A copy of the catalog's views, which read Arrow's datasets instead of files."""
+def open_views(catalog: str, memory_mb: int, query: str = "") -> duckdb.DuckDBPyConnection:
+    """A copy of the catalog's views, which read Arrow's datasets instead of files.
+
+    With a `query`, only the tables that it may read are opened.
+    """
+    names = mentioned(query) if query and not _LISTS_TABLES.search(query) else None
     # One thread leaves a core to `/predict`, and gives unordered rows in the same order for each page.
     connection = connect(memory_mb, threads=1)
     connection.execute(
         f"attach {literal(catalog)} as catalog (read_only); copy from database catalog to memory;"
         "detach catalog; set timezone = 'UTC'"
     )
-    for table in SCHEMAS:
+    for table in SCHEMAS if names is None else SCHEMAS.keys() & {"samples", *tables_behind(names)}:
         files = "samples_file()" if table == "samples" else f"store_files({literal(table)})"
         _register(
             connection, table, [path for (path,) in connection.execute(f"from glob({files})").fetchall()]
@@ -156,7 +162,7 @@ def _answer(
     catalog: str, query: str, parameters: dict[str, Any], size: int, skip: int, memory_mb: int
 ) -> dict[str, Any]:
     try:
-        return page_of(confine(open_views(catalog, memory_mb), query, parameters), size, skip)
+        return page_of(confine(open_views(catalog, memory_mb, query), query, parameters), size, skip)
     except duckdb.OutOfMemoryException:
         # DuckDB's own message advises settings that are locked here.
         raise RequestError("The query needs too much memory. Select fewer rows or columns.") from None
