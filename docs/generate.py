@@ -122,7 +122,7 @@ def _described(model: type[BaseModel]) -> dict[str, str]:
     sections = [each for each in reversed(model.__mro__) if issubclass(each, Section)]
     bodies = [ast.parse(inspect.getsource(each)).body[0].body for each in sections]
     return {
-        field.target.id: inspect.cleandoc(after.value.value)
+        field.target.id: " ".join(after.value.value.split())
         for body in bodies
         for field, after in pairwise(body)
         if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
@@ -228,7 +228,7 @@ def _function(node: Any, name: str) -> tuple[str, str]:
     for argument in ast.walk(node.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None
-    arguments = ast.unparse(node.args).removeprefix("self").removeprefix(", ")
+    arguments = ast.unparse(node.args).removeprefix("self").removeprefix("cls").removeprefix(", ")
     prefix = "async " if isinstance(node, ast.AsyncFunctionDef) else ""
     return f"{prefix}{name}({arguments})", _docstring(node)
 

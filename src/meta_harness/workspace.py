@@ -56,16 +56,19 @@ class Evaluation:
     score: float
     """The objective's metric, as a fraction."""
     low: float | None
+    """The lower end of the score's 95% interval."""
     high: float | None
-    """The ends of the score's 95% interval."""
+    """Its upper end."""
     n: int
     """Samples."""
     tokens: float
+    """A sample's mean, cached calls included."""
     cost_usd: float
     """A sample's mean, with cached calls at their price."""
     latency_p50_s: float | None
+    """Seconds for the median sample, as if nothing were cached."""
     latency_p95_s: float | None
-    """Seconds for a sample at the median and the 95th percentile, as if nothing were cached."""
+    """The same at the 95th percentile."""
     faults: int
     """Trials that gave no answer."""
     spent_usd: float

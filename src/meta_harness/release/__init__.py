@@ -21,6 +21,7 @@ class NotBetterError(MetaHarnessError):
 
 
 def live(workspace: Project) -> Release | None:
+    """The live release, or None if nothing has been promoted."""
     return live_release(workspace.layout)
 
 
