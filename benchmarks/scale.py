@@ -3,7 +3,7 @@
     python -m benchmarks.scale [--scale 1] [--keep DIR] [--real WORKSPACE] [PART ...]
 
 The parts are queries, commands, upkeep, init and disk; disk needs --real. upkeep runs only when named, since
-its first `brief` writes a file for each trial. `!` marks a figure that misses its target.
+its first `brief` writes every trace as text, 4 GB in all. `!` marks a figure that misses its target.
 The store has one file for 5,000 trials, not one for each stage of a race.
 Memory is the peak of the whole process. Queries have the connection's metadata cache, as in a search.
 """

@@ -37,7 +37,9 @@ Url = Callable[..., str | None]
 
 _LEADERS = 15
 _GROUPS = 10
-_TRACE = re.compile(r"candidates/([\w.-]+)/trajectory/(?!SAMPLE\.)([\w.-]+)\.jsonl(?: \(repeat (\d{1,6})\))?")
+_TRACE = re.compile(
+    r"candidates/(?!NAME/)([\w.-]+)/trajectory/(?:all\.jsonl )?([\w-]+)(?:\.jsonl)?(?: \(repeat (\d{1,6})\))?"
+)
 
 
 class Reporter:

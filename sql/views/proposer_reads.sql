@@ -9,6 +9,7 @@ select
     tool,
     path,  -- within the proposer's view
     nullif(regexp_extract(path, '^candidates/([^/]+)', 1), '') as candidate,  -- the candidate that it is about
-    nullif(regexp_extract(path, '/trajectory/(.+)\.jsonl$', 1), '') as sample_id  -- the sample, for a trajectory
+    -- the sample, for a trajectory that has a file of its own
+    nullif(regexp_extract(path, '/trajectory/(?:all|earlier_data|(.+))\.jsonl$', 1), '') as sample_id
 from named
 where not regexp_matches(path, '^proposals(/|$)')

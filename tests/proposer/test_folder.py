@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 
 import pyarrow.parquet as pq
@@ -105,6 +106,74 @@ def test_older_candidates_share_files_and_show_the_same(folder, monkeypatch):
         assert json.loads(shown(run)[2]["child/score.json"])["status"] == "dropped"
 
 
+def lines(path):
+    return list(map(json.loads, path.read_text().splitlines()))
+
+
+def test_a_long_history_keeps_every_line_in_fewer_files(folder, monkeypatch):
+    def traces(name):
+        paths = sorted((folder.root / "view/candidates" / name / "trajectory").iterdir())
+        return len(paths), sorted((line for path in paths for line in lines(path)), key=str)
+
+    with folder.open() as run:
+        two_candidates(run)
+        store_history(run, "third", lambda n: n % 2, parent="child", iteration=2)
+        run.analyze()
+        apart = {name: traces(name)[1] for name in ("ask", "child", "third")}
+        monkeypatch.setattr("meta_harness.proposer.folder.traces.LOOSE_TRIALS", 60)
+        run.analyze()
+        assert [traces(name)[0] for name in apart] == [1, 30, 30]
+        monkeypatch.setattr("meta_harness.proposer.folder.traces.LOOSE_TRIALS", 0)
+        for name, value in {"GROUP_BYTES": 1, "_FEWEST_STEPS": 25}.items():
+            monkeypatch.setattr(f"meta_harness.proposer.folder.traces.{name}", value)
+        text = run.analyze().summary
+    assert {name: traces(name) for name in apart} == {name: (1, rows) for name, rows in apart.items()}
+    path, sample_id = re.search(r"(candidates/child/\S+) (\w+)", text).groups()
+    first, _ = (line for line in lines(folder.root / "view" / path) if line["sample_id"] == sample_id)
+    assert first["trial"]["score"] == 0 and "For 3 candidates, all samples are in one file" in text
+
+
+def test_traces_of_earlier_data_are_shown_only_while_all_that_they_can_quote_is_open(folder):
+    train, search = rows("train", 12), rows("search", 30)
+    path = folder.root / "view/candidates/child/trajectory/earlier_data.jsonl"
+
+    def render(train, search):
+        write_rows(folder.root / "train.csv", train)
+        write_rows(folder.root / "search.csv", search)
+        with folder.open() as run:
+            if not run.results.analysis.rows("from versions"):
+                two_candidates(run)
+                store_history(run, "child", split="test")
+            return run.analyze().summary, run.analyze().tables.rows("from steps")
+
+    render(train[:10], search)
+    text, steps = render(train[:11], search[1:])
+    shown, stamp = lines(path), path.stat().st_ctime_ns
+    assert sorted(line["trial"]["input"] for line in shown[::2]) == sorted(text for text, _ in search[1:])
+    assert all(line["earlier_data"] for line in shown) and not steps
+    assert "For 2 candidates with no score now" in text and "0.800" not in text
+    render(train, search[1:])
+    assert path.stat().st_ctime_ns == stamp
+    render(train[1:], search[1:])
+    assert not any("Label this" in text for text in contents(folder.root / "view").values())
+    folder.configure(model={"name": "another"})
+    render(train, search[1:])
+    assert not path.parent.exists()
+
+
+def test_a_sample_that_is_set_aside_leaves_the_tables(folder):
+    with folder.open() as run:
+        candidate = store_history(run, "ask", origin="seed", limit=29)
+        run.analyze()
+        task = run.results.task
+        row = {"candidate": "ask", "version": candidate.version, "setup": task.scope.setups["main"]}
+        row |= {"kind": "set_aside", "split": "search", "sample_id": task.samples("search")[29].sample_id}
+        run.results.store.append("unscored_steps", [row])
+        tables = run.analyze().tables
+    assert len(tables.rows("from samples where split = 'search'")) == 29
+    assert tables.rows("select status from candidates") == [{"status": "evaluated"}]
+
+
 def test_whatever_is_planted_or_damaged_is_restored_without_following_it(folder, tmp_path):
     outside = tmp_path / "outside"
     outside.mkdir()
@@ -148,9 +217,8 @@ def test_a_nest_deeper_than_any_path_is_removed(tmp_path):
 
 
 def test_a_render_that_was_cut_short_heals(folder, monkeypatch):
-    def die(self, candidate, path):
-        path.mkdir()
-        (path / "half.jsonl").write_text("{")
+    def die(self, schema):
+        (folder.root / "view/candidates/child/trajectory/half.jsonl").write_text("{")
         raise KeyboardInterrupt
 
     with folder.open() as run:
@@ -158,7 +226,7 @@ def test_a_render_that_was_cut_short_heals(folder, monkeypatch):
         run.analyze()
         store_history(run, "child", parent="ask")
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("meta_harness.proposer.folder.TableWriter.write_trajectories", die)
+            patch.setattr("meta_harness.proposer.folder.trajectories.TrajectoryWriter.finish", die)
             run.analyze()
         healed = contents(ProposerFolder(run.results).path)
         shutil.rmtree(folder.root / "view")

@@ -12,10 +12,7 @@ import duckdb
 from platformdirs import user_cache_path
 
 from meta_harness.analysis.scope import Scope, are_sums, named_metrics
-from meta_harness.analysis.views import SqlView as SqlView
-from meta_harness.analysis.views import column_comments, literal, sums_only
-from meta_harness.analysis.views import load_views as load_views
-from meta_harness.analysis.views import rebased as rebased
+from meta_harness.analysis.views import column_comments, literal, load_views, sums_only
 from meta_harness.core.resources import connect_duckdb, resource, sql_digest
 from meta_harness.errors import MetaHarnessError
 from meta_harness.records import digest

@@ -32,6 +32,7 @@ class Analysis:
     """Runs queries. Each sees all that has been stored until then, and takes no lock on the store."""
 
     def __init__(self, catalog: Path) -> None:
+        self.catalog = catalog
         self._connection = connect_duckdb(temp_directory="")
         self._open = ExitStack()
         self._open.callback(self._connection.close)

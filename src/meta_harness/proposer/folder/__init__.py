@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -21,6 +22,8 @@ from meta_harness.proposer.folder.documents import DOCUMENTS, write_documents
 from meta_harness.proposer.folder.imported import IMPORTED, write_imported
 from meta_harness.proposer.folder.summary import describe_tables, summarize
 from meta_harness.proposer.folder.tables import Tables, TableWriter, tables_shown
+from meta_harness.proposer.folder.traces import TraceWriter
+from meta_harness.proposer.folder.trajectories import TRAJECTORY
 from meta_harness.proposer.journal import Journal
 from meta_harness.proposer.tools.files import read_file, write_file
 from meta_harness.records import HARNESS_FILE, OPEN_SPLITS, Tree, digest
@@ -142,15 +145,18 @@ class ProposerFolder:
         # Scratch files may hold copies of what may no longer be shown.
         if self._files.changed("visibility", self.visibility):
             self.remove_scratch()
-        writer.write(self._files)
+        make_folder(self.path / "candidates", only=self.names)
+        traces = TraceWriter(results, writer, self.tables, self.path, self._files)
+        with traces.writing():
+            writer.write(self._files)
         self._copy_tables()
         self._copy_inputs()
         self._copy_toolkit()
         self._files.ensure(self.path / TRAIN, results.task.scope.id, self._write_train)
         write_documents(results, self.path, self._files)
         imported = write_imported(results, self.path, self._files)
-        trace_bytes = self._write_candidates(writer)
-        summary = summarize(self.tables.rows, results.task.config, trace_bytes, imported, self._speeds())
+        self._write_candidates(traces.places)
+        summary = summarize(self.tables.rows, results.task.config, traces.shown(), imported, self._speeds())
         summary += self._conflict()
         self._files.text(self.path / "summary.md", summary)
         self._files.text(
@@ -226,29 +232,20 @@ class ProposerFolder:
             copy = partial(shutil.copyfile, self._blobs.path(sha256_of(name)))
             self._files.ensure(self.path / FILES / name, name, copy)
 
-    def _write_candidates(self, writer: TableWriter) -> int:
-        """Returns the size of the trajectories in bytes."""
+    def _write_candidates(self, traced: Collection[str]) -> None:
         config, files = self._results.task.config, self._files
-        make_folder(parent := self.path / "candidates", only=self.names)
-        keys = writer.keys if config.proposer.sees_traces else {}
         linked = LinkedFiles(files, self.home.shown_files, APP_FOLDER if config.app else "")
-        trace_bytes = 0
         for row in self.tables.rows(named_query("folder_scores")):
             name = row["candidate"]
-            folder, key = parent / name, digest(row, name in keys)
+            folder, key = self.path / "candidates" / name, digest(row, name in traced)
             # A lone harness's folder holds no folder but that of its traces, so one look tells its state.
             is_whole = (
                 not config.app and row["version"] == digest(row["source"]) and files.is_current(folder, key)
             )
             if not is_whole:
-                self._write_candidate(folder, row, linked, name in keys)
-            if name in keys:
-                write = partial(writer.write_trajectories, name)
-                trace_bytes += files.ensure(folder / "trajectory", keys[name], write)
-            if not is_whole:
-                files.is_current(folder, key)
+                self._write_candidate(folder, row, linked, name in traced)
+                files.record(folder, key)
         linked.finish()
-        return trace_bytes
 
     def _write_candidate(self, folder: Path, row: Row, linked: LinkedFiles, has_traces: bool) -> None:
         tree, source, earlier = self.tree(row["version"]), row.pop("source"), row.pop("parent_source")
@@ -260,6 +257,6 @@ class ProposerFolder:
         texts["score.json"] = json.dumps(row, indent=2, ensure_ascii=False) + "\n"
         make_folder(folder)
         others = linked.show(tree, row["version"], folder)
-        make_folder(folder, only=[*texts, *others, *["trajectory"] * has_traces])
+        make_folder(folder, only=[*texts, *others, *[TRAJECTORY] * has_traces])
         for file, text in texts.items():
             self._files.text(folder / file, text)

@@ -95,10 +95,17 @@ class FileCache:
         self._index = index
         self._saved: dict[str, list[str]] = read_index(index)
         self._entries: dict[str, list[str]] = {}
+        self.sizes: dict[Path, int] = {}
+        """In bytes, for each path that was recorded."""
 
     def is_current(self, path: Path, key: str) -> bool:
-        self._entries[str(path)] = entry = [key, _fingerprint(path)[0]]
-        return self._saved.get(str(path)) == entry
+        self.record(path, key)
+        return self._saved.get(str(path)) == self._entries[str(path)]
+
+    def record(self, path: Path, key: str) -> None:
+        """Notes that `path`, as it is now, was written from the inputs that `key` stands for."""
+        fingerprint, self.sizes[path] = _fingerprint(path)
+        self._entries[str(path)] = [key, fingerprint]
 
     def ensure(
         self,
@@ -166,7 +173,7 @@ class LinkedFiles:
     def finish(self) -> None:
         """Records the copies as they are now, since making or removing a link changes their fingerprint."""
         if "_id" in vars(self):
-            self._cache.is_current(self._copies, _COPIES_KEY)
+            self._cache.record(self._copies, _COPIES_KEY)
 
     @cached_property
     def _id(self) -> str:

@@ -16,7 +16,7 @@ from meta_harness.harness.labels import fold
 from meta_harness.inputs.atif.credentials import Credentials
 from meta_harness.inputs.traces.conversation import ATTACHMENT, parsed
 from meta_harness.proposer.folder.cache import FileCache, remove
-from meta_harness.proposer.folder.tables import batches
+from meta_harness.proposer.folder.parquet import batches
 from meta_harness.records import OPEN_SPLITS, Sample, digest
 
 IMPORTED = "imported"

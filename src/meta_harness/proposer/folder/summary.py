@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from meta_harness.analysis.catalog import load_views
 from meta_harness.analysis.connection import Row, named_query
 from meta_harness.analysis.formatting import attempt_name, latency, shortcoming
+from meta_harness.analysis.views import load_views
 from meta_harness.core.config import Config
+from meta_harness.core.text import counted
 from meta_harness.models.prices import list_price
 from meta_harness.proposer.diff import Rows
+from meta_harness.proposer.folder.trajectories import EARLIER_DATA, PACKED, TRAJECTORY, ShownTraces
 
 MAX_TOKENS = 4_000
 SQL_FIRST_BYTES = 50_000_000
@@ -32,15 +34,15 @@ def estimate_tokens(text: str) -> int:
 def summarize(
     rows: Rows,
     config: Config,
-    trace_bytes: int,
+    traces: ShownTraces,
     imported: Sequence[Row] = (),
     speeds: Sequence[Row] | None = None,
 ) -> str:
     """`rows` reads only what the proposer may see, so what is withheld leaves its section empty."""
     history = rows(named_query("summary_history"), None)
     frontier = rows("select * from frontier order by rank", None)
-    page = _Page(traces=config.proposer.sees_traces)
-    page.lines += _opening(history, config, trace_bytes)
+    page = _Page(traces)
+    page.lines += _opening(history, config, traces)
     timed = config.objective.is_timed
     page.section("Frontier", (_standing(row, timed) for row in frontier), 500, "frontier")
     if speeds is not None:
@@ -97,7 +99,7 @@ def _column(row: Row) -> str:
 
 
 class _Page:
-    def __init__(self, traces: bool) -> None:
+    def __init__(self, traces: ShownTraces) -> None:
         self.lines: list[str] = []
         self._traces = traces
 
@@ -137,11 +139,13 @@ class _Page:
         return f"- {row['candidate']}{_against(row)}{_coverage(row)}: {'; '.join(parts)}"
 
     def _path(self, candidate: str, sample_id: str, repeat: int) -> str:
-        path = f"candidates/{candidate}/trajectory/{sample_id}.jsonl" if self._traces else sample_id
-        return attempt_name(path, repeat)
+        if candidate not in self._traces.files:
+            return attempt_name(sample_id, repeat)
+        folder, file = f"candidates/{candidate}/{TRAJECTORY}", self._traces.files[candidate]
+        return attempt_name(f"{folder}/{file} {sample_id}" if file else f"{folder}/{sample_id}.jsonl", repeat)
 
 
-def _opening(history: list[Row], config: Config, trace_bytes: int) -> Iterator[str]:
+def _opening(history: list[Row], config: Config, traces: ShownTraces) -> Iterator[str]:
     statuses = [row["status"] for row in history]
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in sorted(set(statuses)))
     yield f"# Findings\n\nCandidates: {counts or 'none yet'}."
@@ -149,15 +153,31 @@ def _opening(history: list[Row], config: Config, trace_bytes: int) -> Iterator[s
     yield "The search selects on it, so the best scores flatter."
     if config.proposer.sees_summaries and any(row["parent"] for row in history):
         yield "Verdicts are McNemar's test, at 5% each: of many tries, some pass by chance."
-    if trace_bytes > SQL_FIRST_BYTES:
-        yield (
-            f"\nThe traces fill {trace_bytes / 1e6:,.0f} MB, too much to browse. Start with SQL on `trials` "
-            "and `steps` to choose samples, then read those: candidates/NAME/trajectory/SAMPLE.jsonl."
-        )
-    elif config.proposer.sees_traces:
-        yield "Read the traces before you conclude: candidates/NAME/trajectory/SAMPLE.jsonl."
+    if config.proposer.sees_traces:
+        yield from _where_traces_are(traces)
     if "evaluated" in statuses and not any(row["feasible"] for row in history):
         yield "\nNo candidate runs and meets the constraints yet, so the frontier is empty."
+
+
+def _where_traces_are(traces: ShownTraces) -> Iterator[str]:
+    folder, files = f"candidates/NAME/{TRAJECTORY}", list(traces.files.values())
+    if traces.size > SQL_FIRST_BYTES:
+        yield (
+            f"\nThe traces fill {traces.size / 1e6:,.0f} MB, too much to browse. Start with SQL on `trials` "
+            f"and `steps` to choose samples, then read those: {folder}/SAMPLE.jsonl."
+        )
+    else:
+        yield f"Read the traces before you conclude: {folder}/SAMPLE.jsonl."
+    if count := files.count(PACKED):
+        yield (
+            f"For {counted(count, 'candidate')}, all samples are in one file, {PACKED}, with `sample_id` on "
+            f"each line. `grep -rh SAMPLE {folder}` gives a trace either way."
+        )
+    if count := files.count(EARLIER_DATA):
+        yield (
+            f"For {counted(count, 'candidate')} with no score now, {folder}/{EARLIER_DATA} has traces of "
+            "present search samples from before the train split grew. They are in no table: `grep` them."
+        )
 
 
 def _clip(text: str, tokens: int) -> str:

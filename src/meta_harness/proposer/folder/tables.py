@@ -8,28 +8,23 @@ Inputs may be long, so no query here sorts or joins them. They are put in as a f
 
 import glob
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, cached_property, lru_cache, partial
-from itertools import chain, islice
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from meta_harness.analysis.catalog import SqlView, load_views, rebased
-from meta_harness.analysis.connection import Analysis, Parameters, Row, literal, named_query
+from meta_harness.analysis.connection import Analysis, Parameters, Row, named_query
+from meta_harness.analysis.views import literal, load_views, rebased
 from meta_harness.core.config.model import ProposerConfig
 from meta_harness.core.resources import connect_duckdb, sql_digest
 from meta_harness.evaluation.task import Task
 from meta_harness.proposer.folder.cache import FileCache, make_folder
-from meta_harness.proposer.folder.trajectories import RowFile, write_trajectories
+from meta_harness.proposer.folder.parquet import batches, in_groups, with_inputs, write_parquet
 from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS, Sample, digest
-from meta_harness.store.files import staging
-
-T = TypeVar("T")
 
 SCORES = ("candidates", "samples", "metrics", "leaderboard", "frontier")
 FINDINGS = ("failure_groups", "confusions", "flips", "unsolved")
@@ -37,20 +32,20 @@ TRACES = ("trials", "steps")
 EARLIER = ("earlier_scores", "earlier_trials", "earlier_steps")
 """Results of parents before their files were edited, for diffs and gains. They are not copied."""
 _ALL = SCORES + FINDINGS + TRACES + EARLIER + ("scores",)
-_BY_CANDIDATE = (*TRACES, "candidates", "metrics", "failure_groups", "confusions", "flips")
-"""These have a file for each recent candidate, so that a new candidate leaves the other files as they are."""
+_BY_CANDIDATE = ("trials", "candidates", "metrics", "failure_groups", "confusions", "flips")
+"""These and `steps` have a file for each recent candidate, so a new one leaves the others as they are."""
 # Older candidates share files, this many to each, since a query opens every file of its table.
 _BUNDLE = 32
 # A candidate with more keeps its own files, since a file's trials are in memory together.
 _MOST_BUNDLED_TRIALS = 2000
 # No candidate can have this name. Its file holds those with no trials, and gives an empty table its columns.
-_UNTRIED = "+untried"
+UNTRIED = "+untried"
 _SEED_ORIGINS = ("seed", "control")
 # Planning a query costs as much as running it on thousands of trials, so candidates share queries.
-_BATCH_TRIALS = 5000
-_GROUP_ROWS, _GROUP_BYTES = 4096, 4_000_000
+_BATCH_TRIALS = 150_000
+# A trial also holds its answer, so this many tokens of replies count as one more.
+_TOKENS_A_TRIAL = 100
 _WITH_INPUTS = ("samples", "trials", "flips", "unsolved")
-_SAMPLED_INPUTS, _TOKEN_BYTES, _FEWEST_STEPS = 20, 4, 16
 
 
 def tables_shown(config: ProposerConfig) -> tuple[str, ...]:
@@ -88,7 +83,7 @@ class Tables:
 
 
 class TableWriter:
-    """Brings the tables up to date with the store."""
+    """Brings the tables up to date with the store, but for `steps`, which `TraceWriter` writes."""
 
     def __init__(self, tables: Tables, analysis: Analysis, task: Task) -> None:
         settings = task.config.proposer
@@ -100,16 +95,18 @@ class TableWriter:
         """The candidates that are shown, in order of registration."""
         self.visibility = digest(task.scope.id, settings.sees, settings.history, sql_digest())
         """Changes when what the proposer saw before may no longer be shown."""
-        self._digests = {name: digest(self.visibility, row) for name, row in self.states.items()}
+        set_aside = analysis.rows(
+            "select distinct sample_id from set_aside where split = 'search' order by all"
+        )
+        self._basis = digest(self.visibility, set_aside)
+        self._digests = {name: digest(self._basis, row) for name, row in self.states.items()}
         self.keys = {name: self._digests[name] for name, row in self.states.items() if row["trials"]}
         """For each candidate with trials, a digest of them."""
         newest = max((row["serial"] for row in states), default=0) // _BUNDLE
-        self._stems = {name: _stem(self.states[name], newest) for name in self.keys}
-        """For each of those, the name of the files that hold its rows."""
-        self._members: dict[str, list[str]] = defaultdict(list)
-        for name in self.states:
-            self._members[self._stems.get(name, _UNTRIED)].append(name)
-        self._row_file = lru_cache(4)(RowFile)
+        self.members: dict[str, list[str]] = defaultdict(list)
+        """For the name of each file, the candidates whose rows it holds."""
+        for name, row in self.states.items():
+            self.members[_stem(row, newest) if row["trials"] else UNTRIED].append(name)
 
     def write(self, files: FileCache) -> None:
         make_folder(self._tables.folder, only=_ALL)
@@ -117,7 +114,7 @@ class TableWriter:
         # The candidates shown are clustered together, and no others: a title quotes one of its members.
         listed = literal(",".join(self.keys if settings.sees_summaries else ()))
         shown = f"(from catalog.trials where candidate in (select unnest(split({listed}, ','))))"
-        snapshot, derived = self._analysis.snapshot, partial(rebased, self._views)
+        snapshot, derived = self._analysis.snapshot, partial(rebased, load_views())
         with (
             snapshot("failure_texts", source=derived("failure_texts", "trials", shown)),
             snapshot("wording_groups"),
@@ -126,8 +123,8 @@ class TableWriter:
 
         def whole(table: str, inputs: object, rows: Callable[[], pa.Table]) -> None:
             make_folder(self._tables.folder / table, only=["all.parquet"])
-            key = digest(self.visibility, inputs)
-            files.ensure(self._tables.file(table, "all"), key, partial(self._write, table, lambda: [rows()]))
+            key = digest(self._basis, inputs)
+            files.ensure(self._tables.file(table, "all"), key, partial(self._write, table, rows))
 
         splits = ["train"] if settings.sees == "scores" else list(OPEN_SPLITS)
         whole("samples", None, partial(self._fetch, "samples", splits=splits))
@@ -140,28 +137,22 @@ class TableWriter:
             names = edited if table == "earlier_scores" or settings.sees_traces else []
             whole(table, edited, partial(self._earlier, table, names))
 
-    def write_trajectories(self, candidate: str, folder: Path) -> None:
-        """From the tables, so they hold nothing more."""
-        stem = self._stems[candidate]
-        steps, trials = (self._row_file(self._tables.file(table, stem)) for table in ("steps", "trials"))
-        write_trajectories(candidate, steps, trials, self._samples, folder)
-
     @cached_property
-    def _samples(self) -> dict[str, Sample]:
+    def samples(self) -> dict[str, Sample]:
+        """Those of the open splits, by id."""
         return {sample.sample_id: sample for split in OPEN_SPLITS for sample in self._task.samples(split)}
 
-    def _write(self, table: str, rows: Callable[[], Iterable[pa.Table]], path: Path) -> None:
-        cut = partial(_with_inputs, self._samples) if table in _WITH_INPUTS else _in_groups
-        _write_parquet(chain.from_iterable(map(cut, rows())), path)
+    def _write(self, table: str, rows: Callable[[], pa.Table], path: Path) -> None:
+        write_parquet(with_inputs(self.samples, rows()) if table in _WITH_INPUTS else in_groups(rows()), path)
 
     def _state(self, names: Iterable[str]) -> str:
         return " ".join(self._digests[name] for name in names)
 
     def _write_by_candidate(self, files: FileCache) -> None:
-        file, shown, members = self._tables.file, tables_shown(self._settings), self._members
+        file, shown, members = self._tables.file, tables_shown(self._settings), self.members
         filled = [table for table in _BY_CANDIDATE if table in shown and self.keys]
         tables = dict.fromkeys(members, filled)
-        tables[_UNTRIED] = [table for table in _BY_CANDIDATE if table == "candidates" or table not in filled]
+        tables[UNTRIED] = [table for table in _BY_CANDIDATE if table == "candidates" or table not in filled]
         for table in _BY_CANDIDATE:
             wanted = {f"{stem}.parquet" for stem in tables if table in tables[stem]}
             make_folder(self._tables.folder / table, only=wanted)
@@ -180,7 +171,8 @@ class TableWriter:
             return keys[stem]
 
         def trials(stem: str) -> int:
-            return sum(self.states[name]["trials"] for name in members[stem])
+            states = (self.states[name] for name in members[stem])
+            return sum(state["trials"] + state["output_tokens"] // _TOKENS_A_TRIAL for state in states)
 
         stale = [
             stem
@@ -189,7 +181,7 @@ class TableWriter:
         ]
         connection = self._analysis.connection
         for batch in batches(stale, trials, _BATCH_TRIALS):
-            names = [name for stem in batch if stem != _UNTRIED for name in members[stem]]
+            names = [name for stem in batch if stem != UNTRIED for name in members[stem]]
             connection.execute(
                 f"create or replace temp table batch_trials as {named_query('folder_trials')}",
                 {"candidates": sorted(set(with_parents(names)))},
@@ -202,44 +194,9 @@ class TableWriter:
             )
             for stem in batch:
                 for table in tables[stem]:
-                    rows = partial(self._rows_of, members[stem], table, derived)
+                    rows = partial(_rows_of, members[stem], table, derived)
                     files.ensure(file(table, stem), key_of(table, stem), partial(self._write, table, rows))
         connection.execute("drop table if exists temp.batch_trials")
-
-    def _rows_of(
-        self, names: list[str], table: str, derived: Callable[[str], pa.Table]
-    ) -> Iterator[pa.Table]:
-        """In one or more parts. `derived` gives a table's rows for the whole batch that these are in."""
-        if table == "steps":
-            yield from self._steps(
-                [name for name in names if name in self.keys and self._settings.sees_traces]
-            )
-        else:
-            rows = derived(table)
-            yield rows.filter(pc.is_in(rows["candidate"], pa.array(names, pa.string())))
-
-    def _steps(self, names: list[str]) -> Iterator[pa.Table]:
-        """A few megabytes at a time, in the store's order: sorting would hold them all in memory."""
-        states, inputs = (
-            [self.states[name] for name in names],
-            islice(self._samples.values(), _SAMPLED_INPUTS),
-        )
-        step_bytes = max(
-            [len(sample.input) for sample in inputs]
-            + [_TOKEN_BYTES * state["tokens"] // state["trials"] for state in states]
-            + [_GROUP_BYTES // _GROUP_ROWS]
-        )
-        connection = self._analysis.connection
-        [(threads,)] = connection.execute("select current_setting('threads')").fetchall()
-        # Each thread would unpack a row group of its own, and a filter would gather 2,048 rows however long.
-        connection.execute("set threads = 1; set enable_caching_operators = false")
-        try:
-            relation = connection.sql(named_query("folder_steps"), params={"candidates": names})
-            with relation.to_arrow_reader(max(_FEWEST_STEPS, _GROUP_BYTES // step_bytes)) as reader:
-                yield reader.schema.empty_table()
-                yield from (pa.Table.from_batches([batch]) for batch in reader)
-        finally:
-            connection.execute(f"set threads = {threads}; reset enable_caching_operators")
 
     def _earlier(self, table: str, names: list[str]) -> pa.Table:
         columns = "*"
@@ -258,11 +215,13 @@ class TableWriter:
 
     def _derive(self, view: str, base: str, source: str, **others: str) -> pa.Table:
         """The rows that one of `sql/views` would have if the view `base` held only `source`."""
-        return self._query(view, rebased(self._views, view, base, source, ["wording_groups"], **others))
+        return self._query(view, rebased(load_views(), view, base, source, ["wording_groups"], **others))
 
-    @cached_property
-    def _views(self) -> list[SqlView]:
-        return load_views()
+
+def _rows_of(names: list[str], table: str, derived: Callable[[str], pa.Table]) -> pa.Table:
+    """`derived` gives a table's rows for the whole batch that these candidates are in."""
+    rows = derived(table)
+    return rows.filter(pc.is_in(rows["candidate"], pa.array(names, pa.string())))
 
 
 def _stem(state: Row, newest: int) -> str:
@@ -271,46 +230,3 @@ def _stem(state: Row, newest: int) -> str:
     return (
         state["candidate"] if bundle == newest or state["trials"] > _MOST_BUNDLED_TRIALS else f"+{bundle:04}"
     )
-
-
-def batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
-    """Consecutive groups. Each ends with the item that brings its total size to `limit`."""
-    batch, total = [], 0
-    for item in items:
-        batch.append(item)
-        if (total := total + size(item)) >= limit:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
-
-
-def _in_groups(rows: pa.Table) -> Iterator[pa.Table]:
-    size = int(min(_GROUP_ROWS, 1 + len(rows) * _GROUP_BYTES // (rows.nbytes or 1)))
-    return (rows.slice(at, size) for at in range(0, len(rows) or 1, size))
-
-
-def _with_inputs(samples: Mapping[str, Sample], rows: pa.Table) -> Iterator[pa.Table]:
-    """In groups of a few megabytes."""
-    column = rows.schema.get_field_index("input")
-    for group in _in_groups(rows):
-        inputs, at = (samples[each].input for each in group["sample_id"].to_pylist()), 0
-        for texts in batches(inputs, len, _GROUP_BYTES) if len(group) else [[]]:
-            yield group.slice(at, len(texts)).set_column(column, "input", pa.array(texts, pa.string()))
-            at += len(texts)
-
-
-def _write_parquet(groups: Iterator[pa.Table], path: Path) -> None:
-    first = next(groups)
-    short = [name for name in first.schema.names if name not in ("input", "output", "detail", "thinking")]
-    # Staged outside the table's folder, where a query would read it. The store removes what a crash leaves.
-    with staging(path.parents[2]) as temporary:
-        with (
-            temporary.open("wb") as file,
-            pq.ParquetWriter(
-                file, first.schema, compression="zstd", store_schema=False, write_statistics=short
-            ) as writer,
-        ):
-            for group in filter(len, chain([first], groups)):
-                writer.write_table(group)
-        temporary.replace(path)

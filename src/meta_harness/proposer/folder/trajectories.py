@@ -1,129 +1,115 @@
-"""A candidate's `trajectory/`: for each sample, JSON Lines with a step a line.
+"""Candidates' `trajectory/` folders: JSON Lines, with a step a line. DuckDB makes the lines.
 
-A trial's first line also says how it ended.
+Each line names its sample, and a trial's first also says how it ended.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import groupby
-from operator import itemgetter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import orjson
+import duckdb
+import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
+from meta_harness.analysis.connection import named_query
+from meta_harness.proposer.folder.parquet import with_inputs
 from meta_harness.records import Sample
 
-_ENDING = ("status", "score", "target", "prediction", "error", "error_site", "feedback")
-_STEP = ("step", "kind", "input", "thinking", "output", "detail", "input_tokens", "output_tokens")
-_COLUMNS = ("dataset", "repeat", *_STEP, "sample_id")
-_JSON_OUTPUT = ("retrieve", "parse_output")
-_NO_STEP = (0, "result", *[None] * (len(_STEP) - 2))
-
-Values = Sequence[Any]
-
-
-class RowFile:
-    """A table's file, whose footer is read once for all the candidates that share it."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with path.open("rb") as binary:
-            self._footer = footer = pq.read_metadata(binary)
-        at = footer.schema.names.index("candidate")
-        self._ranges = [
-            footer.row_group(number).column(at).statistics for number in range(footer.num_row_groups)
-        ]
-
-    def rows(self, candidate: str, columns: Sequence[str]) -> Iterator[Values]:
-        with self._path.open("rb") as binary, pq.ParquetFile(binary, metadata=self._footer) as file:
-            for number, known in enumerate(self._ranges):
-                if known.min <= candidate <= known.max:
-                    group = file.read_row_group(number, ["candidate", *columns], use_threads=False)
-                    group = group.filter(pc.equal(group["candidate"], candidate))
-                    yield from zip(*(group[name].to_pylist() for name in columns), strict=True)
+TRAJECTORY = "trajectory"
+PACKED = "all.jsonl"
+EARLIER_DATA = "earlier_data.jsonl"
+# The value that a text holds, without its objects' nulls, or else the text. DuckDB would take NaN for JSON.
+_EMBEDDED = r"""
+create or replace temp macro embedded(text) as case
+    when json_valid(text) and not regexp_matches(text, '(?i)(^|[\[:,])\s*-?(nan|inf|infinity)\s*($|[,\]}])')
+        then nullif(json_merge_patch('{}', text)::varchar, 'null')
+    else to_json(text)::varchar
+end
+"""
 
 
-def write_trajectories(
-    candidate: str, steps: RowFile, trials: RowFile, samples: Mapping[str, Sample], folder: Path
-) -> None:
-    """A sample's steps are held until its last comes."""
-    endings: dict[str, dict[int, Values]] = defaultdict(dict)
-    for sample_id, repeat, *ending in trials.rows(candidate, ("sample_id", "repeat", *_ENDING)):
-        endings[sample_id][repeat] = ending
+class Trajectory(NamedTuple):
+    """Where a candidate's traces go."""
 
-    def write(sample_id: str, rows: list[Values]) -> None:
-        ended, data = endings.pop(sample_id, {}), bytearray()
-        attempts = defaultdict(list)
-        for row in rows:
-            attempts[row[1]].append(row[2:-1])
-        for repeat in sorted({*attempts, *ended}):
-            trial = None
-            if repeat in ended:
-                pairs = zip(_ENDING, ended[repeat], strict=True)
-                trial = {name: value for name, value in pairs if value is not None}
-                trial["input"] = samples[sample_id].input
-            data += b"".join(_lines(repeat, trial, attempts.get(repeat) or [_NO_STEP]))
-        with open(f"{folder}/{sample_id}.jsonl", "wb") as file:
-            file.write(data)
+    folder: Path
+    file: str | None
+    """The one file that holds them all. With none, each sample has its own."""
 
-    folder.mkdir()
-    sizes = Counter(sample_id for (sample_id,) in steps.rows(candidate, ["sample_id"]))
-    held: dict[str, list[Values]] = defaultdict(list)
-    for sample_id, run in groupby(steps.rows(candidate, _COLUMNS), itemgetter(-1)):
-        held[sample_id] += run
-        if len(held[sample_id]) == sizes[sample_id]:
-            # `learn` comes once for each dataset.
-            write(sample_id, sorted(held.pop(sample_id), key=itemgetter(0, 1, 2)))
-    for sample_id in list(endings):
-        write(sample_id, [])
+    def path(self, sample_id: str) -> Path:
+        return self.folder / (self.file or f"{sample_id}.jsonl")
 
 
-def _lines(repeat: int, trial: dict[str, Any] | None, steps: list[Values]) -> Iterator[bytes]:
-    earlier = None
-    for step, kind, given, thinking, output, detail, input_tokens, output_tokens in steps:
-        line = {"step": step, "kind": kind}
-        if repeat:
-            line["repeat"] = repeat
-        if trial and not step:
-            line["trial"] = trial
-        if given is not None:
-            line["input"] = given
-        if kind == "model":
-            # A conversation is sent whole with each call, so showing each in full would grow with its square.
-            if earlier and given and given.startswith(earlier):
-                line["input"] = f"[…{given[len(earlier) - 1 :]}"
-            earlier = f"{given[:-1]}," if given and given.startswith('[{"role"') else None
-        if thinking is not None:
-            line["thinking"] = thinking
-        if (
-            output is not None
-            and (value := _json(output, output) if kind in _JSON_OUTPUT else output) is not None
-        ):
-            line["output"] = value
-        if detail and (value := _json(detail, None)) is not None:
-            line["detail"] = value
-        if input_tokens:
-            line["input_tokens"] = input_tokens
-        if output_tokens:
-            line["output_tokens"] = output_tokens
-        yield orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
+class ShownTraces(NamedTuple):
+    files: Mapping[str, str | None]
+    """For each candidate that has traces, its `Trajectory.file`."""
+    size: int
+    """In bytes."""
 
 
-def _json(text: str, otherwise: str | None) -> Any:
-    """The value that the text holds, without the nulls of its objects. Any other is kept as written."""
-    with suppress(orjson.JSONDecodeError, orjson.JSONEncodeError, RecursionError):
-        value = orjson.loads(text)
-        if "null" in text or "\n" in text or "\r" in text:
-            return None if value is None else orjson.Fragment(orjson.dumps(_without_nulls(value)))
-        return orjson.Fragment(text)
-    return otherwise
+class TrajectoryWriter:
+    """Appends to the files of the candidates in `places`, whose folders exist.
+
+    `endings` has the rows of `folder_endings.sql`. `connection` runs no other query meanwhile.
+    """
+
+    def __init__(
+        self,
+        connection: duckdb.DuckDBPyConnection,
+        places: Mapping[str, Trajectory],
+        endings: pa.Table,
+        samples: Mapping[str, Sample],
+    ) -> None:
+        self._connection, self._places, self._samples = connection, places, samples
+        self._endings = among(endings, "candidate", pa.array(places, pa.string()))
+        self._traced: list[pa.Array] = []
+        connection.execute(_EMBEDDED)
+
+    def add(self, steps: pa.Table) -> None:
+        """Takes whole trials, in any order."""
+        if len(steps := among(steps, "trial_id", self._endings["trial_id"])):
+            self._traced.append(ids := pc.unique(steps["trial_id"]))
+            endings = among(self._endings, "trial_id", ids)
+            self._write(steps, pa.concat_tables(self._with_inputs(endings)))
+
+    def finish(self, schema: pa.Schema) -> None:
+        """Gives each trial that had no step one of the kind `result`. `schema` is that of the steps."""
+        traced = pc.is_in(self._endings["trial_id"], pa.chunked_array(self._traced, pa.int64()))
+        for endings in filter(len, self._with_inputs(self._endings.filter(pc.invert(traced)))):
+            keys = endings.select(["trial_id", "candidate", "dataset", "sample_id", "repeat"]).to_pylist()
+            self._write(
+                pa.Table.from_pylist([key | {"step": 0, "kind": "result"} for key in keys], schema), endings
+            )
+
+    def _with_inputs(self, endings: pa.Table) -> Iterator[pa.Table]:
+        return with_inputs(self._samples, endings.filter(endings["is_graded"]))
+
+    def _write(self, steps: pa.Table, endings: pa.Table) -> None:
+        self._connection.register("chunk", steps)
+        self._connection.register("endings", endings)
+        for batch in self._connection.sql(named_query("folder_lines")).to_arrow_table().to_batches():
+            for candidate, own in _runs(batch, "candidate"):
+                place = self._places[candidate]
+                for sample_id, rows in [("", own)] if place.file else _runs(own, "sample_id"):
+                    with place.path(sample_id).open("ab") as file:
+                        file.write(_joined(rows["line"]))
 
 
-def _without_nulls(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+def among(rows: pa.Table, column: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:
+    """The rows with one of these values. Nothing is copied if that is all of them."""
+    wanted = pc.is_in(rows[column], values)
+    return rows if pc.all(wanted, min_count=0).as_py() else rows.filter(wanted)
+
+
+def _runs(rows: pa.RecordBatch, column: str) -> list[tuple[str, pa.RecordBatch]]:
+    """Each value of the column, with the consecutive rows that have it."""
+    runs = pc.run_end_encode(rows[column])
+    ends = runs.run_ends.to_pylist()
+    spans = zip(runs.values.to_pylist(), [0, *ends], ends, strict=False)
+    return [(value, rows.slice(start, end - start)) for value, start, end in spans]
+
+
+def _joined(texts: pa.Array) -> pa.Buffer:
+    """Arrow keeps a column's texts end to end, so this copies nothing."""
+    _, offsets, data = texts.buffers()
+    starts = memoryview(offsets).cast("q" if pa.types.is_large_string(texts.type) else "i")
+    return data[starts[texts.offset] : starts[texts.offset + len(texts)]]
