@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 from meta_harness.analysis.connection import Row
-from meta_harness.analysis.formatting import COST_NAMES, dollars, percent, seconds, terms_of_verdict
+from meta_harness.analysis.formatting import COST_NAMES, dollars, percent, points, seconds, terms_of_verdict
 from meta_harness.analysis.scope import check_measured, check_objective
 from meta_harness.core.config.search import LATENCY_QUANTILES, Constraint, ObjectiveConfig
 from meta_harness.core.event_loop import run_sync
@@ -26,7 +26,7 @@ from meta_harness.evaluation.trial import Runner
 from meta_harness.models.budget import Budget
 from meta_harness.models.gateway import Gateway
 from meta_harness.records import Candidate, Trial
-from meta_harness.release.pull_request import points, quoted, sample_paragraphs, some_paths
+from meta_harness.release.pull_request import quoted, sample_paragraphs, some_paths
 from meta_harness.store.ledger import Ledger
 from meta_harness.store.tables import Store
 

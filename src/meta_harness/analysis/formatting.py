@@ -12,6 +12,11 @@ def interval(row: Row) -> str:
     return "" if row["low"] is None else f"{100 * row['low']:.1f} to {100 * row['high']:.1f}"
 
 
+def points(gain: float, low: float, high: float, unit: str = " points") -> str:
+    """A gain with its interval. `unit` is empty where a table's heading has it."""
+    return f"{100 * gain:+.1f}{unit} ({100 * low:+.1f} to {100 * high:+.1f})"
+
+
 def dollars(amount: float) -> str:
     if 0 < amount < 0.00005:
         return "<$0.0001"

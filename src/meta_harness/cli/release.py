@@ -73,6 +73,7 @@ def _announce(event: str, layout: "Layout", candidate: str, before: "Release | N
 @click.pass_obj
 def check(root: Path, as_json: bool) -> None:
     """Score the live release again with no cached reply. Exit status 1 if it has dropped."""
+    from meta_harness.analysis.formatting import points
     from meta_harness.cli.console import TerminalObserver, say
     from meta_harness.errors import MetaHarnessError
     from meta_harness.release_check import check_release
@@ -85,8 +86,7 @@ def check(root: Path, as_json: bool) -> None:
         say(
             f"{found.candidate}: {workspace.config.metric_name(found.metric)} {found.score:.1%} "
             f"on {found.n:,} samples, "
-            f"{found.released_score:.1%} at release; a change of {100 * found.gain:+.1f} points "
-            f"({100 * found.low:+.1f} to {100 * found.high:+.1f})."
+            f"{found.released_score:.1%} at release; a change of {points(found.gain, found.low, found.high)}."
         )
     if found.dropped:
         raise MetaHarnessError("The live release has dropped. Its model may have changed: search again.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from meta_harness.analysis.connection import Analysis, Row
-from meta_harness.analysis.formatting import dollars, percent, terms_of_verdict
+from meta_harness.analysis.formatting import dollars, percent, points, terms_of_verdict
 from meta_harness.analysis.lookup import find_candidate, require_accepted, trees_by_version
 from meta_harness.core.text import some
 from meta_harness.errors import InputError
@@ -33,10 +33,6 @@ def quoted(value: object, limit: int = 100) -> str:
 
 def some_paths(paths: Sequence[str]) -> str:
     return some(paths, show=quoted)
-
-
-def points(gain: float, low: float, high: float) -> str:
-    return f"{100 * gain:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})"
 
 
 def sample_paragraphs(pairs: Sequence[Row]) -> list[str]:

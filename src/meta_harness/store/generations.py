@@ -47,6 +47,10 @@ class Generations:
     def current(self) -> Path:
         return self.all()[-1]
 
+    def has_rows(self, table: str) -> bool:
+        """Whether it has a file besides the empty one that every table begins with."""
+        return len(list(self.current.glob(f"{table}/*.parquet"))) > 1
+
     def fresh_prefix(self) -> str:
         """For new names. `add` knows without looking that one with the current prefix was never merged."""
         return _prefix(self.current)

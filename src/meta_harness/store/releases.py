@@ -91,8 +91,7 @@ class LiveState:
             saved = json.loads(layout.live.read_bytes())
             return cls(tuple(Release(**each) for each in saved["stack"]), saved["event"])
         except FileNotFoundError:
-            # The table has an empty file before its first row.
-            if len(list(Generations(layout.store).current.glob("releases/*.parquet"))) < 2:
+            if not Generations(layout.store).has_rows("releases"):
                 return cls()
         except (ValueError, KeyError, TypeError):
             pass

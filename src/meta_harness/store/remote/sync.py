@@ -191,7 +191,7 @@ class Sync:
             return True
         if self._state.base.serial:
             return False
-        has_results = len([*self._generations.current.glob("candidates/*.parquet")]) > 1
+        has_results = self._generations.has_rows("candidates")
         return self._part is Part.CACHE or not (is_push or has_results)
 
     def _landed(self, base: Base) -> None:
