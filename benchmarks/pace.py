@@ -1,6 +1,7 @@
 """How much of a rate limit one `eval` uses: 50 requests a minute, with no bursts."""
 
 import argparse
+import json
 import math
 import tempfile
 import time
@@ -26,7 +27,7 @@ def measure(samples: int, *, retry_after: bool) -> None:
         folder = Folder(Path(scratch), server.url, search=samples)
         folder.configure(model={"concurrency": 16})
         started = time.monotonic()
-        result = folder.json("eval", "ask.py")
+        result = json.loads(folder.cli("eval", "ask.py", "--json").stdout)
         whole_s = time.monotonic() - started
     print(
         f"retry-after {retry_after}: {result['n']} samples in {whole_s:.1f} s, of which "

@@ -1,14 +1,12 @@
 """An app that is released, served, checked and scored under other models."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 
 from meta_harness.errors import InputError
+from meta_harness.flows.scheduled import nightly
 from meta_harness.release import live
 from meta_harness.release_check import check_release
 from meta_harness.workspace import Workspace
@@ -83,7 +81,7 @@ def test_transfer_and_show(app, model):
         command(app, "show", "baseline", "--source")
 
 
-def test_a_nightly_search_follows_the_repository_and_promotes(app, model, prefect_env):
+def test_a_nightly_search_follows_the_repository_and_promotes(app, model, in_process):
     model.reply = lambda prompt: oracle(prompt) if "Read" in prompt else "billing"
     app.configure(schedule={"test": True, "promote": True})
     write_rows(app.root / "test.csv", rows("test", 24))
@@ -93,8 +91,7 @@ def test_a_nightly_search_follows_the_repository_and_promotes(app, model, prefec
     workspace.promote("baseline")
     app.edit({"bot/later.py": "LATER = 1\n"})
 
-    script = f"from meta_harness.flows.scheduled import nightly; nightly({str(app.root)!r}, more=0)"
-    subprocess.run([sys.executable, "-c", script], env=os.environ | prefect_env, check=True)
+    nightly(app.root, more=0)
     release = live(workspace)
     assert release.candidate == "reads"
     assert "bot/later.py" in release.harness(workspace.layout).tree.files

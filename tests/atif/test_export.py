@@ -90,7 +90,7 @@ def test_commands_refusals_examples_and_events_are_not_taken_for_replies():
 def test_harbor_validates_the_export(folder, harbor, tmp_path):
     folder.evaluate("ask")
     folder.evaluate("crash", "def solve(self, query): raise KeyError(query)")
-    assert "24 trajectories" in folder.cli("export", "traces", tmp_path / "out").stdout
+    assert "24 trajectories" in folder.invoke("export", "traces", tmp_path / "out").stdout
     files = list((tmp_path / "out").glob("*/*.json"))
     totals = [json.loads(file.read_text())["final_metrics"]["total_prompt_tokens"] for file in files]
     assert [(sum(totals),)] == folder.sql("select sum(input_tokens) from trials")
@@ -103,7 +103,7 @@ def test_harbor_validates_the_export(folder, harbor, tmp_path):
 def test_a_sealed_split_is_exported_only_by_name(folder, tmp_path):
     folder.evaluate("ask")
     folder.evaluate("other", ASK + "# another\n")
-    folder.cli("test", "other", "--against", "ask")
+    folder.invoke("test", "other", "--against", "ask")
     workspace = Workspace(folder.root)
     assert export_traces(workspace, tmp_path / "open", format="jsonl") == 24
     assert "test ticket" not in (tmp_path / "open").read_text()

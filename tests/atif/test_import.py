@@ -195,7 +195,7 @@ def test_a_trial_with_no_trajectory_brings_its_logs_and_says_what_is_missing(fol
         save(job / "logged" / name, content)
     (job / "logged/agent/link.txt").symlink_to(save(tmp_path / "private.txt", "PRIVATE"))
     (job / "silent/agent").symlink_to(tmp_path)
-    said = " ".join(folder.cli("import", job).stdout.split())
+    said = " ".join(folder.invoke("import", job).stdout.split())
     assert "1 brought up to date" in said and "such as logged, there is no ATIF trajectory. The" in said
     assert "such as silent, there is no ATIF trajectory and no log" in said
     assert folder.sql("select part, source, message[-5:] from imported_steps order by step") == [

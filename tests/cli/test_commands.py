@@ -1,4 +1,4 @@
-"""The commands as a user meets them: in a process of their own."""
+"""The commands as a user meets them."""
 
 import os
 import re
@@ -54,7 +54,6 @@ def test_looking_around_never_imports_prefect(folder, model):
         (["diff", "absent"], "absent"),
         (["trace", "absent"], "absent"),
         (["sql", "selec 1"], "syntax error"),
-        (["search", "--iterations", 1, "--more", 1], "not both"),
         (["search", "--iterations", -1], "--iterations"),
         (["-C", "no-such-folder", "status"], "not a workspace"),
         (["-C", "no-such-folder", "doctor"], "no folder"),
@@ -62,15 +61,21 @@ def test_looking_around_never_imports_prefect(folder, model):
     ids=str,
 )
 def test_bad_input_exits_with_2(folder, arguments, message):
-    done = folder.cli(*arguments, status=2)
+    done = folder.invoke(*arguments, status=2)
     assert message in done.stderr
+    assert not done.stdout
+
+
+def test_the_process_ends_with_2_for_bad_input(folder):
+    done = folder.cli("search", "--iterations", 1, "--more", 1, "--dry-run", status=2)
+    assert "not both" in done.stderr
     assert not done.stdout
 
 
 def test_failed_work_exits_with_1(folder, model):
     model.api_key = "only-this-one"
-    assert "401" in folder.cli("eval", "ask.py", status=1).stderr
-    assert "FAIL  model" in folder.cli("doctor", "--call", status=1).stdout
+    assert "401" in folder.invoke("eval", "ask.py", status=1).stderr
+    assert "FAIL  model" in folder.invoke("doctor", "--call", status=1).stdout
     with folder.open():
         assert "already writing" in folder.cli("search", status=1).stderr
 
@@ -80,7 +85,7 @@ def test_a_folder_with_only_the_settings_is_a_workspace(folder, tmp_path):
     folder.root.mkdir()
     splits = {split: str(data / f"{split}.csv") for split in ("train", "search", "test")}
     folder.configure(task=splits, search={"seeds": []})
-    assert "Nothing has been evaluated" in folder.cli("status").stdout
+    assert "Nothing has been evaluated" in folder.invoke("status").stdout
     assert folder.json("sql", "from leaderboard") == []
     assert folder.json("eval", "nearest_neighbour").items() >= {"n": 12, "score": 1}.items()
 
@@ -97,12 +102,12 @@ def test_markup_and_escape_codes_stay_text(tmp_path, model):
         ("show", "loud"),
         ("sql", "select input from samples"),
     ):
-        output = folder.cli(*arguments).stdout
+        output = folder.invoke(*arguments).stdout
         assert "[bold]x[/red] :smile:" in output, arguments
         assert not set(output) & set("\x1b\x07\x9b"), arguments
     assert SHOWN in output
-    assert "\x1b" not in folder.cli("diff", "loud", "ask").stdout
-    assert folder.cli("show", "loud", "--source").stdout == (folder.root / "loud.py").read_text()
+    assert "\x1b" not in folder.invoke("diff", "loud", "ask").stdout
+    assert folder.invoke("show", "loud", "--source").stdout == (folder.root / "loud.py").read_text()
     assert NASTY in folder.json("trace", "loud")["input"]
 
 

@@ -25,6 +25,6 @@ def test_a_workspace_that_could_spend_is_refused(folder, model, paying):
         folder.configure(
             proposer={"kind": "claude", "base_url": model.anthropic_url, "api_key_env": "MY_KEY"}
         )
-    done = folder.cli("demo", ".", env={"MY_KEY": "made-up"}, status=2)
+    done = folder.invoke("demo", ".", env={"MY_KEY": "made-up"}, status=2)
     assert "may spend money" in done.stderr
     assert not model.requests

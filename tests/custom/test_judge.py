@@ -52,5 +52,5 @@ def test_an_unreadable_verdict_leaves_the_sample_pending_until_the_judge_recover
 
 
 def test_a_dry_run_asks_no_judge(desk, model):
-    desk.cli("search", "--dry-run")
+    desk.invoke("search", "--dry-run")
     assert not model.requests

@@ -19,17 +19,17 @@ def test_four_kills_change_nothing(tmp_path, prefect_env):
     assert figures["calls_a_search"] > 90
 
 
-def test_a_resume_after_failed_proposals_goes_on_and_does_not_pay_for_the_seed(folder, model, prefect_env):
+def test_a_resume_after_failed_proposals_goes_on_and_does_not_pay_for_the_seed(folder, model, in_process):
     folder.write("ask", "def solve(self, query):\n    return {'label': self.model(query + ' parcel')}")
     folder.configure(proposer={"kind": "command", "command": ["false"]})
-    assert "proposer failed" in folder.cli("search", "--iterations", 1, status=1, env=prefect_env).stderr
+    assert "proposer failed" in folder.invoke("search", "--iterations", 1, status=1).stderr
     # With no cache to hide it, evaluating the seed again would show as calls.
     for path in (folder.root / "store").glob("calls.sqlite*"):
         path.unlink()
     script = 'mkdir -p proposals/plain; cd proposals/plain; echo "$0" > harness.py; echo "$1" > proposal.json'
     described = json.dumps({"parent": "ask", "hypothesis": "The added word misleads the model."})
     folder.configure(proposer={"command": ["sh", "-c", script, harness(ASK), described]})
-    said = folder.cli("search", "--iterations", 1, env=prefect_env).stderr
+    said = folder.invoke("search", "--iterations", 1).stderr
     assert folder.sql("select status from iterations") == [("failed",), ("proposed",)]
     assert folder.sql("select sum(calls) from spend where candidate = 'ask'") == [(12,)]
     assert sum("ticket" in prompt for prompt in model.prompts) == 24
@@ -55,7 +55,7 @@ def test_each_new_best_reports_its_gain_over_its_parent(folder):
 def test_a_dry_run_calls_no_model_and_its_range_holds_the_real_cost(tmp_path, model, prefect_env, iterations):
     model.reply = crashes.reply
     folder = crashes.make_folder(tmp_path / "estimated", model, iterations, None)
-    said = folder.cli("search", "--dry-run").stdout
+    said = folder.invoke("search", "--dry-run").stdout
     low, high = map(float, re.search(r"Estimated cost: \$([\d.]+) to \$([\d.]+\d)", said).groups())
     assert model.requests == folder.sql("from stored_trials") == folder.sql("from spend") == []
     crashes.Search(folder, prefect_env).finish()

@@ -39,9 +39,9 @@ def desk(tmp_path, model):
 def test_a_sample_whose_call_always_fails_is_named_once_and_counts_for_nobody(folder, model):
     model.reply = lambda prompt: FINAL if "ticket 4 " in prompt else oracle(prompt)
     folder.evaluate("constant", "def solve(self, query):\n    return {'label': 'login'}")
-    said = folder.cli("eval", "ask.py").stderr
+    said = folder.invoke("eval", "ask.py").stderr
     [(sample_id, reason)] = folder.sql("select sample_id, reason from set_aside")
-    assert "HTTP 500" in reason and sample_id in said and sample_id in folder.cli("status").stdout
+    assert "HTTP 500" in reason and sample_id in said and sample_id in folder.invoke("status").stdout
     before = len(model.requests)
     folder.evaluate("twin", f"# twin{ASK}")
     assert len(model.requests) == before

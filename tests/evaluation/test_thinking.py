@@ -47,7 +47,7 @@ def test_thinking_is_traced_and_shown_to_the_proposer(folder, model):
     model.thinking = Thinking("<think>{}</think>\n\n", "refund? login?")
     assert folder.evaluate("ask")["score"] == 1
     assert folder.sql("select distinct thinking from steps where kind = 'model'") == [("refund? login?",)]
-    assert "thinking: refund? login?" in folder.cli("trace", "ask").stdout
+    assert "thinking: refund? login?" in folder.invoke("trace", "ask").stdout
     with serving(folder.root) as site:
         assert "refund? login?" in get(f"{site}/trace?candidate=ask")[1]
     with folder.open() as run:

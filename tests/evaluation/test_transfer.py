@@ -24,7 +24,7 @@ def test_the_frontier_is_scored_apart_and_once(folder, other):
     assert moved["low"] < moved["score"] == pytest.approx(1 / 3) and moved["score"] < moved["high"]
     [(check_usd,)] = folder.sql("select cost_usd from spend where role = 'check'")
     assert first["spent_usd"] == pytest.approx(12 * moved["cost_usd"] + check_usd) and moved["tokens"] > 0
-    assert "cheap: small" in folder.cli("transfer").stdout
+    assert "cheap: small" in folder.invoke("transfer").stdout
     assert len(other.prompts) == 1 + 12 and all("search ticket" in prompt for prompt in other.prompts[1:])
     assert [folder.sql(f"from {view}") for view in ("leaderboard", "trials order by trial_id")] == before
     assert folder.sql("select transfer, model, candidate from transfers") == [("cheap", "small", "ask")]

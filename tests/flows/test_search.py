@@ -43,12 +43,12 @@ def test_rules_improve_on_the_seed_and_every_run_has_a_readable_name(folder, mod
 
 
 def test_a_command_proposes_and_a_finished_search_is_not_repeated(
-    folder, model, needs_a_frame, prefect_env, prefect_api, in_process
+    folder, model, needs_a_frame, prefect_api, in_process
 ):
     script = 'mkdir proposals/framed; cd proposals/framed; echo "$0" > harness.py; echo "$1" > proposal.json'
     described = json.dumps({"parent": "ask", "hypothesis": "A frame helps."})
     folder.configure(proposer={"kind": "command", "command": ["sh", "-c", script, FRAMED, described]})
-    assert "show framed" in folder.cli("search", "--iterations", 1, env=prefect_env).stdout
+    assert "show framed" in folder.invoke("search", "--iterations", 1).stdout
     assert folder.sql("select score, parent from leaderboard where candidate = 'framed'") == [(1, "ask")]
     calls = len(model.requests)
     assert search(folder.root, iterations=1)[0]["candidate"] == "framed"
@@ -57,7 +57,7 @@ def test_a_command_proposes_and_a_finished_search_is_not_repeated(
     assert (len(model.requests), len(folder.sql("from iterations"))) == (calls, 1)
 
 
-def test_claude_proposes_in_the_docker_sandbox(folder, needs_a_frame, docker_image, prefect_env):
+def test_claude_proposes_in_the_docker_sandbox(folder, needs_a_frame, docker_image, in_process):
     study = Turn(call("sql", query="FROM failure_groups"), call("bash", command="cat summary.md"))
     server = MessagesServer([study, Turn(*proposal("framed", FRAMED, "ask")), Turn(text("Done."))])
     with server.in_thread():
@@ -65,7 +65,7 @@ def test_claude_proposes_in_the_docker_sandbox(folder, needs_a_frame, docker_ima
             sandbox={"kind": "docker", "image": docker_image},
             proposer={"kind": "claude", "base_url": server.url, "api_key_env": "PROPOSER_KEY"},
         )
-        done = folder.cli("search", "--iterations", 1, env={**prefect_env, "PROPOSER_KEY": KEY})
+        done = folder.invoke("search", "--iterations", 1, env={"PROPOSER_KEY": KEY})
     assert not server.rejections
     assert "wrong_label" in json.dumps(server.requests[1]["messages"][-1])
     assert "docker" in done.stderr.lower()

@@ -240,14 +240,14 @@ def test_a_predicate_is_judged_by_its_gap_alone(seeded):
 
 def test_proposing_by_hand(folder):
     view = folder.root / "view"
-    assert "ask: 1.000" in folder.cli("brief").stdout
-    assert "nothing to submit" in folder.cli("submit", status=2).stderr
-    splits = folder.cli("brief", "sql", "select distinct split from samples").stdout
+    assert "ask: 1.000" in folder.invoke("brief").stdout
+    assert "nothing to submit" in folder.invoke("submit", status=2).stderr
+    splits = folder.invoke("brief", "sql", "select distinct split from samples").stdout
     assert "search" in splits and "test" not in splits
     write_proposal(view, "polite", asking(" please"))
     sample_id = next(path.stem for path in view.glob("candidates/ask/trajectory/*") if path.stem != "learn")
-    assert "please" in folder.cli("brief", "try", "polite", sample_id).stdout
-    assert "passes" in folder.cli("brief", "check").stdout
-    assert "polite: accepted" in folder.cli("submit").stdout
+    assert "please" in folder.invoke("brief", "try", "polite", sample_id).stdout
+    assert "passes" in folder.invoke("brief", "check").stdout
+    assert "polite: accepted" in folder.invoke("submit").stdout
     assert folder.sql("select status, origin from candidates where iteration = 1") == [("evaluated", "hand")]
     assert (view / "candidates/polite/trajectory").is_dir()

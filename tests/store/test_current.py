@@ -105,7 +105,7 @@ def test_after_a_change_only_baselines_leaders_and_the_unjudged_are_scored_again
         left = [row for row in run.results.analysis.named("overview") if row["status"] == "pending"]
     assert [row["candidate"] for row in left] == ["p1", "p3", "dropped"]
     assert all(row["score"] is None and f"`eval {row['candidate']}`" in row["reason"] for row in left)
-    shown = folder.cli("status").stdout
+    shown = folder.invoke("status").stdout
     assert "p1, p3, dropped" in shown and "`eval NAME`" in shown and "`search` evaluates" not in shown
     assert folder.json("eval", "p1")["status"] == "evaluated"
 
@@ -125,7 +125,7 @@ def test_a_link_that_points_to_other_data_hides_the_score(folder):
 def test_an_edited_file_loses_its_score_at_the_next_command(folder, model, name):
     stem = name.removeprefix("../")
     folder.write(name, ASK)
-    folder.evaluate(name) if name == stem else folder.cli("eval", f"{name}.py")
+    folder.evaluate(name) if name == stem else folder.invoke("eval", f"{name}.py")
     folder.write(name, WRONG)
     assert_scores(folder, [])
     assert folder.sql("select status, source from candidates") == [("pending", harness(WRONG))]

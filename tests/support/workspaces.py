@@ -1,4 +1,4 @@
-"""Small real workspaces, a scripted model for them, and the command line as a subprocess."""
+"""Small real workspaces, a scripted model for them, and the command line."""
 
 import csv
 import json
@@ -8,11 +8,14 @@ import shutil
 import subprocess
 import sys
 import textwrap
-from unittest.mock import ANY
+from unittest.mock import ANY, patch
 
 import pytest
 import tomli_w
+from click.testing import CliRunner
 
+from meta_harness.cli import cli
+from meta_harness.errors import MetaHarnessError
 from meta_harness.store.compaction import compact_tables
 from meta_harness.workspace import Workspace
 from tests.support.model_server import ModelServer
@@ -123,6 +126,7 @@ class Folder:
         return [sys.executable, "-m", "meta_harness", "-C", str(self.root), *map(str, arguments)]
 
     def cli(self, *arguments, status=0, env=None):
+        """Runs a command in a process of its own, which costs one to four seconds. Prefer `invoke`."""
         done = subprocess.run(
             self.command(*arguments), capture_output=True, text=True, env={**os.environ, **(env or {})}
         )
@@ -130,8 +134,20 @@ class Folder:
         assert "Traceback" not in done.stderr, done.stderr
         return done
 
+    def invoke(self, *arguments, status=0, env=None):
+        """Like `cli`, but in this process, which has done the imports. `search` needs `in_process`."""
+        with patch.dict(os.environ, env or {}):
+            done = CliRunner().invoke(cli, ["-C", str(self.root), *map(str, arguments)])
+        error, found, stderr = done.exception, done.exit_code, done.stderr
+        if isinstance(error, MetaHarnessError):
+            found, stderr = error.exit_status, f"{stderr}Error: {error}\n"
+        elif not isinstance(error, SystemExit | None):
+            raise error
+        assert found == status, done.stdout + stderr
+        return subprocess.CompletedProcess(arguments, found, done.stdout, stderr)
+
     def json(self, *arguments):
-        return json.loads(self.cli(*arguments, "--json").stdout)
+        return json.loads(self.invoke(*arguments, "--json").stdout)
 
 
 @pytest.fixture
