@@ -66,7 +66,7 @@ THOUGHT = "# I compare the failures with the successes before I decide what to c
 """Stands for some 700 tokens of thinking a reply, which later turns carry."""
 
 
-def write_task(folder, data, task):
+def write_task(folder, data, task, samples=None):
     """Writes train.jsonl and search.jsonl, and returns the search rows as (input, target)."""
     if task == "banking77":
         with (data / task / "train.csv").open(newline="") as file:
@@ -76,7 +76,7 @@ def write_task(folder, data, task):
         rows = [json.loads(line) for path in paths if path.exists() for line in path.open()]
     random.Random(0).shuffle(rows)
     (train, search), columns = SIZES[task], [TASK_SETTINGS[task][key] for key in ("input", "label")]
-    for name, part in (("train", rows[:train]), ("search", rows[train : train + search])):
+    for name, part in (("train", rows[:train]), ("search", rows[train : train + (samples or search)])):
         lines = [json.dumps({key: row[key] for key in columns}) + "\n" for row in part]
         (folder / f"{name}.jsonl").write_text("".join(lines))
     return [(row[columns[0]], row[columns[1]].removeprefix("罪名:")) for row in part]

@@ -117,12 +117,23 @@ async def test_a_stream_that_breaks_never_looks_whole(connect, echo_server, call
     assert len(echo_server.requests) == len(charges_in(call_ledger)) == 2
 
 
-@pytest.mark.parametrize("fault", [Midway(Fault(529), after=3), Midway(DROP, after=3), Fault(500)])
-async def test_a_failure_before_the_first_token_is_not_seen(connect, echo_server, fault):
+@pytest.mark.parametrize(
+    ("fault", "may_be_billed"),
+    [
+        (Midway(Fault(529), after=2), False),
+        (Midway(Fault(529), after=3), True),
+        (Midway(DROP, after=2), True),
+        (Fault(500), False),
+    ],
+)
+async def test_a_failure_before_the_first_token_is_not_seen(
+    connect, echo_server, call_ledger, fault, may_be_billed
+):
     echo_server.script.append(fault)
     async with connect("messages", outage_s=0.5) as app:
         assert await read(app.pieces()) == words(TEXT)
         assert not await app.caller.settle()
+    assert len(charges_in(call_ledger)) == 1 + may_be_billed
 
 
 async def test_a_client_that_hangs_up_loses_no_reply(connect, echo_server, call_ledger):

@@ -348,6 +348,17 @@ def test_proposals_share_waves_and_are_still_raced(tmp_path, server):
     assert folder.sql(outcomes)[1:] == [("bad", "eliminated", 30), ("good", "evaluated", 60)]
 
 
+@pytest.mark.parametrize("system", ["Sort tickets.", "Sort tickets.\n" * 400], ids=["plain", "warmed"])
+def test_a_queued_call_that_another_candidate_has_bought_is_not_sent(folder, server, system):
+    body = "def solve(self, query):\n    return {{'label': self.model(query, system={!r}).{}()}}"
+    for name in ("strip", "lower"):
+        folder.write(name, body.format(system, name))
+    with folder.open() as run:
+        run.evaluate(*(run.results.resolve(f"{name}.py").name for name in ("strip", "lower")))
+    assert len(server.charges) == SAMPLES
+    assert_settled(folder, server)
+
+
 def test_where_batches_cannot_be_used_it_says_so(folder, server):
     folder.configure(objective={"minimize": "latency_p50_s"})
     with folder.open(notes := Notes()) as run:

@@ -51,7 +51,7 @@ def test_the_range_holds_a_bill_that_caching_has_lowered(tmp_path):
         folder.evaluate("ask")
     [(listed,)] = folder.sql("select sum(cost_usd) from trials")
     assert item.low_usd <= server.usd == pytest.approx(spent_usd(folder)) and server.usd < listed / 3
-    assert listed <= item.high_usd
+    assert server.usd <= item.likely_usd < item.high_usd and listed <= item.high_usd
     # Each document's questions ran together.
     seen = ["Handbook 0" in prompt for prompt in server.prompts if "Handbook" in prompt]
     assert sum(a != b for a, b in pairwise(seen)) < 8
@@ -65,3 +65,4 @@ def test_an_agent_is_estimated_from_its_price(folder):
 
     dear, cheap = proposer("claude-opus-5-6"), proposer("claude-haiku-5-5")
     assert 0 < cheap.low_usd < dear.low_usd < cheap.high_usd < 1 and dear.high_usd == 4
+    assert 2 * dear.low_usd < dear.likely_usd < 10 * dear.low_usd

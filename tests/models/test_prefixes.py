@@ -13,7 +13,7 @@ from meta_harness.store.ledger import SERVED_SPLIT
 from tests.support.billing import TARIFFS, unmarked
 from tests.support.billing_server import BillingServer
 from tests.support.gateways import ask, charges_in
-from tests.support.model_dialects import require
+from tests.support.model_dialects import Rejection, require
 from tests.support.model_server import HANG, Fault
 
 CLAUDE, GPT, OLD_GPT = "claude-haiku-5-5", "gpt-6-luna", "gpt-4.1-mini"
@@ -187,6 +187,31 @@ async def test_a_proxy_that_refuses_marks_gets_none(model, echo_server, name):
         len(echo_server.requests) == 7
         and {"output_config", "response_format"} & echo_server.requests[-1].keys()
     )
+
+
+@pytest.mark.parametrize("is_for_marks", [True, False])
+async def test_a_proxy_that_breaks_on_marks_is_told_from_an_outage(model, echo_server, is_for_marks):
+    begin = echo_server._begin
+
+    def fail(path, body, headers):
+        if body != unmarked(body) if is_for_marks else 3 <= len(echo_server.requests) <= 8:
+            raise Rejection(502, "Bad gateway")
+        return begin(path, body, headers)
+
+    client, echo_server._begin = await model(outage_s=1), fail
+    for n in range(12):
+        assert (await ask(client, f"{prose(0, 30)}{n}")).reply.text == "ok"
+    assert bool(echo_server.charges[-1].read) != is_for_marks
+    assert len(echo_server.requests) <= 18
+
+
+async def test_a_reply_with_no_usage_says_nothing_of_what_is_cached(model, echo_server):
+    client = await model(GPT)
+    silent = {"choices": [{"message": {"content": "ok"}, "finish_reason": "stop"}]}
+    echo_server.script.extend([None, None, Fault(200, body=silent)])
+    for n in range(6):
+        await ask(client, f"{prose(0, 70)}{n}")
+    assert echo_server.charges[-1].read
 
 
 async def test_a_marked_call_that_thinks_up_to_its_limit_is_not_bought_again(model, echo_server):

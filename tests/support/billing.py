@@ -63,11 +63,20 @@ class Charge:
     """Of the full price: a half in a batch."""
 
     @property
+    def parts(self):
+        """The tokens and the dollars of each kind."""
+        tariff, written = TARIFFS[self.model], self.written.items()
+        priced = {
+            "replies": (self.output_tokens, tariff.output),
+            "uncached": (self.input_tokens - self.read - sum(self.written.values()), tariff.input),
+            "read": (self.read, tariff.read),
+            **{f"written {ttl}": (n, tariff.input * (2 if ttl == "1h" else 1.25)) for ttl, n in written},
+        }
+        return {kind: (n, self.share * n * price / 1e6) for kind, (n, price) in priced.items()}
+
+    @property
     def usd(self):
-        tariff, written = TARIFFS[self.model], sum(self.written.values())
-        weighted = sum(tokens * (2 if ttl == "1h" else 1.25) for ttl, tokens in self.written.items())
-        prompt = (self.input_tokens - self.read - written + weighted) * tariff.input + self.read * tariff.read
-        return self.share * (prompt + self.output_tokens * tariff.output) / 1e6
+        return sum(usd for _, usd in self.parts.values())
 
 
 class PromptCache:

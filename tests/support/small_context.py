@@ -1,5 +1,6 @@
 """The smallest context that a proposer can run on: a real view, sandbox and budget, and simple checks."""
 
+import asyncio
 import json
 from importlib.resources import files
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import pytest
 
 from meta_harness.core.config import Config
 from meta_harness.core.config.search import SandboxConfig
+from meta_harness.core.observer import Observer
 from meta_harness.errors import RequestError
 from meta_harness.models.budget import Budget
 from meta_harness.proposer.instructions import render
@@ -30,6 +32,7 @@ class SmallContext:
     """Its workspace holds SEALED in `test.csv` and `sealed/test.parquet`, outside the view."""
 
     briefing = "# Findings\n"
+    member, iterations_left, idle_s, batched_reads = 1, 1, 0, ()
 
     def __init__(self, root, ledger, proposer, budget):
         self.root, self.folder, self.ledger, self.steps = root, root / "view", ledger, []
@@ -42,7 +45,8 @@ class SmallContext:
             instructions=files("meta_harness.proposer") / "prompts/classification.md"
         )
         root.mkdir(exist_ok=True)
-        Layout(root).ensure()
+        self.layout, self.observer, self.has_begun = Layout(root), Observer(), asyncio.Event()
+        self.layout.ensure()
         write_table(self.folder / "parquet/trials/0.parquet", sample_id=["a", "b"], score=[1.0, 0.0])
         write_table(root / "sealed/test.parquet", sample_id=[SEALED], score=[1.0])
         (root / "test.csv").write_text(f"text,label\n{SEALED},x\n")

@@ -163,15 +163,22 @@ def _print_estimate(root: Path, iterations: int | None, more: int | None) -> Non
 
     with Workspace(root).open(quick=True) as search:
         items = estimate(search, search.plan(iterations, more))
-    low, high = sum(item.low_usd for item in items), sum(item.high_usd for item in items)
-    rows = [[item.what, dollars(item.low_usd), dollars(item.high_usd), item.basis] for item in items]
-    print_table(["work", "low", "high", "based on"], rows)
+    low, likely = sum(item.low_usd for item in items), sum(item.likely_usd for item in items)
+    rows = [
+        [
+            item.what,
+            f"{dollars(item.low_usd)} to {dollars(item.likely_usd)}",
+            dollars(item.high_usd),
+            item.basis,
+        ]
+        for item in items
+    ]
+    print_table(["work", "likely", "at its limits", "based on"], rows)
     cap = search.project.config.budget.usd
-    say(
-        f"\nEstimated cost: {dollars(low)} to {dollars(high)}. The run stops at its budget of {dollars(cap)}."
-    )
+    estimated = f"{dollars(low)} to {dollars(likely)}"
+    say(f"\nEstimated cost: {estimated}. The run stops at its budget of {dollars(cap)}.")
     say("A proposal can be dearer than any so far; calls that are cached already cost nothing.")
-    if high > cap:
+    if likely > cap:
         say("That may come first; running it again then resumes. Raise [budget] usd to avoid the stop.")
     say("No model was called.")
 

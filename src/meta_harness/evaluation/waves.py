@@ -23,6 +23,7 @@ from meta_harness.evaluation.trial import Runner
 from meta_harness.models.batches.queue import BatchQueue
 from meta_harness.models.batches.replay import Replay
 from meta_harness.records import Candidate, Sample, Trial
+from meta_harness.store.batches import open_batches
 from meta_harness.store.layout import Layout
 
 Job = Callable[[], Coroutine[Any, Any, None]]
@@ -50,11 +51,14 @@ class Waves:
 
     def __init__(self, runner: Runner, layout: Layout, models: Sequence[ModelConfig]) -> None:
         """If none of `models` can use batches, it only cancels and collects what earlier runs left open."""
-        self._queue = BatchQueue(layout.batches, runner.gateway.budget, runner.observer)
+        self._queue = BatchQueue(
+            layout.batches, runner.gateway.budget, runner.observer, open_batches(layout.batches)
+        )
         self._is_on = any(model.batches for model in models)
         if self._is_on and (reason := why_not_batched(runner.task)):
             runner.observer.note(f"`batches` is not used: {reason}.")
             self._is_on = False
+        self._for_proposer = runner.task.config.batches_proposer
         self._waits: asyncio.Future[asyncio.Future[bool]] | None = None
 
     @property
@@ -66,7 +70,7 @@ class Waves:
         return self._is_on and any(map(self._queue.takes, models))
 
     async def run(self, jobs: Sequence[Job]) -> None:
-        await self._queue.resume(cancel=not self._is_on)
+        await self._queue.resume(cancel=not (self._is_on or self._for_proposer))
         try:
             for start in range(0, len(jobs), _MOST_JOBS):
                 await self._run(jobs[start : start + _MOST_JOBS])

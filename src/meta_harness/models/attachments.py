@@ -1,5 +1,6 @@
 """Puts the images and PDFs that a prompt refers to into its request. Exports carry this module."""
 
+import asyncio
 from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from meta_harness.core import media
 from meta_harness.errors import MetaHarnessError, RequestError
 from meta_harness.harness.wire import FILE_REFERENCE
-from meta_harness.models.base import ModelRequest
+from meta_harness.models.base import ForwardedRequest, ModelRequest
 
 MAX_REQUEST_PAGES = 100
 # Bedrock takes a request of 20 MB, text included.
@@ -106,6 +107,10 @@ def attachments_of(request: ModelRequest) -> list[Attachment]:
     return [each for message in request.messages for each in message.get("files", ())]
 
 
+def has_files(request: ModelRequest) -> bool:
+    return bool(attachments_of(request) or (isinstance(request, ForwardedRequest) and request.file_bytes))
+
+
 def attachment_tokens(request: ModelRequest, model: str) -> int:
     """A bound on the input tokens of its files. Blocks while it reads one for the first time."""
     sizes = list(map(_measured, attachments_of(request)))
@@ -116,9 +121,13 @@ def attachment_tokens(request: ModelRequest, model: str) -> int:
     return pages * each + sum(text_bytes for _, text_bytes in sizes)
 
 
-def encode_attachments(request: ModelRequest) -> None:
-    """Does ahead of `content_of` what takes time, so that a thread can. Raises where they are too large."""
-    size = sum(len(part.base64) for each in attachments_of(request) for part in _encoded(each, False))
+async def prepare_attachments(request: ModelRequest) -> None:
+    """Does ahead of `content_of`, and in a thread, what takes time. Raises where they are too large."""
+    if not (files := attachments_of(request)):
+        return
+    size = await asyncio.to_thread(
+        sum, (len(part.base64) for each in files for part in _encoded(each, False))
+    )
     if size > MAX_BASE64_BYTES:
         message = f"The prompt's files take {size:,} bytes in base64; the limit is {MAX_BASE64_BYTES:,}."
         raise RequestError(message, "context_overflow")

@@ -20,6 +20,8 @@ ABOUT_SCHEMA = re.compile(
 """Found in an endpoint's complaint if it may take the request with its schema not enforced."""
 OPTIONS = ("schema", "temperature", "effort", "confidence")
 """The fields of a request that not every model takes."""
+STORED_INPUT = ("previous_response_id", "conversation", "prompt")
+"""The fields of a forwarded body that name input which the provider keeps."""
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -37,6 +39,8 @@ class Marks:
 
     breakpoints: tuple[Place, ...] = ()
     cuts: tuple[Place, ...] = ()
+    hour_turns: int = 0
+    """In so many turns from the start, Claude keeps what is marked for an hour, not for five minutes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +116,8 @@ class AgentRequest(ModelRequest):
     counted_messages: int = 0
     counted_tokens: int = 0
     """The provider's count of that many messages, with the system prompt and the tools. 0 if unknown."""
+    recurs: bool = False
+    """Whether another conversation is likely to have the same system prompt and tools within the hour."""
 
 
 @dataclass(frozen=True, slots=True)

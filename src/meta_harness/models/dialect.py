@@ -30,6 +30,8 @@ REJECTIONS = (RejectedError, RequestError, ProviderRefusedError)
 _LIMIT_REACHED = re.compile(r"output limit was reached")
 _ABOUT_LIMIT = re.compile(r"max_(completion_|output_|new_)?tokens|in the completion|output tokens")
 
+_MOST_SUSPICIONS = 4
+
 _ABOUT_OPTION = {
     "temperature": re.compile(r"temperature", re.IGNORECASE),
     "effort": re.compile(r"effort|does not support thinking|parameter: .reasoning\b", re.IGNORECASE),
@@ -140,10 +142,17 @@ class Translator:
         default, last = self._in_order[0], self._in_order[-1]
         self.url = default.url
         self.takes_marks = True
+        self._taken: set[bool] = set()
+        """For the marked calls that have passed, whether they had a breakpoint."""
+        self._doubts_marks, self._suspicions = False, 0
         self._by_use_of_tools = {False: default, True: default if default.takes_tools else last}
         # By value, so that what one candidate asks for cannot affect another candidate.
         self._unenforceable: set[str] = set()
         self._refused: set[tuple[str, Any]] = set()
+
+    @property
+    def has_taken_marks(self) -> bool:
+        return True in self._taken
 
     async def send(self, request: ModelRequest, post: Callable[[Draft], Awaitable[Any]]) -> ModelReply:
         """Posts the request, and again in another form for as long as a rejection suggests one."""
@@ -151,7 +160,7 @@ class Translator:
         while isinstance(draft, Draft):
             try:
                 try:
-                    payload = await post(draft)
+                    draft, payload = await self._try_marks(draft, post)
                 except (RejectedError, ProviderRefusedError) as error:
                     # A model that reached its limit took the marks, and a second call would be billed too.
                     if not draft.unmarked or _LIMIT_REACHED.search(str(error)):
@@ -165,6 +174,28 @@ class Translator:
             else:
                 return self.decode(draft, payload)
         return draft
+
+    async def _try_marks(self, draft: Draft, post: Callable[[Draft], Awaitable[Any]]) -> tuple[Draft, Any]:
+        """Posts once, and returns what was sent. A proxy that breaks on marks answers as in an outage.
+
+        So until a marked call has passed, one that fails is retried without. Marks are given up if that
+        helps time after time.
+        """
+        has_breakpoint = bool(draft.request.marks and draft.request.marks.breakpoints)
+        if not draft.unmarked or self.has_taken_marks or has_breakpoint in self._taken:
+            return draft, await post(draft)
+        if self._doubts_marks:
+            payload = await post(draft.unmarked)
+            self._suspicions, self._doubts_marks = self._suspicions + self._doubts_marks, False
+            self.takes_marks &= self.has_taken_marks or self._suspicions < _MOST_SUSPICIONS
+            return draft.unmarked, payload
+        try:
+            payload = await post(draft)
+        except TransientError as error:
+            self._doubts_marks |= error.kind == "other"
+            raise
+        self._taken.add(has_breakpoint)
+        return draft, payload
 
     def draft(self, request: ModelRequest) -> Draft:
         draft = self._unmarked(request)

@@ -12,6 +12,7 @@ from meta_harness.models.attachments import attachment_tokens, attachments_of, b
 from meta_harness.models.base import AgentRequest, ForwardedRequest, ModelReply, ModelRequest, Provider
 from meta_harness.models.budget import Budget
 from meta_harness.models.faults import RejectedError, TransientError
+from meta_harness.models.marks import FIRST_MESSAGE
 from meta_harness.models.pacing import Backoff, OutageClock, Pace, Throttle
 from meta_harness.models.prices import Pricing
 from meta_harness.models.request import max_input_tokens, min_input_tokens
@@ -115,6 +116,16 @@ class Dispatcher:
         limits = self._billable(request)
         return limits[0] + self._excess[0], limits[1] + self._excess[1]
 
+    def most_usd(self, request: ModelRequest, tokens: tuple[int, int], pricing: Pricing) -> float:
+        """For its `most_tokens`. Only what may be cached for an hour is counted at that price."""
+        hour_turns = request.marks.hour_turns if request.marks else 0
+        has_own_marks = isinstance(request, ForwardedRequest) or "cache_control" in self._config.settings
+        usd = pricing.max_cost_usd(*tokens, cached_for_an_hour=has_own_marks or hour_turns > FIRST_MESSAGE)
+        if not hour_turns:
+            return usd
+        instructions = max_input_tokens(ModelRequest((), 0, request.system, request.tools))
+        return max(usd, pricing.cost_usd(*tokens, 0, tokens[0], instructions))
+
     async def _retry(self, request: ModelRequest, call: Call, key: bytes | None) -> Completion:
         backoff, started, number = Backoff(self._config.outage_s), None, None
         while True:
@@ -150,8 +161,7 @@ class Dispatcher:
     async def _attempt(self, request: ModelRequest, call: Call, key: bytes | None, number: int) -> Completion:
         limits = self._billable(request)
         most = limits[0] + self._excess[0], limits[1] + self._excess[1]
-        is_brief = isinstance(request, AgentRequest) and "cache_control" not in self._config.settings
-        usd = self._pricing.max_cost_usd(*most, cached_for_an_hour=not is_brief)
+        usd = self.most_usd(request, most, self._pricing)
         async with self._budget.reserve(usd=usd, tokens=sum(most), role=call.role) as hold:
             self._check(call)
             hold.send(

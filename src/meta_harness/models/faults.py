@@ -44,7 +44,10 @@ _ERROR_STATUS = {
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
     "invalid_prompt": 400,
+    "overloaded_error": 529,
+    "server_is_overloaded": 503,
 }
+_NO_CAPACITY = (429, 503, 529)
 
 
 class TransientError(Exception):
@@ -157,9 +160,14 @@ def read_response(
             return payload
         raise TransientError("the reply was not a JSON object", billed=True)
     detail = redact(content.decode(errors="replace") if error is None else _describe(error), secrets, proxy)
-    fault = classify(_status_of(error) if status == 200 else status, detail, headers, max_tokens)
-    if status == 200 and isinstance(fault, TransientError) and fault.kind != "rate_limit":
-        fault.billed = True
+    if status != 200:
+        raise classify(status, detail, headers, max_tokens)
+    fault = classify(status := _status_of(error), detail, headers, max_tokens)
+    if isinstance(fault, TransientError):
+        # An error within a choice came while the model wrote.
+        fault.billed = status not in _NO_CAPACITY or bool(
+            isinstance(payload, dict) and payload.get("choices")
+        )
     raise fault
 
 

@@ -15,7 +15,7 @@ import orjson
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import NotConfiguredError, RequestError
 from meta_harness.models.attachments import MOST_IMAGE_TOKENS
-from meta_harness.models.base import ForwardedRequest, ModelReply, ModelRequest
+from meta_harness.models.base import STORED_INPUT, ForwardedRequest, ModelReply, ModelRequest
 from meta_harness.models.client import ModelClient
 from meta_harness.models.endpoint import host_of
 from meta_harness.models.faults import load_json
@@ -41,7 +41,6 @@ _UNBOUNDED_FIELDS = (
 _THINKING_SETTINGS = ("thinking", "reasoning", "reasoning_effort")
 _PRICED_FIELDS = ("service_tier", "speed", "inference_geo")
 _USUAL_TIERS = (None, "auto", "default", "standard", "standard_only", "global")
-_STORED_INPUT = ("previous_response_id", "conversation", "prompt")
 _FILE_PARTS = ("document", "file", "input_file", "item_reference", "video_url")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 
@@ -239,7 +238,7 @@ def _speaks(config: ModelConfig, api: str) -> bool:
 
 def _unseen_tokens(body: Json) -> int | None:
     kinds = list(_part_types([body.get("messages"), body.get("input")]))
-    if any(map(body.get, _STORED_INPUT)) or any(kind in _FILE_PARTS for kind in kinds):
+    if any(map(body.get, STORED_INPUT)) or any(kind in _FILE_PARTS for kind in kinds):
         return None
     return MOST_IMAGE_TOKENS * sum(kind in _IMAGE_PARTS for kind in kinds)
 

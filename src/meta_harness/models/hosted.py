@@ -16,7 +16,7 @@ from yarl import URL
 
 from meta_harness.core.config.model import ModelConfig
 from meta_harness.errors import ProviderRefusedError, RequestError
-from meta_harness.models.attachments import attachments_of, encode_attachments
+from meta_harness.models.attachments import has_files, prepare_attachments
 from meta_harness.models.base import SMALLEST_WINDOW, ForwardedRequest, ModelReply, ModelRequest
 from meta_harness.models.dialect import REJECTIONS, Draft, Translator, count
 from meta_harness.models.endpoint import Post, base_url_of, is_private, open_access
@@ -76,11 +76,9 @@ class HostedProvider:
     async def _complete(self, request: ModelRequest) -> ModelReply:
         if isinstance(request, ForwardedRequest) and not request.max_tokens:
             return await (self._embed if request.api == "embeddings" else self._count_tokens)(request)
-        if attachments_of(request):
-            await asyncio.to_thread(encode_attachments, request)
+        await prepare_attachments(request)
         reply = await self.translator.send(request, self._post)
-        has_files = attachments_of(request) or (isinstance(request, ForwardedRequest) and request.file_bytes)
-        if has_files and self._is_ollama and not self._has_vision:
+        if self._is_ollama and not self._has_vision and has_files(request):
             await self._require_vision()
         is_own = self._is_free or self._is_ollama
         if self._may_cut and is_own and (read := reply.input_tokens) and await self._was_cut(request, read):
@@ -154,6 +152,7 @@ class HostedProvider:
         self, url: str, body: dict[str, Any], limit: int, headers: dict[str, str] | None, relay: Relay
     ) -> dict[str, Any] | None:
         """None if the endpoint takes no request for a stream. That is never held against the client."""
+        relay.begin_attempt()
         try:
             return await self._transport.post(url, body | relay.fields, limit, headers, relay=relay)
         except UnreadableStreamError:
@@ -166,6 +165,8 @@ class HostedProvider:
                     raise
                 # Whatever it says now, it took the request, and will bill for it.
                 raise TransientError(f"the stream failed: {error}", billed=True) from None
+            if isinstance(error, TransientError) and relay.reader.has_block:
+                error.billed = True
             if isinstance(error, RejectedError | ProviderRefusedError) and _ABOUT_STREAMS.search(str(error)):
                 self._streams = False
                 return None

@@ -8,8 +8,8 @@ from meta_harness.models.base import Marks, Place
 
 Json = dict[str, Any]
 
-TOOLS, SYSTEM = 0, 1
-"""The turns that come before the messages."""
+TOOLS, SYSTEM, FIRST_MESSAGE = 0, 1, 2
+"""The numbers of a prompt's first turns."""
 
 _TEXTS = ("text", "input_text")
 FILES = ("image", "document", "image_url", "file", "input_image", "input_file")
@@ -70,6 +70,21 @@ class Prompt:
             text = text_in(block)
             yield block, is_open and is_markable and (text is None or bool(text and not text.isspace()))
 
+    @property
+    def instructions_end(self) -> Place:
+        """In a body of ours that has a system prompt."""
+        return Place(SYSTEM if self.is_anthropic else FIRST_MESSAGE, 0, None)
+
+    @property
+    def last_reply(self) -> int:
+        """The last turn that the model wrote, or 0."""
+        written = (
+            number
+            for number, turn in enumerate(self.turns)
+            if turn.get("role") == "assistant" or turn.get("type") == "function_call"
+        )
+        return max(written, default=0)
+
     def marked(self, marks: Marks) -> Json:
         """The body with these marks in place of the provider's automatic one."""
         turns = list(self.turns)
@@ -80,11 +95,11 @@ class Prompt:
                 for piece in (self._pieces(block, (number, index), marks) if is_markable else [block])
             ]
             turns[number] = turns[number] | {content_field(turns[number]): content}
-        body = self._body | {self._field: turns[SYSTEM + 1 :]}
+        body = self._body | {self._field: turns[FIRST_MESSAGE:]}
         if not self.is_anthropic:
             return body | {"prompt_cache_options": {"mode": "explicit"}}
         body.pop("cache_control", None)
-        return body | {turn["role"]: turn["content"] for turn in turns[: SYSTEM + 1] if turn["content"]}
+        return body | {turn["role"]: turn["content"] for turn in turns[:FIRST_MESSAGE] if turn["content"]}
 
     def _pieces(self, block: Json, where: tuple[int, int], marks: Marks) -> list[Json]:
         pieces: dict[int | None, Json] = {None: block}
@@ -94,7 +109,8 @@ class Prompt:
             # No API takes a block of white space alone.
             if all(map(str.strip, parts.values())):
                 pieces = {end: block | {"text": part} for end, part in parts.items()}
-        mark = {self._style.field: self._style.mark}
+        lifetime = {"ttl": "1h"} if self.is_anthropic and where[0] < marks.hour_turns else {}
+        mark = {self._style.field: self._style.mark | lifetime}
         return [
             each | mark if Place(*where, end) in marks.breakpoints else each for end, each in pieces.items()
         ]

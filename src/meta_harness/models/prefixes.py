@@ -20,15 +20,24 @@ from typing import NamedTuple
 import orjson
 
 from meta_harness.core.config.model import ModelConfig
-from meta_harness.models.attachments import attachments_of, encode_attachments
-from meta_harness.models.base import AgentRequest, ForwardedRequest, Marks, ModelReply, ModelRequest, Place
+from meta_harness.models.attachments import has_files, prepare_attachments
+from meta_harness.models.base import (
+    STORED_INPUT,
+    AgentRequest,
+    ForwardedRequest,
+    Marks,
+    ModelReply,
+    ModelRequest,
+    Place,
+)
 from meta_harness.models.dialect import Draft, Translator
 from meta_harness.models.dispatch import Call, Completion
-from meta_harness.models.marks import FILES, SYSTEM, Prompt, content_field, text_in
+from meta_harness.models.marks import FILES, FIRST_MESSAGE, Prompt, content_field, text_in
 from meta_harness.models.prices import Pricing
 from meta_harness.models.request import request_bytes
 from meta_harness.store.ledger import SERVED_SPLIT
 
+HOUR_S = 3600
 MOST_WAIT_S = 10.0
 """An entry can be read once its call's reply begins. That is not seen here, but is well within this."""
 
@@ -40,7 +49,6 @@ _LEAST_TOKENS = (
 _OTHERS_LEAST_TOKENS = 1024
 _TAKES_BREAKPOINTS = re.compile(r"(^|/)gpt-(5\.[6-9]|[6-9])")
 _OWN_MARKS = re.compile(rb'"(cache_control|prompt_cache_(options|breakpoint|retention))":')
-_STORED_INPUT = ("previous_response_id", "conversation", "prompt")
 # A change to one of these misses the cache.
 _SETTINGS = (
     "thinking",
@@ -117,7 +125,10 @@ class Prefixes:
         self._config, self._translator = config, translator
         plain = pricing.cost_usd(1000, 0)
         self._saving = plain - pricing.cost_usd(1000, 0, cache_read_tokens=1000)
-        self._premium = pricing.cost_usd(1000, 0, cache_write_tokens=1000) - plain
+        written = pricing.cost_usd(1000, 0, cache_write_tokens=1000)
+        self._premium = written - plain
+        # Without a price of its own, an hour would be counted too low.
+        self._has_hours = pricing.cost_usd(1000, 0, 0, 1000, 1000) > written
         self._is_claude = "claude-" in config.name
         self._is_new_gpt = bool(_TAKES_BREAKPOINTS.search(config.name))
         self._lifetime_s = 1800 if self._is_new_gpt else 300
@@ -141,7 +152,10 @@ class Prefixes:
         new = [stop for stop in stops if stop.size > (source.size if source else 0)]
         if needs_marks:
             new = new and self._worth_writing(stops, new, source, call, _trust(draft, prompt))
-            request = replace(request, marks=self._marks(request, prompt, source, new))
+            marks = _chosen(source, new)
+            if isinstance(request, AgentRequest):
+                marks = self._for_agent(request, reading, FIRST_MESSAGE * request.recurs)
+            request = replace(request, marks=marks)
         done, expires = asyncio.Event(), self.now() + self._lifetime_s
         new = [stop for stop in new if not stop.prefix.writing]
         for stop in new:
@@ -158,7 +172,7 @@ class Prefixes:
             for stop in new:
                 stop.prefix.writing = None
             done.set()
-        if needs_marks and (source or new):
+        if needs_marks and (source or new) and self._translator.has_taken_marks:
             self._learn(completion.reply, source, new)
         return completion
 
@@ -173,24 +187,40 @@ class Prefixes:
             for request, reading in zip(requests, readings, strict=True)
         ]
 
+    async def for_batched_turn(self, request: AgentRequest) -> tuple[ModelRequest, float]:
+        """The request with marks that last as long as they can, and for how many seconds that is."""
+        reading = await self._read(request)
+        if not (reading and reading.needs_marks):
+            return request, self._lifetime_s
+        marks = self._for_agent(request, reading, len(reading.prompt.turns))
+        return replace(request, marks=marks), HOUR_S if marks.hour_turns else self._lifetime_s
+
+    def _for_agent(self, request: AgentRequest, reading: _Reading, hour_turns: int) -> Marks:
+        """At the instructions, for the next conversation; at the last prompt's end, to read; and to write."""
+        prompt, places = reading.prompt, [stop.place for stop in reading.stops]
+        if not places:
+            return Marks()
+        last_reply = prompt.last_reply
+        earlier = [place for place in places if place.turn < last_reply]
+        chosen = [prompt.instructions_end] * bool(request.system) + earlier[-1:] + places[-1:]
+        return Marks(tuple(chosen), (), hour_turns * (self._has_hours and prompt.is_anthropic))
+
     def _may_gain(self, request: ModelRequest) -> bool:
         if self._is_users or not (request.max_tokens and self._translator.takes_marks):
             return False
         if not self._config.prompt_cache:
             return True
         is_long = request_bytes(request) >= _FEWEST_BYTES_A_TOKEN * self._least_tokens
-        has_files = attachments_of(request) or (isinstance(request, ForwardedRequest) and request.file_bytes)
-        return self._saving > 0 and bool(is_long or has_files)
+        return self._saving > 0 and (is_long or has_files(request))
 
     async def _read(self, request: ModelRequest) -> _Reading | None:
         """Counts a sighting of each of the prompt's prefixes. None if the request is to be left as it is."""
         if not self._may_gain(request):
             return None
-        if attachments_of(request):
-            await asyncio.to_thread(encode_attachments, request)
+        await prepare_attachments(request)
         draft = self._translator.draft(request)
         body, is_ours = draft.body, not isinstance(request, ForwardedRequest)
-        if not is_ours and (_OWN_MARKS.search(orjson.dumps(body)) or any(map(body.get, _STORED_INPUT))):
+        if not is_ours and (_OWN_MARKS.search(orjson.dumps(body)) or any(map(body.get, STORED_INPUT))):
             return None
         try:
             prompt = Prompt(body, draft.dialect.path, is_ours=is_ours)
@@ -261,17 +291,9 @@ class Prefixes:
         odds.count, odds.size, stop.prefix.owed = odds.count + 1, odds.size + size, (odds, size)
         return pays
 
-    def _marks(self, request: ModelRequest, prompt: Prompt, source: _Stop | None, new: list[_Stop]) -> Marks:
-        cuts = source.prefix.cuts if source else ()
-        for stop in new:
-            stop.prefix.cuts = cuts = (*cuts, stop.place) if stop.place.offset else cuts
-        places = [stop.place for stop in (source, *new) if stop]
-        if places and isinstance(request, AgentRequest) and not prompt.is_anthropic:
-            # For the agent's next conversation. The other dialect marks its instructions by itself.
-            places.append(Place(SYSTEM + 1, 0, None))
-        return Marks(tuple(places), cuts)
-
     def _learn(self, reply: ModelReply, source: _Stop | None, new: list[_Stop]) -> None:
+        if reply.estimated:
+            return
         if reply.cache_read_tokens:
             self._misses = 0
         elif not reply.cache_write_tokens:
@@ -296,6 +318,13 @@ def _trust(draft: Draft, prompt: Prompt) -> float:
     return _LOOPS_ON_TRUST * (
         "cache_control" in draft.body if prompt.is_anthropic else bool(draft.request.tools)
     )
+
+
+def _chosen(source: _Stop | None, new: list[_Stop]) -> Marks:
+    cuts = source.prefix.cuts if source else ()
+    for stop in new:
+        stop.prefix.cuts = cuts = (*cuts, stop.place) if stop.place.offset else cuts
+    return Marks(tuple(stop.place for stop in (source, *new) if stop), cuts)
 
 
 def _common(stops: list[_Stop]) -> Marks:

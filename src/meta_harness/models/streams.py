@@ -53,9 +53,11 @@ class Relay:
         """What asks the endpoint for a stream, with its usage."""
         return self._kind.fields
 
+    def begin_attempt(self) -> None:
+        self.reader = self._kind()
+
     async def read(self, chunks: AsyncIterable[bytes], secrets: Collection[str]) -> bytes:
         """The stream as the body of a plain response, which may report an error."""
-        self.reader = self._kind()
         try:
             return await self._read(chunks, _KeyWatch(secrets))
         except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
@@ -145,6 +147,8 @@ class Reader(ABC):
 
     def __init__(self) -> None:
         self.has_output = self.is_ending = self.is_whole = False
+        self.has_block = False
+        """Whether the model has begun a part of its reply, which may be thinking that is not shown."""
         self._payload: Json = {}
         self._error: Json | None = None
         self._pieces: dict[int, list[int]] = {}
@@ -236,6 +240,7 @@ class _MessagesReader(Reader):
             case "message_start":
                 self._payload = event["message"]
             case "content_block_start":
+                self.has_block = True
                 message["content"].append(event["content_block"])
             case "content_block_stop" if event.get("incomplete"):
                 del message["content"][event["index"]]
@@ -273,6 +278,8 @@ class _ResponsesReader(Reader):
         if kind in ("response.completed", "response.incomplete", "response.failed"):
             self._payload = event["response"] | {"output": event["response"].get("output") or self._items}
             self.is_ending = self.is_whole = True
+        elif kind == "response.output_item.added":
+            self.has_block = True
         elif kind == "response.output_item.done":
             self._items.append(event["item"])
         elif (piece := event.get("delta")) and isinstance(piece, str):

@@ -1,6 +1,8 @@
 """All that a proposer may use in one iteration. It shows nothing that its folder does not."""
 
+import asyncio
 import json
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -54,6 +56,11 @@ class ProposerContext:
             evaluator, findings.names, iteration, origin or results.task.config.proposer.kind, self.drafts
         )
         self.transcript = Transcript(results, self.budget.run_id, iteration)
+        self.observer, self.layout = runner.observer, results.layout
+        self.iterations_left = 1
+        """In this run, with this one."""
+        self.has_begun = asyncio.Event()
+        """Set once the first of the iteration's proposers has had a reply."""
         self._experiments = Lab(evaluator, self.folder, iteration)
 
     @cached_property
@@ -66,6 +73,22 @@ class ProposerContext:
     def briefing(self) -> str:
         """What a first message should hold: the summary, the notes as they are now, and the tables."""
         return "\n".join(filter(None, [self._findings.briefing(), self.assignment]))
+
+    @property
+    def idle_s(self) -> float:
+        """The seconds since the last iteration's proposer ended; 0 in the first."""
+        query = "select max(epoch(started_at) + duration_s) as ended from iterations"
+        ended = self._evaluator.results.analysis.rows(query)[0]["ended"]
+        return time.time() - ended if ended else 0
+
+    @property
+    def batched_reads(self) -> list[bool]:
+        """For each of this run's earlier turns in a batch, whether it found its conversation cached."""
+        query = (
+            "select (detail ->> 'found_cache') = 'true' as found from proposer_steps "
+            "where run_id = ? and kind = 'model' and contains(detail, '\"found_cache\"')"
+        )
+        return [row["found"] for row in self._evaluator.results.analysis.rows(query, [self.budget.run_id])]
 
     @property
     def sandbox(self) -> Sandbox:

@@ -76,12 +76,14 @@ async def propose(evaluator: Evaluator, findings: ProposerFolder, iteration: int
     """
     results = evaluator.results
     if _stored_row(results, iteration) is None:
+        await evaluator.together([])  # Collects a turn that an earlier run left in a batch.
         count = results.task.config.proposer.parallel
         folders = [findings, *(ProposerFolder(results, member) for member in range(2, count + 1))]
         contexts = [ProposerContext(evaluator, folder, iteration) for folder in folders]
         transcript = contexts[0].transcript
         for context, assignment in zip(contexts, assignments(findings.tables.rows, count), strict=True):
             context.transcript, context.assignment = transcript, assignment
+            context.has_begun, context.iterations_left = contexts[0].has_begun, max(1, target - iteration + 1)
         try:
             await _register(evaluator, contexts, await _run_all(evaluator, folders, contexts, target))
         finally:

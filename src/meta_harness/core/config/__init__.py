@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import Field, ValidationError
 
-from meta_harness.core.config.model import BudgetConfig, ModelConfig, ProposerConfig, Section
+from meta_harness.core.config.model import AGENT_KINDS, BudgetConfig, ModelConfig, ProposerConfig, Section
 from meta_harness.core.config.outside import use_copies
 from meta_harness.core.config.search import (
     ClusterConfig,
@@ -60,6 +60,16 @@ class Config(Section):
     def all_models(self) -> dict[str, ModelConfig]:
         """The models that a candidate may call, by their tables."""
         return {"model": self.model} | {f"models.{name}": model for name, model in self.models.items()}
+
+    @property
+    def batches_proposer(self) -> bool:
+        """A provider stores what is batched, so `[model] batches` speaks only for its own account."""
+        proposer, account = self.proposer, {"provider", "base_url", "api_key_env", "workspace_id"}
+        if proposer.kind not in AGENT_KINDS:
+            return False
+        if proposer.batches is not None or not self.model.batches:
+            return bool(proposer.batches)
+        return proposer.agent_model().model_dump(include=account) == self.model.model_dump(include=account)
 
     def metric_name(self, metric: str | None = None) -> str:
         """A metric as it is shown, by default the objective's. A mean of partial scores is no accuracy."""

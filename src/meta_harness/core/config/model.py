@@ -193,7 +193,7 @@ class BudgetConfig(Section):
     iteration_time_s: float | None = Field(default=None, gt=0)
     """Seconds an iteration."""
     batches_s: float = Field(default=8 * 3600, gt=0)
-    """With `[model] batches`: seconds into a run, and at most three quarters of a cap on time, after which
+    """With `batches`: seconds into a run, and at most three quarters of a cap on time, after which
     batches are cancelled and ordinary calls are made."""
 
 
@@ -251,6 +251,9 @@ class ProposerConfig(Section):
     """For `agent`: the longest reply, thinking included."""
     context_tokens: int = Field(default=150_000, ge=1024)
     """For `agent`: past this length the agent writes a handover and goes on in a new conversation."""
+    batches: bool | None = None
+    """For `agent`: sends each turn as a batch, while that is cheaper. By default as `[model] batches`, if
+    both have the same endpoint and account."""
 
     command: tuple[str, ...] = ()
     """For `command`: the program and its arguments."""
@@ -292,6 +295,7 @@ class ProposerConfig(Section):
             name=self.model,
             # Only the test call before a search is given room to think, and it needs no answer.
             thinking_tokens=1,
+            batches=bool(self.batches),
             settings=({"thinking": {"type": "adaptive"}} if is_claude else {}) | self.settings,
             **self.model_dump(include=shared),
         )

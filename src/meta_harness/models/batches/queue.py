@@ -1,11 +1,13 @@
 """Gathers a wave of calls on disk, sends it as batches that fit the budget, and waits until the deadline."""
 
 import asyncio
+import math
 import os
 import secrets
 import tempfile
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -24,19 +26,18 @@ from meta_harness.errors import (
     ProviderUnavailableError,
     RequestError,
 )
-from meta_harness.models.attachments import attachments_of, encode_attachments
+from meta_harness.models.attachments import prepare_attachments
 from meta_harness.models.base import ForwardedRequest
 from meta_harness.models.batches.apis import MissingError, NoRoomError, open_api
 from meta_harness.models.batches.replay import Asked
 from meta_harness.models.batches.sent import GARBLED, SentBatch, batch_pricing
 from meta_harness.models.budget import Budget
 from meta_harness.models.client import ModelClient
-from meta_harness.models.dispatch import Dispatcher
 from meta_harness.models.faults import RejectedError, TransientError
 from meta_harness.models.hosted import HostedProvider
 from meta_harness.models.prices import Pricing
 from meta_harness.models.request import request_bytes
-from meta_harness.store.batches import BatchedCall, OpenBatch, open_batches
+from meta_harness.store.batches import BatchedCall, OpenBatch
 from meta_harness.store.files import writing
 
 FEWEST_CALLS = 10
@@ -76,15 +77,17 @@ class _Lane:
 
 
 class BatchQueue:
-    """All the batches of one run, those that earlier runs left open included.
+    """The batches of one run's evaluations, or of one agent. `left_open` are those of earlier runs.
 
     Its only effect on a trial is a reply in the call cache. A call that it drops, for whatever reason, is
     simply not found there, and is then made in the ordinary way.
     """
 
-    def __init__(self, folder: Path, budget: Budget, observer: Observer) -> None:
+    def __init__(
+        self, folder: Path, budget: Budget, observer: Observer, left_open: Sequence[OpenBatch] = ()
+    ) -> None:
         self._folder, self._budget, self._observer = folder, budget, observer
-        earlier = [SentBatch(record, folder, budget) for record in open_batches(folder)]
+        earlier = [SentBatch(record, folder, budget) for record in left_open]
         self._watched = [batch for batch in earlier if not batch.record.is_collected]
         self._collected = [batch for batch in earlier if batch.record.is_collected]
         self._lanes: dict[tuple[ModelClient, str, bytes], _Lane] = {}
@@ -95,6 +98,8 @@ class BatchQueue:
         self._spool: IO[bytes] | None = None
         self._refused: list[ModelConfig] = []
         self._has_told_deadline = False
+        self._alone_until = math.inf
+        """The deadline of a call that is a batch by itself."""
 
     def takes(self, model: ModelConfig) -> bool:
         """Whether a call to this model may still wait for a batch."""
@@ -127,11 +132,26 @@ class BatchQueue:
         before = len(self._collected)
         try:
             await self._write()
-            count = len(self._keys) - await self._warm()
+            # Another candidate's ordinary call may have bought one since it was written.
+            for lane in self._lanes.values():
+                lane.queued = deque(q for q in lane.queued if self._is_wanted(bytes.fromhex(q.call.key)))
+            await self._warm()
+            count = len(self._keys)
             await self._wait()
         finally:
             self.clear()
         return sum(batch.answered for batch in self._collected[before:]) == count
+
+    async def send_alone(self, key: bytes, asked: Asked, most_wait_s: float) -> None:
+        """Sends one call, marked as it is, and waits. A batch that takes longer is cancelled."""
+        await self.delete_collected()
+        self._alone_until = time.monotonic() + most_wait_s
+        try:
+            await self._enqueue(key, asked)
+            await self._wait()
+        finally:
+            self._alone_until = math.inf
+            self.clear()
 
     def clear(self) -> None:
         """Drops the calls that are not sent."""
@@ -175,31 +195,37 @@ class BatchQueue:
         """Marks what the calls in memory share, and moves them to the disk."""
         calls, self._unwritten, self._unwritten_bytes = self._unwritten, {}, 0
         for client in dict.fromkeys(asked.client for asked in calls.values()):
-            dispatcher = await client.ready()
+            await client.ready()
             assert client.prefixes
-            own = {key: asked for key, asked in calls.items() if asked.client is client}
+            own = {
+                key: asked for key, asked in calls.items() if asked.client is client and self._is_wanted(key)
+            }
             marked = await client.prefixes.for_batch([asked.request for asked in own.values()])
             for (key, (_, _, call)), request in zip(own.items(), marked, strict=True):
                 group = client, call.candidate, call.role
                 if request.marks and request.marks.breakpoints and group not in self._warming:
                     self._warming[group] = key, Asked(client, request, call)
                     continue
-                if attachments_of(request):
-                    await asyncio.to_thread(encode_attachments, request)
                 with suppress(RequestError):
-                    self._enqueue(key, Asked(client, request, call), dispatcher)
+                    await self._enqueue(key, Asked(client, request, call))
 
-    def _enqueue(self, key: bytes, asked: Asked, dispatcher: Dispatcher) -> None:
+    def _is_wanted(self, key: bytes) -> bool:
+        """Takes a call off the wave if the cache has its reply by now."""
+        if self._budget.ledger.lookup(key):
+            self._keys.discard(key)
+        return key in self._keys
+
+    async def _enqueue(self, key: bytes, asked: Asked) -> None:
         client, request, call = asked
+        await prepare_attachments(request)
+        dispatcher = await client.ready()
         assert isinstance(dispatcher.provider, HostedProvider)
         translator, tokens = dispatcher.provider.translator, dispatcher.most_tokens(request)
         draft = translator.draft(request)
         api = next(api for api, dialect in translator.dialects.items() if dialect is draft.dialect)
         lane = self._lane(client, api, request.headers if isinstance(request, ForwardedRequest) else {})
         payer = call.role, call.candidate, call.split, call.sample_id
-        # Our own marks are for five minutes.
-        for_an_hour = isinstance(request, ForwardedRequest) or "cache_control" in client.config.settings
-        worst = *tokens, lane.pricing.max_cost_usd(*tokens, cached_for_an_hour=for_an_hour)
+        worst = *tokens, dispatcher.most_usd(request, tokens, lane.pricing)
         form = isinstance(request, ForwardedRequest), bool(draft.unmarked), draft.ignored
         body = orjson.dumps(draft.body)
         with writing(self._folder):
@@ -210,12 +236,13 @@ class BatchQueue:
             self._spool.write(body)
             self._spool.flush()
 
-    async def _warm(self) -> int:
+    async def _warm(self) -> None:
         """Makes one of each candidate's marked calls first, or all that start together would pay to write."""
         for key, (client, request, call) in self._warming.values():
             with suppress(RequestError, ProviderUnavailableError, BudgetExhaustedError):
-                await (await client.ready()).send(request, replace(call, waiters=1), key)
-        return len(self._warming)
+                if self._is_wanted(key):
+                    await (await client.ready()).send(request, replace(call, waiters=1), key)
+                    self._keys.remove(key)
 
     def _lane(self, client: ModelClient, api: str, headers: dict[str, str]) -> _Lane:
         name = client, api, orjson.dumps(headers, option=orjson.OPT_SORT_KEYS)
@@ -245,7 +272,7 @@ class BatchQueue:
         """Polls ever more seldom, and anew from the deadline, until a batch is no longer watched."""
         batches, pause_s, shown = list(self._watched), _POLL_S[0], 0
         while True:
-            left_s = 0 if cancel else self._budget.batches_left_s()
+            left_s = 0 if cancel else self._left_s()
             for batch in batches:
                 await self._poll(batch, cancel=not left_s)
             if batches != self._watched:
@@ -257,14 +284,22 @@ class BatchQueue:
             await asyncio.sleep(min(pause_s, left_s or self._budget.remaining_s() or pause_s))
             pause_s = _POLL_S[0] if 0 < left_s <= pause_s else min(_POLL_GROWTH * pause_s, _POLL_S[1])
 
+    @property
+    def _is_alone(self) -> bool:
+        return self._alone_until < math.inf
+
+    def _left_s(self) -> float:
+        return max(0.0, min(self._budget.batches_left_s(), self._alone_until - time.monotonic()))
+
     def _deadline(self) -> str:
-        return time.strftime("%H:%M %Z", time.localtime(time.time() + self._budget.batches_left_s()))
+        return time.strftime("%H:%M %Z", time.localtime(time.time() + self._left_s()))
 
     async def _fill(self) -> None:
         """Sends all that the budget and the provider have room for."""
+        fewest = 1 if self._is_alone else FEWEST_CALLS
         for lane in self._lanes.values():
             while lane.queued and self.takes(lane.config) and lane.failures < _MOST_FAILURES:
-                if (lane.one_at_a_time and lane.sent) or len(part := self._cut(lane)) < FEWEST_CALLS:
+                if (lane.one_at_a_time and lane.sent) or len(part := self._cut(lane)) < fewest:
                     break
                 await self._create(lane, part)
 
@@ -302,12 +337,13 @@ class BatchQueue:
             batch.forget()
             self._turned_down(batch, error)
             if isinstance(error, TransientError | NoRoomError):
-                await asyncio.sleep(min(lane.config.outage_s / _MOST_FAILURES, self._budget.batches_left_s()))
+                await asyncio.sleep(min(lane.config.outage_s / _MOST_FAILURES, self._left_s()))
         else:
-            self._observer.note(
-                f"Sent batch {batch} for at most ${record.worst_usd:.4f}. "
-                f"Waiting until {self._deadline()} at most."
-            )
+            if not self._is_alone:
+                self._observer.note(
+                    f"Sent batch {batch} for at most ${record.worst_usd:.4f}. "
+                    f"Waiting until {self._deadline()} at most."
+                )
         finally:
             if batch not in self._watched:
                 await batch.close()

@@ -35,5 +35,6 @@ class AgentProposer(Proposer):
         ProposerError if the iteration fails otherwise.
         """
         patience = {"outage_s": OUTAGE_S, "timeout_s": self.config.proposer.timeout_s}
-        client = ModelClient(self.model().model_copy(update=patience), context.budget.ledger, context.budget)
+        model = self.model().model_copy(update=patience | {"batches": self.config.batches_proposer})
+        client = ModelClient(model, context.budget.ledger, context.budget)
         await Agent(context, client).run()

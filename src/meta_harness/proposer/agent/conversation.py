@@ -40,7 +40,7 @@ class Conversation:
         images = sum(len(message.get("files", ())) for message in rest)
         return self.counted_tokens + len(text.encode()) // _BYTES_A_TOKEN + _IMAGE_TOKENS * images
 
-    def request(self, max_tokens: int, effort: str | None) -> AgentRequest:
+    def request(self, max_tokens: int, effort: str | None, *, recurs: bool) -> AgentRequest:
         messages = tuple(
             message | {"files": [Attachment(name, self._image) for name in message["files"]]}
             if "files" in message
@@ -55,6 +55,7 @@ class Conversation:
             effort=effort,
             counted_messages=self.counted_messages,
             counted_tokens=self.counted_tokens,
+            recurs=recurs,
         )
 
     def keep_images(self, pages: list[media.Media], pending: list[str]) -> list[str]:

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import math
+import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -16,10 +18,13 @@ from meta_harness.errors import (
     ProviderUnavailableError,
     RequestError,
 )
-from meta_harness.models.base import ModelReply
+from meta_harness.models.base import AgentRequest, ModelReply
+from meta_harness.models.batches.queue import BatchQueue
+from meta_harness.models.batches.turns import BatchedTurns
 from meta_harness.models.client import ModelClient
 from meta_harness.models.dispatch import paid_for
 from meta_harness.models.gateway import advice_for
+from meta_harness.models.prefixes import HOUR_S, MOST_WAIT_S
 from meta_harness.proposer.agent.conversation import Conversation
 from meta_harness.proposer.context import ProposerContext, needs_repair, repair_request
 from meta_harness.proposer.tools.toolbox import Toolbox
@@ -65,6 +70,8 @@ class Progress:
     handing_over: bool = False
     takes_images: bool = True
     recent_calls: list[str] = field(default_factory=list)
+    first_draw: int = field(default_factory=lambda: secrets.randbits(48))
+    """Replies from batches go through the call cache. By this a resumed search finds them, and no other."""
 
     def save(self, path: Path) -> None:
         write_text(path, json.dumps(asdict(self)))
@@ -88,8 +95,11 @@ class Agent:
         # Signed thinking is good only for the model that wrote it, through the same API.
         model = json.dumps(client.config.model_dump(include={"provider", "name", "base_url", "api"}))
         self._preamble = model, system, self._toolbox.definitions()
-        self._state = Progress.load(context.checkpoint) or Progress(Conversation(*self._preamble))
+        saved = Progress.load(context.checkpoint)
+        self._state, self._has_resumed = saved or Progress(Conversation(*self._preamble)), bool(saved)
         self._spent_before_usd = self._state.spent_usd
+        self._recurs = context.idle_s < HOUR_S
+        self._batches = _batched_turns(context, client)
         self._started, self._allowed_s = (
             time.monotonic(),
             self._settings.allowed_s(context.budget.remaining_s()),
@@ -106,7 +116,7 @@ class Agent:
         left_usd = self._settings.max_usd - self._spent_before_usd
         with self._context.budget.capped(_ROLE, left_usd, role=_ROLE) as self._account:
             try:
-                async with asyncio.timeout(self._allowed_s) as clock:
+                async with asyncio.timeout(self._allowed_s) as self._clock:
                     await self._open()
                     while await self._turn():
                         self._save()
@@ -114,16 +124,18 @@ class Agent:
             except CapReachedError as error:
                 cap = str(error)
             except TimeoutError:
-                if not clock.expired():
+                if not self._clock.expired():
                     raise
                 self._context.budget.check_time()
                 cap = "timeout_s"
             finally:
+                self._context.has_begun.set()
                 try:
                     # This charges a call that is still under way.
                     await self._client.close(grace_s=0)
                 finally:
                     self._save()
+                    await self._batches.close()
         self._context.record(
             Step("text", output=f"Stopped at proposer.{cap}.", detail=json.dumps({"cap": cap}))
         )
@@ -145,6 +157,10 @@ class Agent:
         self._state.save(self._context.checkpoint)
 
     async def _open(self) -> None:
+        if self._context.member > 1 and self._client.pricing.cost_usd(1000, 0):
+            # The first writes the instructions to the provider's cache, and the others read them.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._context.has_begun.wait(), MOST_WAIT_S)
         saved = self._state.conversation
         if not saved.messages:
             self._begin("")
@@ -167,6 +183,7 @@ class Agent:
             self._start_again(self._way_around(error))
             return True
         state.turns += 1
+        self._context.has_begun.set()
         if reply.stop_reason in ("refusal", "filtered"):
             details = f": {reply.stop_details}" if reply.stop_details else "."
             raise ProposerError(
@@ -184,17 +201,50 @@ class Agent:
     async def _ask(self) -> ModelReply:
         """Allows a shorter reply where the worst case of a full one does not fit a cap."""
         tokens = self._settings.max_tokens
+        if reply := await self._ask_in_batch():
+            return reply
         while True:
-            request = self._state.conversation.request(tokens, self._settings.effort)
             try:
-                completion = await self._client.complete(request, fresh=True, role=_ROLE)
+                completion = await self._client.complete(self._request(tokens), fresh=True, role=_ROLE)
             except BudgetExhaustedError as error:
                 if tokens <= _SHORTEST_USEFUL_REPLY:
                     raise (CapReachedError("max_usd") if error.scope == _ROLE else error) from None
                 tokens = max(tokens // 2, _SHORTEST_USEFUL_REPLY)
             else:
-                self._record(completion.reply)
+                self._record(completion.reply, paid_for(completion.reply, self._client.pricing))
                 return completion.reply
+
+    async def _ask_in_batch(self) -> ModelReply | None:
+        """None if the turn is to be an ordinary call."""
+        request, draw = self._request(self._settings.max_tokens), self._state.first_draw + self._state.turns
+        turn = await self._batches.find(request, draw) if self._has_resumed else None
+        self._has_resumed = False
+        if turn:
+            # It was bought after the search was stopped, so the saved spend lacks it.
+            self._account.usd += turn.paid_usd
+        elif self._batches.is_on:
+            self._save()
+            with self._clock_stopped():
+                turn = await self._batches.ask(request, draw, self._state.conversation.likely_tokens)
+        if turn:
+            self._record(turn.reply, turn.paid_usd, turn.found_cache)
+        return turn.reply if turn else None
+
+    def _request(self, max_tokens: int) -> AgentRequest:
+        return self._state.conversation.request(max_tokens, self._settings.effort, recurs=self._recurs)
+
+    @contextmanager
+    def _clock_stopped(self) -> Iterator[None]:
+        """Waiting for a batch uses up none of `timeout_s`, though it does use the budget's time."""
+        used_s = time.monotonic() - self._started
+        self._clock.reschedule(None)
+        try:
+            yield
+        finally:
+            if (budget_s := self._context.budget.remaining_s()) is not None:
+                self._allowed_s = min(self._allowed_s, used_s + budget_s)
+            self._started = time.monotonic() - used_s
+            self._clock.reschedule(asyncio.get_running_loop().time() + self._allowed_s - used_s)
 
     def _way_around(self, error: RequestError | ProviderRefusedError) -> str:
         """What to say in a new conversation. Raises if that would fail as well."""
@@ -213,7 +263,7 @@ class Agent:
         failure = ProviderRefusedError if is_refusal or not state.conversation.replies else ProposerError
         raise failure(f"The proposer's call failed. {advice_for(_ROLE, error)}") from None
 
-    def _record(self, reply: ModelReply) -> None:
+    def _record(self, reply: ModelReply, paid_usd: float, found_cache: bool | None = None) -> None:
         detail: dict[str, object] = {
             "model": self._settings.model,
             "stop_reason": reply.stop_reason,
@@ -223,7 +273,9 @@ class Agent:
         }
         detail |= {"ignored": reply.ignored} if reply.ignored else {}
         detail |= {"stop_details": json.loads(reply.stop_details)} if reply.stop_details else {}
-        usage = reply.input_tokens, reply.output_tokens, paid_for(reply, self._client.pricing)
+        detail |= {"batch": reply.batch} if reply.batch else {}
+        detail |= {} if found_cache is None else {"found_cache": found_cache}
+        usage = reply.input_tokens, reply.output_tokens, paid_usd
         self._context.record(Step("model", None, None, reply.latency_s, *usage, detail=json.dumps(detail)))
         for kind, text in (("thinking", reply.thinking), ("text", reply.text)):
             if text:
@@ -314,3 +366,14 @@ class Agent:
         self._context.record(Step("prompt", state.conversation.system, detail='{"role": "system"}'))
         self._context.record(Step("prompt", opening))
         state.conversation.add_user_message(opening)
+
+
+def _batched_turns(context: ProposerContext, client: ModelClient) -> BatchedTurns:
+    """The iterations that are left share the time for batches. Batched evaluations get half of each."""
+    config, queue = context.config, BatchQueue(context.layout.batches, context.budget, context.observer)
+    shares = context.iterations_left * (2 if config.model.batches else 1)
+    reads = context.batched_reads if client.config.batches else []
+    patience_s = context.budget.batches_left_s() / shares
+    return BatchedTurns(
+        client, queue, context.budget, patience_s, reads, is_shared=config.proposer.parallel > 1
+    )
