@@ -19,7 +19,7 @@ from meta_harness.models.base import (
     output_schema,
 )
 from meta_harness.models.endpoint import base_url_of
-from meta_harness.models.faults import NEEDS_RESPONSES, RejectedError, TransientError, load_json
+from meta_harness.models.faults import GARBLED, NEEDS_RESPONSES, RejectedError, TransientError, load_json
 from meta_harness.models.marks import Prompt, hide_caching
 from meta_harness.models.providers import provider_spec
 from meta_harness.models.thinking import has_marker
@@ -84,9 +84,11 @@ class Dialect(ABC):
         return False
 
 
-def count(usage: Any, field: str) -> int:
-    """A token count from a usage object; 0 if it is absent or makes no sense."""
-    value = usage.get(field) if isinstance(usage, dict) else None
+def count(usage: Any, *path: str) -> int:
+    """A token count from a usage object, or one within it; 0 if it is absent or makes no sense."""
+    value = usage
+    for field in path:
+        value = value.get(field) if isinstance(value, dict) else None
     return int(value) if isinstance(value, int | float) and 0 < value < 2**31 else 0
 
 
@@ -224,7 +226,7 @@ class Translator:
         """Raises TransientError for a payload that holds no reply."""
         try:
             reply = draft.dialect.decode(payload)
-        except (LookupError, TypeError, AttributeError, ValueError):
+        except GARBLED:
             raise TransientError(
                 f"the reply was not in the format of {draft.dialect.url}", billed=True
             ) from None

@@ -27,6 +27,8 @@ _NO_CREDIT = re.compile(
 )
 _SPEND_LIMIT = re.compile(r"spend_limit_(reached|exceeded)|specified (workspace )?API usage limits")
 _FILTERED = re.compile(r"content_filter|content_policy_violation|invalid_prompt|content filtering policy")
+GARBLED = (ValueError, LookupError, TypeError, AttributeError)
+"""What reading JSON in another form than the API's raises."""
 NEEDS_RESPONSES = re.compile(r"v1/responses|Responses API")
 """Found in an endpoint's complaint if the request must go to the Responses API."""
 _UNKNOWN_MODEL = re.compile(r"is not a valid model ID|model_not_found|model identifier is invalid")

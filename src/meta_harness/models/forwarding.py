@@ -18,7 +18,8 @@ from meta_harness.models.attachments import MOST_IMAGE_TOKENS
 from meta_harness.models.base import STORED_INPUT, ForwardedRequest, ModelReply, ModelRequest
 from meta_harness.models.client import ModelClient
 from meta_harness.models.endpoint import host_of
-from meta_harness.models.faults import load_json
+from meta_harness.models.events import as_stream
+from meta_harness.models.faults import GARBLED, load_json
 from meta_harness.models.formats import FORMATS, Format, Json, Reading, json_text
 from meta_harness.models.providers import provider_spec
 from meta_harness.models.request import parse_request
@@ -93,7 +94,7 @@ class HttpCall:
         reply = replace(reply, text=self.reading.answer(reply.text))
         text = reply.raw or json_text(self.format.write(reply, self.body, reply_id))
         if self.is_streamed:
-            events = self.format.stream(orjson.loads(text), self.body, iter(reply.pieces))
+            events = as_stream(self.format.api, orjson.loads(text), self.body, iter(reply.pieces))
             return stream_response(events)
         return _response(200, text)
 
@@ -193,7 +194,7 @@ def read_http(request: Json, names: list[str]) -> HttpCall | Json:
             raise ValueError("a header is not plain ASCII")
         is_retry = request["headers"].get("x-stainless-retry-count", "0") != "0"
         return HttpCall(form, body, headers, form.read(body), is_retry)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except GARBLED as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise RequestError(f"The request is not in the {form.title} format: {problem}.") from None
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import orjson
 from pydantic_core import from_json
 
-from meta_harness.models.faults import REAL_KEY_LENGTH, TransientError, load_json
+from meta_harness.models.faults import GARBLED, REAL_KEY_LENGTH, TransientError, load_json
 from meta_harness.models.marks import hide_caching
 
 Json = dict[str, Any]
@@ -60,7 +60,7 @@ class Relay:
         """The stream as the body of a plain response, which may report an error."""
         try:
             return await self._read(chunks, _KeyWatch(secrets))
-        except (LookupError, TypeError, AttributeError, ValueError, RecursionError):
+        except (*GARBLED, RecursionError):
             raise UnreadableStreamError("the stream was not in the endpoint's format", billed=True) from None
 
     def take_back(self) -> None:

@@ -30,10 +30,10 @@ from meta_harness.models.attachments import prepare_attachments
 from meta_harness.models.base import ForwardedRequest
 from meta_harness.models.batches.apis import MissingError, NoRoomError, open_api
 from meta_harness.models.batches.replay import Asked
-from meta_harness.models.batches.sent import GARBLED, SentBatch, batch_pricing
+from meta_harness.models.batches.sent import SentBatch, batch_pricing
 from meta_harness.models.budget import Budget
 from meta_harness.models.client import ModelClient
-from meta_harness.models.faults import RejectedError, TransientError
+from meta_harness.models.faults import GARBLED, RejectedError, TransientError
 from meta_harness.models.hosted import HostedProvider
 from meta_harness.models.prices import Pricing
 from meta_harness.models.request import request_bytes

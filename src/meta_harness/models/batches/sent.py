@@ -18,8 +18,6 @@ from meta_harness.models.prices import Pricing, pricing_of
 from meta_harness.store.batches import BatchedCall, OpenBatch
 from meta_harness.store.ledger import Charge
 
-GARBLED = (ValueError, LookupError, TypeError, AttributeError)
-"""What reading an answer in another form than the API's raises."""
 # A batch whose creation went unanswered may take a moment to be listed.
 _LISTED_AFTER_S = 30.0
 

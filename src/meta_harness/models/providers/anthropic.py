@@ -116,8 +116,6 @@ class MessagesDialect(Dialect):
         stop_reason = _STOP_REASONS.get(payload.get("stop_reason") or "", "end")
         read, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
         thoughts = [block.get("thinking") for block in blocks if block["type"] in _THINKING]
-        output_details = usage.get("output_tokens_details") if isinstance(usage, dict) else None
-        lifetimes = usage.get("cache_creation") if isinstance(usage, dict) else None
         # The calls of a reply that was cut off or refused are incomplete and must not be run.
         calls = tuple(
             {"id": block["id"], "name": block["name"], "arguments": dict(block["input"])}
@@ -133,10 +131,10 @@ class MessagesDialect(Dialect):
             tool_calls=calls,
             cache_read_tokens=read,
             cache_write_tokens=written,
-            cache_write_1h_tokens=count(lifetimes, "ephemeral_1h_input_tokens"),
+            cache_write_1h_tokens=count(usage, "cache_creation", "ephemeral_1h_input_tokens"),
             opaque=orjson.dumps(blocks).decode() if thoughts and (calls or stop_reason == "end") else None,
             thinking="\n\n".join(filter(None, thoughts)),
-            thinking_tokens=count(output_details, "thinking_tokens") or len(thoughts),
+            thinking_tokens=count(usage, "output_tokens_details", "thinking_tokens") or len(thoughts),
             stop_details=orjson.dumps(details).decode() if details else None,
         )
 

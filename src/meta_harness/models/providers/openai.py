@@ -12,7 +12,7 @@ from meta_harness.models.attachments import Encoded, content_of
 from meta_harness.models.base import AgentRequest, ModelReply, ModelRequest, output_schema, system_prompt
 from meta_harness.models.dialect import Dialect, count, is_unchanged, rejects, tool_call
 from meta_harness.models.endpoint import host_of
-from meta_harness.models.faults import TransientError
+from meta_harness.models.faults import GARBLED, TransientError
 from meta_harness.models.providers import ProviderSpec
 from meta_harness.models.structured import Schema, closed, parts_of, rewritten
 from meta_harness.models.thinking import has_marker
@@ -128,8 +128,6 @@ class ChatDialect(Dialect):
             },
         }
         is_plain = not (turn["fields"] or turn["calls"] or isinstance(content, list) or has_marker(text))
-        output_details = usage.get("completion_tokens_details") if isinstance(usage, dict) else None
-        details = usage.get("prompt_tokens_details") if isinstance(usage, dict) else None
         prompt = count(usage, "prompt_tokens")
         shown = count(usage, "completion_tokens")
         # Some endpoints count reasoning in the total alone.
@@ -140,11 +138,11 @@ class ChatDialect(Dialect):
             output_tokens=output,
             stop_reason="refusal" if message.get("refusal") else stop_reason,
             tool_calls=calls,
-            cache_read_tokens=count(details, "cached_tokens"),
-            cache_write_tokens=count(details, "cache_write_tokens"),
+            cache_read_tokens=count(usage, "prompt_tokens_details", "cached_tokens"),
+            cache_write_tokens=count(usage, "prompt_tokens_details", "cache_write_tokens"),
             opaque=None if is_plain else orjson.dumps(turn).decode(),
             thinking=_thinking(message),
-            thinking_tokens=count(output_details, "reasoning_tokens") or output - shown,
+            thinking_tokens=count(usage, "completion_tokens_details", "reasoning_tokens") or output - shown,
             logprobs=_logprobs([choice.get("logprobs")], "content"),
         )
 
@@ -167,7 +165,7 @@ def _is_strict(part: Schema) -> bool:
 def _logprobs(holders: list[Any], field: str) -> list[tuple[str, float]] | tuple[()]:
     """Empty if they are absent or garbled, since the reply is good without them."""
     decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-    with suppress(LookupError, TypeError, ValueError, AttributeError):
+    with suppress(*GARBLED):
         return [
             (decode(bytes(each.get("bytes") or each["token"].encode())), float(each["logprob"]))
             for holder in holders
@@ -226,7 +224,7 @@ def _message(message: dict[str, Any], *, as_pages: bool) -> dict[str, Any]:
         }
         for call in message.get("tool_calls", ())
     ]
-    with suppress(LookupError, TypeError, ValueError, AttributeError):
+    with suppress(*GARBLED):
         turn = orjson.loads(message["opaque"])
         encoded |= _only(turn["fields"], _MESSAGE_FIELDS)
         calls = [call | _only(turn["calls"].get(call["id"], {}), _CALL_FIELDS) for call in calls]
@@ -305,23 +303,19 @@ class ResponsesDialect(Dialect):
         if status == "incomplete":
             reason = (payload.get("incomplete_details") or {}).get("reason")
             stop_reason = "filtered" if reason == "content_filter" else "length"
-        read, written = (
-            usage.get(f"{side}_tokens_details") if isinstance(usage, dict) else None
-            for side in ("input", "output")
-        )
         return ModelReply(
             text=_answer(items) or refusal,
             input_tokens=count(usage, "input_tokens"),
             output_tokens=count(usage, "output_tokens"),
             stop_reason=stop_reason,
             tool_calls=calls,
-            cache_read_tokens=count(read, "cached_tokens"),
-            cache_write_tokens=count(read, "cache_write_tokens"),
+            cache_read_tokens=count(usage, "input_tokens_details", "cached_tokens"),
+            cache_write_tokens=count(usage, "input_tokens_details", "cache_write_tokens"),
             opaque=orjson.dumps(items).decode() if stop_reason in ("tool_use", "end") else None,
             thinking="\n\n".join(
                 part["text"] for item in thoughts for part in item.get("content") or item.get("summary") or ()
             ),
-            thinking_tokens=count(written, "reasoning_tokens") or len(thoughts),
+            thinking_tokens=count(usage, "output_tokens_details", "reasoning_tokens") or len(thoughts),
             logprobs=_logprobs(parts, "logprobs"),
         )
 
@@ -350,7 +344,7 @@ def _items(message: dict[str, Any]) -> list[dict[str, Any]]:
     role, text, calls = message["role"], message["content"], list(message.get("tool_calls", ()))
     if role == "tool":
         return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": text}]
-    with suppress(LookupError, TypeError, ValueError, AttributeError):
+    with suppress(*GARBLED):
         items = orjson.loads(message["opaque"])
         if is_unchanged(_answer(items), text) and _calls(items) == calls:
             return list(map(_replayed, items))
