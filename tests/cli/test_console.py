@@ -62,3 +62,10 @@ def test_a_table_fits_the_screen_and_loses_no_character(capsys):
         "文     0.5  ",
         "       \\x1b ",
     ]
+
+
+def test_a_long_text_is_cut_only_in_a_column_too_narrow_to_read(capsys):
+    for columns, is_cut in ((2, False), (25, True)):
+        print_table(["a"] * columns, [["x" * 500] * columns], cut=True)
+        shown = capsys.readouterr()
+        assert (shown.out.count("x") < 500 * columns) == ("…" in shown.out) == bool(shown.err) == is_cut

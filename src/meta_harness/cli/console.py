@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _WORD = re.compile(r" *[^ ]+ *")
 _GAP = "   "
+_READABLE_WIDTH, _CUT_CHARS = 12, 60
 _WIDTH_WHEN_PIPED = 200
 _QUIET_WHEN_PIPED_S = 60
 
@@ -78,8 +79,11 @@ def print_pass_k(rows: Sequence[dict[str, Any]], repeats: int) -> None:
         print_table(["split", "candidate", f"pass^{repeats}"], cells)
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Rich's own tables take a second for a few thousand cells."""
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]], *, cut: bool = False) -> None:
+    """With `cut`, a column too narrow to read in shows only the start of a long text.
+
+    Rich's own tables take a second for a few thousand cells.
+    """
     room = shutil.get_terminal_size().columns if _is_terminal(sys.stdout) else _WIDTH_WHEN_PIPED
     is_unicode = (getattr(sys.stdout, "encoding", None) or "utf").lower().startswith("utf")
     head, *body = cells = [
@@ -89,9 +93,15 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         max(_width(line) for cell in each for line in cell) for each in zip_longest(*cells, fillvalue=[""])
     ]
     widths = _fitted(wanted, room - len(_GAP) * (len(wanted) - 1))
+    narrow = [at for at, width in enumerate(widths) if cut and width < min(_READABLE_WIDTH, wanted[at])]
+    long = [(row, at) for row in body for at in narrow if sum(map(len, row[at])) > _CUT_CHARS]
+    for row, at in long:
+        row[at] = ("\n".join(row[at])[:_CUT_CHARS] + ("…" if is_unicode else "...")).split("\n")
     say("\n".join(_lines(head, widths, at_bottom=True)), style="bold")
     rule = ("─" if is_unicode else "-") * len(_GAP.join(" " * width for width in widths))
     click.echo("\n".join([rule, *(line for row in body for line in _lines(row, widths))]))
+    if long:
+        say("Long texts are cut. Select fewer columns to read them, or use --json.", stderr=True)
 
 
 def _width(text: str) -> int:

@@ -349,6 +349,6 @@ def _emit(relation: DuckDBPyRelation | None, format: str, output: Path | None) -
         from meta_harness.cli.console import print_table, say
 
         rows = relation.limit(_TABLE_ROWS + 1).fetchall()
-        print_table(relation.columns, rows[:_TABLE_ROWS])
+        print_table(relation.columns, rows[:_TABLE_ROWS], cut=True)
         if rows[_TABLE_ROWS:]:
             say(f"These are the first {_TABLE_ROWS} rows; --json prints them all.", stderr=True)
