@@ -1,13 +1,17 @@
 """What a proposer is told: the common rules, its domain's, and the workspace's own."""
 
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from meta_harness.core.config import Config
 from meta_harness.errors import InputError
 from meta_harness.inputs.datasets.columns import input_names
 from meta_harness.proposer.toolkit import signatures
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 WORKSPACE_INSTRUCTIONS = "instructions.md"
 MAX_WORKSPACE_BYTES = 100_000
@@ -26,21 +30,9 @@ def render(config: Config, root: Path, domain: Instructed, *, has_files: bool = 
     The common and the domain's files are Jinja templates, marked with `<% %>` and `<%= %>` so that JSON and
     LaTeX pass through. The workspace's file is plain text.
     """
-    import jinja2
-
-    environment = jinja2.Environment(
-        block_start_string="<%",
-        block_end_string="%>",
-        variable_start_string="<%=",
-        variable_end_string="%>",
-        comment_start_string="<%#",
-        comment_end_string="%>",
-        trim_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
     common = files("meta_harness.proposer") / "prompts" / "common.md"
     parts = [
-        environment.from_string(file.read_text(encoding="utf-8")).render(
+        _template(file.read_text(encoding="utf-8")).render(
             config=config,
             domain=domain,
             traces=config.proposer.sees_traces,
@@ -55,6 +47,23 @@ def render(config: Config, root: Path, domain: Instructed, *, has_files: bool = 
     if own := _workspace_text(root / WORKSPACE_INSTRUCTIONS):
         parts.append(f"# From the owner of this task\n\n{own}")
     return "\n\n".join(part.strip() for part in parts) + "\n"
+
+
+@cache
+def _template(text: str) -> "Template":
+    import jinja2
+
+    environment = jinja2.Environment(
+        block_start_string="<%",
+        block_end_string="%>",
+        variable_start_string="<%=",
+        variable_end_string="%>",
+        comment_start_string="<%#",
+        comment_end_string="%>",
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    return environment.from_string(text)
 
 
 def _workspace_text(path: Path) -> str:
