@@ -9,6 +9,7 @@ from tests.support.stored import CRASH, Stored
 QUERIES = (
     "from leaderboard",
     "from candidates",
+    "from earlier_scores",
     "from rescoring order by candidate",
     "from trials order by trial_id",
     "from query_table('stat' || 'uses') order by serial",

@@ -20,6 +20,9 @@ from meta_harness.analysis.views import literal, mentioned, sources, tables_behi
 _VIEWS = ("scored_ids", "versions", "parents", "releases", "drops", "trial_totals", "scores", "statuses")
 # A filter on other readers of `trial_totals` spares them most of the trials.
 _NEED_ALL_TOTALS = {"scores", "statuses"}
+# These are slow to plan, and nearly always empty: unless a parent's file was edited, whatever trials arrive.
+_OF_EDITED_PARENTS = ("earlier_trials", "earlier_scores")
+_AN_EDITED_PARENT = "select 1 from parents where parent_ref <> parent limit 1"
 # Traces are left out: they unpack to hundreds of times their size. Of `unscored_steps`, only tiny files
 # are cached, such as those that say which samples are set aside.
 _TABLES = (
@@ -124,7 +127,7 @@ class QueryCache:
         """Of what these names lead to; without any, of everything."""
         state = _State(self._folder, self._pins)
         views = self._stamps.keys() if names is None else self._stamps.keys() & upstream(names)
-        self._drop([view for view in views if self._stamps[view] != state.stamp(view)])
+        self._drop([view for view in views if self._stamps[view] != state.stamp(_decided_by(view))])
         if self._may_keep_files:
             self._read_files(set(_TABLES) if names is None else tables_behind(names) & set(_TABLES), state)
         return state
@@ -155,10 +158,19 @@ class QueryCache:
         if not missing & _NEED_ALL_TOTALS and whole != "trial_totals":
             missing.discard("trial_totals")
         for view in filter(missing.__contains__, _VIEWS):
-            # After an interrupt the table may exist, and must count as outdated.
-            stamp, self._stamps[view] = state.stamp(view), None
-            self._connection.execute(f"create temp table {view} as from catalog.{view}")
-            self._stamps[view] = stamp
+            self._create(view, state)
+        if (
+            missing.intersection(_OF_EDITED_PARENTS)
+            and not self._connection.execute(_AN_EDITED_PARENT).fetchall()
+        ):
+            for view in filter(missing.__contains__, _OF_EDITED_PARENTS):
+                self._create(view, state, "limit 0")
+
+    def _create(self, view: str, state: _State, limit: str = "") -> None:
+        # After an interrupt the table may exist, and must count as outdated.
+        stamp, self._stamps[view] = state.stamp(_decided_by(view)), None
+        self._connection.execute(f"create temp table {view} as from catalog.{view} {limit}")
+        self._stamps[view] = stamp
 
     def _drop(self, views: list[str]) -> None:
         if views:
@@ -186,6 +198,10 @@ class QueryCache:
             statements.append(f"create or replace temp view all_{table} as from cached_{table}{rest}")
         self._connection.execute(";".join(statements))
         files.seen.update(names)
+
+
+def _decided_by(view: str) -> str:
+    return "parents" if view in _OF_EDITED_PARENTS else view
 
 
 def _whole(table: str) -> str:
