@@ -5,7 +5,7 @@ with tested as (
         any_value(value) filter (candidate = $candidate) as value,
         any_value(value) filter (candidate = $incumbent) as baseline
     from metrics
-    where split = 'test'
+    where split = 'test' and objective_may_use(family)
     group by metric
 )
 select metric, value

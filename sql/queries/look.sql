@@ -23,7 +23,7 @@ select
     veto,
     margin, cost_metric, cost, incumbent_cost, cost_low, cost_high
 from entrants
-join metrics using (candidate)
+join (from metrics where objective_may_use(family)) as metrics using (candidate)
 join coverage using (candidate, split)
 left join judged using (candidate, split)
 where metrics.metric = objective_metric() and split <> 'search'

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from meta_harness.analysis.connection import Analysis
 from meta_harness.errors import MetaHarnessError
 from tests.support.stored import Stored
 
@@ -57,3 +58,16 @@ def test_renamed_views_answer_to_their_earlier_names(stored):
         query = "from {} order by candidate"
         assert stored.analysis.rows(query.format(earlier)) == stored.analysis.rows(query.format(name))
     assert len(stored.sql("from tallies")) == 2
+
+
+def test_the_next_connection_inherits_neither_rows_nor_settings(stored):
+    path = stored.store.path("drops", "one")
+    for reason in ("first", "other"):
+        path.unlink(missing_ok=True)
+        stored.store.append("drops", [{"candidate": reason}], name="one")
+        with Analysis(stored.analysis.catalog) as analysis:
+            assert analysis.rows("select candidate from stored('drops') where candidate = ?", [reason])
+    with Analysis(stored.analysis.catalog) as analysis:
+        analysis.user_connection().execute("create table memory.mine as select 1")
+    with Analysis(stored.analysis.catalog) as analysis:
+        assert analysis.rows("from duckdb_tables()") == []

@@ -12,7 +12,7 @@ import duckdb
 from platformdirs import user_cache_path
 
 from meta_harness.analysis.scope import Scope, are_sums, named_metrics
-from meta_harness.analysis.views import column_comments, literal, load_views, sums_only
+from meta_harness.analysis.views import OBJECTIVE_FILTER, column_comments, literal, load_views, sums_only
 from meta_harness.core.resources import connect_duckdb, resource, sql_digest
 from meta_harness.errors import MetaHarnessError
 from meta_harness.records import digest
@@ -134,7 +134,7 @@ def _create_views(connection: duckdb.DuckDBPyConnection, has_sums: bool) -> None
     """`has_sums` says that the objective names only metrics for which `are_sums` holds."""
     views = load_views()
     for view in views:
-        sql = sums_only(view.sql) if has_sums and "objective_may_use(family)" in view.sql else view.sql
+        sql = sums_only(view.sql) if has_sums and OBJECTIVE_FILTER in view.sql else view.sql
         connection.execute(f'create view "{view.name}" as\n{sql}')
     columns = connection.execute(
         "select table_name, column_name from duckdb_columns() where not internal"

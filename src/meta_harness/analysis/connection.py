@@ -3,15 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import duckdb
 
+from meta_harness.analysis.engine import borrowed_engine
 from meta_harness.analysis.query_cache import QueryCache
-from meta_harness.analysis.views import literal as literal
-from meta_harness.core.resources import connect_duckdb, resource
+from meta_harness.analysis.views import OBJECTIVE_FILTER, literal, sums_only
+from meta_harness.core.resources import resource
 from meta_harness.errors import MetaHarnessError
 from meta_harness.store.generations import in_use
 
@@ -33,9 +34,9 @@ class Analysis:
 
     def __init__(self, catalog: Path) -> None:
         self.catalog = catalog
-        self._connection = connect_duckdb(temp_directory="")
         self._open = ExitStack()
-        self._open.callback(self._connection.close)
+        self._engine = self._open.enter_context(borrowed_engine())
+        self._connection = self._open.enter_context(self._engine.database.cursor())
         with _translated():
             [(pattern,)] = self._connection.execute(
                 f"attach {literal(str(catalog))} as catalog (read_only); use catalog;"
@@ -60,6 +61,7 @@ class Analysis:
     @property
     def connection(self) -> duckdb.DuckDBPyConnection:
         """For a query that is to run as it is written. Get it anew for each: that drops what is outdated."""
+        self._engine.is_reusable = False  # The caller may change its settings.
         self._cache.refresh()
         return self._connection
 
@@ -99,7 +101,12 @@ class Analysis:
 
     def named(self, query: str, /, **parameters: Any) -> list[Row]:
         """The rows of one of `sql/queries`."""
-        return self.rows(named_query(query), parameters)
+        sql = named_query(query)
+        return self.rows(sums_only(sql) if OBJECTIVE_FILTER in sql and self._has_sums else sql, parameters)
+
+    @cached_property
+    def _has_sums(self) -> bool:
+        return not self.rows("select objective_may_use('label') as may")[0]["may"]
 
 
 @contextmanager

@@ -9,6 +9,8 @@ from graphlib import TopologicalSorter
 
 from meta_harness.core.resources import resource
 
+OBJECTIVE_FILTER = "objective_may_use(family)"
+"""SQL with this filter wants no metrics but those of the objective, and costs."""
 _BASIC = ("samples", "trials", "stored_steps", "versions", "metrics", "scores", "charges")
 _SOURCE = re.compile(r"\b(?:from|join) (\w+)")
 _TABLE = re.compile(r"\bstored\('(\w+)'\)")
