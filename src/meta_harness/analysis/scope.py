@@ -7,7 +7,8 @@ from difflib import get_close_matches
 from typing import Self
 
 from meta_harness.analysis.connection import Analysis
-from meta_harness.core.config.search import COST_METRICS, ObjectiveConfig
+from meta_harness.core.config.search import ObjectiveConfig
+from meta_harness.core.metrics import COST_METRICS
 from meta_harness.errors import InputError
 from meta_harness.records import SETUP_PREFIX, digest
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from meta_harness.core.config import Config
 from meta_harness.core.config.model import ModelConfig
-from meta_harness.core.config.search import COST_METRICS
 from meta_harness.core.config.task import DatasetConfig
+from meta_harness.core.metrics import COST_METRICS
 from meta_harness.core.observer import Observer
 from meta_harness.core.resources import load_plugin, resource
 from meta_harness.errors import InputError

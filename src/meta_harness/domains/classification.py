@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from meta_harness.core.config.search import RATIOS
+from meta_harness.core.metrics import RATIOS
 from meta_harness.domains.base import Attempt, Domain, failed
 from meta_harness.harness.labels import normalize, read_label
 from meta_harness.inputs.datasets.load import Dataset

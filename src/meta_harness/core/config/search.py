@@ -2,26 +2,16 @@
 
 import re
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from meta_harness.core.config.model import Section
+from meta_harness.core.metrics import RATIOS, CostMetric, stored_name
 
-RATIOS = ("precision", "recall", "f1")
 _FRACTIONS = ("accuracy", *(f"{average}_{ratio}" for average in ("macro", "micro") for ratio in RATIOS))
-
-CostMetric = Literal["cost_usd", "tokens", "calls", "latency_p50_s", "latency_p95_s"]
-COST_METRICS: tuple[str, ...] = get_args(CostMetric)
-"""The metrics that every task has, and of which less is better."""
 LATENCY_QUANTILES = {"latency_p50_s": 0.5, "latency_p95_s": 0.95}
 _MARGIN = 0.02
-
-
-def stored_name(metric: str) -> str:
-    """A plain ratio is its macro average, since with one label a row the micro averages repeat accuracy."""
-    return f"macro_{metric}" if metric in RATIOS else metric
-
 
 Metric = Annotated[str, AfterValidator(stored_name)]
 

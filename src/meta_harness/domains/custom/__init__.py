@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from meta_harness.core.config.search import COST_METRICS, stored_name
+from meta_harness.core.metrics import COST_METRICS, stored_name
 from meta_harness.domains.custom.code import CodeResult as CodeResult
 from meta_harness.domains.custom.code import run_code as run_code
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from meta_harness.core.config import Config
-from meta_harness.core.config.search import SandboxConfig
-from meta_harness.core.config.task import CustomConfig
 from meta_harness.errors import SandboxError
 from meta_harness.records import check_path
 
 if TYPE_CHECKING:
+    from meta_harness.core.config import Config
+    from meta_harness.core.config.search import SandboxConfig
     from meta_harness.runtime.code import CodeRunner
 
 
@@ -51,7 +50,7 @@ def run_code(
     return CodeResult(**SANDBOX.run({"command": list(program), "files": files, "stdin": stdin}, timeout_s))
 
 
-def code_sandbox(config: Config) -> SandboxConfig:
+def code_sandbox(config: "Config") -> "SandboxConfig":
     """The candidates' kind of sandbox, with the memory that their output may use."""
     return config.sandbox.model_copy(update={"memory_mb": config.custom.code_memory_mb})
 
@@ -64,25 +63,29 @@ class ScorerSandbox:
         """Set when it fails, for the worker to report."""
         self._lock = threading.Lock()
         self._running: tuple[asyncio.AbstractEventLoop, CodeRunner] | None = None
-        defaults = CustomConfig()
-        self.configure({"memory_mb": defaults.code_memory_mb}, [], defaults.code_timeout_s)
+        self.configure({}, [], None)
 
-    def configure(self, sandbox: dict[str, Any], hidden: list[str], timeout_s: int) -> None:
-        self._config, self._timeout_s = SandboxConfig(**sandbox), timeout_s
+    def configure(self, sandbox: dict[str, Any], hidden: list[str], timeout_s: int | None) -> None:
+        """What is left out takes the default of `[custom]`."""
+        self._settings, self._timeout_s = sandbox, timeout_s
         self._root, self._hidden = Path.cwd(), list(map(Path, hidden))
 
     def run(self, arguments: dict[str, Any], timeout_s: int | None) -> dict[str, Any]:
+        from meta_harness.core.config.search import SandboxConfig
+        from meta_harness.core.config.task import CustomConfig
         from meta_harness.runtime.code import CodeRunner
 
+        defaults = CustomConfig()
         with self._lock:
             if self._running is None:
                 # A loop of its own serves plain and async scorers, and their threads, alike.
                 loop = asyncio.new_event_loop()
                 threading.Thread(target=loop.run_forever, daemon=True).start()
-                self._running = loop, CodeRunner(self._config, self._root, [self._root, *self._hidden], 1)
+                config = SandboxConfig(**{"memory_mb": defaults.code_memory_mb} | self._settings)
+                self._running = loop, CodeRunner(config, self._root, [self._root, *self._hidden], 1)
         loop, runner = self._running
         try:
-            work = runner.run("program", arguments, timeout_s or self._timeout_s)
+            work = runner.run("program", arguments, timeout_s or self._timeout_s or defaults.code_timeout_s)
             return asyncio.run_coroutine_threadsafe(work, loop).result()
         except SandboxError as error:
             self.failure = str(error)

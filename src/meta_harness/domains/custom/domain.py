@@ -14,8 +14,8 @@ import orjson
 
 from meta_harness.core.config import Config
 from meta_harness.core.config.model import ModelConfig
-from meta_harness.core.config.search import stored_name
 from meta_harness.core.config.task import DatasetConfig, ReadingConfig, UserConfig
+from meta_harness.core.metrics import stored_name
 from meta_harness.domains.base import Attempt, Domain, Service, failed
 from meta_harness.domains.custom import OWN_METRICS, Case, ScorerVerdict, answer_of, text_of
 from meta_harness.domains.custom.checkers import database_files
