@@ -8,12 +8,16 @@ many. A budget of tokens ends it after about `--trials`. The case `large` is 100
 
 import argparse
 import random
+import re
 import shutil
 import sys
 import tempfile
 import time
 import tomllib
+from collections import Counter
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 import psutil
@@ -33,22 +37,56 @@ WRITERS = {
 TOKENS_A_CALL, TRAIN_ROWS = 502, 200
 
 
+class Peak(NamedTuple):
+    mb: float
+    libraries_mb: float
+    """The part that is files mapped into memory, which the kernel can drop and read again."""
+    cpu_s: float
+    status: int
+
+
+def kilobytes(member, file):
+    """From /proc, as a block for each mapping: its path and its sizes."""
+    with suppress(OSError):
+        for block in re.split(r"\n(?=[0-9a-f]+-)", Path(f"/proc/{member.pid}/{file}").read_text()):
+            head, *lines = block.splitlines() or [""]
+            sizes = (line.split() for line in lines if line.endswith("kB"))
+            yield head.split(), Counter({name[:-1]: int(size) for name, size, _ in sizes})
+
+
+def own_mb(family):
+    """A page that several of them share is divided between them."""
+    blocks = (sizes for member in family for _, sizes in kilobytes(member, "smaps_rollup"))
+    return sum(sizes["Pss_Anon"] + sizes["Pss_Shmem"] for sizes in blocks) * 1024 / 1e6
+
+
+def libraries_mb(family):
+    """Each counts once and in full. PSS would give a part to any other process that has it, as this one."""
+    most = Counter()
+    for member in family:
+        for head, sizes in kilobytes(member, "smaps"):
+            if head[5:] and head[5].startswith("/"):
+                part = (head[5], head[2])
+                most[part] = max(most[part], sizes["Rss"] - sizes["Anonymous"])
+    return most.total() * 1024 / 1e6
+
+
 def peak(root, command):
-    """Megabytes, CPU seconds and the exit status."""
+    most = libraries = due = 0
     with (root / "output.txt").open("w") as output:
-        process, most = psutil.Popen(command, cwd=root, env=ENVIRONMENT, stdout=output, stderr=output), 0
+        process = psutil.Popen(command, cwd=root, env=ENVIRONMENT, stdout=output, stderr=output)
         before = psutil.Process().cpu_times()
         while process.poll() is None:
-            total = 0
             with suppress(psutil.Error):
-                for member in [process, *process.children(recursive=True)]:
-                    with suppress(psutil.Error):
-                        total += member.memory_full_info().pss
-            most = max(most, total)
+                family = [process, *process.children(recursive=True)]
+                # They are slow to measure, and only grow.
+                if time.monotonic() > due:
+                    libraries, due = max(libraries, libraries_mb(family)), time.monotonic() + 0.5
+                most = max(most, own_mb(family) + libraries)
             time.sleep(0.1)
     after = psutil.Process().cpu_times()
     cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
-    return most / 1e6, cpu_s, process.returncode
+    return Peak(most, libraries, cpu_s, process.returncode)
 
 
 def texts(count, size, seed):
@@ -104,10 +142,11 @@ def many(scratch, url, case, options):
             )
         assert found["samples"] == count and found["trials"], (root / "output.txt").read_text()
         shutil.rmtree(root)
-    (low, low_s, _), (high, high_s, _) = figures
+    low, high = figures
     print(
-        f"{case:24} {low:5.0f} MB, then {high:5.0f} MB at 10x ({high / low - 1:+.0%}); "
-        f"{low_s:.1f} and {high_s:.1f} s of CPU; {found['trials']:,} trials",
+        f"{case:24} {low.mb:5.0f} MB, then {high.mb:5.0f} MB at 10x ({high.mb / low.mb - 1:+.0%}), "
+        f"{high.libraries_mb:.0f} of it libraries; {low.cpu_s:.1f} and {high.cpu_s:.1f} s of CPU; "
+        f"{found['trials']:,} trials",
         flush=True,
     )
 
@@ -118,9 +157,13 @@ def large(scratch, url):
     for arguments in (["search", "--iterations", "1"], ["brief"]):
         shutil.rmtree(root / "view", ignore_errors=True)
         shutil.rmtree(root / "store" / "shown", ignore_errors=True)
-        most, cpu_s, status = peak(root, [sys.executable, "-m", "meta_harness", *arguments])
+        most, libraries, cpu_s, status = peak(root, [sys.executable, "-m", "meta_harness", *arguments])
         assert status == 0, (root / "output.txt").read_text()
-        print(f"{arguments[0] + ', 100 of 1 MB':24} {most:5.0f} MB; {cpu_s:.1f} s of CPU", flush=True)
+        print(
+            f"{arguments[0] + ', 100 of 1 MB':24} {most:5.0f} MB, {libraries:.0f} of it libraries; "
+            f"{cpu_s:.1f} s of CPU",
+            flush=True,
+        )
 
 
 def main():

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from meta_harness.cli import files, init, oracle, propose, release, remote, results, search, upkeep
+from meta_harness.core.memory import share_allocators
 from meta_harness.errors import InputError, MetaHarnessError
 
 
@@ -74,6 +75,7 @@ def main() -> None:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     # NumPy starts a thread for each core, which spins for 2**N cycles before it sleeps. The default is 28.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    share_allocators()
     # At the default of 700 objects, collecting slows evaluations. The first collection waits longer still,
     # since loading the libraries makes some 150,000 objects and next to no garbage.
     gc.set_threshold(250_000)

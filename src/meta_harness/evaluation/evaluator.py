@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from meta_harness.analysis.connection import Analysis
 from meta_harness.core.event_loop import EventLoop
+from meta_harness.core.memory import release_freed_memory
 from meta_harness.core.observer import Observer
 from meta_harness.core.resources import preload
 from meta_harness.core.text import counted
@@ -81,6 +82,7 @@ class Evaluator:
             for stage in stages
         ]
         total, left = sum(map(len, stages)) * len(repeats), sum(map(len, plan))
+        release_freed_memory()
         writer = TrialWriter(results.store, candidate, results.task.scope.setups)
 
         def flush() -> None:

@@ -1,9 +1,11 @@
 """Runs one candidate's trials concurrently, and keeps the provider's faults out of them."""
 
 import asyncio
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 from meta_harness.core.media import names_in
@@ -259,13 +261,23 @@ def _related_together(work: Sequence[Work]) -> list[Work]:
 
     A race is judged only between whole stages, so the order within one changes no verdict.
     """
-    firsts: dict[int, int] = {}
 
-    def place(numbered: tuple[int, Work]) -> int:
-        text = numbered[1][0].input
-        start = (
-            text[:_SHARED_START_CHARS] if len(text) > _SHARED_START_CHARS else next(iter(names_in(text)), "")
-        )
-        return firsts.setdefault(hash(start), numbered[0]) if start else numbered[0]
+    def start(sample: Sample) -> int:
+        """0 for a sample with no document."""
+        text = sample.input
+        is_long = len(text) > _SHARED_START_CHARS
+        return hash(text[:_SHARED_START_CHARS] if is_long else next(iter(names_in(text)), ""))
 
-    return [each for _, each in sorted(enumerate(work), key=place)]
+    starts = array("q", (start(sample) for sample, _ in work))
+    groups: dict[int, list[Work]] = {a: [] for a, b in pairwise(sorted(starts)) if a and a == b}
+    for key, each in zip(starts, work, strict=True):
+        if key in groups:
+            groups[key].append(each)
+    ordered: list[Work] = []
+    for key, each in zip(starts, work, strict=True):
+        if key in groups:
+            ordered += groups[key]
+            groups[key].clear()
+        else:
+            ordered.append(each)
+    return ordered

@@ -1,9 +1,11 @@
 """The inputs that a search has seen. None of them is ever sealed, whichever file has it later."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, groupby
 from typing import TYPE_CHECKING
+
+import orjson
 
 from meta_harness.core.text import counted
 from meta_harness.errors import InputError
@@ -43,12 +45,13 @@ def remember_open_splits(layout: Layout, task: "Task") -> None:
     marker = layout.seen.with_name("seen-data.json")
     if not layout.seen.exists() or read_index(marker).get("samples") != task.scope.samples:
         remember(layout, _open_inputs(task.datasets))
-        write_text(marker, json.dumps({"samples": task.scope.samples}))
+        write_text(marker, orjson.dumps({"samples": task.scope.samples}).decode())
 
 
 def remember(layout: Layout, inputs: Iterable[str]) -> None:
     """Needs the writer's lock."""
-    write_text(layout.seen, json.dumps({"keys": sorted(seen_keys(layout).union(map(input_key, inputs)))}))
+    keys = sorted(chain(seen_keys(layout), map(input_key, inputs)))
+    write_text(layout.seen, orjson.dumps({"keys": [key for key, _ in groupby(keys)]}).decode())
 
 
 def without_seen(datasets: dict[str, Dataset], seen: set[str]) -> dict[str, Dataset]:

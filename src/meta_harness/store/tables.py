@@ -19,7 +19,7 @@ from meta_harness.store.schema import SCHEMAS
 EMPTY = "0"
 """The name of each table's file with no rows."""
 _ABANDONED_AFTER_S = 3600
-_GROUP_CHARACTERS = 8_000_000
+_GROUP_CHARACTERS = 4_000_000
 _SMALL_ROWS = 2000
 _SMALL_BYTES = 1_000_000
 _KEYS = {"candidate", "split", "sample_id", "trial_id", "iteration", "import_id", "request_id"}

@@ -13,7 +13,7 @@ from meta_harness.store.tables import Store, microseconds
 _LATENCY = "@latency_s"
 _FLUSH_AFTER_S = 10.0
 _FLUSH_TRIALS = 5000
-_FLUSH_CHARACTERS = 24_000_000
+_FLUSH_CHARACTERS = 8_000_000
 
 
 class TrialWriter:

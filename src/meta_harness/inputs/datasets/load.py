@@ -180,7 +180,7 @@ def _samples(
     cells = {cell: ("; ".join(labels), labels, sorted(labels)) for cell, labels in targets.items()}
     occurrences: dict[str, int] = {}
     samples = []
-    for at, cell in zip(frame["at"].to_list(), frame["cell"].to_list(), strict=True):
+    for at, cell in frame.select("at", "cell").iter_rows():
         text = texts.inputs[at]
         target, labels, ordered = (
             (texts.labels[at], None, [fetch(texts.labels[at])]) if texts.labels else cells[cell]
