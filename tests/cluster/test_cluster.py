@@ -164,10 +164,17 @@ def test_the_budget_holds_over_all_workers(spread, model):
     assert spread.sql(TOTALS) == [(calls, calls, calls)]
 
 
-def test_a_search_runs_one_prefect_task_a_worker(spread, prefect_env, prefect_api):
-    done = spread.cli("search", "--iterations", 0, env=prefect_env)
+def test_each_worker_runs_one_task_and_reports_to_each_new_server(spread, tmp_path, prefect_api, in_process):
+    done = spread.cli("search", "--iterations", 0, env={"PREFECT_HOME": str(tmp_path / "prefect")})
     assert "Cluster: 2 workers" in done.stderr
     assert spread.sql(TOTALS) == [(60, 60, 60)]
+    with closing(sqlite3.connect(tmp_path / "prefect/prefect.db")) as database:
+        states = database.execute("select state_type from task_run where name like 'sandboxes%'")
+        assert states.fetchall() == [("COMPLETED",)] * 2
+
+    # That embedded server is gone, and the workers stay.
+    spread.write("ask", "def solve(self, query):\n    return {'label': 'billing'}")
+    spread.invoke("search", "--iterations", 0)
     [flow_run] = prefect_api.flow_runs(spread.root)
 
     def hosts():
@@ -175,15 +182,6 @@ def test_a_search_runs_one_prefect_task_a_worker(spread, prefect_env, prefect_ap
         return {t["name"] for t in tasks if "sandboxes" in t["name"] and t["state_type"] == "COMPLETED"}
 
     eventually(lambda: len(hosts()) == 2, 30)
-
-
-def test_the_same_workers_report_to_each_embedded_server(spread, tmp_path):
-    for done in 1, 2:
-        spread.write("ask", f"def solve(self, query):\n    return {{'label': 'billing', 'run': {done}}}")
-        spread.cli("search", "--iterations", 0, env={"PREFECT_HOME": str(tmp_path / "prefect")})
-        with closing(sqlite3.connect(tmp_path / "prefect/prefect.db")) as database:
-            hosts = database.execute("select state_type from task_run where name like 'sandboxes%'")
-            assert hosts.fetchall() == [("COMPLETED",)] * 2 * done
 
 
 def test_prefect_is_kept_from_workers_that_would_need_a_key_or_cannot_reach_it():

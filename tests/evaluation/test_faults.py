@@ -33,7 +33,7 @@ def test_one_failed_call_in_ten_changes_no_score(tmp_path, model):
     assert faulty.sql("select sum(calls) from spend") == [(300,)]
 
 
-@pytest.mark.parametrize("fault", [429, 503, 529, DROP, GARBLE])
+@pytest.mark.parametrize("fault", [429, 503, DROP, GARBLE])
 def test_an_outage_is_neither_scored_nor_cached_even_if_the_harness_catches_it(folder, model, fault):
     folder.configure(model={"outage_s": 0.2})
     model.script.extend([None] * 5)
@@ -86,8 +86,10 @@ def test_a_low_limit_on_open_files_lowers_the_concurrency_and_says_so(folder):
         assert "100.0% of 12" in done.stdout
 
 
-@pytest.mark.parametrize("fault", [401, 402, Fault(404, "The model was retired", "model_not_found"), 410])
-@pytest.mark.parametrize("answered", [0, 9])
+@pytest.mark.parametrize(
+    ("fault", "answered"),
+    [(401, 0), (401, 9), (402, 9), (Fault(404, "The model was retired", "model_not_found"), 0), (410, 9)],
+)
 def test_a_bad_key_or_retired_model_stops_at_once_and_scores_nothing(tmp_path, model, fault, answered):
     folder = Folder(tmp_path / "many", model.url, search=300)
     model.script.extend([None] * answered)

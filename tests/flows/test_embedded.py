@@ -27,6 +27,7 @@ def start(folder, home):
     env = {k: v for k, v in os.environ.items() if k != "DO_NOT_TRACK" and not k.startswith("PREFECT_")}
     process = psutil.Popen(
         folder.command("search", "--iterations", 0),
+        cwd=folder.root,
         env=env | {"PREFECT_HOME": str(home)},
         stderr=subprocess.PIPE,
         text=True,
@@ -38,19 +39,6 @@ def start(folder, home):
         return [child for child in process.children() if "meta_harness.flows.server" in child.cmdline()]
 
     return process, eventually(servers)[0]
-
-
-def test_seeds_are_scored_while_it_starts_and_it_ends_with_the_search(folder, model, home):
-    with FileLock(home / "meta-harness-migration.lock"):
-        process, server = start(folder, home)
-        settings = server.environ()
-        eventually(lambda: sum("ticket" in prompt for prompt in model.prompts) == 12)
-    errors = process.communicate()[1]
-    assert process.returncode == 0, errors
-    assert (settings["DO_NOT_TRACK"], settings["PREFECT_SERVER_ANALYTICS_ENABLED"]) == ("1", "false")
-    assert len(settings["PREFECT_SERVER_API_AUTH_STRING"]) > 40
-    assert (home / "prefect.db").exists()
-    assert gone(server)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill-9"])
@@ -126,14 +114,32 @@ print(json.dumps([seen, servers, get_current_settings().api.url]))
 """
 
 
-def test_settings_files_are_left_alone_and_flows_from_python_share_a_private_server(folder, home, unasked):
+def test_a_private_server_is_started_and_settings_files_are_left_alone(folder, model, home, unasked):
+    """One test, since a new home's database is slow to make."""
+    a_search_scores_seeds_while_its_server_starts_and_ends_it(folder, model, home)
+    flows_from_python_share_one_server(folder, home, unasked)
+    run_in(folder, home, *folder.command("promote", "ask"))
+
+
+def a_search_scores_seeds_while_its_server_starts_and_ends_it(folder, model, home):
+    with FileLock(home / "meta-harness-migration.lock"):
+        process, server = start(folder, home)
+        settings = server.environ()
+        eventually(lambda: sum("ticket" in prompt for prompt in model.prompts) == 12)
+    errors = process.communicate()[1]
+    assert process.returncode == 0, errors
+    assert (settings["DO_NOT_TRACK"], settings["PREFECT_SERVER_ANALYTICS_ENABLED"]) == ("1", "false")
+    assert len(settings["PREFECT_SERVER_API_AUTH_STRING"]) > 40
+    assert (home / "prefect.db").exists()
+    assert gone(server)
+
+
+def flows_from_python_share_one_server(folder, home, unasked):
     output = run_in(folder, home, sys.executable, "-c", FROM_PYTHON, folder.root)
     [first, second], [server], callers_own = json.loads(output)
     assert first == second and first[1] == 401
     assert callers_own == unasked != first[0]
     assert not psutil.pid_exists(server)
-    run_in(folder, home, *folder.command("search", "--iterations", 0))
-    run_in(folder, home, *folder.command("promote", "ask"))
 
 
 IN_CODE = """

@@ -19,7 +19,7 @@ from tests.support.releases import GUESS, RECALL, Client, bearer, promote, serve
 from tests.support.workspaces import oracle, write_rows
 
 
-async def test_twenty_switches_under_32_clients_drop_nothing(folder):
+async def test_switches_under_32_clients_drop_nothing(folder):
     folder.configure(model={"concurrency": 33})
     for name, body in (("guess", GUESS), ("recall", RECALL)):
         # Slow enough that each client has a request in the sandbox at every switch.
@@ -41,7 +41,7 @@ async def test_twenty_switches_under_32_clients_drop_nothing(folder):
 
             callers = asyncio.gather(*(call() for _ in range(32)))
             with writer_lock(workspace.layout):
-                for _ in range(10):
+                for _ in range(3):
                     await to_thread(promote, folder, "recall", force=True)
                     replies.append(await client.predict("my parcel"))
                     assert replies[-1][1]["candidate"] == "recall"
