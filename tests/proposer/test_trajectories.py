@@ -27,11 +27,10 @@ def test_a_sample_has_its_steps_in_order_wherever_they_are_stored(tmp_path):
     ]
     schema = SCHEMAS["steps"].append(pa.field("thinking", pa.string()))
     trials = [
-        step(name, repeat, 0, None, status="ok", score=1.0, is_graded=name != "learn", is_earlier=False)
+        step(name, repeat, 0, None, status="ok", score=1.0, is_graded=name != "learn")
         for name, repeat in (("a", 0), ("a", 1), ("b", 0), ("learn", 0))
     ]
-    flags = [pa.field(name, pa.bool_()) for name in ("is_graded", "is_earlier")]
-    endings = pa.Table.from_pylist(trials, pa.schema([*SCHEMAS["trials"], *flags]))
+    endings = pa.Table.from_pylist(trials, SCHEMAS["trials"].append(pa.field("is_graded", pa.bool_())))
     samples = {name: Sample(name, "main", "search", f"input {name}", "", ()) for name in "ab"}
     writer = TrajectoryWriter(duckdb.connect(), {"c": Trajectory(tmp_path, None)}, endings, samples)
     writer.add(pa.Table.from_pylist(steps, schema))

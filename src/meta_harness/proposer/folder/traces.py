@@ -37,7 +37,7 @@ _CHUNK_BYTES = 16_000_000
 _SAMPLED_INPUTS, _TOKEN_BYTES, _FEWEST_STEPS, _MOST_STEPS = 20, 4, 8, 4096
 _EARLIER_A_PASS = 32
 _MOST_THREADS = 4
-# Each thread would unpack a row group of its own, and the store's order would be lost.
+# Each thread would unpack a row group of its own, and the order of rows would be lost.
 _READ_IN_ORDER = "set threads = 1; set async_threads = 0; set enable_external_file_cache = false"
 
 

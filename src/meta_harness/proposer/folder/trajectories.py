@@ -18,6 +18,9 @@ from meta_harness.records import Sample
 TRAJECTORY = "trajectory"
 PACKED = "all.jsonl"
 EARLIER_DATA = "earlier_data.jsonl"
+_ENDING = ("status", "score", "target", "prediction", "error", "error_site", "feedback")
+_ORDER = ("candidate", "sample_id", "dataset", "repeat", "step")
+_LINES_A_WRITE = 4096
 # The value that a text holds, without its objects' nulls, or else the text. DuckDB would take NaN for JSON.
 _EMBEDDED = r"""
 create or replace temp macro embedded(text) as case
@@ -49,7 +52,8 @@ class ShownTraces(NamedTuple):
 class TrajectoryWriter:
     """Appends to the files of the candidates in `places`, whose folders exist.
 
-    `endings` has the rows of `folder_endings.sql`. `connection` runs no other query meanwhile.
+    `endings` has the rows of `folder_endings.sql`. `connection` keeps the order of rows, and runs no other
+    query meanwhile.
     """
 
     def __init__(
@@ -61,11 +65,12 @@ class TrajectoryWriter:
     ) -> None:
         self._connection, self._places, self._samples = connection, places, samples
         self._endings = among(endings, "candidate", pa.array(places, pa.string()))
+        self._earlier = pa.array([name for name in places if places[name].file == EARLIER_DATA], pa.string())
         self._traced: list[pa.Array] = []
         connection.execute(_EMBEDDED)
 
     def add(self, steps: pa.Table) -> None:
-        """Takes whole trials, in any order."""
+        """Takes whole trials, each with its steps in order."""
         if len(steps := among(steps, "trial_id", self._endings["trial_id"])):
             self._traced.append(ids := pc.unique(steps["trial_id"]))
             endings = among(self._endings, "trial_id", ids)
@@ -84,14 +89,35 @@ class TrajectoryWriter:
         return with_inputs(self._samples, endings.filter(endings["is_graded"]))
 
     def _write(self, steps: pa.Table, endings: pa.Table) -> None:
-        self._connection.register("chunk", steps)
-        self._connection.register("endings", endings)
-        for batch in self._connection.sql(named_query("folder_lines")).to_arrow_table().to_batches():
-            for candidate, own in _runs(batch, "candidate"):
-                place = self._places[candidate]
-                for sample_id, rows in [("", own)] if place.file else _runs(own, "sample_id"):
-                    with place.path(sample_id).open("ab") as file:
-                        file.write(_joined(rows["line"]))
+        if not all(place.file for place in self._places.values()):
+            steps = steps.sort_by([(key, "ascending") for key in _ORDER])
+        firsts = pc.if_else(pc.equal(steps["step"], 0), steps["trial_id"], None)
+        ended = endings.take(pc.index_in(firsts, endings["trial_id"]))
+        columns = {name: ended[name] for name in _ENDING} | {
+            "trial_input": ended["input"],
+            "last_chat": _last_chats(steps),
+            "is_earlier_data": pc.is_in(steps["candidate"], self._earlier),
+        }
+        self._connection.register(
+            "chunk", pa.table({name: steps[name] for name in steps.column_names} | columns)
+        )
+        with self._connection.sql(named_query("folder_lines")).to_arrow_reader(_LINES_A_WRITE) as lines:
+            for batch in filter(len, lines):
+                for candidate, own in _runs(batch, "candidate"):
+                    place = self._places[candidate]
+                    for sample_id, rows in [("", own)] if place.file else _runs(own, "sample_id"):
+                        with place.path(sample_id).open("ab") as file:
+                            file.write(_joined(rows["line"]))
+
+
+def _last_chats(steps: pa.Table) -> pa.ChunkedArray:
+    """For a model's call, the input of its trial's call before, if that was a conversation. Else null."""
+    is_call = pc.equal(steps["kind"], "model").combine_chunks()
+    latest = pc.fill_null_forward(pc.if_else(is_call, pa.arange(0, len(steps)), None))
+    before = pa.concat_arrays([pa.nulls(1, latest.type), latest[:-1]])
+    is_chat = pc.starts_with(steps["input"], '[{"role"').take(before)
+    follows = pc.and_(is_call, pc.equal(steps["trial_id"], steps["trial_id"].take(before)))
+    return steps["input"].take(pc.if_else(pc.and_(follows, is_chat), before, None))
 
 
 def among(rows: pa.Table, column: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:
