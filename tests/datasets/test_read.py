@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from meta_harness.core.config.task import ReadingConfig
 from meta_harness.errors import InputError
-from meta_harness.inputs.datasets import formats, read, table
+from meta_harness.inputs.datasets import read, table
+from meta_harness.inputs.datasets import workbook as excel
 
 HEADER = ("text", "label")
 ROWS = [
@@ -146,8 +147,8 @@ def test_one_damaged_byte_is_refused(pairs):
 
 
 def test_an_oversized_workbook_is_not_unpacked(pairs, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 50_000)
-    monkeypatch.delattr(formats.fastexcel, "read_excel")
+    monkeypatch.setattr(excel, "MAX_FILE_BYTES", 50_000)
+    monkeypatch.delattr(excel.fastexcel, "read_excel")
     with pytest.raises(InputError, match="unpacks to over"):
         pairs("a.xlsx", workbook(rows=[HEADER, *ROWS * 500]))
 

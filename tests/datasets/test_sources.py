@@ -22,7 +22,7 @@ from meta_harness.cli.init import init
 from meta_harness.core.config import load_config
 from meta_harness.core.config.task import DatasetConfig, ReadingConfig
 from meta_harness.errors import InputError
-from meta_harness.inputs.datasets import formats, remote
+from meta_harness.inputs.datasets import remote, text_files
 from meta_harness.inputs.datasets.load import load_dataset
 from meta_harness.inputs.datasets.read import read_rows
 from meta_harness.scaffold.examples import create_example
@@ -222,7 +222,7 @@ def test_a_scorer_can_be_chosen(options, expected):
     ],
 )
 def test_bad_sources_make_nothing(monkeypatch, files, options, message):
-    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 5000)
+    monkeypatch.setattr(text_files, "MAX_FILE_BYTES", 5000)
     write(files)
     with pytest.raises(InputError, match=message):
         run("--data", *options.split())

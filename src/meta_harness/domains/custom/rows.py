@@ -11,16 +11,18 @@ import polars as pl
 from meta_harness.core.config.task import CustomConfig, ReadingConfig
 from meta_harness.errors import InputError
 from meta_harness.harness.labels import fold, normalize
-from meta_harness.inputs.datasets.columns import choose_inputs, has_columns, input_names, is_positional
+from meta_harness.inputs.datasets.columns import choose_inputs, input_names, is_positional
 from meta_harness.inputs.datasets.read import (
     Rows,
     Shrink,
+    first_part,
+    gathered,
     input_frame,
     no_rows,
     read_even_parts,
     with_chat_columns,
 )
-from meta_harness.inputs.datasets.table import MAX_CELL_CHARS, whole
+from meta_harness.inputs.datasets.table import Table
 from meta_harness.records import digest
 
 _BOOKKEEPING = ("id", "index", "split")
@@ -38,10 +40,7 @@ def read_whole_rows(
     # The readers find the header by the input and label columns. Without a label, they get the input twice.
     finding = config.model_copy(update={"label": config.label or next(iter(input_names(config)), None)})
     parts = read_even_parts(path, finding)
-    table = next(parts)
-    if not has_columns([column.name for column in table.columns], finding):
-        # A guess at the columns needs all their values.
-        table = whole([table, *parts])
+    table = first_part(parts, finding)
     if not table.columns:
         return shrink(no_rows(config))
     inputs, label = choose_inputs(path, table.columns, config)
@@ -63,30 +62,17 @@ def read_whole_rows(
             "label": config.label or label_name,
         }
     )
-    where, frames = f"{path}, {table.unit}", []
-    targets: dict[str, tuple[str, ...]] = {}
-    for part in chain([table], parts):
+
+    def whole_rows(part: Table) -> Rows:
         columns = {column.name: column for column in part.columns}
         named = [column for name, column in columns.items() if name.strip()]
         records = (dict(zip(names, row, strict=True)) for row in zip(*named, strict=True))
         cells = pl.Series("cell", [_cell(record, label_name) for record in records], pl.String)
-        frame = input_frame(part, [columns[each.name] for each in inputs], cells, config)
+        frame = input_frame(path, part, [columns[each.name] for each in inputs], cells, config)
         frame = frame.filter(pl.col("cell") != _cell({name: name for name in names}, label_name))
-        if (long := frame.filter(pl.col("cell").str.len_chars() > MAX_CELL_CHARS)).height:
-            raise InputError(f"{where} {long['number'][0]}: over {MAX_CELL_CHARS:,} characters. Shorten it.")
-        rows = shrink(Rows(frame, {cell: (cell,) for cell in frame["cell"]}, config, table.unit, ()))
-        frames.append(rows.frame)
-        targets |= rows.targets
-    frame = pl.concat(frames)
-    notes = []
-    if (empty := frame.filter("blank")).height:
-        problem = f"{where} {empty['number'][0]}: the input is empty ({empty.height:,} in all)"
-        if not skip_incomplete:
-            raise InputError(f"{problem}. Fill it in or remove the row (`init --skip-incomplete` does).")
-        notes.append(f"{problem}; left out.")
-        frame = frame.filter(~pl.col("blank"))
-    targets = {cell: targets[cell] for cell in frame["cell"]}
-    return replace(rows, frame=frame, targets=targets, notes=tuple(notes))
+        return Rows(frame, {cell: (cell,) for cell in frame["cell"]}, config, part.unit, ())
+
+    return gathered(path, map(whole_rows, chain([table], parts)), shrink, skip_incomplete)
 
 
 def with_scenarios(rows: Rows, settings: CustomConfig) -> Rows:

@@ -163,7 +163,7 @@ def _printable(name: str) -> str:
 
 
 def _decoded(path: Path, encoding: str | None) -> str:
-    from meta_harness.inputs.datasets.formats import read_text
+    from meta_harness.inputs.datasets.text_files import read_text
 
     try:
         text = read_text(path, encoding)

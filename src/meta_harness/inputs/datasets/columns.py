@@ -99,7 +99,7 @@ def choose_columns(
     if inputs and labels:
         return inputs, labels[0]
     free = [column for column in columns if column.name.strip() and column.name not in taken]
-    labels = labels or [column for column in free if normalize(column.name) in _LABELS]
+    labels = labels or [column for column in free if is_label_name(column.name)]
     inputs = inputs or [
         column
         for column in free
@@ -155,7 +155,7 @@ def choose_inputs(
     if unnamed and not any(map(is_positional, input_names(config))):
         return choose_columns(path, columns, config)
     inputs = [named_column(path, columns, name) for name in input_names(config)]
-    customary = {column.name for column in columns if normalize(column.name) in _LABELS}
+    customary = {column.name for column in columns if is_label_name(column.name)}
     if inputs and not config.label and customary <= {column.name for column in inputs}:
         return inputs, None
     return choose_columns(path, columns, config)

@@ -14,7 +14,7 @@ from meta_harness.core import media
 from meta_harness.core.config.task import ReadingConfig
 from meta_harness.errors import InputError
 from meta_harness.inputs.datasets.files import with_references
-from meta_harness.inputs.datasets.formats import READERS, format_of, read_text
+from meta_harness.inputs.datasets.formats import READERS, format_of
 from meta_harness.inputs.datasets.table import (
     MAX_CELL_CHARS,
     MAX_FILE_BYTES,
@@ -24,6 +24,7 @@ from meta_harness.inputs.datasets.table import (
     choose_table,
     in_parts,
 )
+from meta_harness.inputs.datasets.text_files import read_text
 
 _TEXTS = (".txt", ".md", ".eml", ".html", ".htm", ".rst", "")
 _ABOUT = re.compile(

@@ -18,7 +18,8 @@ from meta_harness.harness.labels import normalize
 from meta_harness.inputs.datasets.columns import choose_columns, has_columns, input_names, is_label_name
 from meta_harness.inputs.datasets.files import with_references
 from meta_harness.inputs.datasets.folders import read_folder
-from meta_harness.inputs.datasets.formats import READERS, check_packed, format_of, read_json
+from meta_harness.inputs.datasets.formats import READERS, format_of
+from meta_harness.inputs.datasets.json_rows import read_json
 from meta_harness.inputs.datasets.nested import chat_settings, with_nested, with_replies
 from meta_harness.inputs.datasets.table import (
     MAX_CELL_CHARS,
@@ -27,9 +28,11 @@ from meta_harness.inputs.datasets.table import (
     Table,
     as_list,
     as_text,
+    too_large,
     whole,
     widened,
 )
+from meta_harness.inputs.datasets.text_files import check_packed
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,7 @@ def read_rows(
     """Raises InputError naming the file, the row and the cause. A file with no rows is no error."""
     config = with_chat_columns(path, config)
     parts = _read_parts(path, config)
-    table = next(parts)
-    if not has_columns([column.name for column in table.columns], config):
-        # A guess at the columns needs all their values.
-        table = whole([table, *parts])
+    table = first_part(parts, config)
     if not table.columns:
         return shrink(no_rows(config))
     inputs, label = choose_columns(path, table.columns, config)
@@ -82,31 +82,42 @@ def read_rows(
             update={"input": config.input or names, "label": config.label or label.name.strip()}
         ),
     )
-    where = f"{path}, {table.unit}"
-    frames = []
-    targets: dict[str, tuple[str, ...]] = {}
-    for part in chain([table], parts):
-        frame = input_frame(part, *choose_columns(path, part.columns, given), config)
-        long = frame.filter(pl.any_horizontal(pl.col("input", "cell").str.len_chars() > MAX_CELL_CHARS))
-        if long.height:
-            raise InputError(f"{where} {long['number'][0]}: over {MAX_CELL_CHARS:,} characters. Shorten it.")
+
+    def labelled(part: Table) -> Rows:
+        frame = input_frame(path, part, *choose_columns(path, part.columns, given), config)
         found = {}
         for number, cell in (
             frame.select("number", "cell").unique("cell", keep="first", maintain_order=True).rows()
         ):
             try:
-                found[cell] = targets.get(cell) or _targets(cell, config, categorical)
+                found[cell] = _targets(cell, config, categorical)
             except ValueError as error:
-                raise InputError(f"{where} {number}: {error}") from None
-        unlabelled = pl.col("cell").is_in([cell for cell, labels in found.items() if not labels])
-        rows = shrink(Rows(frame.with_columns(unlabelled=unlabelled), found, config, table.unit, ()))
+                raise InputError(f"{path}, {part.unit} {number}: {error}") from None
+        return Rows(frame, found, config, part.unit, ())
+
+    return gathered(path, map(labelled, chain([table], parts)), shrink, skip_incomplete)
+
+
+def first_part(parts: Iterator[Table], config: ReadingConfig) -> Table:
+    """Or all parts as one, if the columns must be guessed, which needs all their values."""
+    table = next(parts)
+    return table if has_columns([column.name for column in table.columns], config) else whole([table, *parts])
+
+
+def gathered(path: Path, parts: Iterable[Rows], shrink: Shrink, skip_incomplete: bool) -> Rows:
+    """The parts as one. A row with no input or no label is an error, or with `skip_incomplete` a note."""
+    frames = []
+    targets: dict[str, tuple[str, ...]] = {}
+    for part in parts:
+        unlabelled = pl.col("cell").is_in([cell for cell, labels in part.targets.items() if not labels])
+        rows = shrink(replace(part, frame=part.frame.with_columns(unlabelled=unlabelled)))
         frames.append(rows.frame)
         targets |= rows.targets
     frame, notes = pl.concat(frames), []
     for name, empty in (("input", pl.col("blank")), ("label", pl.col("unlabelled"))):
         if (numbers := frame.filter(empty)["number"]).is_empty():
             continue
-        problem = f"{where} {numbers[0]}: the {name} is empty"
+        problem = f"{path}, {rows.unit} {numbers[0]}: the {name} is empty"
         problem += f", as in {len(numbers) - 1:,} more" if len(numbers) > 1 else ""
         if not skip_incomplete:
             raise InputError(f"{problem}. Fill it in or remove the row (`init --skip-incomplete` does).")
@@ -178,14 +189,14 @@ def _read_file(path: Path, config: ReadingConfig) -> Iterator[Table]:
             f"{path}: unknown format. Save it as one of {', '.join(READERS)}. Text formats may end in .gz."
         )
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB. Export only what the task needs.")
+        raise too_large(path)
     check_packed(path)
     parts = with_nested(path, READERS[format_of(path)](path, config), config)
     return with_references(path, with_replies(path, parts, config), config)
 
 
 def input_frame(
-    table: Table, inputs: list[pl.Series], label: pl.Series, config: ReadingConfig
+    path: Path, table: Table, inputs: list[pl.Series], label: pl.Series, config: ReadingConfig
 ) -> pl.DataFrame:
     """The chosen columns, trimmed, without empty rows and repeats of the header."""
     names = input_names(config)
@@ -212,7 +223,12 @@ def input_frame(
     if config.is_for_app:
         cells = [table.values.get(column.name) or frame[f"part{at}"] for at, column in enumerate(inputs)]
         frame = frame.with_columns(**_as_json(names, cells))
-    return frame.filter(~pl.col("blank") | (pl.col("cell") != ""), ~is_header)
+    frame = frame.filter(~pl.col("blank") | (pl.col("cell") != ""), ~is_header)
+    long = frame.filter(pl.any_horizontal(pl.col("input", "cell").str.len_chars() > MAX_CELL_CHARS))
+    if long.height:
+        where = f"{path}, {table.unit} {long['number'][0]}"
+        raise InputError(f"{where}: over {MAX_CELL_CHARS:,} characters. Shorten it.")
+    return frame
 
 
 def _as_json(names: tuple[str, ...], columns: Sequence[Iterable[Any]]) -> dict[str, pl.Series | pl.Expr]:

@@ -173,3 +173,7 @@ def check_size(path: Path, *, rows: int = 0, columns: int = 0) -> None:
     ):
         if count > limit:
             raise InputError(f"{path} has over {limit:,} {unit}. Export only the part that the task needs.")
+
+
+def too_large(path: Path, verb: str = "is") -> InputError:
+    return InputError(f"{path} {verb} over {MAX_FILE_BYTES >> 30} GiB. Export only what the task needs.")
