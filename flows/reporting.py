@@ -18,6 +18,7 @@ from meta_harness.analysis.formatting import (
     group_examples,
     interval,
     percent,
+    points,
     shortcoming,
     verdict_text,
 )
@@ -262,15 +263,11 @@ def sealed_page(verdicts: list[Row], url: Url) -> str:
             ["verdict", verdict_text(row)],
             [name, percent(row["score"])],
             [incumbent, percent(row["incumbent_score"])],
-            ["gain in points", _points(row["gain"], row["low"], row["high"])],
+            ["gain in points", points(row["gain"], row["low"], row["high"], "")],
             ["samples", f"{row['n']:,}"],
         ]
         parts.append(table(["split", row["split"]], rows))
     return "\n\n".join(parts)
-
-
-def _points(gain: float, low: float, high: float) -> str:
-    return f"{100 * gain:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
 
 
 def regression_page(check: ReleaseCheck, verdict: str, url: Url) -> str:
@@ -278,7 +275,7 @@ def regression_page(check: ReleaseCheck, verdict: str, url: Url) -> str:
         ["samples", f"{check.n:,}"],
         ["score now", percent(check.score)],
         ["score at release", percent(check.released_score)],
-        ["change in points", _points(check.gain, check.low, check.high)],
+        ["change in points", points(check.gain, check.low, check.high, "")],
         ["spent", run_status().spend()],
     ]
     opening = _links({"Open the viewer": url(), check.candidate: url("candidate", name=check.candidate)})

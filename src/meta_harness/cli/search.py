@@ -235,12 +235,11 @@ def test(root: Path, names: tuple[str, ...], against: str | None, as_json: bool)
 
 
 def _judgement(row: dict[str, Any]) -> list[str]:
-    from meta_harness.analysis.formatting import verdict_text
+    from meta_harness.analysis.formatting import points, verdict_text
 
     if row["verdict"] is None:
         return ["", "the incumbent"]
-    gain = f"{100 * row['gain']:+.1f} ({100 * row['gain_low']:+.1f} to {100 * row['gain_high']:+.1f})"
-    return [gain, verdict_text(row)]
+    return [points(row["gain"], row["gain_low"], row["gain_high"], ""), verdict_text(row)]
 
 
 @click.command("transfer")
