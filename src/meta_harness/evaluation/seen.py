@@ -24,15 +24,14 @@ def seen_keys(layout: Layout) -> set[str]:
     """By `input_key`. Where trials ran and there is no record, every input that was ever open counts."""
     if keys := read_index(layout.seen).get("keys"):
         return set(keys)
-    tables = Generations(layout.store).current
-    # A table has an empty file before its first row.
-    if len(list(tables.glob("trials/*.parquet"))) < 2:
+    generations = Generations(layout.store)
+    if not generations.has_rows("trials"):
         return set()
     import pyarrow.parquet as pq
 
     return {
         input_key(text)
-        for path in tables.glob("samples/*.parquet")
+        for path in generations.current.glob("samples/*.parquet")
         if is_readable(str(path), thorough=True)
         for batch in pq.ParquetFile(path).iter_batches(columns=["split", "input"])
         for split, text in zip(batch["split"].to_pylist(), batch["input"].to_pylist(), strict=True)
