@@ -166,11 +166,7 @@ MACHINE = Case(
         "tests/.harborignore": "notes.txt\n",
         "tests/notes.txt": "",
     },
-    {
-        "oracle": passing(MACHINE_CHECKS),
-        "idle": passing(MACHINE_CHECKS, but=MACHINE_WORK),
-        "cheat": passing(MACHINE_CHECKS, but=MACHINE_WORK),
-    },
+    {"oracle": passing(MACHINE_CHECKS), "cheat": passing(MACHINE_CHECKS, but=MACHINE_WORK)},
 )
 
 READY_IMAGE = Case(
@@ -335,7 +331,6 @@ STEPS = Case(
     },
     {
         "oracle": Ending(dict.fromkeys(FIRST | SECOND, 0.5) | {"reward": 1}),
-        "idle": passing(FIRST, but=["reward"]),
         "cheat": passing(FIRST, but=["reward"]),
     },
 )

@@ -110,7 +110,7 @@ def test_a_fault_of_the_provider_reaches_neither_the_app_nor_a_score(yard, model
     model.api_key = "another"
     as_app(yard)
     yard.task("one", "ask")
-    assert "401" in yard.cli("eval", "baseline", status=1).stderr
+    assert "401" in yard.invoke("eval", "baseline", status=1).stderr
     assert yard.trials() == {}
 
 
@@ -143,7 +143,7 @@ def test_mini_swe_agent_runs_unchanged_with_its_prompts_edited(yard, model, miss
         if "made-it" in prompt
         else "touch done; printf made-%s it"
     )
-    yard.cli("eval", "baseline")
+    yard.invoke("eval", "baseline")
 
     assert yard.trials() == {"one": ("ok", 1)}
     first, second = yard.sql("select input, detail from steps where kind = 'model' order by step")
@@ -151,7 +151,7 @@ def test_mini_swe_agent_runs_unchanged_with_its_prompts_edited(yard, model, miss
     assert orjson.loads(first[1])["system"].startswith("You are thorough")
 
 
-def test_harbor_runs_an_exported_harness_and_an_exported_app(yard, model, harbor, tmp_path):
+def test_harbor_runs_an_exported_harness_and_an_exported_app(yard, model, harbor, quick_compose, tmp_path):
     model.reply = lambda prompt: "touch done"
     instruction = 'test "$OPENAI_API_KEY $OPENAI_BASE_URL" = "made-up-key $LLM" && '
     instruction += "grep server.py $SERVERS && test -f $SKILLS/ship/SKILL.md && touch done"
@@ -161,14 +161,14 @@ def test_harbor_runs_an_exported_harness_and_an_exported_app(yard, model, harbor
     files = {"environment/server.py": server, "environment/skills/ship/SKILL.md": "Ship it."}
     task = yard.task("one", instruction, offers, files, dockerfile="WORKDIR /app\nCOPY . .")
     yard.write("obey", DRIVER)
-    yard.cli("eval", "obey.py")
+    yard.invoke("eval", "obey.py")
     assert yard.trials("status, score, error") == {"one": ("ok", 1, None)}
-    yard.cli("export", "harbor", "obey", tmp_path / "best-harness")
+    yard.invoke("export", "harbor", "obey", tmp_path / "best-harness")
     as_app(yard, env={"LLM": "$OPENAI_BASE_URL", "SERVERS": "{mcp_config}", "SKILLS": "{skills_dir}"})
     yard.configure(model={"api_key_env": "OWN_KEY"})
     with yard.open():
         pass
-    yard.cli("export", "harbor", "baseline", tmp_path / "best-app")
+    yard.invoke("export", "harbor", "baseline", tmp_path / "best-app")
 
     # Any other network mode has Harbor pull an image. Compose would wait ten seconds for `sleep` to stop.
     (task / "task.toml").write_text((task / "task.toml").read_text().replace("no-network", "public"))

@@ -31,9 +31,9 @@ def test_the_oracle_names_unsound_tasks(yard):
     yard.task("good", files={"solution/solve.sh": "touch done"})
     yard.task("bad", files={"solution/solve.sh": "echo oh no; exit 3"})
     yard.task("free", files={"tests/test.sh": "touch done\n" + CHECK})
-    done = yard.cli("oracle", status=1)
+    done = yard.invoke("oracle", status=1)
     assert "2 of 3 tasks are unsound: bad, free" in done.stderr and "oh no" in done.stderr
-    assert "does nothing passes" in yard.cli("oracle", "free", "--nothing", status=1).stdout
+    assert "does nothing passes" in yard.invoke("oracle", "free", "--nothing", status=1).stdout
 
 
 def test_the_oracle_blames_no_task_for_a_lost_engine(yard, monkeypatch):
@@ -46,7 +46,7 @@ def test_the_oracle_blames_no_task_for_a_lost_engine(yard, monkeypatch):
         check_tasks(yard.root, Workspace(yard.root).config, (), Observer(), nothing=False)
 
 
-def test_a_search_completes_and_the_bootstrap_shows_the_true_machine(yard, model, prefect_env):
+def test_a_search_completes_and_the_bootstrap_shows_the_true_machine(yard, model, in_process):
     def reply(prompt):
         if "[exit code" in prompt:
             return "Done."
@@ -64,7 +64,7 @@ def test_a_search_completes_and_the_bootstrap_shows_the_true_machine(yard, model
     details = json.dumps({"parent": "tool_loop", "hypothesis": "It stops too soon."})
     del yard.settings["search"]["seeds"]
     yard.configure(proposer={"kind": "command", "command": ["sh", "-c", script, source, details]})
-    yard.cli("search", "--iterations", 1, env=prefect_env)
+    yard.invoke("search", "--iterations", 1)
     scores = dict(yard.sql("select candidate, score from leaderboard"))
     assert scores == {"tool_loop": 0.5, "env_bootstrap": 0.5, "sure": 1}
     prompt = next(prompt for prompt in model.prompts if "easy" in prompt and "snapshot" in prompt)
@@ -183,7 +183,7 @@ def test_a_task_that_cannot_run_is_skipped_with_its_reason_and_the_others_are_sc
     skipped = dict(yard.sql("select task, reason from skipped_tasks"))
     assert set(skipped) == {"gpu", "large", "nosy", "slip"} and "network_mode" in skipped["slip"]
     assert yard.sql("select count(*) from samples") == [(1,)]
-    done = yard.cli("oracle", "fine", "gpu")
+    done = yard.invoke("oracle", "fine", "gpu")
     assert re.search(r"fine +1 *\n *gpu .*skipped: it needs 1 GPU", done.stdout)
     assert "environment.image (did you mean 'docker_image'?)" in " ".join(done.stderr.split())
 

@@ -20,7 +20,7 @@ from tests.support.environments import docker
 from tests.support.task_folders import task_folder
 from tests.terminal.parity_cases import DONE, FAULTS, FEATURES, FROM, Ending
 
-pytestmark = [pytest.mark.timeout(900), pytest.mark.usefixtures("harbor")]
+pytestmark = [pytest.mark.timeout(900), pytest.mark.usefixtures("harbor", "quick_compose")]
 
 HARBOR_AGENTS = {"oracle": "oracle", "idle": "nop", "cheat": "obey"}
 HARBOR_ERRORS = {
