@@ -15,7 +15,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -183,29 +182,7 @@ def small(scratch, options):
             print(f"{arguments[0]:28} {sorted(run.wall_s for run in runs)[2]:7.2f} s")
 
 
-def peak_mb(root):
-    """The most memory of the command and its descendants together, with shared pages counted once."""
-    process, peak = psutil.Popen(eval_command(), cwd=root, env=ENVIRONMENT, stdout=subprocess.PIPE), 0
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            family = [process, *process.children(recursive=True)]
-            peak = max(peak, sum(member.memory_full_info().pss for member in family))
-        time.sleep(0.1)
-    assert process.returncode == 0
-    return peak / 1e6
-
-
-def memory(scratch, options):
-    with instant_model() as (_, url):
-        for size in (200, PROMPT_BYTES):
-            counts = (options.samples, 10 * options.samples)
-            low, high = (peak_mb(make_workspace(scratch, url, n, input_bytes=size)) for n in counts)
-            print(
-                f"memory, {size} byte inputs: {low:.0f} MB, then {high:.0f} MB at 10x ({high / low - 1:+.0%})"
-            )
-
-
-PARTS = {"peers": against_peers, "latency": latency, "small": small, "memory": memory}
+PARTS = {"peers": against_peers, "latency": latency, "small": small}
 
 
 def main():

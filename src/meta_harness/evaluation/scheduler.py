@@ -32,6 +32,7 @@ _FINISH_AFTER_BUDGET_S = 2.0
 _FAILURES_IN_A_ROW = 10
 _MOST_SKIPPED_ROWS = 3
 _SHARED_START_CHARS = 1024
+_LANE_CHARS, _FEWEST_LANES, _MEASURED_INPUTS = 125_000, 8, 32
 _OUTSIDE_FAULTS = (ProviderUnavailableError, UnscoredError)
 _OUTSIDE_ROLES = {"judge", "user"}
 
@@ -199,7 +200,7 @@ class TrialScheduler:
         self._failures_in_a_row = 0
         pending: list[Work] = []
         queue = iter(work)
-        count = min(len(work), self._runner.runtime.concurrency)
+        count = _lane_count(work, self._runner.runtime.concurrency)
         lanes = [asyncio.create_task(self._lane(queue, pending)) for _ in range(count)]
         try:
             await asyncio.gather(*lanes)
@@ -254,6 +255,13 @@ class TrialScheduler:
             f"The evaluation of {self._candidate.name} is incomplete: {state}, because {reason}. "
             f"Nothing was scored as wrong; run the command again to retry only those. Last error: {cause}"
         )
+
+
+def _lane_count(work: Sequence[Work], concurrency: int) -> int:
+    """A very long input counts as several, since a running trial holds about ten copies of it."""
+    sizes = [len(sample.input) for sample, _ in work[:: 1 + len(work) // _MEASURED_INPUTS]]
+    fitting = concurrency * _LANE_CHARS * len(sizes) // (sum(sizes) or 1)
+    return min(len(work), concurrency, max(_FEWEST_LANES, fitting))
 
 
 def _related_together(work: Sequence[Work]) -> list[Work]:

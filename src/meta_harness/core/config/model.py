@@ -116,7 +116,7 @@ class ModelConfig(Section):
     query: Templates = Field(default_factory=dict)
     """Further query parameters of every request, written as `headers` are."""
     concurrency: int = Field(default=16, ge=1, le=1024)
-    """The most calls in flight at once."""
+    """The most calls in flight at once. Fewer trials run if [inputs are very long](data.md#limits)."""
     max_tokens: int = Field(default=1024, ge=1)
     """The longest answer; 8,192 by default in `math`, `terminal` and apps. A harness may ask for less."""
     thinking_tokens: int | None = Field(default=None, ge=1)
