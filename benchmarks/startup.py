@@ -28,6 +28,12 @@ from meta_harness.workspace import Workspace
 
 OURS = [sys.executable, "-m", "meta_harness"]
 ITERATIONS = 10
+LIBRARIES = """import gc, os
+gc.disable()
+import click, duckdb, pydantic.main, pydantic.fields, pyarrow.parquet, polars
+import aiohttp, genai_prices.data, dulwich.repo, filelock
+os._exit(0)
+"""
 PROPOSER = """import json
 
 from meta_harness.proposer.base import Proposer
@@ -76,6 +82,8 @@ def evaluations(scratch, url, options):
             assert float(theirs[-1].output.split()[-1]) == json.loads(ours[-1].output)["score"] == right
         report(f"DSPy, {samples:,} samples", middle(theirs))
         report(f"eval, {samples:,} samples", middle(ours), middle(theirs), "DSPy")
+    loads = [timed([sys.executable, "-c", LIBRARIES], root, OPENBLAS_THREAD_TIMEOUT="20") for _ in range(3)]
+    report("importing eval's libraries alone", middle(loads))
     status, again, rows = (
         [timed([*OURS, *arguments], root) for _ in range(options.rounds)]
         for arguments in (["status"], ["eval", "ask.py", "--json"], ["sql", "from trials"])
