@@ -81,7 +81,7 @@ class ScorerSandbox:
                 # A loop of its own serves plain and async scorers, and their threads, alike.
                 loop = asyncio.new_event_loop()
                 threading.Thread(target=loop.run_forever, daemon=True).start()
-                config = SandboxConfig(**{"memory_mb": defaults.code_memory_mb} | self._settings)
+                config = SandboxConfig.model_validate({"memory_mb": defaults.code_memory_mb} | self._settings)
                 self._running = loop, CodeRunner(config, self._root, [self._root, *self._hidden], 1)
         loop, runner = self._running
         try:
