@@ -33,7 +33,7 @@ from meta_harness.records import digest
 
 LOOSE_TRIALS = 5000
 """At most this many have a file for each sample. Making and checking files costs more than their text."""
-_CHUNK_BYTES = 16_000_000
+_CHUNK_BYTES = 8_000_000
 _SAMPLED_INPUTS, _TOKEN_BYTES, _FEWEST_STEPS, _MOST_STEPS = 20, 4, 8, 4096
 _EARLIER_A_PASS = 32
 _MOST_THREADS = 4
