@@ -204,6 +204,10 @@ class Budget:
         beside_others = usd and usd + self._reserved_usd, tokens and tokens + self._reserved_tokens
         return not any(account.passed_cap(*beside_others) for account in accounts)
 
+    def _hold(self, worst: Charge) -> int:
+        """A server's budget also checks its shared cap here."""
+        return self.ledger.hold(worst)
+
     def charge(
         self, charge: Charge, entry: tuple[bytes, ModelReply] | None, hold: int | None, buyer: str | None
     ) -> None:
@@ -253,7 +257,7 @@ class Hold:
         """Call it just before the request leaves, with the most tokens that it can use."""
         span = time.time(), self._budget.run_id, self._iteration
         worst = Charge(*span, role, candidate, split, model, input_tokens, output_tokens, self._usd)
-        self._stored = self._budget.ledger.hold(worst) if self.capped else None
+        self._stored = self._budget._hold(worst) if self.capped else None
         self._worst, self._buyer = worst, sample_id
 
     def settle(
