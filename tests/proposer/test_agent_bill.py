@@ -66,6 +66,14 @@ async def test_instructions_are_kept_for_the_next_iteration_if_it_comes_soon(sma
     assert context.budget.spent_usd == pytest.approx(server.usd)
 
 
+async def test_proposers_side_by_side_write_the_instructions_once(small_context, server):
+    first, second = (small_context(**settings(server)) for _ in range(2))
+    second.member, second.has_begun, second.checkpoint = 2, first.has_begun, first.root / "second"
+    server.latency_s = 0.05
+    await asyncio.gather(run_proposer(second), run_proposer(first))
+    assert sum("1h" in each.written for each in server.charges) == 1
+
+
 @pytest.mark.parametrize("model", [CLAUDE, GPT])
 async def test_turns_in_batches_keep_their_cache_and_use_none_of_the_time(
     small_context, server, monkeypatch, model
