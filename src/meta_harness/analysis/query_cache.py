@@ -30,7 +30,7 @@ _TABLES = (
     *("iterations", "charges", "unscored_steps", "releases"),
 )
 # Caching saves the cost of opening a file, which matters only for many small ones.
-_MANY_FILES = 50
+_MANY_FILES = 20
 _SMALL_FILE_BYTES = 128_000
 _ONE_STEP_BYTES = 8_000
 _TABLE_BYTES = 32_000_000
