@@ -48,7 +48,7 @@ def parquet_writer(file: BinaryIO, schema: pa.Schema, *, small: bool = False) ->
         file,
         schema,
         compression="zstd",
-        compression_level=15 if small else 1,
+        compression_level=9 if small else 1,
         use_dictionary=not small,
         write_statistics=[
             name for name in schema.names if (name in _KEYS if small else name not in _FREE_TEXT)
