@@ -85,7 +85,7 @@ def nights(top, model, url, pool):
         return sum(count - 1 for prompt, count in Counter(model.prompts).items() if "ticket" in prompt)
 
     def finish(run, title, expected="Completed"):
-        started, state = time.monotonic(), pool.ending(run, 600)
+        started, state = time.monotonic(), pool.api.ending(run, 600)
         print(
             f"{title}: {state['name']} in {time.monotonic() - started:.0f} s. {state['message']}", flush=True
         )

@@ -77,13 +77,6 @@ class Up:
         }
         return eventually(lambda: self.api.post("flow_runs/filter", flow_runs=due), 20)
 
-    def ending(self, run):
-        def state():
-            [now] = self.api.post("flow_runs/filter", flow_runs={"id": {"any_": [run["id"]]}})
-            return now["state_type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and now["state"]
-
-        return eventually(state)
-
     def python(self, *arguments):
         done = subprocess.run(
             [sys.executable, *arguments], cwd=self.folder.root, env=self.env, capture_output=True, text=True
@@ -165,7 +158,7 @@ def test_the_whole_circle(tmp_path, model, browse, monkeypatch):
         assert service.password == first_password
         assert service.deployment("nightly")["paused"]
         the_ui_shows_the_search(service, nightly, browse)
-        assert service.ending(last)["type"] == "CANCELLED"
+        assert service.api.ending(last)["type"] == "CANCELLED"
         children = service.process.children(recursive=True)
         service.process.send_signal(signal.SIGTERM)
         assert service.process.wait() == 0
@@ -183,7 +176,7 @@ def it_is_private_and_alone(service):
     for header in {"Origin": "http://elsewhere.test"}, {"Host": "elsewhere.test"}:
         with pytest.raises(HTTPError, match="403"):
             post(f"{service.api.url}/deployments/filter", {}, **header)
-    assert service.folder.cli("token").stdout == f"{service.password}\n"
+    assert service.folder.invoke("token").stdout == f"{service.password}\n"
     assert service.password_file.stat().st_mode & 0o777 == 0o600
     for url in f"{service.api.url}/deployments/filter", f"{service.serve}/labels", f"{service.serve}/predict":
         with pytest.raises(HTTPError, match="401"):
@@ -196,7 +189,7 @@ def a_night_runs_when_its_turn_comes(service):
     with folder.open():
         run = service.start("nightly")
         eventually(lambda: "Waiting for it" in api.logs(run))
-    ending = service.ending(run)
+    ending = service.api.ending(run)
     assert ending["name"] == "Completed", ending["message"]
     assert folder.sql("select candidate, incumbent, verdict from verdicts where split = 'test'") == [
         ("framed", "ask", "better")
@@ -210,15 +203,13 @@ def a_night_runs_when_its_turn_comes(service):
 
 
 def the_links_log_a_browser_in(service, page):
-    page.goto(f"{service.ui}/v2/deployments")
-    page.locator("input[type=password]").wait_for()
     assert page.goto(f"{service.ui}/?token=wrong").status == 401
     page.goto(service.links[0])
     # The UI forgets its login if the page is left while it is checking that.
     page.get_by_text("Logout").wait_for()
-    for deployments in "/deployments", "/v2/deployments":
-        page.goto(service.ui + deployments)
-        page.get_by_role("link", name="compaction").first.wait_for()
+    # This is the older of Prefect's two UIs. The run's pages are in the newer.
+    page.goto(f"{service.ui}/deployments")
+    page.get_by_role("link", name="compaction").first.wait_for()
     page.goto(service.links[1])
     assert page.url == f"{service.serve}/"
     page.get_by_role("link", name="framed").first.wait_for()
@@ -266,7 +257,7 @@ def missed_runs_are_one_run_that_leaves_the_rollback_alone(service):
         runs = service.schedule(service.deployment("nightly"), times=2)
         last = max(datetime.fromisoformat(run["expected_start_time"]) for run in runs)
         eventually(lambda: datetime.now(UTC) > last)
-    assert sorted(service.ending(run)["name"] for run in runs) == ["Completed", "Skipped"]
+    assert sorted(service.api.ending(run)["name"] for run in runs) == ["Completed", "Skipped"]
     assert len(folder.sql("from looks")) == 1
     assert release.live(Workspace(folder.root)).candidate == "ask"
 
@@ -276,7 +267,7 @@ def a_regression_fails_and_sets_off_the_documented_automation(service, model):
     service.python("-c", re.search("```python\n(.*?)```", manual, re.DOTALL)[1])
     release.promote(Workspace(service.folder.root), "framed")
     model.reply = lambda prompt: "login"
-    ending = service.ending(service.start("regression"))
+    ending = service.api.ending(service.start("regression"))
     assert (ending["type"], ending["name"]) == ("FAILED", "Regression"), ending["message"]
     assert "scored 100.0% when it was released" in ending["message"]
     eventually(lambda: service.deployment("nightly")["paused"], 30)
@@ -316,6 +307,6 @@ def cancelling_leaves_nothing(service, model):
     assert processes
     assert bool(containers()) == image_is_present()
     service.api.post(f"flow_runs/{run['id']}/set_state", state={"type": "CANCELLING"})
-    assert service.ending(run)["type"] == "CANCELLED"
+    assert service.api.ending(run)["type"] == "CANCELLED"
     eventually(lambda: all(map(gone, processes)) and not containers(), 20)
     folder.configure(sandbox={"kind": "local"})

@@ -35,7 +35,7 @@ def test_an_empty_worker_resumes_and_promotes(model, remote_url, prefect_api, pr
         with remote.lease(remote_url):
             run = pool.start("nightly")
             eventually(lambda: "has the lease" in prefect_api.logs(run))
-        assert pool.ending(run)["name"] == "Completed", prefect_api.logs(run)
+        assert pool.api.ending(run)["name"] == "Completed", prefect_api.logs(run)
         assert not list((tmp_path / "worker/tmp").glob("meta-harness-copy-*"))
     assert len(set(model.prompts)) == len(model.prompts)
     remote.pull(folder.root)

@@ -102,6 +102,15 @@ class PrefectApi:
         runs = self.post("flow_runs/filter", sort="START_TIME_DESC")
         return [run for run in reversed(runs) if run["parameters"].get("workspace") == str(workspace)]
 
+    def ending(self, flow_run, timeout_s=240):
+        """Waits for its last state. It asks seldom, since each answer takes CPU from the run."""
+
+        def state():
+            [now] = self.post("flow_runs/filter", flow_runs={"id": {"any_": [flow_run["id"]]}})
+            return now["state_type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and now["state"]
+
+        return eventually(state, timeout_s, pause_s=1)
+
     def task_runs(self, flow_run):
         """Oldest first. The server records them a moment after they end."""
         own = {"id": {"any_": [flow_run["id"]]}}
@@ -148,10 +157,10 @@ def gone(process):
         return True
 
 
-def eventually(condition, timeout_s=120):
+def eventually(condition, timeout_s=120, pause_s=0.2):
     """Waits for what another process does, and returns the condition's first true value."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, "The condition never came true."
-        time.sleep(0.2)
+        time.sleep(pause_s)
     return value

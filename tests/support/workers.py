@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from tests.support.prefect import eventually
-
 
 class WorkPool:
     """Deploys what `meta-harness deployments` prints. `env` leads to the server of `api`."""
@@ -31,13 +29,6 @@ class WorkPool:
     def start(self, flow, **parameters):
         path = f"deployments/{self.deployment(flow)['id']}/create_flow_run"
         return self.api.post(path, parameters=parameters, state={"type": "SCHEDULED"})
-
-    def ending(self, run, timeout_s=240):
-        def state():
-            [now] = self.api.post("flow_runs/filter", flow_runs={"id": {"any_": [run["id"]]}})
-            return now["state_type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and now["state"]
-
-        return eventually(state, timeout_s)
 
     @contextmanager
     def worker(self, home, **variables):
