@@ -44,6 +44,8 @@ class Stopwatch:
             is_model = service in _MODEL_SERVICES
             took_s = sum(call.duration_s for call in calls) if is_model else time.monotonic() - started
             self._waited_s = max(self._waited_s, before_s + took_s)
+            # The event loop keeps cancelled timers for a while, and with them this context and its prompts.
+            calls.clear()
 
     def called(self, step: Step) -> None:
         """Takes the step of a model call, from within `serve`."""
