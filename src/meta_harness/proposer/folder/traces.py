@@ -153,10 +153,12 @@ class TraceWriter:
         return sorted(passes, key=lambda each: -len(each.candidates))
 
     def _pass(self, names: list[str], table: Path | None, places: dict[str, Trajectory]) -> _Pass:
-        states = (self._tables.states[name] for name in names)
+        # Traces of earlier data are taken to be like the present ones.
+        alike = [name for name in names if name in self._tables.keys] or self._tables.keys
+        states = (self._tables.states[name] for name in alike)
         step_bytes = max(
             [len(sample.input) for sample in islice(self._tables.samples.values(), _SAMPLED_INPUTS)]
-            + [_TOKEN_BYTES * state["tokens"] // state["trials"] for state in states if state["trials"]]
+            + [_TOKEN_BYTES * state["tokens"] // state["trials"] for state in states]
             + [GROUP_BYTES // _MOST_STEPS]
         )
         return _Pass(names, table, places, step_bytes)
