@@ -25,7 +25,7 @@ def main():
     parts += [
         [name] for name in ("startup", "release", "iteration", "viewer", "corpus", "cluster", "erasure")
     ]
-    parts += [["memory"], ["waves"]]
+    parts += [["memory"], ["waves"], ["commands"]]
     parts += [["year", "--labels", labels] for labels in "01"]
     parts += [["sandbox", image], ["shell", image]] if image else [["sandbox"]]
     parts += [["terminal", image]] if image and "META_HARNESS_HARBOR_PYTHON" in os.environ else []

@@ -40,12 +40,13 @@ TOKEN = secrets.token_hex(24)
 LOGIN = {"Authorization": f"Bearer {TOKEN}"}
 
 
-def build(folder, url, candidates, samples):
+def build(folder, url, candidates, samples, train=0):
     root = make_workspace(folder, url, samples, input_bytes=120)
-    rows = [{"text": f"Sealed ticket {n}", "label": LABELS[n % 4]} for n in range(TEST_SAMPLES)]
-    (root / "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = tomllib.loads((root / "meta-harness.toml").read_text())
-    settings["task"]["test"] = "test.jsonl"
+    for split, size in ("test", TEST_SAMPLES), ("train", train):
+        if rows := [{"text": f"Ticket {n} of {split}", "label": LABELS[n % 4]} for n in range(size)]:
+            (root / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+            settings["task"][split] = f"{split}.jsonl"
     settings["search"] = {"seeds": ["ask.py"]}
     (root / "meta-harness.toml").write_text(tomli_w.dumps(settings))
     with Workspace(root).open() as run:
