@@ -149,7 +149,7 @@ def imports(folder, url, large):
 
 
 def apps(folder, url, large):
-    """An app of 2 files and 100 rows, or of 2,000 files and 100,000 rows. The search split has 20."""
+    """An app of 3 files and 100 rows, or of about 2,000 and 100,000. The search split has 20."""
     app, root = folder / "app", folder / "evals"
     write_files(app, 2000 if large else 1)
     (app / "main.py").write_text(APP)
