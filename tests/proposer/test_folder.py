@@ -12,6 +12,7 @@ from meta_harness.proposer.folder.cache import remove
 from meta_harness.proposer.folder.tables import tables_shown
 from meta_harness.proposer.iteration import open_context
 from meta_harness.records import Candidate, Tree
+from meta_harness.store.compaction import Edit, is_in, rewrite_tables
 from meta_harness.workspace import Workspace
 from tests.support.proposals import asking, store_history, write_proposal
 from tests.support.workspaces import Folder, rows, write_rows
@@ -131,6 +132,18 @@ def test_a_long_history_keeps_every_line_in_fewer_files(folder, monkeypatch):
     path, sample_id = re.search(r"(candidates/child/\S+) (\w+)", text).groups()
     first, _ = (line for line in lines(folder.root / "view" / path) if line["sample_id"] == sample_id)
     assert first["trial"]["score"] == 0 and "For 3 candidates, all samples are in one file" in text
+
+
+def test_a_step_that_was_redacted_keeps_its_place_in_the_trace(folder, monkeypatch):
+    monkeypatch.setattr("meta_harness.proposer.folder.traces.LOOSE_TRIALS", 0)
+    with folder.open() as run:
+        store_history(run, "ask", origin="seed")
+        redaction = Edit(is_in("kind", {"build_context"}), change=lambda rows: rows.slice(1))
+        rewrite_tables(run.results.store.generations, {"steps": redaction}, forget=True)
+    with folder.open() as run:
+        run.analyze()
+    shown = lines(folder.root / "view/candidates/ask/trajectory/all.jsonl")
+    assert [line["step"] for line in shown] == [1] + [0, 1] * 29
 
 
 def test_traces_of_earlier_data_are_shown_only_while_all_that_they_can_quote_is_open(folder):

@@ -252,9 +252,17 @@ def _edit_into(out: BinaryIO, file: Path, edit: Edit) -> bool:
             if edit.change and pc.any(chosen).as_py():
                 parts.append(edit.change(group.filter(chosen)))
             if (rows := pa.concat_tables(part.cast(schema) for part in parts)).num_rows:
-                writer.write_table(rows)
+                is_reordered = len(parts) > 1 and file.parent.name == "steps"
+                writer.write_table(_steps_in_order(rows, group) if is_reordered else rows)
                 written += rows.num_rows
     return bool(written)
+
+
+def _steps_in_order(steps: pa.Table, before: pa.Table) -> pa.Table:
+    """Puts changed steps back in their trials. The proposer's traces are written in the store's order."""
+    trial = pc.index_in(steps["trial_id"], before["trial_id"])
+    keys = pa.table({"trial": trial, "step": steps["step"]})
+    return steps.take(pc.sort_indices(keys, [("trial", "ascending"), ("step", "ascending")]))
 
 
 def _count_files(generation: Path) -> int:
