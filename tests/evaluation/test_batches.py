@@ -232,13 +232,14 @@ def test_a_creation_that_fails_is_repeated_unless_it_took_effect(folder, server)
 
 def test_turning_the_setting_off_cancels_and_a_batch_that_never_ends_stays_held(folder, server, monkeypatch):
     leave_open(folder, server)
-    folder.configure(model={"batches": False})
+    agent = {"kind": "agent", "base_url": server.anthropic_url, "batches": True}
+    folder.configure(model={"batches": False}, proposer=agent, budget={"batches_s": 60})
     monkeypatch.setattr(queue, "_CANCEL_S", 0.05)
     server.is_paused, server.done_before_cancel = True, None
     with folder.open(notes := Notes()) as run:
         assert run.score("ask.py")["score"] == 1
         assert run.budget.room()[0] < 10 - run.budget.spent_usd - 1e-4
-    assert "cannot be collected now" in notes.text
+    assert "Cancelling what" in notes.text and "cannot be collected now" in notes.text
     server.done_before_cancel = 2
     with folder.open() as run:
         run.evaluate_pending()

@@ -6,10 +6,14 @@ import json
 import pytest
 
 from meta_harness.core.config import Config
-from meta_harness.models.batches import queue, turns
+from meta_harness.erasure.mentions import Mentions
+from meta_harness.models.batches import apis, queue, turns
 from meta_harness.proposer import iteration
 from meta_harness.proposer.tools.toolbox import EDITOR
+from meta_harness.records import Grade, Trial
 from meta_harness.store.batches import open_batches
+from meta_harness.store.replies import Replies
+from meta_harness.store.trials import TrialWriter
 from meta_harness.workspace import Workspace
 from tests.support.batch_server import BatchServer
 from tests.support.proposals import run_proposer, store_history
@@ -111,19 +115,75 @@ async def test_ordinary_calls_take_over(small_context, server, monkeypatch, faul
     assert context.budget.spent_usd == pytest.approx(server.usd) and not server.batches
 
 
-def test_a_stopped_search_collects_the_turn_that_it_left_in_a_batch(folder, server):
-    async def stop(work):
-        task = asyncio.create_task(work)
-        while not (task.done() or any(each.id for each in open_batches(folder.root / "store" / "batches"))):
-            await asyncio.sleep(0.005)
-        task.cancel()
-        await asyncio.wait([task])
+async def stop(work, when):
+    """As Ctrl-C does. Returns whether the work had ended a few seconds later."""
+    task = asyncio.create_task(work)
+    while not (task.done() or when()):
+        await asyncio.sleep(0.005)
+    task.cancel()
+    return bool((await asyncio.wait([task], timeout=5))[0])
+
+
+def leave_turn_open(folder, server):
+    def is_sent():
+        return any(each.id for each in open_batches(folder.root / "store" / "batches"))
 
     folder.configure(proposer=settings(server, batches=True, repairs=0))
     server.is_paused = True
     with folder.open() as run:
         store_history(run, "ask", lambda n: n > 5, origin="seed")
-        run.loop.wait(stop(iteration.propose(run.evaluator, run.analyze(), 1, 1)))
+        run.budget.begin_iteration(1)
+        run.loop.wait(stop(iteration.propose(run.evaluator, run.analyze(), 1, 1), is_sent))
+
+
+async def test_a_stop_does_not_wait_for_a_provider_that_hangs(small_context, server, monkeypatch):
+    monkeypatch.setattr(turns, "_DELETE_S", 0.01)
+    monkeypatch.setattr(apis.BatchApi, "delete", lambda *_: asyncio.sleep(60))
+    context = small_context(**settings(server, batches=True))
+    assert await stop(run_proposer(context), lambda: context.recorded("model"))
+    assert [each.is_collected for each in open_batches(context.layout.batches)] == [True]
+
+
+def test_a_turn_that_is_collected_later_counts_for_its_iteration(folder, server):
+    leave_turn_open(folder, server)
+    server.is_paused = False
+    with folder.open() as run:
+        run.evaluate()
+        run.evaluator.store_charges()
+    assert folder.sql("select iteration from charges where role = 'proposer'") == [(1,)]
+
+
+def test_turning_the_proposers_setting_off_cancels_its_turn(folder, server):
+    leave_turn_open(folder, server)
+    model = {"provider": "anthropic", "name": CLAUDE, "base_url": server.anthropic_url, "batches": True}
+    folder.configure(model=model, proposer={"batches": False}, budget={"batches_s": 60})
+    with folder.open() as run:
+        run.evaluate()
+        assert run.budget.batches_left_s() and not server.batches
+
+
+def test_erasure_takes_a_cached_turn_that_reads_out_the_persons_trace(folder, server):
+    said = "My guess is that they have a rare illness"
+    server.reply = lambda prompt: f"One trace says: {said}"
+    folder.configure(proposer=settings(server, batches=True, repairs=0))
+    with folder.open() as run:
+        candidate, samples = store_history(run, "ask", origin="seed"), run.results.task.samples("search")
+        [sample] = [each for each in samples if "ticket 7 " in each.input]
+        writer = TrialWriter(run.results.store, candidate, run.results.task.scope.setups)
+        writer.add(Trial(sample, 1, Grade("ok", 0.0, said, ()), [], None, 0, 0))
+        writer.flush()
+        run.loop.wait(iteration.propose(run.evaluator, run.analyze(), 1, 1))
+        ledger = run.budget.ledger.path
+    data = folder.root / "search.csv"
+    data.write_text("".join(each for each in data.read_text().splitlines(True) if sample.input not in each))
+    assert Replies(ledger).matching(Mentions([said]).mask)
+    Workspace(folder.root).erase(words=["search ticket 7 about"])
+    assert folder.sql(f"from proposer_steps where contains(output, '{said}')") == []
+    assert not Replies(ledger).matching(Mentions([said]).mask)
+
+
+def test_a_stopped_search_collects_the_turn_that_it_left_in_a_batch(folder, server):
+    leave_turn_open(folder, server)
     left = Workspace(folder.root).erase(words=["search ticket 7 about"], dry_run=True).left
     assert any("the proposer's conversation at the provider" in place for place in left)
     server.is_paused = False

@@ -131,6 +131,8 @@ class Plan:
         }
         if self._mentions:
             keys |= replies.matching(self._mentions.mask)
+        if self._rows.for_proposer:
+            keys |= replies.turns_matching(self._rows.for_proposer.mask)
         if self._keeps_learning:
             # The live release needs these replies, to learn as it did when it was tested.
             train = [each for each, split in person.samples.items() if split == "train"]

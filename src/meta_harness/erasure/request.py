@@ -98,7 +98,7 @@ class Request:
         if saved := sorted(path.name for path in project.root.glob("catalog-*.duckdb")):
             yield f"Tables that you saved in {some(saved)} were not searched. Check them yourself."
         for batch in open_batches(project.layout.batches):
-            if any(call.role == "proposer" for call in batch.calls):
+            if batch.is_turn:
                 yield (
                     f"The batch {batch} has the proposer's conversation at the provider, which may quote "
                     f"them. `search --iterations 0` collects and deletes it. Run that, {_AGAIN}."

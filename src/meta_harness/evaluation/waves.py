@@ -70,7 +70,7 @@ class Waves:
         return self._is_on and any(map(self._queue.takes, models))
 
     async def run(self, jobs: Sequence[Job]) -> None:
-        await self._queue.resume(cancel=not (self._is_on or self._for_proposer))
+        await self._queue.resume(keep_waves=self._is_on, keep_turns=self._for_proposer)
         try:
             for start in range(0, len(jobs), _MOST_JOBS):
                 await self._run(jobs[start : start + _MOST_JOBS])

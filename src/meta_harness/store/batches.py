@@ -44,9 +44,16 @@ class OpenBatch:
     cancelled_at: float | None = None
     is_collected: bool = False
     """Its replies are cached and charged, and it only remains to be deleted."""
+    iteration: int = 0
+    """The one in which it was sent."""
 
     def __str__(self) -> str:
         return f"{self.id or self.name} ({len(self.calls):,} calls to {self.model.get('name')})"
+
+    @property
+    def is_turn(self) -> bool:
+        """Whether it holds a turn of the proposer, and not an evaluation's calls."""
+        return any(call.role == "proposer" for call in self.calls)
 
     @property
     def worst_usd(self) -> float:

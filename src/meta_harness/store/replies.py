@@ -87,9 +87,18 @@ class Replies:
 
     def matching(self, mask: Callable[[pa.Array], pa.Array]) -> set[bytes]:
         """The keys of those that `mask` chooses, given an array of their JSON."""
+        return self._matching(mask, "true")
+
+    def turns_matching(self, mask: Callable[[pa.Array], pa.Array]) -> set[bytes]:
+        """As `matching`, among the proposer's turns: replies from a batch that no sample bought or used."""
+        is_batched = "json_extract(CAST(reply AS TEXT), '$.batch') IS NOT NULL"
+        found = self._matching(mask, f"key NOT IN (SELECT key FROM buyers) AND {is_batched}")
+        return found - self.used_by_trials(found)
+
+    def _matching(self, mask: Callable[[pa.Array], pa.Array], condition: str) -> set[bytes]:
         found = set()
         with self._open() as cache:
-            cursor = cache.execute("SELECT key, CAST(reply AS TEXT) FROM replies")
+            cursor = cache.execute(f"SELECT key, CAST(reply AS TEXT) FROM replies WHERE {condition}")
             while batch := cursor.fetchmany(2000):
                 keys, texts = zip(*batch, strict=True)
                 found.update(pa.array(keys).filter(mask(pa.array(texts, pa.large_string()))).to_pylist())

@@ -119,12 +119,20 @@ class BatchQueue:
         if len(self._unwritten) >= _CALLS_IN_MEMORY or self._unwritten_bytes >= _BYTES_IN_MEMORY:
             await self._write()
 
-    async def resume(self, *, cancel: bool) -> None:
-        """Collects what earlier runs left open. Call it first, so that no call is bought twice."""
+    async def resume(self, *, keep_waves: bool, keep_turns: bool) -> None:
+        """Collects what earlier runs left open. Call it first, so that no call is bought twice.
+
+        Evaluations' batches and the proposer's are cancelled first, unless they are to be kept.
+        """
+        kept = [each for each in self._watched if (keep_turns if each.record.is_turn else keep_waves)]
+        unwanted = [each for each in self._watched if each not in kept]
+        for doing, batches in (("Cancelling", unwanted), ("Waiting for", kept)):
+            if batches:
+                self._observer.note(f"{doing} what an earlier run left open: {_listed(batches)}.")
+        for batch in unwanted:
+            batch.cancel()
         if self._watched:
-            doing = "Cancelling" if cancel else "Waiting for"
-            self._observer.note(f"{doing} what an earlier run left open: {_listed(self._watched)}.")
-            await self._wait(cancel=cancel)
+            await self._wait()
 
     async def send(self) -> bool:
         """Sends the queued calls, and waits. Returns whether every one now has its reply."""
@@ -183,10 +191,11 @@ class BatchQueue:
     async def close(self) -> None:
         self.clear()
         if self._watched:
+            table = "proposer" if self._watched[0].record.is_turn else "model"
             self._observer.note(
                 f"Still open at the provider: {_listed(self._watched)}, for at most "
                 f"${sum(batch.record.worst_usd for batch in self._watched):.4f}. "
-                "Run again to collect the replies, or with `[model] batches = false` to cancel."
+                f"Run again to collect the replies, or with `[{table}] batches = false` to cancel."
             )
         for batch in (*self._watched, *self._collected):
             await batch.close()
@@ -253,7 +262,7 @@ class BatchQueue:
             )
         return self._lanes[name]
 
-    async def _wait(self, *, cancel: bool = False) -> None:
+    async def _wait(self) -> None:
         await self._fill()
         while self._watched:
             models = ", ".join(dict.fromkeys(batch.model for batch in self._watched))
@@ -263,18 +272,20 @@ class BatchQueue:
                 f"Waiting for {which} of {models} until {self._deadline()} at most", 0, total
             )
             try:
-                await self._wait_for_one(cancel=cancel)
+                await self._wait_for_one()
             finally:
                 self._observer.end()
             await self._fill()
 
-    async def _wait_for_one(self, *, cancel: bool) -> None:
+    async def _wait_for_one(self) -> None:
         """Polls ever more seldom, and anew from the deadline, until a batch is no longer watched."""
         batches, pause_s, shown = list(self._watched), _POLL_S[0], 0
         while True:
-            left_s = 0 if cancel else self._left_s()
+            left_s = self._left_s()
             for batch in batches:
-                await self._poll(batch, cancel=not left_s)
+                if not left_s:
+                    batch.cancel()
+                await self._poll(batch)
             if batches != self._watched:
                 return
             while shown < sum(batch.state.done for batch in batches):
@@ -319,6 +330,7 @@ class BatchQueue:
         assert self._spool
         model = lane.config.model_dump(mode="json", exclude_unset=True)
         record = OpenBatch(secrets.token_hex(8), model, lane.api, time.time(), [each.call for each in part])
+        record.iteration = self._budget.iteration
         batch = SentBatch(record, self._folder, self._budget)
         bodies = (os.pread(self._spool.fileno(), each.size, each.offset) for each in part)
         lane.sent[batch] = [lane.queued.popleft() for _ in part]
@@ -373,10 +385,10 @@ class BatchQueue:
         if lane.failures == _MOST_FAILURES:
             self._observer.note(f"No batch could be sent ({fault}), so this wave is at the ordinary price.")
 
-    async def _poll(self, batch: SentBatch, *, cancel: bool) -> None:
+    async def _poll(self, batch: SentBatch) -> None:
         problem: object = "it has not ended since it was cancelled"
         try:
-            if await batch.poll(cancel=cancel):
+            if await batch.poll():
                 self._ended(batch)
                 return
         except _REFUSALS as error:

@@ -69,12 +69,15 @@ class SentBatch:
         self.record.id = await self.api.create(self.record, content, headers)
         self.record.save(self._folder)
 
-    async def poll(self, *, cancel: bool) -> bool:
+    def cancel(self) -> None:
+        """The next `poll` tells the provider."""
+        if not self.record.cancelled_at:
+            self.record.cancelled_at = time.time()
+            self.record.save(self._folder)
+
+    async def poll(self) -> bool:
         """Whether it is over, with its replies cached and charged."""
         record = self.record
-        if cancel and not record.cancelled_at:
-            record.cancelled_at = time.time()
-            record.save(self._folder)
         if record.id is None:
             record.id = await self.api.find(record)
             if record.id is None:
@@ -165,7 +168,9 @@ class SentBatch:
         used = call.input_tokens, call.output_tokens, call.cost_usd
         if reply:
             used = reply.input_tokens, reply.output_tokens, paid_for(reply, self._pricing)
-        span = time.time(), self._budget.run_id, self._budget.iteration
+        # `[proposer] max_usd` is for an iteration, whichever run collects its turns.
+        iteration = self.record.iteration if self.record.is_turn else self._budget.iteration
+        span = time.time(), self._budget.run_id, iteration
         charge = Charge(*span, call.role, call.candidate, call.split, self.model, *used)
         entry = (bytes.fromhex(call.key), reply) if reply else None
         self._budget.charge(charge, entry, None, call.sample_id)

@@ -5,8 +5,10 @@ it again, which is several times an ordinary turn. Providers promise no hits in 
 longer than the cache lasts, and the misses so far decide whether the next turn is sent.
 """
 
+import asyncio
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,6 +29,7 @@ _WAIT_SHARE = 0.8
 _LIKELY_REPLY_TOKENS = 1000
 # An open batch counts as spent, so it must leave room for another agent's ordinary call, at twice its price.
 _SHARED_ROOM = 3
+_DELETE_S = 5.0
 
 
 class Turn(NamedTuple):
@@ -81,8 +84,12 @@ class BatchedTurns:
         return turn
 
     async def close(self) -> None:
+        """After a stop the provider gets a moment to delete the last batch. Else the next run does it."""
+        is_stopping = (task := asyncio.current_task()) and task.cancelling()
         try:
-            await self._queue.delete_collected()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_DELETE_S if is_stopping else None):
+                    await self._queue.delete_collected()
         finally:
             await self._queue.close()
 
