@@ -9,6 +9,7 @@ import time
 from contextlib import closing
 
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 from meta_harness.core.observer import Observer
@@ -25,6 +26,7 @@ from meta_harness.store.remote.lease import Lease, hold_lease
 from meta_harness.store.remote.manifest import HEAD, object_name, put_object, read_head, read_index
 from meta_harness.store.remote.paths import Part
 from meta_harness.store.reply_uses import UnneededReplies
+from meta_harness.store.schema import SCHEMAS
 from tests.remote.copies import Copy, MemoryBucket
 
 
@@ -199,6 +201,23 @@ def test_rows_that_both_copies_redacted_are_there_once(one, two):
     one.push(), two.push()
     for table, column in tables.items():
         assert two.rows(table, "step", column) == [(0, "no a"), (1, "no b"), (2, "no a")]
+
+
+def test_steps_keep_their_order_when_a_merge_takes_some_out(one, two):
+    def step(number):
+        return tuple({"trial_id": 1, "step": number}.get(column) for column in SCHEMAS["steps"].names)
+
+    groups = ([step(number) for number in range(at, at + 50)] for at in range(0, 1000, 50))
+    one.store.append_groups("steps", groups, name="long")
+    one.push(), two.pull()
+    for copy, edit in (
+        (one, Edit(lambda rows: pc.equal(rows["step"], 0))),
+        (two, Edit(lambda rows: pc.equal(rows["step"], 999))),
+    ):
+        rewrite_tables(copy.store.generations, {"steps": edit})
+    one.push(), two.push()
+    [file] = two.store.generations.current.glob("steps/+*.parquet")
+    assert pq.ParquetFile(file).read()["step"].to_pylist() == list(range(1, 999))
 
 
 def test_a_cache_moves_alone(one, two):

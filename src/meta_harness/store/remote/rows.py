@@ -167,6 +167,8 @@ def merge_table(
             elif len(unwanted):
                 connection.register("unwanted", pa.table({"digest": unwanted}))
                 query = f"from {reading([side[name]])} where {digest_sql(table)} not in (from unwanted)"
+                # The join mixes row groups, and a trial's steps must stay together.
+                query += " order by file_row_number"
                 merge.replace(side, name, write_rows(connection, table, query, folder))
 
     merge.old = np.sort(digests(replaced_here | replaced_there))
