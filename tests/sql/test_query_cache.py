@@ -1,9 +1,14 @@
 """The query cache changes no answer."""
 
+import json
+import re
+
 import pytest
 
 from meta_harness.analysis import query_cache
 from meta_harness.analysis.connection import Analysis
+from meta_harness.analysis.views import load_views, views_by_name
+from meta_harness.core.resources import connect_duckdb
 from tests.support.stored import CRASH, Stored
 
 QUERIES = (
@@ -65,3 +70,15 @@ def test_an_interrupted_refresh_counts_no_row_twice(tmp_path, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             stored.sql("from trials")
     assert stored.sql("select count(*) from trials") == [(2,)]
+
+
+def test_all_that_a_view_reads_is_known():
+    """The cache would miss a change of anything else. DuckDB's parser is the judge."""
+    with connect_duckdb() as connection:
+        for view in load_views():
+            [(tree,)] = connection.execute("select json_serialize_sql(?)", [view.sql]).fetchall()
+            assert not json.loads(tree)["error"]
+            named = set(re.findall(r'"table_name":"(\w+)"', tree)) & views_by_name().keys()
+            steps = set(re.findall(r'"key":"(\w+)"', tree))
+            assert named - steps <= set(view.reads), view.name
+            assert tree.count('"function_name":"stored"') == len(view.tables), view.name
