@@ -200,7 +200,13 @@ def test_a_stopped_search_collects_the_turn_that_it_left_in_a_batch(folder, serv
 
 @pytest.mark.parametrize(
     ("proposer", "is_batched"),
-    [({}, True), ({"batches": False}, False), ({"api_key_env": "OTHER"}, False), ({"kind": "rules"}, False)],
+    [
+        ({}, True),
+        ({"batches": False}, False),
+        ({"api_key_env": "OTHER"}, False),
+        ({"headers": {"x-team": "other"}}, False),
+        ({"kind": "rules"}, False),
+    ],
 )
 def test_the_models_setting_holds_for_a_proposer_on_the_same_account(proposer, is_batched):
     model = {"provider": "anthropic", "name": CLAUDE, "batches": True}

@@ -64,7 +64,8 @@ class Config(Section):
     @property
     def batches_proposer(self) -> bool:
         """A provider stores what is batched, so `[model] batches` speaks only for its own account."""
-        proposer, account = self.proposer, {"provider", "base_url", "api_key_env", "workspace_id"}
+        proposer = self.proposer
+        account = {"provider", "base_url", "api_key_env", "workspace_id", "headers", "query"}
         if proposer.kind not in AGENT_KINDS:
             return False
         if proposer.batches is not None or not self.model.batches:

@@ -105,8 +105,10 @@ class BatchedTurns:
         return hit + misses * (miss - hit) < ordinary
 
     async def _send(self, request: AgentRequest, draw: int) -> None:
-        key, dispatcher = await self._look_up(request, draw), await self._client.ready()
-        assert isinstance(key, bytes) and self._client.prefixes
+        if isinstance(key := await self._look_up(request, draw), Turn):
+            return
+        dispatcher = await self._client.ready()
+        assert self._client.prefixes
         marked, lifetime_s = await self._client.prefixes.for_batched_turn(request)
         idle_s = time.monotonic() - self._answered_at if self._answered_at else 0
         wait_s = min(self._patience_s, _WAIT_SHARE * lifetime_s - idle_s)
