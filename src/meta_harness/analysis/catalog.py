@@ -12,8 +12,9 @@ import duckdb
 from platformdirs import user_cache_path
 
 from meta_harness.analysis.scope import Scope, are_sums, named_metrics
-from meta_harness.analysis.views import OBJECTIVE_FILTER, column_comments, literal, load_views, sums_only
+from meta_harness.analysis.views import OBJECTIVE_FILTER, column_comments, load_views, sums_only
 from meta_harness.core.resources import connect_duckdb, resource, sql_digest
+from meta_harness.core.text import literal
 from meta_harness.errors import MetaHarnessError
 from meta_harness.records import digest
 from meta_harness.store.files import atomic

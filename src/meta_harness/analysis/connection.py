@@ -11,8 +11,9 @@ import duckdb
 
 from meta_harness.analysis.engine import borrowed_engine
 from meta_harness.analysis.query_cache import QueryCache
-from meta_harness.analysis.views import OBJECTIVE_FILTER, literal, sums_only
+from meta_harness.analysis.views import OBJECTIVE_FILTER, sums_only
 from meta_harness.core.resources import resource
+from meta_harness.core.text import literal
 from meta_harness.errors import MetaHarnessError
 from meta_harness.store.generations import in_use
 

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import duckdb
 
-from meta_harness.analysis.views import literal, mentioned, sources, tables_behind, upstream, views_by_name
+from meta_harness.analysis.views import mentioned, sources, tables_behind, upstream, views_by_name
+from meta_harness.core.text import literal
 
 # Each comes after those that it reads. None has more than a short row a sample, or a few a candidate.
 _VIEWS = ("scored_ids", "versions", "parents", "releases", "drops", "trial_totals", "scores", "statuses")

@@ -55,11 +55,6 @@ class SqlView:
         }
 
 
-def literal(text: str) -> str:
-    """Text as a SQL constant, for the statements that take no parameters."""
-    return "'" + text.replace("'", "''") + "'"
-
-
 def opening_comment(sql: str) -> str:
     """What a file says one of its rows is."""
     match = re.match(r"(?:--.*\n)+", sql)

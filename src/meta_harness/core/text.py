@@ -1,4 +1,4 @@
-"""Counts and lists of names, as messages word them."""
+"""Counts and lists of names, as messages word them, and text as SQL quotes it."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,3 +15,8 @@ def some(names: Sequence[str], most: int = 5, show: Callable[[str], str] = _prin
     """The first few, and how many more there are."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(show, names[:most])) + more
+
+
+def literal(text: str) -> str:
+    """Text as a SQL constant, for the statements that take no parameters."""
+    return "'" + text.replace("'", "''") + "'"

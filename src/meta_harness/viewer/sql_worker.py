@@ -15,7 +15,8 @@ import pyarrow.dataset as ds
 from pyarrow.fs import LocalFileSystem
 
 from meta_harness.analysis.confined_worker import confine, connect, serve
-from meta_harness.analysis.views import literal, mentioned, tables_behind
+from meta_harness.analysis.views import mentioned, tables_behind
+from meta_harness.core.text import literal
 from meta_harness.errors import RequestError
 from meta_harness.records import OPEN_SPLITS, OWNER_ONLY_KINDS
 from meta_harness.store.schema import SCHEMAS

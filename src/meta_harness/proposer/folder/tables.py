@@ -18,9 +18,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from meta_harness.analysis.connection import Analysis, Parameters, Row, named_query
-from meta_harness.analysis.views import literal, load_views, rebased
+from meta_harness.analysis.views import load_views, rebased
 from meta_harness.core.config.model import ProposerConfig
 from meta_harness.core.resources import connect_duckdb, sql_digest
+from meta_harness.core.text import literal
 from meta_harness.evaluation.task import Task
 from meta_harness.proposer.folder.cache import FileCache, make_folder
 from meta_harness.proposer.folder.parquet import batches, in_groups, with_inputs, write_parquet

@@ -14,10 +14,11 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from meta_harness.core.text import literal
 from meta_harness.records import BASELINE
 from meta_harness.store.history import LIVE_BRANCH, recommit
 from meta_harness.store.layout import Layout
-from meta_harness.store.remote.rows import TableMerge, digest_sql, quoted, reading, write_rows
+from meta_harness.store.remote.rows import TableMerge, digest_sql, reading, write_rows
 from meta_harness.store.schema import SCHEMAS
 
 _SEQUENCES = {
@@ -231,7 +232,7 @@ class Renumbering:
         if numbers:
             self._change["looks"]["look"] = _mapped("look_id", numbers, otherwise="look")
             for table in ("verdicts", "verdict_costs"):
-                self._drop[table].append(f"look_id in ({', '.join(map(quoted, numbers))})")
+                self._drop[table].append(f"look_id in ({', '.join(map(literal, numbers))})")
                 self._result.withdrawn.add(table)
 
     def _releases(self) -> None:
@@ -282,8 +283,8 @@ class Renumbering:
 
 
 def _mapped(column: str, values: Mapping[Any, Any], otherwise: str | None = None) -> str:
-    def literal(value: str | int) -> str:
-        return quoted(value) if isinstance(value, str) else str(value)
+    def constant(value: str | int) -> str:
+        return literal(value) if isinstance(value, str) else str(value)
 
-    cases = " ".join(f"when {literal(old)} then {literal(new)}" for old, new in values.items())
+    cases = " ".join(f"when {constant(old)} then {constant(new)}" for old, new in values.items())
     return f"case {column} {cases} else {otherwise or column} end"

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from meta_harness.core.text import literal
 from meta_harness.errors import MetaHarnessError
 from meta_harness.store.compaction import bounded_duckdb, row_groups
 from meta_harness.store.files import atomic
@@ -44,13 +45,9 @@ def connect() -> Iterator[duckdb.DuckDBPyConnection]:
         ) from error
 
 
-def quoted(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
 def reading(files: Iterable[Path]) -> str:
     """SQL for the rows of these files, each with the column `file`."""
-    names = ", ".join(quoted(glob.escape(str(file))) for file in files)
+    names = ", ".join(literal(glob.escape(str(file))) for file in files)
     return f"read_parquet([{names}], hive_partitioning = false, filename = 'file')"
 
 
