@@ -54,6 +54,16 @@ def kilobytes(member, file):
             yield head.split(), Counter({name[:-1]: int(size) for name, size, _ in sizes})
 
 
+def family_of(process):
+    """Without a child that has yet to run its program: after `vfork` it reports its parent's pages again."""
+    family, command = [process], process.cmdline()
+    for child in process.children(recursive=True):
+        with suppress(psutil.Error):
+            if child.cmdline() != command:
+                family.append(child)
+    return family
+
+
 def own_mb(family):
     """A page that several of them share is divided between them."""
     blocks = (sizes for member in family for _, sizes in kilobytes(member, "smaps_rollup"))
@@ -78,7 +88,7 @@ def peak(root, command):
         before = psutil.Process().cpu_times()
         while process.poll() is None:
             with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
+                family = family_of(process)
                 # They are slow to measure, and only grow.
                 if time.monotonic() > due:
                     libraries, due = max(libraries, libraries_mb(family)), time.monotonic() + 0.5
