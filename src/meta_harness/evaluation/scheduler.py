@@ -258,7 +258,7 @@ class TrialScheduler:
 
 
 def _lane_count(work: Sequence[Work], concurrency: int) -> int:
-    """A very long input counts as several, since a running trial holds about ten copies of it."""
+    """A very long input counts as several, since a running trial holds many copies of it."""
     sizes = [len(sample.input) for sample, _ in work[:: 1 + len(work) // _MEASURED_INPUTS]]
     fitting = concurrency * _LANE_CHARS * len(sizes) // (sum(sizes) or 1)
     return min(len(work), concurrency, max(_FEWEST_LANES, fitting))
