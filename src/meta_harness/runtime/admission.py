@@ -9,7 +9,7 @@ Mode = Literal["shared", "core", "alone"]
 """How much of the sandbox a piece of work needs: a share, a core of its own, or all of it."""
 
 _GRACE_S = 0.1
-_QUEUED_WORK_S = 0.005
+_QUEUED_WORK_S = 0.015
 """Light samples may queue for a core up to this much work, which lets their messages travel in batches."""
 _MAX_QUEUED = 6
 _MAX_TRIALS = 256

@@ -25,9 +25,6 @@ from meta_harness.sandbox import Command, Process, Sandbox
 
 _START_TIMEOUT_S = 120
 _EXIT_TIMEOUT_S = 10
-_FRAMES_AT_ONCE = 4
-_YIELDS_TO_ANSWER = 3
-"""Iterations of the event loop from a message to the write that follows from it."""
 
 
 @dataclass(frozen=True)
@@ -197,23 +194,13 @@ class Pipe:
             with contextlib.suppress(ValueError, struct.error, TimeoutError):
                 while data := await process.stdout.read(wire.CHUNK_BYTES):
                     buffer += data
-                    await self._deliver_all(wire.take_frames(buffer, wire.CHUNK_BYTES))
+                    for frame in wire.take_frames(buffer, wire.CHUNK_BYTES):
+                        self._deliver(*frame)
                 async with asyncio.timeout(_EXIT_TIMEOUT_S):
                     status = await process.wait()
                 code = 128 - status if status > 128 else status
         finally:
             self.abandon(code)
-
-    async def _deliver_all(self, frames: list[tuple[int, int, bytes]]) -> None:
-        """A few at a time, so that the sandbox works on our answers to them while we read the next.
-
-        Given all at once, each side would stand idle while the other works.
-        """
-        for at, frame in enumerate(frames):
-            if at and not at % _FRAMES_AT_ONCE:
-                for _ in range(_YIELDS_TO_ANSWER):
-                    await asyncio.sleep(0)
-            self._deliver(*frame)
 
     def _deliver(self, number: int, kind: int, payload: bytes) -> None:
         if (channel := self.channels.get(number)) is None:
