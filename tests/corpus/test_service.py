@@ -59,12 +59,14 @@ def test_online_a_row_is_found_only_once_it_has_been_shown(folder):
 def test_bad_arguments_can_be_caught_by_the_harness(folder):
     body = """
     def freeze(self):
+        import re
+
         filters = [{"where": {"nope": 1}}, {"where": {"label": {}}}]
         for arguments in [{"k": -1}, {"k": "5"}, {"mode": "x"}, *filters]:
             try:
                 self.corpus.search("ticket", **arguments)
             except RequestError as error:
-                self.log("refused", [str(error).split("`")[1]])
+                self.log("refused", [re.search(r"\\b(k|mode|where)\\b", str(error))[1]])
         for texts in ["one text", [1], None]:
             try:
                 self.embed(texts)

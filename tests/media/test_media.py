@@ -331,7 +331,7 @@ def test_the_example_runs_and_its_files_are_shown_unless_sealed(tmp_path, model,
         assert not look(names["test"][0])
         conversation = Conversation("model", "", [])
         conversation.add_images(conversation.keep_images(look(names["search"][0]), []))
-        [message] = conversation.request(1, None).messages
+        [message] = conversation.request(1, None, recurs=False).messages
         assert [media.kind_of(each.read()) for each in message["files"]] == ["png"]
         assert 3_136 < conversation.likely_tokens < 4_000
     write_report(root, tmp_path / "report.html")

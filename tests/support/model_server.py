@@ -131,7 +131,7 @@ class ModelServer:
         self.peak = max(self.peak, self._active)
         try:
             prompt, respond = self._begin(request.path, body, request.headers)
-            fault = self._next_fault()
+            fault = self._next_fault(body.get("stream"))
             if self.latency_s:
                 await asyncio.sleep(self.latency_s)
             midway, fault = (fault, None) if isinstance(fault, Midway) else (None, fault)
@@ -191,8 +191,8 @@ class ModelServer:
             raise dialect.overflow(tokens_in(prompt), self.context_tokens)
         return prompt
 
-    def _next_fault(self):
-        if self.script:
+    def _next_fault(self, streams=False):
+        if self.script and (streams or not isinstance(self.script[0], Midway)):
             return self.script.popleft()
         return self._random.choice(self.faults) if self._random.random() < self.fault_rate else None
 
