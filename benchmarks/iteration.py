@@ -31,8 +31,8 @@ class Stopwatch(Observer):
     def __init__(self):
         self.marks = []
 
-    def begin(self, title, done, total):
-        if title.startswith("Proposing"):
+    def note(self, message):
+        if message.endswith("proposer is working."):
             self.marks.append((time.perf_counter(), sum(os.times()[:4])))
 
 

@@ -290,5 +290,5 @@ def test_a_harness_picks_a_further_model_by_its_table(folder, model):
         assert folder.sql("select distinct detail ->> 'model' from steps where kind = 'model'") == [("tiny",)]
         small.api_key = "another"
         with pytest.raises(ProviderRefusedError, match=r"\[models.small\] api_key_env"):
-            folder.evaluate("again", body.replace("(query,", "(query + '?',"))
+            folder.run_trials("again", body.replace("(query,", "(query + '?',"))
     assert folder.evaluate("lost", body.replace("small", "large"))["score"] == 0

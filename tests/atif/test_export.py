@@ -88,8 +88,8 @@ def test_commands_refusals_examples_and_events_are_not_taken_for_replies():
 
 
 def test_harbor_validates_the_export(folder, harbor, tmp_path):
-    folder.evaluate("ask")
-    folder.evaluate("crash", "def solve(self, query): raise KeyError(query)")
+    folder.run_trials("ask")
+    folder.run_trials("crash", "def solve(self, query): raise KeyError(query)")
     assert "24 trajectories" in folder.invoke("export", "traces", tmp_path / "out").stdout
     files = list((tmp_path / "out").glob("*/*.json"))
     totals = [json.loads(file.read_text())["final_metrics"]["total_prompt_tokens"] for file in files]
@@ -101,8 +101,8 @@ def test_harbor_validates_the_export(folder, harbor, tmp_path):
 
 
 def test_a_sealed_split_is_exported_only_by_name(folder, tmp_path):
-    folder.evaluate("ask")
-    folder.evaluate("other", ASK + "# another\n")
+    folder.run_trials("ask")
+    folder.run_trials("other", ASK + "# another\n")
     folder.invoke("test", "other", "--against", "ask")
     workspace = Workspace(folder.root)
     assert export_traces(workspace, tmp_path / "open", format="jsonl") == 24
@@ -117,7 +117,7 @@ def test_a_wrong_request_writes_nothing(folder, tmp_path):
     out = tmp_path / "out"
     with pytest.raises(InputError, match="no trials to export"):
         export_traces(Workspace(folder.root), out)
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     for options, message in ({"candidates": ["aks"]}, "among ask"), ({"splits": ["test"]}, "among search"):
         with pytest.raises(InputError, match=message):
             export_traces(Workspace(folder.root), out, **options)

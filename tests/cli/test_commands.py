@@ -27,7 +27,7 @@ def test_help_imports_nothing_heavy(folder):
 
 
 def test_looking_around_never_imports_prefect(folder, model):
-    folder.evaluate("guess", 'def solve(self, query):\n    return {"label": "login"}')
+    folder.run_trials("guess", 'def solve(self, query):\n    return {"label": "login"}')
     for arguments, expected in {
         ("eval", "ask.py"): "ask: 100.0% of 12",
         ("sql", "select max(score) * 42 as answer from leaderboard"): "42",
@@ -95,7 +95,7 @@ def test_markup_and_escape_codes_stay_text(tmp_path, model):
     write_rows(folder.root / "search.csv", [(f"{text} {NASTY}.", label) for text, label in rows("search", 3)])
     comment = "# [/red] \x1b[2J"
     folder.write("loud", f"def solve(self, query):  {comment}\n    raise ValueError({NASTY!r})")
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     for arguments in (
         ("eval", "loud.py"),
         ("trace", "loud"),

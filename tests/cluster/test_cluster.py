@@ -281,18 +281,18 @@ def test_without_the_setting_nothing_of_dask_is_imported(folder):
 def test_bad_settings_get_clear_errors(folder, monkeypatch):
     folder.configure(cluster={"scheduler": "127.0.0.1"})
     with pytest.raises(InputError, match=r"cluster\.scheduler: .*tls://HOST:PORT"):
-        folder.evaluate("ask")
+        folder.run_trials("ask")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         folder.configure(cluster={"scheduler": f"tcp://127.0.0.1:{deaf.getsockname()[1]}", "timeout_s": 1})
         with pytest.raises(MetaHarnessError, match=r"The Dask scheduler .* cannot be used"):
-            folder.evaluate("ask")
+            folder.run_trials("ask")
         folder.configure(cluster={"scheduler": f"tls://127.0.0.1:{deaf.getsockname()[1]}"})
         with pytest.raises(InputError, match="needs a certificate"):
-            folder.evaluate("ask")
+            folder.run_trials("ask")
     monkeypatch.setattr(cluster, "find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"meta-harness-flows\[dask\]"):
-        folder.evaluate("ask")
+        folder.run_trials("ask")
 
 
 def test_an_app_runs_on_workers_that_cannot_see_its_repository(dask, model, tmp_path):

@@ -82,7 +82,7 @@ def test_failures_split_by_what_reached_the_model(desk, model):
         ("port", "35", "restore"),
         ("unknown", "1", ""),
     )
-    desk.evaluate("one", "def retrieve(self, query, context):\n    return self.corpus.search(query, 1)")
+    desk.run_trials("one", "def retrieve(self, query, context):\n    return self.corpus.search(query, 1)")
     assert desk.sql(CAUSES) == [
         ("not_retrieved", "document missed", 1),
         ("not_retrieved", "passage missed", 1),
@@ -92,7 +92,7 @@ def test_failures_split_by_what_reached_the_model(desk, model):
     desk.ask(("port", "35", "nowhere.md"))
     calls = len(model.requests)
     with pytest.raises(InputError, match=r"'nowhere\.md' is not the name of a document"):
-        desk.evaluate("one")
+        desk.run_trials("one")
     assert len(model.requests) == calls
 
 

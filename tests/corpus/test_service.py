@@ -51,7 +51,7 @@ def test_online_a_row_is_found_only_once_it_has_been_shown(folder):
         self.log("fair", found == [example.input for example in self.examples])
         return {"label": "login"}
     """
-    folder.evaluate("online", body)
+    folder.run_trials("online", body)
     assert logged(folder, "loaded") == [0]
     assert logged(folder, "fair") == [True] * (6 + 12)
 
@@ -74,7 +74,7 @@ def test_bad_arguments_can_be_caught_by_the_harness(folder):
                 self.log("refused", [str(error).split("`")[1]])
         self.log("nothing", self.embed([]))
     """
-    folder.evaluate("bad", body)
+    folder.run_trials("bad", body)
     assert [name for (name,) in logged(folder, "refused")] == [
         *["embed"] * 3,
         "k",
@@ -157,7 +157,7 @@ def test_a_broken_embedding_model_is_not_the_candidates_fault(folder):
         (folder.root / "model" / name).write_text("damaged")
     folder.configure(corpus={"embedding_model": "model"})
     with pytest.raises(MetaHarnessError, match="Cannot run the embedding model"):
-        folder.evaluate("dense", "def solve(self, query):\n    return self.embed([query])")
+        folder.run_trials("dense", "def solve(self, query):\n    return self.embed([query])")
     assert not folder.sql("select 1 from trials where split = 'search'")
 
 
@@ -167,7 +167,7 @@ def test_meaning_is_found_without_a_shared_word(folder, embedder):
         self.log("found", [self.corpus.search("package delivery", 1, mode="dense")[0].label])
         self.log("vectors", self.embed(["a parcel"]))
     """
-    folder.evaluate("dense", body)
+    folder.run_trials("dense", body)
     assert logged(folder, "found") == [["shipping"]]
     assert logged(folder, "vectors") == [embedder.embed(["a parcel"]).tolist()]
     assert folder.sql("select input, output from steps where kind = 'embed'") == [

@@ -101,7 +101,7 @@ def test_a_turn_that_the_sandbox_runs_again_starts_from_the_state_before_it(desk
             open("notes", "a").close()  # Refused at first, so the turn runs again with the learner's files.
         return {"answer": f"{total} after {earlier and earlier[-1]['state']}", "state": "kept"}
     """
-    folder.evaluate("adder", body)
+    folder.run_trials("adder", body)
     assert folder.sql("select score, feedback from trials") == [(1, "2|2 after []|3|5 after kept")]
     kinds = folder.sql("select list(kind order by step) from steps where split = 'search'")[0][0]
     assert kinds == ["user", "tool", "reply", "user", "tool", "tool", "reply", "score"]
@@ -128,7 +128,7 @@ def test_a_faulty_environment_stops_the_run_and_scores_nothing(desk, code, messa
     folder = desk(code + "\ndef ring(): ...\ndef score(sample, output): ...", ROWS[:1])
 
     with pytest.raises(InputError, match=message):
-        folder.evaluate("echo")
+        folder.run_trials("echo")
     assert folder.sql("from trials") == []
 
 
@@ -158,7 +158,7 @@ def test_the_users_failure_is_never_the_candidates(desk, model, fault):
     model.reply = lambda prompt: fault if SECRET in prompt else "ok"
     folder = desk(rows=TALK, user={"instructions": "persona"})
     with pytest.raises(IncompleteError, match="The user's model"):
-        folder.evaluate("echo")
+        folder.run_trials("echo")
     assert folder.sql("from trials") == []
 
 
@@ -230,7 +230,7 @@ def test_an_app_converses_and_calls_the_tools(desk, model, tmp_path, app):
 def test_a_release_answers_each_request_in_a_new_environment(desk):
     folder = desk(rows=[{"q": "a", "label": "x", "later": []}], user={"turns": "later"})
     body = "def solve(self, query):\n    return [query.count('role'), self.tools.call('add', amount=5)[0]]"
-    folder.evaluate("adder", body)
+    folder.run_trials("adder", body)
     promote(folder, "adder", force=True)
     turns = [{"role": role, "content": "hi"} for role in ("user", "assistant", "user")]
 
@@ -253,7 +253,7 @@ def test_pass_k_counts_each_repeat_as_a_call_of_its_own(tmp_path):
     with ModelServer(reply=lambda prompt: next(replies[prompt.strip()])) as model:
         folder = Desk(tmp_path, model.url, [{"q": q, "label": "x"} for q in replies])
         folder.configure(search={"repeats": 3})
-        folder.evaluate("ask", "def solve(self, query):\n    return self.model(query)")
+        folder.run_trials("ask", "def solve(self, query):\n    return self.model(query)")
     values = [value for (value,) in folder.sql("select value from pass_k order by k")]
     assert values == pytest.approx([5 / 9, 4 / 9, 1 / 3])
     assert "pass^3" in command(folder, "status")

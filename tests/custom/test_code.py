@@ -216,7 +216,7 @@ def test_tests_that_are_an_input_are_refused(tmp_path, model):
     desk = Desk(tmp_path, model.url, [{"q": "x", "test": "assert f()"}], scorer="unit_tests")
     desk.configure(task={"input": ["q", "test"]})
     with pytest.raises(InputError, match="are an input"):
-        desk.evaluate("echo")
+        desk.run_trials("echo")
 
 
 SCORER = """
@@ -248,21 +248,21 @@ def test_a_scorer_runs_code_confined(tmp_path, model, sandbox_config):
     rows = [{"q": program} for program in programs]
     desk = Desk(tmp_path, model.url, rows, SCORER, scorer="own.py:score", code_memory_mb=128)
     desk.configure(sandbox=sandbox_config.model_dump(exclude_unset=True))
-    desk.evaluate("echo")
+    desk.run_trials("echo")
     assert dict(desk.sql("select prediction, feedback from trials where split = 'search'")) == programs
 
 
 def test_a_scorer_with_tools_runs_code_too(tmp_path, model):
     code = f"{SCORER}\ndef tool(n: int): ..."
     desk = Desk(tmp_path, model.url, [{"q": "print(1)"}], code, scorer="own.py:score", tools=["own.py:tool"])
-    desk.evaluate("echo")
+    desk.run_trials("echo")
     assert desk.sql("select feedback from trials where split = 'search'") == [("ok 1",)]
 
 
 def test_a_failure_of_the_sandbox_is_no_score_even_if_the_scorer_catches_it(tmp_path, model):
     desk = Desk(tmp_path, model.url, [{"q": "x"}], SCORER, scorer="own.py:swallow")
     with pytest.raises(IncompleteError, match="no-such-program"):
-        desk.evaluate("echo")
+        desk.run_trials("echo")
     assert not desk.sql("from trials where split = 'search'")
 
 

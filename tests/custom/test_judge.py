@@ -24,7 +24,7 @@ def test_another_model_judges_at_the_runs_expense_and_once_for_each_answer(desk,
         table = {"provider": "openai", "name": "critic", "base_url": judge.url, "price": PRICE}
         desk.configure(custom={"judge": table})
         result = desk.evaluate("echo")
-        desk.evaluate("twin", ECHO)
+        desk.run_trials("twin", ECHO)
     assert (result["score"], result["tokens"], result["cost_usd"]) == (0.75, 0, 0)
     assert len(judge.prompts) == 1 and "Be warm." in judge.prompts[0] and not model.requests
     assert desk.sql("select role, model, cost_usd > 0 from spend") == [("judge", "critic", True)]
@@ -45,7 +45,7 @@ def test_an_unreadable_verdict_leaves_the_sample_pending_until_the_judge_recover
     model.reply = lambda prompt: "Hmm."
     model.unsupported = ("response_format",)
     with pytest.raises(IncompleteError, match="no readable verdict"):
-        desk.evaluate("echo")
+        desk.run_trials("echo")
     assert desk.sql("from trials") == []
     model.reply = lambda prompt: "2"
     assert desk.evaluate("echo")["score"] == 0.5

@@ -79,7 +79,7 @@ def test_a_faulty_scorer_stops_the_run_and_scores_nothing(desk, body, message):
     folder = desk(f"def score(sample, output):\n    {body}\n", timeout_s=1)
     folder.configure(objective={"metric": "polite"})
     with pytest.raises(InputError, match=message):
-        folder.evaluate("echo")
+        folder.run_trials("echo")
     assert folder.sql("from trials") == []
 
 
@@ -103,7 +103,7 @@ def test_results_belong_to_the_code_its_imports_its_files_and_the_columns_but_re
 
 def test_results_belong_to_the_versions_of_imported_packages(desk, monkeypatch):
     folder = desk("import orjson\ndef score(sample, output):\n    return 1\n")
-    folder.evaluate("echo")
+    folder.run_trials("echo")
     assert len(folder.sql("from trials")) == 2
     monkeypatch.setattr("importlib.metadata.version", lambda _: "999")
     with folder.open() as run:
@@ -132,7 +132,7 @@ def test_tools_are_described_checked_and_traced(desk):
                 kinds.append(error.kind)
         return [self.early, self.tools.call("add", a=2, json=3), kinds, self.tools]
     """
-    folder.evaluate("caller", body)
+    folder.run_trials("caller", body)
     ((prediction, feedback),) = folder.sql("select prediction, feedback from trials")
     early, total, kinds, (schema,) = json.loads(prediction)
     assert (early, total, feedback) == (2, 5, "[None, None, None, None, 5]")
@@ -158,7 +158,7 @@ def test_tools_are_described_checked_and_traced(desk):
 def test_a_tools_own_failure_is_never_the_candidates(desk, how, error, message):
     folder = desk(TOOLS, ROWS[:1], tools=["own.py:broken"], timeout_s=1)
     with pytest.raises(error, match=message):
-        folder.evaluate(
+        folder.run_trials(
             "caller", f"def solve(self, query):\n    return self.tools.call('broken', how={how!r})"
         )
     assert folder.sql("from trials") == []
@@ -167,13 +167,13 @@ def test_a_tools_own_failure_is_never_the_candidates(desk, how, error, message):
 def test_a_tools_missing_number_arrives_as_null(desk):
     code = "def row():\n    return {'price': float('nan'), 'range': [0, float('inf')]}\n"
     folder = desk(code, [{"q": "one", "label": "x"}], scorer="exact", tools=["own.py:row"])
-    folder.evaluate("caller", "def solve(self, query):\n    return self.tools.call('row')")
+    folder.run_trials("caller", "def solve(self, query):\n    return self.tools.call('row')")
     assert folder.sql("select prediction from trials") == [('{"price":null,"range":[0,null]}',)]
 
 
 def test_a_harness_cannot_read_its_scorer(desk):
     folder = desk(TOOLS, ROWS[:1])
-    folder.evaluate(
+    folder.run_trials(
         "reader", f"def solve(self, query):\n    return open({str(folder.root / 'own.py')!r}).read()"
     )
     assert folder.sql("select status, split_part(error, ':', 1) from trials") == [

@@ -110,7 +110,7 @@ def test_a_chat_is_served_and_exported_as_it_was_scored(tmp_path, model):
     ]
     reply = {"role": "assistant", "content": "red"}
     folder = Desk(tmp_path, model.url, [{"q": [*each, reply]} for each in (chat[::2], chat)])
-    folder.evaluate("echo")
+    folder.run_trials("echo")
     [(scored,)] = folder.sql("select prediction from trials where input like '%look%'")
     assert scored.startswith('system: Be brief.\nassistant: {"name":"look","arguments":{"at":1}}\nuser: What')
     promote(folder, "echo", force=True)
@@ -128,7 +128,7 @@ def test_a_chat_is_served_and_exported_as_it_was_scored(tmp_path, model):
 def test_an_export_takes_several_columns_of_text_as_the_server_does(tmp_path, model):
     folder = Desk(tmp_path, model.url, [{"q": "a", "n": 0, "label": "x"}])
     folder.configure(task={"input": ["q", "n"]})
-    folder.evaluate("echo")
+    folder.run_trials("echo")
     export_harness(Workspace(folder.root), "echo", out := folder.root / "out")
     code = "import predict; print(predict.load().predict({'n': 0, 'q': 'a'})['answer'])"
     assert subprocess.check_output([sys.executable, "-Sc", code], cwd=out, text=True) == "q: a\nn: 0\n"
@@ -162,7 +162,7 @@ def test_an_environment_is_left_before_the_next_trial_and_a_failure_to_is_report
     assert folder.sql("select count(*) from trials") == [(2,)]
     assert not (tmp_path / "lease").exists()
     with pytest.raises(IncompleteError, match="Leaving the environment raised FileNotFoundError"):
-        folder.evaluate("dropper", "def solve(self, query):\n    return self.tools.call('drop')")
+        folder.run_trials("dropper", "def solve(self, query):\n    return self.tools.call('drop')")
 
 
 SHOP = """

@@ -106,7 +106,7 @@ def test_latency_is_the_models_own_time_and_survives_the_cache(tmp_path, model):
         return {"label": self.model(query)}
     """
     preamble = "from concurrent.futures import ThreadPoolExecutor"
-    folder.evaluate("first", body, preamble)
+    folder.run_trials("first", body, preamble)
 
     def rewrite(change):
         with sqlite3.connect(folder.root / "store/calls.sqlite") as cache:
@@ -123,7 +123,7 @@ def test_latency_is_the_models_own_time_and_survives_the_cache(tmp_path, model):
 
     rewrite("json_remove(cast(reply as text), '$.latency_s')")
     with pytest.raises(InputError, match="without their times"):
-        folder.evaluate("old", body, preamble)
+        folder.run_trials("old", body, preamble)
 
 
 def test_the_example_finds_a_cascade_and_releases_it(tmp_path):

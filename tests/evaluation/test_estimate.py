@@ -26,14 +26,14 @@ def test_the_judge_is_part_of_what_proposals_will_cost(tmp_path, model):
     model.reply = lambda prompt: re.search(r"GRADE-\w{12}", prompt)[0] + ": 3"
     desk = Desk(tmp_path / "desk", model.url, [{"q": "Say hello"}], scorer="judge", rubric="Be warm.")
     desk.configure(model={"price": PRICE}, proposer={"kind": "rules"}, search={"seeds": ["echo.py"]})
-    desk.evaluate("echo")
+    desk.run_trials("echo")
     # Two proposals and a merge.
     assert most_usd(desk, more=1) == pytest.approx(3 * spent_usd(desk)) != 0
 
 
 def test_labels_that_are_about_to_join_cost_a_new_evaluation(folder):
     folder.configure(model={"price": PRICE})
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     assert most_usd(folder, more=0) == 0
     add_labels(Workspace(folder.root), [Label("login", "another password", split="train")])
     assert most_usd(folder, more=0) == pytest.approx(spent_usd(folder)) != 0
@@ -48,7 +48,7 @@ def test_the_range_holds_a_bill_that_caching_has_lowered(tmp_path):
         write_rows(folder.root / "search.csv", asked)
         with folder.open() as run:
             [item] = estimate(run, run.plan(more=0))
-        folder.evaluate("ask")
+        folder.run_trials("ask")
     [(listed,)] = folder.sql("select sum(cost_usd) from trials")
     assert item.low_usd <= server.usd == pytest.approx(spent_usd(folder)) and server.usd < listed / 3
     assert server.usd <= item.likely_usd < item.high_usd and listed <= item.high_usd

@@ -39,7 +39,7 @@ def test_an_outage_is_neither_scored_nor_cached_even_if_the_harness_catches_it(f
     model.script.extend([None] * 5)
     model.fault_rate, model.faults = 1, (fault,)
     with pytest.raises(IncompleteError, match="7 of its samples are pending"):
-        folder.evaluate("catches", CATCHES)
+        folder.run_trials("catches", CATCHES)
     assert folder.sql("select count(*), min(score) from trials") == [(5, 1)]
     assert folder.sql("select status from candidates") == [("pending",)]
     assert folder.sql("from leaderboard") == []
@@ -60,7 +60,7 @@ def test_a_call_that_fails_for_a_while_is_tried_again_at_the_end(folder, model):
 def test_an_outage_while_learning_stores_nothing_and_resumes(folder, model, online):
     model.script.extend([None, None, FINAL, FINAL])
     with pytest.raises(IncompleteError, match="could not finish learning"):
-        folder.evaluate("learns", f"online = {online}{LEARNS}")
+        folder.run_trials("learns", f"online = {online}{LEARNS}")
     assert folder.sql("from stored_trials") == []
     assert folder.evaluate("learns")["score"] == 1
     assert len(model.prompts) == len(set(model.prompts)) == 18 + 6 * online
@@ -95,7 +95,7 @@ def test_a_bad_key_or_retired_model_stops_at_once_and_scores_nothing(tmp_path, m
     model.script.extend([None] * answered)
     model.fault_rate, model.faults = 1, (fault,)
     with pytest.raises(ProviderRefusedError):
-        folder.evaluate("catches", CATCHES)
+        folder.run_trials("catches", CATCHES)
     assert len(model.requests) <= answered + 4
     assert folder.sql("from trials where score < 1") == folder.sql("from leaderboard") == []
 
@@ -103,7 +103,7 @@ def test_a_bad_key_or_retired_model_stops_at_once_and_scores_nothing(tmp_path, m
 def test_a_missing_key_stops_the_first_call(folder, model):
     folder.configure(model={"api_key_env": "META_HARNESS_ABSENT_KEY"})
     with pytest.raises((InputError, ProviderRefusedError), match="META_HARNESS_ABSENT_KEY"):
-        folder.evaluate("catches", CATCHES)
+        folder.run_trials("catches", CATCHES)
     assert folder.sql("from trials") == model.requests == []
 
 
@@ -176,6 +176,6 @@ def test_a_budget_stop_waits_for_slow_replies(folder, model, monkeypatch):
         return {"label": self.model(query)}
     """
     with pytest.raises(BudgetExhaustedError):
-        folder.evaluate("slow", body, "import time")
+        folder.run_trials("slow", body, "import time")
     assert folder.sql("select count(*) from charges") == [(len(model.requests),)] != [(0,)]
     assert folder.sql("select count(*) from trials") != [(0,)]

@@ -37,7 +37,7 @@ def test_a_resume_after_failed_proposals_goes_on_and_does_not_pay_for_the_seed(f
 
 
 def test_each_new_best_reports_its_gain_over_its_parent(folder):
-    folder.evaluate("fixed", FIXED)
+    folder.run_trials("fixed", FIXED)
     two = "def solve(self, query):\n    return {'label': 'login' if 'password' in query else 'billing'}"
     with folder.open() as run:
         for number, (name, body, parent) in enumerate([("two", two, "fixed"), ("all", ASK, "two")], 1):

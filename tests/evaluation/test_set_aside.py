@@ -38,12 +38,12 @@ def desk(tmp_path, model):
 
 def test_a_sample_whose_call_always_fails_is_named_once_and_counts_for_nobody(folder, model):
     model.reply = lambda prompt: FINAL if "ticket 4 " in prompt else oracle(prompt)
-    folder.evaluate("constant", "def solve(self, query):\n    return {'label': 'login'}")
+    folder.run_trials("constant", "def solve(self, query):\n    return {'label': 'login'}")
     said = folder.invoke("eval", "ask.py").stderr
     [(sample_id, reason)] = folder.sql("select sample_id, reason from set_aside")
     assert "HTTP 500" in reason and sample_id in said and sample_id in folder.invoke("status").stdout
     before = len(model.requests)
-    folder.evaluate("twin", f"# twin{ASK}")
+    folder.run_trials("twin", f"# twin{ASK}")
     assert len(model.requests) == before
     assert folder.sql(BOARD) == [("ask", 11, 1), ("constant", 11, pytest.approx(3 / 11)), ("twin", 11, 1)]
     promote(Workspace(folder.root), "ask", force=True)
@@ -59,8 +59,8 @@ def test_a_sample_whose_call_always_fails_is_named_once_and_counts_for_nobody(fo
 def test_one_answer_that_breaks_the_scorer(desk, fault, words):
     desk.code(SCORER.format(fault=fault))
     desk.configure(custom={"timeout_s": 1 if "sleep" in fault else 30})
-    desk.evaluate("echo")
-    desk.evaluate("odd", answers(odd=["q3"]))
+    desk.run_trials("echo")
+    desk.run_trials("odd", answers(odd=["q3"]))
     assert desk.sql(BOARD) == [("echo", 11, 1), ("odd", 11, 1)]
     assert desk.sql(SET_ASIDE) == [("q3", "odd")]
     assert words in desk.sql("select reason from set_aside")[0][0]
@@ -82,14 +82,14 @@ def test_one_call_that_the_judge_will_not_answer(tmp_path, model, fault):
     # A judge that has stopped grading is an outage, though its earlier verdicts are cached.
     model.reply = lambda _: "I cannot help with that."
     with pytest.raises(IncompleteError, match="no readable verdict"):
-        desk.evaluate("other", answers(wrong=["q5"]))
+        desk.run_trials("other", answers(wrong=["q5"]))
     assert desk.sql(SET_ASIDE) == [("q3", "echo")]
 
 
 def test_a_candidate_that_breaks_the_scorer_where_it_would_be_wrong_gets_no_score(desk):
-    desk.evaluate("echo", answers(wrong=["q0"]))
+    desk.run_trials("echo", answers(wrong=["q0"]))
     with pytest.raises(IncompleteError, match="too many to set aside"):
-        desk.evaluate("sly", answers(odd=["q1", "q2"]))
+        desk.run_trials("sly", answers(odd=["q1", "q2"]))
     with desk.open() as run:
         run.evaluate("sly")
         assert run.pending() == []
@@ -102,7 +102,7 @@ def test_a_candidate_that_breaks_the_scorer_where_it_would_be_wrong_gets_no_scor
 def test_a_sealed_win_cannot_rest_on_a_sample_that_the_finalist_removed(desk, wins, verdict):
     (desk.root / "test.csv").write_text("q\n" + "".join(f"t{n}\n" for n in range(30)))
     desk.configure(task={"test": "test.csv"})
-    desk.evaluate("echo", answers(wrong=[f"t{n}" for n in range(wins)]))
+    desk.run_trials("echo", answers(wrong=[f"t{n}" for n in range(wins)]))
     desk.write("sly", answers(odd=["t29"]))
     with desk.open() as run:
         run.test([run.results.resolve("sly.py").name])
@@ -113,14 +113,14 @@ def test_a_scorer_that_is_broken_for_all_stops_the_run_early(desk):
     desk.rows([{"q": f"q{n}"} for n in range(500)])
     desk.code("def score(sample, output):\n    print(file=open('.calls', 'a'))\n    1 / 0\n")
     with pytest.raises(InputError, match="ZeroDivisionError"):
-        desk.evaluate("echo")
+        desk.run_trials("echo")
     assert len((desk.root / ".calls").read_text()) < 50
     assert desk.sql("from set_aside") == []
 
 
 def test_a_scorer_whose_service_goes_down_sets_nothing_aside(desk):
     desk.code("import os\ndef score(sample, output):\n    assert not os.path.exists('.down')\n    return 1\n")
-    desk.evaluate("echo")
+    desk.run_trials("echo")
     (desk.root / ".down").touch()
     desk.write("later", f"# later\n{ECHO}")
     with desk.open() as run, pytest.raises(InputError, match="AssertionError"):

@@ -97,7 +97,7 @@ def test_each_ending_has_its_cause(folder, model):
         "4": "other",
     }
     model.reply = lambda prompt: endings.get(prompt.split()[2]) or oracle(prompt)
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     causes = ["refused", "filtered", "filtered", "cut_off", "label_outside_set"]
     assert folder.sql("select cause from failures order by input") == [(cause,) for cause in causes]
 
@@ -124,7 +124,7 @@ def test_the_dry_run_counts_every_turn_of_a_tool_loop(folder, model):
     folder.configure(model={"price": {"input": 0, "output": 5}})
     with folder.open() as run:
         [item] = estimate(run, run.plan(more=0))
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     assert (
         item.low_usd <= 5 * sum(usage["completion_tokens"] for usage in model.usages) / 1e6 <= item.high_usd
     )

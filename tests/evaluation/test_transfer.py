@@ -15,7 +15,7 @@ def other():
 
 
 def test_the_frontier_is_scored_apart_and_once(folder, other):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     before = [folder.sql(f"from {view}") for view in ("leaderboard", "trials order by trial_id")]
     folder.configure(transfer={"cheap": other.table})
     first = folder.json("transfer")

@@ -21,7 +21,7 @@ def solve(self, query):
 def test_learning(folder, mode):
     if mode == "online by setting":
         folder.configure(task={"learning": "online"})
-    folder.evaluate("counts", f"online = {mode == 'online by harness'}\n{COUNTING}")
+    folder.run_trials("counts", f"online = {mode == 'online by harness'}\n{COUNTING}")
     guesses = [None if mode == "labels" else f"after {n}" for n in range(6)]
     [(seen,)] = folder.sql("select output from steps where sample_id = 'learn' and input = 'seen'")
     assert json.loads(seen) == [[LABELS[n % 3], guess] for n, guess in enumerate(guesses)]
@@ -152,13 +152,13 @@ def test_a_candidate_reads_no_file_of_the_workspace_or_the_data(folder, tmp_path
                 pass
         return {{"label": "none"}}
     """
-    folder.evaluate("reads", body)
+    folder.run_trials("reads", body)
     assert all(path.exists() for path in paths)
     assert folder.sql("select distinct prediction from trials") == [("none",)]
 
 
 def test_repeats_are_separate_draws_and_only_missing_ones_are_paid(folder, model):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     model.reply = lambda prompt: "unknown"
     folder.configure(search={"repeats": 3})
     assert folder.sql("from leaderboard") == []
@@ -167,12 +167,12 @@ def test_repeats_are_separate_draws_and_only_missing_ones_are_paid(folder, model
 
 
 def test_asking_twice_in_one_trial_is_two_draws(folder, model):
-    folder.evaluate("votes", "def solve(self, q):\n    return {'label': [self.model(q), self.model(q)]}")
+    folder.run_trials("votes", "def solve(self, q):\n    return {'label': [self.model(q), self.model(q)]}")
     assert len(model.prompts) == 24
 
 
 def test_datasets_weigh_the_same_and_a_partial_set_has_no_score(folder, model):
-    folder.evaluate("ask", ASK)
+    folder.run_trials("ask", ASK)
     write_rows(folder.root / "more.csv", rows("more", 3))
     table = {"train": "train.csv", "search": "more.csv", "input": "text", "label": "category"}
     folder.configure(datasets={"more": table})

@@ -123,7 +123,7 @@ def test_the_whole_circle(tmp_path, model, browse, monkeypatch):
             "promote": True,
         },
     )
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     release.promote(Workspace(folder.root), "ask")
     with up(folder) as service:
         it_is_private_and_alone(service)

@@ -108,7 +108,7 @@ def test_a_night_counts_every_sample_and_promotes_after_a_pause_that_follows_its
 
     folder.write("guess", 'def solve(self, query):\n    return {"label": "none"}')
     folder.configure(search={"seeds": ["guess.py"]}, schedule={"more": 0, "test": True, "promote": True})
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     testing, advancing, shown, run = Search.test, status.RunStatus.advance, [], queue(nightly)
     monkeypatch.setattr(Search, "test", pause_after)
     monkeypatch.setattr(status.RunStatus, "advance", advance)
@@ -183,7 +183,7 @@ def test_a_budget_stop_has_a_state_and_an_event_of_its_own(folder, queue, execut
 
 
 def test_a_regression_run_shows_its_verdict_and_spend(folder, queue, execute, prefect_api):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     release.promote(Workspace(folder.root), "ask")
     ended = execute(regression, queue(regression))
     assert ended.tags == ["» holds at 100.0%", f"» {spent(folder)}"]
@@ -192,7 +192,7 @@ def test_a_regression_run_shows_its_verdict_and_spend(folder, queue, execute, pr
 
 
 def test_a_compaction_run_counts_the_files(folder, client, queue):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     run_flow(compaction, flow_run=(run := queue(compaction)))
     state = client.read_flow_run(run.id).state
     before, after = map(int, re.match(r"Parquet files: (\d+) before, (\d+) after", state.message).groups())

@@ -20,7 +20,7 @@ def iterate(folder, **asked):
 @pytest.fixture
 def idle(folder):
     """Its seed never fails, so `rules` has nothing to propose."""
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     return folder
 
 

@@ -110,7 +110,9 @@ def test_a_finalist_is_new_once_and_only_if_it_leads(folder, model):
         for name in run.pending():
             run.evaluate(name)
         assert run.new_finalist() is None
-    folder.evaluate("framed", 'def solve(self, query):\n    return {"label": self.model("Ticket: " + query)}')
+    folder.run_trials(
+        "framed", 'def solve(self, query):\n    return {"label": self.model("Ticket: " + query)}'
+    )
     with folder.open() as run:
         assert run.new_finalist() == "framed"
         run.test(["framed"])[0]

@@ -23,7 +23,7 @@ def test_an_empty_worker_resumes_and_promotes(model, remote_url, prefect_api, pr
         schedule={"search": "", "regression": "", "compaction": "", "more": 1, "test": True, "promote": True},
         store={"remote": remote_url},
     )
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     folder.configure(model={"api_key_env": "MODEL_KEY"})
     model.api_key = KEY
     remote.push(folder.root)

@@ -236,7 +236,7 @@ def test_a_server_without_pdfs_gets_pages_and_one_without_vision_blames_no_candi
     assert folder.evaluate("ask")["score"] == 1
     refused['"image_url"'] = "This model has no vision."
     with pytest.raises(ProviderRefusedError, match="trivial request with an image"):
-        folder.evaluate("other", 'def solve(self, query): return {"label": self.model(query + "?")}')
+        folder.run_trials("other", 'def solve(self, query): return {"label": self.model(query + "?")}')
     assert not folder.sql("from trials where candidate = 'other' and split = 'search'")
 
 
@@ -251,14 +251,14 @@ def test_a_model_whose_images_ollama_drops_gets_no_score(folder, model, seen, mo
 
     monkeypatch.setattr(Transport, "post", as_ollama)
     with pytest.raises(ProviderRefusedError, match="has no vision"):
-        folder.evaluate("ask")
+        folder.run_trials("ask")
 
 
 def test_a_call_whose_images_could_pass_the_budget_is_not_sent(folder, model, seen):
     with_scans(folder)
     folder.configure(model={"price": {"input": 100, "output": 0}}, budget={"usd": 0.5})
     with pytest.raises(BudgetExhaustedError):
-        folder.evaluate("ask")
+        folder.run_trials("ask")
     assert not seen
 
 

@@ -99,7 +99,7 @@ def test_a_command_adds_a_candidate_and_never_sees_the_test_split(folder):
         mkdir proposals/framed; cd proposals/framed; echo "$0" > harness.py; echo "$1" > proposal.json"""
     described = json.dumps({"parent": "ask", "hypothesis": "A frame helps."})
     folder.configure(proposer={"kind": "command", "command": ["sh", "-c", command, source, described]})
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     with folder.open() as run:
         result = run.loop.wait(iteration.propose(run.evaluator, run.analyze(), 1, 1))
     assert (result.status, result.candidates) == ("proposed", ("framed",))

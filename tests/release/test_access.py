@@ -94,7 +94,7 @@ async def test_a_token_of_your_own_replaces_the_workspaces_and_is_in_no_link(fol
 
 
 def test_the_link_opens_the_viewer_and_its_cookie_gives_no_orders(folder, browse):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     promote(folder, "ask")
     with subprocess.Popen(folder.command("serve", "--port", 0), stderr=subprocess.PIPE, text=True) as server:
         try:

@@ -68,7 +68,7 @@ def scored(folder, name):
 def test_a_clean_interpreter_sends_the_same_prompts_and_predicts_the_same(folder, model, tmp_path, provider):
     url = model.url if provider == "openai" else model.anthropic_url
     folder.configure(model={"provider": provider, "base_url": url, "price": {"input": 0, "output": 0}})
-    folder.evaluate("shots", SHOTS, "import random")
+    folder.run_trials("shots", SHOTS, "import random")
     texts, predictions = scored(folder, "shots")
     promote(folder, "shots")
     write_rows(folder.root / "train.csv", rows("later", 3))
@@ -88,7 +88,7 @@ def test_an_export_presents_its_key_and_version_as_the_tested_harness_did(
     monkeypatch.setenv("SCRIPTED_KEY", "made-up")
     url = model.url if provider == "openai" else model.anthropic_url
     folder.configure(model={"provider": provider, "base_url": url, "api_key_env": "SCRIPTED_KEY"})
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     command(folder, "export", "harness", "ask", tmp_path / "out")
     assert run(tmp_path / "out", ["my invoice"]) == ["billing"]
     tested, exported = ({name.lower(): value for name, value in model.headers[n].items()} for n in (0, -1))
@@ -98,7 +98,7 @@ def test_an_export_presents_its_key_and_version_as_the_tested_harness_did(
 
 def test_a_release_and_its_export_keep_a_further_model(folder, model, tmp_path):
     folder.configure(models={"small": {"provider": "openai", "name": "tiny", "base_url": model.url}})
-    folder.evaluate(
+    folder.run_trials(
         "routed", 'def solve(self, query):\n    return {"label": self.model(query, model="small")}'
     )
     promote(folder, "routed")
@@ -129,7 +129,7 @@ def test_an_export_calls_tools_and_gets_past_refusals_as_the_tested_harness_did(
 
 
 def test_the_corpus_needs_the_package_or_a_hook_and_says_so(folder, tmp_path):
-    folder.evaluate("searcher", SEARCHER)
+    folder.run_trials("searcher", SEARCHER)
     texts, predictions = scored(folder, "searcher")
     out = tmp_path / "out"
     assert "`self.corpus`" in command(folder, "export", "harness", "searcher", out)
@@ -147,7 +147,7 @@ def test_embeddings_and_dense_search_work_where_the_package_is_installed(folder,
         [vector] = self.embed([query])
         return {"label": f"{self.corpus.search(query, 1, mode='dense')[0].label} {len(vector)}"}
     """
-    folder.evaluate("dense", body)
+    folder.run_trials("dense", body)
     texts, predictions = scored(folder, "dense")
     assert "`self.embed`" in command(folder, "export", "harness", "dense", tmp_path / "out")
     assert run(tmp_path / "out", texts, flags="-I") == predictions
@@ -167,7 +167,7 @@ def test_no_prediction_sees_what_an_earlier_one_left_and_sets_keep_their_order(f
         Path("left").touch()
         return {"label": f"{left} {''.join(set('abcdefghijklmnop'))}"}
     """
-    folder.evaluate("untidy", body, "import os\nfrom pathlib import Path")
+    folder.run_trials("untidy", body, "import os\nfrom pathlib import Path")
     texts, predictions = scored(folder, "untidy")
     command(folder, "export", "harness", "untidy", tmp_path / "out")
     assert run(tmp_path / "out", texts) == predictions
@@ -207,7 +207,7 @@ def test_a_prediction_that_fails_or_is_interrupted_leaves_the_next_unharmed(fold
             while True:
                 pass
     """
-    folder.evaluate("moody", body, "import os")
+    folder.run_trials("moody", body, "import os")
     command(folder, "export", "harness", "moody", tmp_path / "out")
     said = subprocess.check_output([sys.executable, "-IS", "-c", FAULTS, tmp_path / "out"], text=True)
     errors = "KeyError", "RuntimeError", "ChildProcessError", "KeyboardInterrupt"
@@ -220,7 +220,7 @@ def test_an_export_retries_names_what_to_install_and_keeps_other_keys_to_itself(
 ):
     url = model.url if provider == "openai" else model.anthropic_url
     folder.configure(model={"provider": provider, "base_url": url, "price": {"input": 0, "output": 0}})
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     out = tmp_path / "out"
     assert "requirements.txt" in "".join(command(folder, "export", "harness", "ask", out).split())
     assert (out / "requirements.txt").read_text().startswith(provider)
@@ -236,7 +236,7 @@ def test_an_export_retries_names_what_to_install_and_keeps_other_keys_to_itself(
 
 
 def test_an_export_predicts_the_same_where_there_is_no_fork(folder, model, tmp_path):
-    folder.evaluate("shots", SHOTS, "import random")
+    folder.run_trials("shots", SHOTS, "import random")
     texts, predictions = scored(folder, "shots")
     out, prompts = tmp_path / "out", sorted(model.prompts)
     command(folder, "export", "harness", "shots", out)
@@ -248,7 +248,7 @@ def test_an_export_predicts_the_same_where_there_is_no_fork(folder, model, tmp_p
 
 
 def test_the_import_path_in_exports_of_0_2_0_still_works(folder, tmp_path):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     command(folder, "export", "harness", "ask", tmp_path / "out")
     script = tmp_path / "out/predict.py"
     script.write_text(script.read_text().replace("release.standalone", "standalone.runner"))

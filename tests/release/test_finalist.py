@@ -2,7 +2,7 @@ from tests.support.releases import promote
 
 
 def test_the_live_source_under_another_name_is_no_finalist(folder):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     promote(folder, "ask")
     folder.write("ask", 'def solve(self, query):\n    return {"label": "billing"}')
     with folder.open() as run:

@@ -8,7 +8,7 @@ from meta_harness.workspace import Workspace
 
 def test_a_promotion_gives_up_on_a_server_that_never_answers(folder):
     folder.configure(serve={"ready_s": 0.05})
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     workspace = Workspace(folder.root)
     with (
         registered_server(workspace.layout),

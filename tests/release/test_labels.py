@@ -140,7 +140,7 @@ def priced(folder, header, row):
 
 
 def scored(folder):
-    folder.evaluate("ask", ASK.replace("label", "answer"))
+    folder.run_trials("ask", ASK.replace("label", "answer"))
     return [
         row[0] for row in folder.sql("select feedback from trials where split = 'search' order by target")
     ]

@@ -75,11 +75,11 @@ def test_a_release_is_earned_recorded_and_undone(pair, monkeypatch):
 def test_a_challenger_must_beat_the_release_as_it_is_served(folder):
     write_rows(folder.root / "test.csv", rows("test", 30))
     folder.configure(objective={"metric": "macro_f1"})
-    folder.evaluate("recall", RECALL)
+    folder.run_trials("recall", RECALL)
     promote(folder, "recall")
     # On these rows the live source does badly, but the release has kept its own.
     write_rows(folder.root / "train.csv", [(f"other {label} row", label) for _, label in rows("", 3)])
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     look(folder, "ask")
     found = folder.sql("select split[:7], verdict, incumbent_score = 1 from verdicts order by 1")
     assert found == [("release", "cannot tell", True), ("test", "vetoed", False)]
@@ -103,7 +103,7 @@ def test_the_check_passes_the_cache_by_and_needs_none_of_the_files(folder, model
     folder.configure(model={"outage_s": 0.2})
     with pytest.raises(InputError, match="Nothing is live"):
         check_release(Workspace(folder.root))
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     promote(folder, "ask")
     folder.configure(model={"name": "another"})
     (folder.root / "search.csv").rename(folder.root / "away.csv")

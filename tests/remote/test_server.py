@@ -213,7 +213,7 @@ def test_a_killed_push_or_pull_leaves_both_sides_readable(folder, remote_url, tm
         assert done.returncode == -signal.SIGKILL
 
     remote.push(folder.root, remote_url)
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     Workspace(folder.root).promote("ask")
     kill("push", folder.root, "remote.transfer", "put_object", "3")
     remote.pull(other := tmp_path / "other", remote_url)

@@ -88,7 +88,7 @@ def test_a_run_pushes_as_it_goes_beside_anothers_news_and_when_interrupted(
             with pytest.raises(BusyError, match="has the lease"), Workspace.shared(remote_url):
                 pass
             # A candidate from a laptop cannot be merged beside the run.
-            folder.evaluate("guess", GUESS)
+            folder.run_trials("guess", GUESS)
             remote.push(folder.root)
         if len(model.requests) == 9:
             eventually(lambda: pulled(remote_url, tmp_path / "evicted").sql("from charges").height >= 6, 30)
@@ -239,8 +239,8 @@ async def test_a_server_gets_releases_and_its_labels_reach_the_search(
 ):
     monkeypatch.setattr("meta_harness.release.handover.FLUSH_AFTER_S", 0)
     folder.configure(model=PRICE)
-    folder.evaluate("guess", GUESS)
-    folder.evaluate("recall", RECALL)
+    folder.run_trials("guess", GUESS)
+    folder.run_trials("recall", RECALL)
     Workspace(folder.root).promote("guess")
     share(folder, remote_url)
 

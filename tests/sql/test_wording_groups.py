@@ -98,7 +98,7 @@ def test_the_proposer_and_the_viewer_get_the_titles_that_sql_gives(tmp_path, mod
     desk = Desk(tmp_path / "desk", model.url, [{"q": "0"}, {"q": "3"}], scorer="judge", rubric="Helps.")
     query = "select candidate, signature from failure_groups where cause = 'judge_reason' order by all"
     for name, shift in (("first", 0), ("second", 1)):
-        desk.evaluate(name, f"def solve(self, query):\n    return str(int(query) + {shift})")
+        desk.run_trials(name, f"def solve(self, query):\n    return str(int(query) + {shift})")
         with desk.open() as run:
             seen = [tuple(row.values()) for row in open_context(run.evaluator).sql(query)]
         assert seen == desk.sql(query)

@@ -41,8 +41,8 @@ def filled(folder, files=3):
 
 
 def test_views_keep_their_rows_and_an_open_client_keeps_up(folder, monkeypatch, tmp_path):
-    folder.evaluate("ask")
-    folder.evaluate("other", ASK.replace("(query)", "('Now ' + query)"))
+    folder.run_trials("ask")
+    folder.run_trials("other", ASK.replace("(query)", "('Now ' + query)"))
     views = ("versions", "stored_trials", "steps", "charges", "leaderboard", "samples")
     before = [sorted(map(str, folder.sql(f"from {table}"))) for table in views]
     monkeypatch.chdir(tmp_path)
@@ -51,7 +51,7 @@ def test_views_keep_their_rows_and_an_open_client_keeps_up(folder, monkeypatch, 
             done, again = compact(writer), compact(writer)
         assert done.files_after < done.files_before and again.files_before == again.files_after
         assert [sorted(map(str, folder.sql(f"from {table}"))) for table in views] == before
-        folder.evaluate("third", ASK)
+        folder.run_trials("third", ASK)
         assert early.sql("select count(*), min(n) from leaderboard").fetchall() == [(3, 12)]
     monkeypatch.setattr(generations, "GRACE_S", -10)
     compact_tables(tables := Store(folder.root / "store").generations)
@@ -63,7 +63,7 @@ def test_views_keep_their_rows_and_an_open_client_keeps_up(folder, monkeypatch, 
 
 
 def test_a_plain_client_on_a_copy_never_reads_the_original(folder, tmp_path):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     folder.root = shutil.copytree(folder.root, folder.root / "catalog copy")
     with duckdb.connect(folder.root / "catalog.duckdb", read_only=True) as client:
         for view in ("leaderboard", "trials", "steps", "samples", "spend", "candidates"):

@@ -41,7 +41,7 @@ def assert_scores(folder, expected):
 
 
 def test_a_changed_setting_hides_the_score_and_changing_back_restores_it(folder, model):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     original = folder.settings
     for change in SETTINGS:
         folder.settings = copy.deepcopy(original)
@@ -56,7 +56,7 @@ def test_a_changed_setting_hides_the_score_and_changing_back_restores_it(folder,
 
 @pytest.mark.parametrize("split", ["train", "search"])
 def test_changed_data_hides_the_score_and_changing_back_restores_it(folder, split):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     path = folder.root / f"{split}.csv"
     original = path.read_bytes()
     path.write_bytes(original.replace(b"ticket 1 ", b"ticket X "))
@@ -114,7 +114,7 @@ def test_a_link_that_points_to_other_data_hides_the_score(folder):
     link = folder.root / "search.csv"
     link.rename(folder.root / "old.csv")
     link.symlink_to("old.csv")
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     write_rows(folder.root / "new.csv", rows("new", 3))
     link.unlink()
     link.symlink_to("new.csv")
@@ -137,7 +137,7 @@ def test_an_edited_file_loses_its_score_at_the_next_command(folder, model, name)
 
 
 def test_the_commands_show_no_stale_score(folder):
-    folder.evaluate("mine", ASK)
+    folder.run_trials("mine", ASK)
     folder.write("mine", WRONG)
     assert [row["score"] for row in folder.json("status")["candidates"]] == [None]
     folder.write("mine", ASK)
@@ -147,7 +147,7 @@ def test_the_commands_show_no_stale_score(folder):
 
 
 def test_a_crash_while_the_catalog_changes_leaves_no_stale_copy(folder, monkeypatch):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     folder.configure(model={"name": "another"})
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr("meta_harness.evaluation.project.write_text", lambda *_: sys.exit())
@@ -157,9 +157,9 @@ def test_a_crash_while_the_catalog_changes_leaves_no_stale_copy(folder, monkeypa
 
 
 def test_a_copied_or_moved_workspace_stands_alone(folder, model, tmp_path):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     original, folder.root = folder.root, shutil.copytree(folder.root, tmp_path / "copy")
-    folder.evaluate("wrong", WRONG)
+    folder.run_trials("wrong", WRONG)
     assert_scores(folder, [("ask", 1), ("wrong", 0)])
     assert Workspace(original).sql(SCORES).rows() == [("ask", 1)]
     shutil.rmtree(original)
@@ -173,7 +173,7 @@ def test_a_copied_or_moved_workspace_stands_alone(folder, model, tmp_path):
 @pytest.mark.parametrize("name", ['it\'s "a" [b] {c,d} *? %20 #é日本', "split=test; $HOME:x\nend"])
 def test_odd_characters_in_the_path(tmp_path, model, name):
     folder = Folder(tmp_path / name, model.url)
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     assert_scores(folder, [("ask", 1)])
 
 
@@ -201,7 +201,7 @@ def test_a_client_holding_the_catalog_blocks_nothing_and_keeps_its_work(folder):
 
 
 def test_a_copys_catalog_is_refused_beside_the_originals(folder, tmp_path):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     moved = shutil.copytree(folder.root, tmp_path / "copy")
     with duckdb.connect() as connection:
         for name, root in (("original", folder.root), ("moved", moved)):

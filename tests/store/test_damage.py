@@ -49,7 +49,7 @@ def original(tmp_path_factory):
     with ModelServer(reply=oracle) as model:
         folder = Folder(tmp_path_factory.mktemp("damage") / "workspace", model.url, search=6, test=24)
         folder.write("ask", contestant("n % 2"))
-        folder.evaluate("ask")
+        folder.run_trials("ask")
         add_labels(Workspace(folder.root), [Label("login", "sent ticket 1 about my password", split="train")])
         with folder.open(labels=True) as run:
             propose(run, "good", padding=1)

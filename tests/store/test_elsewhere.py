@@ -25,7 +25,7 @@ def copy_of(folder, target):
 def test_a_reader_goes_by_the_last_runs_packages_and_a_run_by_its_own(tmp_path, model, monkeypatch):
     code = "import yaml\ndef score(sample, output):\n    return 1"
     desk = Desk(tmp_path / "desk", model.url, [{"q": "one"}], code, scorer="own.py:score")
-    desk.evaluate("echo")
+    desk.run_trials("echo")
     laptop = copy_of(desk, tmp_path / "laptop")
     monkeypatch.setattr(functions, "_versions", lambda _: {})
     assert laptop.sql(SCORES).rows() == [("echo", 1)]
@@ -38,7 +38,7 @@ def test_a_readers_own_image_hides_no_score(folder, tmp_path, monkeypatch):
     folder.configure(sandbox={"kind": "auto"})
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
     monkeypatch.setattr(endpoint, "_image_ids", lambda names, _: [(name, "the worker's") for name in names])
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     laptop = copy_of(folder, tmp_path / "laptop")
     monkeypatch.setattr(endpoint, "_image_ids", lambda names, _: [(name, "another") for name in names])
     assert laptop.sql(SCORES).rows() == [("ask", 1)]
@@ -54,7 +54,7 @@ def test_a_readers_own_image_hides_no_score(folder, tmp_path, monkeypatch):
 
 def test_a_proposer_goes_on_with_its_drafts_and_notes(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("PROPOSER_KEY", KEY)
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     source = harness('def solve(self, query):\n    return {"label": self.model("Ticket: " + query)}')
     written = Turn(*proposal("framed", source, "ask"), create("notes.md", "A frame helps."))
     server = MessagesServer([written, Turn(fault="stalled"), Turn(text("Done."))])

@@ -211,7 +211,7 @@ def test_the_users_own_row_is_named_and_a_killed_erasure_is_finished(folder, tmp
         folder.root / "search.csv", [*rows("search", 3), (f"xylograph invoice of {ADDRESS}", "billing")]
     )
     folder.write("ask", "def solve(self, query):\n    return {'label': self.model(query)}", f"# {ADDRESS}")
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     for words in ("a b", "Billing"):
         with pytest.raises(InputError, match=r"whole name|task's labels"):
             Workspace(folder.root).erase(words=words)

@@ -44,7 +44,7 @@ def lineage(folder):
 
 def test_editing_the_parent_changes_nothing_that_is_shown_of_its_child(folder):
     folder.configure(objective={"metric": "macro_f1"})
-    folder.evaluate("ask", BILLING)
+    folder.run_trials("ask", BILLING)
     original = (folder.root / "ask.py").read_text()
     with folder.open() as run:
         write_proposal(iteration.open_context(run.evaluator).folder, "child", asking("!"))
@@ -58,7 +58,7 @@ def test_editing_the_parent_changes_nothing_that_is_shown_of_its_child(folder):
 
 
 def test_a_parent_that_is_edited_before_its_child_is_stored(folder):
-    folder.evaluate("ask", BILLING)
+    folder.run_trials("ask", BILLING)
     original = (folder.root / "ask.py").read_text()
     with folder.open() as run:
         write_proposal(iteration.open_context(run.evaluator).folder, "child", asking("!"))
@@ -74,7 +74,7 @@ def test_a_parent_that_is_edited_before_its_child_is_stored(folder):
 
 
 def test_a_proposal_with_further_files_keeps_them_but_for_pythons_cache(folder):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     with folder.open() as run:
         context = iteration.open_context(run.evaluator)
         (write_proposal(context.folder, "two", asking("?")) / "prompt.txt").write_text("Route it.")
@@ -95,7 +95,7 @@ def test_a_proposal_with_further_files_keeps_them_but_for_pythons_cache(folder):
     ],
 )
 def test_a_harness_that_does_not_run_is_off_the_frontier_and_cannot_be_promoted(folder, body, preamble):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     assert folder.evaluate("broken", body, preamble)["score"] == 0
     assert folder.sql("select candidate from frontier") == [("ask",)]
     assert "does not run" in command(folder, "status")

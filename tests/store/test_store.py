@@ -69,11 +69,11 @@ def test_a_folder_of_the_users_is_never_taken_over(folder, name):
     (folder.root / name).mkdir()
     (folder.root / name / "mine.txt").touch()
     with pytest.raises(InputError, match="did not write"):
-        folder.evaluate("ask")
+        folder.run_trials("ask")
 
 
 def test_what_a_crash_left_is_never_shown_and_is_swept(folder):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     store = folder.root / "store"
     next(store.glob("tables/0/trials/ask-*")).unlink()
     left = [place / ".0123456789abcdef.tmp" for place in (folder.root, store / "tables")]
@@ -88,7 +88,7 @@ def test_what_a_crash_left_is_never_shown_and_is_swept(folder):
 
 
 def test_a_second_writer_is_refused_and_readers_go_on(folder):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     with folder.open():
         assert f"process {os.getpid()}" in folder.cli("eval", "nearest_neighbour", status=1).stderr
         assert folder.json("sql", "select score from leaderboard") == [{"score": 1}]
@@ -131,7 +131,7 @@ def fill(disk, leaving=0):
 def test_a_full_disk_gives_a_clear_error_loses_nothing_and_resumes(small_disk, model, moment):
     folder = Folder(small_disk / "workspace", model.url)
     if moment != "first use":
-        folder.evaluate("ask")
+        folder.run_trials("ask")
     folder.write("other", "def solve(self, query):\n    return {'label': self.model('Now: ' + query)}")
     stored = {path: path.read_bytes() for path in small_disk.rglob("*.parquet")}
     oracle = model.reply
@@ -150,7 +150,7 @@ def test_a_full_disk_gives_a_clear_error_loses_nothing_and_resumes(small_disk, m
             )
         else:
             fill(small_disk, leaving=100_000 * (moment == "first use"))
-        folder.evaluate("other")
+        folder.run_trials("other")
     if moment != "first use":
         assert folder.sql("select candidate, score from leaderboard") == [("ask", 1)]
     (small_disk / "filler").unlink()

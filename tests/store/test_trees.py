@@ -174,7 +174,7 @@ def test_a_folder_is_scored_followed_released_and_exported(folder, tmp_path):
 
 
 def test_a_folder_with_a_candidates_name_is_taken_as_a_path_or_once_the_file_is_gone(folder):
-    folder.evaluate("other", "pass")
+    folder.run_trials("other", "pass")
     write_folder(folder.root / "other")
     with folder.open() as run:
         assert run.results.resolve("other").tree.is_lone_harness

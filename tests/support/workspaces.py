@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 from unittest.mock import ANY, patch
 
 import pytest
@@ -111,11 +112,21 @@ class Folder:
 
     def evaluate(self, name, body=None, preamble=""):
         """Scores a harness in this process, writing it first if given. Returns its `result` row."""
+        with self._evaluated(name, body, preamble) as run:
+            return result_of(run, name)
+
+    def run_trials(self, name, body=None, preamble=""):
+        """The same without the result, which costs as much as the trials."""
+        with self._evaluated(name, body, preamble):
+            pass
+
+    @contextmanager
+    def _evaluated(self, name, body, preamble):
         if body is not None:
             self.write(name, body, preamble)
         with self.open() as run:
             run.loop.wait(run.evaluator.evaluate(run.results.resolve(f"{name}.py")))
-            return result_of(run, name)
+            yield run
 
     def sql(self, query, *parameters):
         """Rows as tuples."""

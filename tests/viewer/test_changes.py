@@ -54,7 +54,7 @@ def test_earlier_results_stay_readable_and_the_live_release_keeps_its_code(folde
         assert workspace.status()["changes"] == [reason]
 
         folder.configure(model={"name": "newer"})
-        folder.evaluate("ask", f"{LOGIN}  # edited")
+        folder.run_trials("ask", f"{LOGIN}  # edited")
         reason = f"[model] name changed from scripted to newer; {reason}"
         overview = words(site)
         assert overview.startswith("Overview Classification with newer") and reason in overview

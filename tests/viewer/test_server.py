@@ -91,7 +91,7 @@ def test_an_empty_workspace_has_pages_and_a_broken_one_a_message(folder):
 
 
 def test_a_damaged_store_gives_the_error_as_json(folder):
-    folder.evaluate("ask")
+    folder.run_trials("ask")
     next(folder.root.glob("store/tables/*/steps/ask-*")).write_bytes(b"PAR1")
     with serving(folder.root) as site:
         status, text = get(f"{site}/api/trace?candidate=ask")
@@ -102,7 +102,7 @@ def test_a_domain_without_labels_with_repeats_and_partial_credit(tmp_path, model
     code = "def score(case, output):\n    return int(case.input) / 2"
     desk = Desk(tmp_path / "desk", model.url, [{"q": str(n)} for n in range(3)], code, scorer="own.py:score")
     desk.configure(search={"repeats": 2})
-    desk.evaluate("echo")
+    desk.run_trials("echo")
     with serving(desk.root) as site:
         texts = crawl(site)
         assert "repeat 1" in get(f"{site}/trace?candidate=echo&repeat=1")[1]
