@@ -1,9 +1,12 @@
 -- A candidate or one of its ancestors, oldest first, with what each change was for and its gain over its parent.
 -- $candidate = (best): the candidate
-with recursive line as (
+with recursive edges as materialized (  -- Or the view would be computed again for each generation.
+    from ancestry
+),
+line as (
     select serial, candidate as ref from versions where is_current and candidate = $candidate
     union
-    select parent_serial, parent_ref from line join ancestry using (serial)
+    select parent_serial, parent_ref from line join edges using (serial)
 ),
 known as (
     select candidate as ref, score, tokens from (from scores union all by name from earlier_scores)
