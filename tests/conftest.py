@@ -36,6 +36,11 @@ for name in list(os.environ):
         del os.environ[name]
 
 
+def pytest_collection_modifyitems(items):
+    """Terminal tests wait a lot. Coming first, they keep to one worker while the others use the cores."""
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/terminal/"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # The imported libraries stay to the end, so no collection need visit them.
 
