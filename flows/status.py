@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -22,7 +21,7 @@ from prefect.context import FlowRunContext
 
 from meta_harness.analysis.formatting import dollars
 from meta_harness.core.config.model import BudgetConfig
-from meta_harness.core.observer import Observer
+from meta_harness.core.observer import Observer, WorkCount
 from meta_harness.flows.descriptions import TAG_MARK
 from meta_harness.flows.events import slug
 from meta_harness.flows.markdown import Markdown, escaped
@@ -45,13 +44,6 @@ def is_in_run() -> bool:
     return _current.get(None) is not None
 
 
-@dataclass
-class _Work:
-    title: str
-    done: int
-    total: int
-
-
 class RunStatus(Observer):
     """Only counts as the work goes. A thread sends what has changed, and a failure in that is a warning."""
 
@@ -67,7 +59,7 @@ class RunStatus(Observer):
         self._stage, self._step = "starting", ""
         self._span, self._parts, self._fraction = (0.0, 0.0), 1, 0.0
         self._shares_done: dict[str, float] = {}
-        self._work: list[_Work] = []
+        self._work: list[WorkCount] = []
         self.results: list[str] = []
         self._headline = self._ending = ""
         self._pausing = False
@@ -116,7 +108,7 @@ class RunStatus(Observer):
         self._step = name
 
     def begin(self, title: str, done: int, total: int) -> None:
-        self._work.append(_Work(title, done, total))
+        self._work.append(WorkCount(title, done, total))
 
     def advance(self) -> None:
         for work in self._work[-1:]:
@@ -180,7 +172,7 @@ class RunStatus(Observer):
 
     def _doing(self) -> str:
         for work in self._work[-1:]:
-            return work.title + f": {work.done:,} of {work.total:,}" * (work.total > 1)
+            return str(work) if work.total > 1 else work.title
         return self._step
 
     def _line(self) -> str:

@@ -12,7 +12,6 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
@@ -20,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from meta_harness.core.observer import Observer
+from meta_harness.core.observer import Observer, WorkCount
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -165,19 +164,12 @@ def _cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-@dataclass
-class _Work:
-    title: str
-    done: int
-    total: int
-
-
 class TerminalObserver(Observer):
     """Notes and progress, on standard error: a bar on a terminal, and elsewhere a line a minute."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock, self._noted_at = clock, clock()
-        self._work: list[_Work] = []
+        self._work: list[WorkCount] = []
 
     @cached_property
     def _bars(self) -> Progress | None:
@@ -196,7 +188,7 @@ class TerminalObserver(Observer):
         self._noted_at = self._clock()
 
     def begin(self, title: str, done: int, total: int) -> None:
-        self._work.append(_Work(title, done, total))
+        self._work.append(WorkCount(title, done, total))
         if self._bars:
             self._bars.add_task(printable(title), total=total, completed=done, visible=done < total)
             if done < total:
@@ -208,7 +200,7 @@ class TerminalObserver(Observer):
             if self._bars:
                 self._bars.advance(self._bars.task_ids[-1])
             elif self._clock() - self._noted_at >= _QUIET_WHEN_PIPED_S:
-                self.note(f"{work.title}: {work.done:,} of {work.total:,}")
+                self.note(str(work))
 
     def end(self) -> None:
         if self._work and self._bars:

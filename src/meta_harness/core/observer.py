@@ -13,6 +13,18 @@ from typing import Any
 _REDRAW_S = 0.2
 
 
+@dataclass
+class WorkCount:
+    """How far a piece of work has come."""
+
+    title: str
+    done: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.done:,} of {self.total:,}"
+
+
 class Observer:
     """Logs notes, and ignores the rest. The terminal and the flows override what they show."""
 
@@ -59,16 +71,13 @@ class NotebookObserver(Observer):
 
 
 @dataclass
-class _NotebookBar:
-    title: str
-    done: int
-    total: int
+class _NotebookBar(WorkCount):
     output: Any = None
     drawn_at: float = 0
 
     def draw(self) -> dict[str, str]:
         self.drawn_at = time.monotonic()
-        text = f"{self.title}: {self.done:,} of {self.total:,}"
+        text = str(self)
         bar = f'<progress value="{self.done}" max="{self.total}"></progress>'
         return {"text/plain": text, "text/html": f"{bar} {html.escape(text)}"}
 
